@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import pytest
@@ -6,8 +8,12 @@ import tff_xla
 from tests import contexts
 
 jax.config.update("jax_num_cpu_devices", 8)
+# The workers share one GPU's memory.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # As in a user's program, the first context starts JAX.
 tff_xla.create_sync_local_xla_execution_context()
+if jax.default_backend() != "cpu":  # The references are not rounded to TF32.
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded",

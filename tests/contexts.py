@@ -11,11 +11,13 @@ import tff_xla
 
 
 def mesh(devices, start=0):
-    return jax.sharding.Mesh(np.array(jax.devices()[start:][:devices]), ("clients",))
+    """Takes as many accelerators as there are; CPUs where `start` skips them all."""
+    chosen = jax.devices()[start:] or jax.devices("cpu")[start:]
+    return jax.sharding.Mesh(np.array(chosen[:devices]), ("clients",))
 
 
 @functools.cache
-def create(devices=2, chunk_size=1, default_num_clients=0):
+def create(devices=2, chunk_size=None, default_num_clients=0):
     return tff_xla.create_sync_local_xla_execution_context(
         default_num_clients, mesh=mesh(devices), chunk_size=chunk_size
     )

@@ -47,7 +47,7 @@ def make_round(weights, constrain):
 )
 def test_a_sharded_model_equals_one_device(axes, chunk_size):
     mesh = jax.sharding.Mesh(
-        np.reshape(jax.devices(), list(axes.values())), tuple(axes)
+        np.reshape(jax.devices("cpu"), list(axes.values())), tuple(axes)
     )
     sharding = jax.NamedSharding(mesh, P(None, "model"))
     weights = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
@@ -69,7 +69,7 @@ def test_a_sharded_model_equals_one_device(axes, chunk_size):
 
 
 def test_a_mesh_with_explicit_axes():
-    mesh = jax.make_mesh((2, 4), ("clients", "model"))
+    mesh = jax.make_mesh((2, 4), ("clients", "model"), devices=jax.devices("cpu"))
     context = tff_xla.create_sync_local_xla_execution_context(mesh=mesh)
     x = jax.device_put(np.ones(8, np.float32), jax.NamedSharding(mesh, P("model")))
     with fl.framework.get_context_stack().install(context):

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import jaxprs, rewrites
+from tff_xla._src import jaxprs, rewrites, sequences
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
@@ -29,6 +29,7 @@ class Options:
     mesh: jax.sharding.Mesh
     chunk_size: int | None  # Clients at once on a device. `None`: as many as fit.
     memory: int  # The bytes that a chunk may take.
+    differentiable: bool = False  # Whether JAX may still transform the program.
 
 
 class ClientPass:
@@ -126,7 +127,8 @@ class ClientPass:
         on_cpu = self._options.mesh.devices.flat[0].platform == "cpu"
         # Rewrites flatten arrays, which would undo their sharding over other axes.
         whole = len(self._options.mesh.axis_names) == 1
-        rule = rewrites.evaluate if on_cpu and whole else jaxprs.bind
+        final = not self._options.differentiable
+        rule = rewrites.evaluate if on_cpu and whole and final else jaxprs.bind
 
         def each_fold(method: str, *lists: Any, where: Any = ()) -> list[Any]:
             results = []
@@ -158,7 +160,11 @@ class ClientPass:
         members, kept, _ = client.out_shape
         start = each_fold("start", members), store.start(device, kept), calls.PASSED
         steps = (count + chunk - 1) // chunk
-        return lax.fori_loop(np.int32(0), steps, one if chunk == 1 else several, start)
+        body = one if chunk == 1 else several
+        if final:
+            return lax.fori_loop(np.int32(0), steps, body, start)
+        most = -(-len(device.roster.clients) // chunk)
+        return sequences.fold(lambda carry, i: body(i, carry), start, steps, most)
 
     def _chunk_size(self, client: jaxprs.Traced, slots: int) -> int:
         if client.jaxpr.effects:  # Under `vmap`, a print would also fire for padding.
