@@ -1,5 +1,6 @@
-"""The baseline: FedAvg written by hand in JAX, with masks and no wasted steps."""
+"""The baselines: FedAvg written by hand in JAX, with masks and the data on device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,23 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.models import Weights, example_losses, tuned_convolutions
+from benchmarks import models
+from benchmarks.models import Weights
 from benchmarks.workloads import LEARNING_RATE, Workload
 
 Round = Callable[[Any, np.ndarray], Any]  # From weights and a cohort's ids to weights.
+Sgd = Callable[..., Weights]
 
 
-def _sgd(weights: Weights, x: jax.Array, y: jax.Array, mask: jax.Array) -> Weights:
-    def loss(w: Weights) -> jax.Array:
-        losses = example_losses(w, x, y, tuned_convolutions)
-        return jnp.sum(losses * mask) / jnp.maximum(mask.sum(), 1)
+def masked_sgd(workload: Workload, *, tuned: bool = True) -> Sgd:
+    """Returns a step on (weights, x, y, mask). Tuning by hand pays only on a CPU."""
+    if tuned and jax.default_backend() == "cpu":
+        losses = models.losses_of(workload, models.tuned_convolutions)
+    else:
+        losses = models.losses_of(workload)
 
-    return jax.tree.map(
-        lambda w, g: w - LEARNING_RATE * g, weights, jax.grad(loss)(weights)
-    )
+    def step(weights: Weights, x: jax.Array, y: jax.Array, mask: jax.Array) -> Weights:
+        def loss(w: Weights) -> jax.Array:
+            return jnp.sum(losses(w, x, y) * mask) / jnp.maximum(mask.sum(), 1)
+
+        grads = jax.grad(loss)(weights)
+        return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, grads)
+
+    return step
 
 
-def _padded_clients(workload: Workload) -> list[list[np.ndarray]]:
+def padded_clients(workload: Workload) -> list[list[np.ndarray]]:
+    """Returns each client's x, y and mask, with a leading axis of full batches."""
     clients = []
     for x, y in workload.clients():
         pad = -len(y) % workload.batch
@@ -35,46 +46,73 @@ def _padded_clients(workload: Workload) -> list[list[np.ndarray]]:
 
 
 def loop(workload: Workload) -> Round:
-    """Runs clients one after another on each device, which holds the population."""
-    clients, devices = _padded_clients(workload), jax.device_count()
+    """Runs clients one after another on each device, with no wasted steps."""
+    return _sharded(workload, _one_by_one)
+
+
+def vmap(workload: Workload) -> Round:
+    """Runs all of a device's clients at once, for as many steps as the longest has."""
+    return _sharded(workload, _all_at_once)
+
+
+def _one_by_one(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights:
+    def client(total: Weights, c: Any) -> tuple[Weights, None]:
+        start, count, size = c
+        local = jax.lax.fori_loop(
+            start, start + count, lambda i, w: sgd(w, *(a[i] for a in data)), weights
+        )
+        moved = jax.tree.map(
+            lambda t, new, old: t + size * (new - old), total, local, weights
+        )
+        return moved, None
+
+    return jax.lax.scan(client, jax.tree.map(jnp.zeros_like, weights), clients)[0]
+
+
+def _all_at_once(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights:
+    starts, counts, sizes = clients
+
+    def step(i: jax.Array, local: Weights) -> Weights:
+        x, y, mask = (a[jnp.where(i < counts, starts + i, 0)] for a in data)
+        return jax.vmap(sgd)(local, x, y, mask * (i < counts)[:, None])
+
+    copies = jax.tree.map(lambda w: jnp.broadcast_to(w, sizes.shape + w.shape), weights)
+    local = jax.lax.fori_loop(0, counts.max(), step, copies)
+    return jax.tree.map(
+        lambda new, old: jnp.tensordot(sizes, new - old, 1), local, weights
+    )
+
+
+def _sharded(workload: Workload, summed_changes: Callable[..., Weights]) -> Round:
+    """Deals each cohort evenly to the devices, each of which holds the population."""
+    clients, devices = padded_clients(workload), jax.device_count()
     mesh = jax.sharding.Mesh(jax.devices(), ("clients",))
     replicated = jax.NamedSharding(mesh, P())
     parts = zip(*clients, strict=True)
     data = jax.device_put([np.concatenate(part) for part in parts], replicated)
-    steps = np.array([len(c[0]) for c in clients], np.int32)
+    # An empty last client fills the cohort up to a multiple of the devices.
+    steps = np.array([len(c[0]) for c in clients] + [0], np.int32)
     starts = (np.cumsum(steps) - steps).astype(np.int32)
-    sizes = np.array([c[2].sum() for c in clients], np.float32)
+    sizes = np.append(workload.sizes(), 0).astype(np.float32)
+    sgd = masked_sgd(workload)
 
-    def shard(
-        weights: Weights, data: Any, start: Any, count: Any, size: Any
-    ) -> Weights:
-        def client(total: Weights, c: Any) -> tuple[Weights, None]:
-            local = jax.lax.fori_loop(
-                c[0], c[0] + c[1], lambda i, w: _sgd(w, *(a[i] for a in data)), weights
-            )
-            moved = jax.tree.map(
-                lambda t, new, old: t + c[2] * (new - old), total, local, weights
-            )
-            return moved, None
-
-        zeros = jax.tree.map(jnp.zeros_like, weights)
-        total, _ = jax.lax.scan(client, zeros, (start, count, size))
-        total, n = jax.lax.psum((total, size.sum()), "clients")
+    @jax.jit
+    @functools.partial(
+        jax.shard_map,
+        mesh=mesh,
+        in_specs=(P(), P(), P("clients")),
+        out_specs=P(),
+        check_vma=False,
+    )
+    def run(weights: Weights, data: Any, clients: Any) -> Weights:
+        total = summed_changes(sgd, weights, data, clients)
+        total, n = jax.lax.psum((total, clients[2].sum()), "clients")
         return jax.tree.map(lambda w, t: w + t / n, weights, total)
-
-    specs = (P(), P(), P("clients"), P("clients"), P("clients"))
-    run = jax.jit(
-        jax.shard_map(shard, mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
-    )
-    # An empty client fills the cohort up to a multiple of the devices.
-    starts, steps, sizes = (
-        np.append(a, a.dtype.type(0)) for a in (starts, steps, sizes)
-    )
 
     def step(weights: Weights, ids: np.ndarray) -> Weights:
         ids = np.append(ids, np.full(-len(ids) % devices, -1))
         ids = ids[np.argsort(steps[ids])].reshape(-1, devices).T.ravel()
         weights = jax.device_put(weights, replicated)
-        return run(weights, data, starts[ids], steps[ids], sizes[ids])
+        return run(weights, data, (starts[ids], steps[ids], sizes[ids]))
 
     return step

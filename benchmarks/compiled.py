@@ -10,22 +10,28 @@ import numpy as np
 
 import tff_xla
 from benchmarks.by_hand import Round
-from benchmarks.models import example_losses
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.models import Losses, example_losses, losses_of
+from benchmarks.workloads import LEARNING_RATE, TextWorkload, Workload
 
 
-def fed_avg(weights: Any, features: tuple[int, ...]) -> Callable[[Any, Any], Any]:
+def fed_avg(
+    weights: Any,
+    features: tuple[int, ...],
+    losses: Losses = example_losses,
+    *,
+    text: bool = False,
+) -> Callable[[Any, Any], Any]:
     """Returns the round for a model like `weights`."""
     model_type = tff_xla.type_of(weights)
-    data_type = fl.SequenceType(
-        (fl.TensorType(np.float32, [None, *features]), fl.TensorType(np.int32, [None]))
-    )
+    x_type = fl.TensorType(np.int32 if text else np.float32, [None, *features])
+    y_type = x_type if text else fl.TensorType(np.int32, [None])
+    data_type = fl.SequenceType((x_type, y_type))
 
     @tff_xla.computation(model_type, data_type)
     def train(model: Any, batches: Any) -> Any:
         def step(state: Any, batch: Any) -> Any:
             model, seen = state
-            grads = jax.grad(lambda w: example_losses(w, *batch).mean())(model)
+            grads = jax.grad(lambda w: losses(w, *batch).mean())(model)
             model = jax.tree.map(lambda w, g: w - LEARNING_RATE * g, model, grads)
             return model, seen + batch[1].shape[0]
 
@@ -41,13 +47,20 @@ def fed_avg(weights: Any, features: tuple[int, ...]) -> Callable[[Any, Any], Any
     return round_
 
 
+def fed_avg_of(workload: Workload) -> Callable[[Any, Any], Any]:
+    text = isinstance(workload, TextWorkload)
+    return fed_avg(
+        workload.weights(), workload.features, losses_of(workload), text=text
+    )
+
+
 def from_population(workload: Workload) -> Round:
-    run = fed_avg(workload.weights(), workload.features)
+    run = fed_avg_of(workload)
     population = tff_xla.Population(map(workload.batches, workload.clients()))
     return lambda weights, ids: run(weights, population[ids])
 
 
 def from_lists(workload: Workload) -> Round:
-    run = fed_avg(workload.weights(), workload.features)
+    run = fed_avg_of(workload)
     clients = list(map(workload.batches, workload.clients()))
     return lambda weights, ids: run(weights, [clients[i] for i in ids])

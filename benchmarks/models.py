@@ -1,12 +1,16 @@
 """The workloads' models as plain JAX functions."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.workloads import TextWorkload, Workload
+
 Weights = list[jax.Array]
 Convolutions = Callable[[Weights, jax.Array], jax.Array]
+Losses = Callable[[Weights, jax.Array, jax.Array], jax.Array]
 
 
 def usual_convolutions(weights: Weights, x: jax.Array) -> jax.Array:
@@ -42,3 +46,14 @@ def example_losses(
         x = jax.nn.relu(x @ kernel + bias)
     log_p = jax.nn.log_softmax(x @ weights[-2] + weights[-1])
     return -jnp.take_along_axis(log_p, y[:, None], axis=1)[:, 0]
+
+
+def losses_of(
+    workload: Workload, convolutions: Convolutions = usual_convolutions
+) -> Losses:
+    """Returns the function from weights and a batch to each example's loss."""
+    if isinstance(workload, TextWorkload):
+        from benchmarks import text_models  # Only these need Flax.
+
+        return functools.partial(text_models.example_losses, workload)
+    return functools.partial(example_losses, convolutions=convolutions)

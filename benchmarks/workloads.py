@@ -5,24 +5,36 @@ is short), and move the model by the example-weighted mean of the clients' chang
 """
 
 import dataclasses
+import math
 
 import numpy as np
 
 LEARNING_RATE = 0.02
+HEADS = 4  # Of the transformer's attention.
 
 Examples = tuple[np.ndarray, np.ndarray]
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """Dense layers, after two convolutions and a pool if the features are images."""
+
     name: str
-    features: tuple[int, ...]
+    features: Shape
     classes: int
-    weight_shapes: tuple[tuple[int, ...], ...]
+    weight_shapes: tuple[Shape, ...]
     population: int
     cohort: int
     median_examples: int
     batch: int
+
+    def scaled(self, factor: float) -> "Workload":
+        """Returns the workload with `factor` times the cohort and the population."""
+        population, cohort = (
+            max(1, round(n * factor)) for n in (self.population, self.cohort)
+        )
+        return dataclasses.replace(self, population=population, cohort=cohort)
 
     def weights(self) -> list[np.ndarray]:
         rng = np.random.default_rng(0)
@@ -34,16 +46,12 @@ class Workload:
         ]
 
     def clients(self) -> list[Examples]:
-        """Returns each client's examples. Sizes are log-normal, as in real data."""
         rng = np.random.default_rng(1)
-        sizes = rng.lognormal(np.log(self.median_examples), 0.8, self.population)
-        return [
-            (
-                rng.normal(size=(n, *self.features)).astype(np.float32),
-                rng.integers(self.classes, size=n).astype(np.int32),
-            )
-            for n in np.maximum(1, sizes).astype(int)
-        ]
+        return [self._examples(rng, n) for n in self._sizes(rng)]
+
+    def sizes(self) -> np.ndarray:
+        """Returns each client's number of examples: log-normal, as in real data."""
+        return self._sizes(np.random.default_rng(1))
 
     def batches(self, client: Examples) -> list[Examples]:
         x, y = client
@@ -53,6 +61,94 @@ class Workload:
     def cohort_ids(self, round_number: int) -> np.ndarray:
         rng = np.random.default_rng(round_number)
         return rng.choice(self.population, self.cohort, replace=False)
+
+    def example_flops(self) -> int:
+        """Returns the operations in the matrix products of training on one example."""
+        kernels = self.weight_shapes[::2]
+        products = [
+            math.prod(s) * ((self.features[0] - 2 * i) ** 2 if len(s) == 4 else 1)
+            for i, s in enumerate(kernels, 1)
+        ]
+        # A product forward and two backward, but the data need no gradient.
+        return 2 * (3 * sum(products) - products[0])
+
+    def _sizes(self, rng: np.random.Generator) -> np.ndarray:
+        sizes = rng.lognormal(np.log(self.median_examples), 0.8, self.population)
+        return np.maximum(1, sizes).astype(int)
+
+    def _examples(self, rng: np.random.Generator, n: int) -> Examples:
+        return (
+            rng.normal(size=(n, *self.features)).astype(np.float32),
+            rng.integers(self.classes, size=n).astype(np.int32),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class TextWorkload(Workload):
+    """Predicts each next character, with a Flax model that has these weights' paths."""
+
+    weight_names: tuple[str, ...]
+
+    def weights(self) -> list[np.ndarray]:
+        named = zip(self.weight_names, super().weights(), strict=True)
+        return [w + np.float32(name.endswith("scale")) for name, w in named]
+
+    def example_flops(self) -> int:
+        (length,) = self.features
+        products = 0
+        for name, shape in zip(self.weight_names, self.weight_shapes, strict=True):
+            products += math.prod(shape) * name.endswith("kernel")
+            # Attention's scores, and its weighted sum of the values.
+            products += 2 * length * shape[0] * name.endswith("qkv/kernel")
+        return 6 * length * products
+
+    def _examples(self, rng: np.random.Generator, n: int) -> Examples:
+        steps = rng.integers(1, 4, (n, self.features[0] + 1))
+        first = rng.integers(self.classes, size=(n, 1))
+        text = ((first + steps.cumsum(1)) % self.classes).astype(np.int32)
+        return text[:, :-1].copy(), text[:, 1:].copy()
+
+
+_CHARACTERS, _LENGTH = 90, 64
+
+
+def _text(name: str, shapes: dict[str, Shape]) -> TextWorkload:
+    sizes = {"population": 160, "cohort": 16, "median_examples": 16, "batch": 8}
+    return TextWorkload(
+        name,
+        (_LENGTH,),
+        _CHARACTERS,
+        tuple(shapes.values()),
+        weight_names=tuple(shapes),
+        **sizes,
+    )
+
+
+def _dense(path: str, inputs: int, outputs: int) -> dict[str, Shape]:
+    return {f"{path}/kernel": (inputs, outputs), f"{path}/bias": (outputs,)}
+
+
+def _lstm(embedding: int, hidden: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {"embed/embedding": (_CHARACTERS, embedding)}
+    for gate in "ifgo":
+        shapes[f"cell/i{gate}/kernel"] = (embedding, hidden)
+        shapes |= _dense(f"cell/h{gate}", hidden, hidden)
+    return shapes | _dense("head", hidden, _CHARACTERS)
+
+
+def _transformer(width: int, blocks: int) -> dict[str, Shape]:
+    shapes: dict[str, Shape] = {
+        "embed/embedding": (_CHARACTERS, width),
+        "position/embedding": (_LENGTH, width),
+    }
+    for i in range(blocks):
+        for norm in ("norm1", "norm2"):
+            shapes |= {f"block{i}/{norm}/{p}": (width,) for p in ("scale", "bias")}
+        shapes |= _dense(f"block{i}/qkv", width, 3 * width)
+        shapes |= _dense(f"block{i}/out", width, width)
+        shapes |= _dense(f"block{i}/up", width, 4 * width)
+        shapes |= _dense(f"block{i}/down", 4 * width, width)
+    return shapes | _dense("head", width, _CHARACTERS)
 
 
 _MLP = ((784, 200), (200,), (200, 200), (200,), (200, 10), (10,))
@@ -72,5 +168,7 @@ WORKLOADS = {
         Workload("logreg", (60,), 10, ((60, 10), (10,)), 5000, 1000, 30, 10),
         Workload("mlp", (784,), 10, _MLP, 500, 100, 75, 20),
         Workload("cnn", (28, 28, 1), 62, _CNN, 100, 10, 75, 20),
+        _text("lstm", _lstm(embedding=16, hidden=128)),
+        _text("transformer", _transformer(width=64, blocks=2)),
     )
 }
