@@ -1,0 +1,37 @@
+"""A first federated training: from a Flax model to a plot."""
+
+import optax
+from flax import nnx
+from sklearn import datasets
+
+import tff_xla
+from tff_xla import learning
+
+tff_xla.set_sync_local_xla_execution_context()
+images, labels = datasets.load_digits(return_X_y=True)
+data, held_out = (
+    (images[:1500] / 16, labels[:1500]),
+    (images[1500:] / 16, labels[1500:]),
+)
+clients = learning.population(data, learning.split_dirichlet(data[1], 40, alpha=0.3))
+test = learning.population(held_out, learning.split_iid(297, 4))
+
+
+def loss(net: nnx.Module, batch: tuple) -> tuple:
+    logits, y = net(batch[0]), batch[1]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
+    return losses, {"accuracy": logits.argmax(-1) == y}
+
+
+rngs = nnx.Rngs(0)
+net = nnx.Sequential(
+    nnx.Linear(64, 64, rngs=rngs), nnx.relu, nnx.Linear(64, 10, rngs=rngs)
+)
+model = learning.from_nnx(net, loss, data)
+process = learning.fed_avg(model, optax.sgd(0.2), batch_size=16, epochs=2)
+evaluation = learning.Evaluation(model)
+state, history = learning.train(
+    process, clients, rounds=100, cohort_size=10, evaluate=lambda s: evaluation(s, test)
+)
+history.plot().savefig("history.png")
+print(f"Test accuracy: {history[-1]['eval_accuracy']:.1%}")

@@ -1,0 +1,49 @@
+"""Clients' ids, in forms that are the same in every process."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import tff_xla
+
+
+def plain(client: Any) -> Any:
+    """Returns an id as a Python literal. Ids that are equal give the same one."""
+    if isinstance(client, np.generic):
+        client = client.item()
+    if isinstance(client, tuple):
+        return tuple(map(plain, client))
+    if isinstance(client, int) or (isinstance(client, float) and client.is_integer()):
+        return int(client)
+    if type(client) in (str, bytes):
+        return client
+    raise TypeError(
+        "A client's id must be a string, bytes, an integer or a tuple of those, got "
+        f"{client!r}."
+    )
+
+
+def listed(ids: Iterable[Any]) -> list[Any]:
+    """Returns the plain ids of a list or an array."""
+    if isinstance(ids, str | bytes) or not np.iterable(ids):
+        raise TypeError(f"Expected a list of ids, such as [{ids!r}].")
+    return list(map(plain, ids.tolist() if hasattr(ids, "tolist") else ids))
+
+
+def tags(ids: Sequence[Any]) -> np.ndarray:
+    """Returns 64 bits for each id. Python's `hash` differs from process to process."""
+    texts = (ascii(plain(client)).encode() for client in ids)
+    digests = b"".join(hashlib.blake2b(t, digest_size=8).digest() for t in texts)
+    return np.frombuffer(digests, "<u4").reshape(-1, 2)
+
+
+def identify(cohort: Any) -> tuple[Any, Sequence[Any]]:
+    """Returns the clients' data and their ids. In a list, those are the positions."""
+    if isinstance(cohort, Mapping):
+        cohort = tff_xla.Population(cohort)
+    if hasattr(cohort, "ids"):
+        return cohort, cohort.ids
+    cohort = list(cohort)
+    return cohort, range(len(cohort))
