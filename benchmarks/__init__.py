@@ -1,1 +1,1 @@
-"""Benchmarks. Run each as `python -m benchmarks.NAME` in the repository's root."""
+"""The benchmarks. In the repository's root, run `python -m benchmarks --help`."""

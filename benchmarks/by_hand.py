@@ -11,9 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import models
 from benchmarks.models import Weights
-from benchmarks.workloads import LEARNING_RATE, Workload
+from benchmarks.workloads import LEARNING_RATE, Round, Workload
 
-Round = Callable[[Any, np.ndarray], Any]  # From weights and a cohort's ids to weights.
 Sgd = Callable[..., Weights]
 
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
-from benchmarks.by_hand import Round
 from benchmarks.models import Losses, example_losses, losses_of
-from benchmarks.workloads import LEARNING_RATE, TextWorkload, Workload
+from benchmarks.workloads import LEARNING_RATE, Round, TextWorkload, Workload
 
 
 def fed_avg(
@@ -56,7 +55,7 @@ def fed_avg_of(workload: Workload) -> Callable[[Any, Any], Any]:
 
 def from_population(workload: Workload) -> Round:
     run = fed_avg_of(workload)
-    population = tff_xla.Population(map(workload.batches, workload.clients()))
+    population = tff_xla.Population(map(workload.batches, workload.each_client()))
     return lambda weights, ids: run(weights, population[ids])
 
 
@@ -64,3 +63,12 @@ def from_lists(workload: Workload) -> Round:
     run = fed_avg_of(workload)
     clients = list(map(workload.batches, workload.clients()))
     return lambda weights, ids: run(weights, [clients[i] for i in ids])
+
+
+def in_context(workload: Workload, *, lists: bool = False, devices: int = 0) -> Round:
+    """Sets a context, on so many `devices` if given, and returns the round."""
+    tff_xla.set_sync_local_xla_execution_context()  # It starts JAX, as for a user.
+    if devices:
+        mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("clients",))
+        tff_xla.set_sync_local_xla_execution_context(mesh=mesh)
+    return from_lists(workload) if lists else from_population(workload)

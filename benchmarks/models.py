@@ -1,6 +1,5 @@
 """The workloads' models as plain JAX functions."""
 
-import functools
 from collections.abc import Callable
 
 import jax
@@ -44,8 +43,11 @@ def example_losses(
         x, weights = convolutions(weights, x).reshape(x.shape[0], -1), weights[4:]
     for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
         x = jax.nn.relu(x @ kernel + bias)
-    log_p = jax.nn.log_softmax(x @ weights[-2] + weights[-1])
-    return -jnp.take_along_axis(log_p, y[:, None], axis=1)[:, 0]
+    return cross_entropy(x @ weights[-2] + weights[-1], y)
+
+
+def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], -1)[..., 0]
 
 
 def losses_of(
@@ -55,5 +57,6 @@ def losses_of(
     if isinstance(workload, TextWorkload):
         from benchmarks import text_models  # Only these need Flax.
 
-        return functools.partial(text_models.example_losses, workload)
-    return functools.partial(example_losses, convolutions=convolutions)
+        logits = text_models.logits
+        return lambda w, x, y: cross_entropy(logits(workload, w, x), y).mean(1)
+    return lambda w, x, y: example_losses(w, x, y, convolutions)

@@ -47,9 +47,7 @@ class Transformer(nn.Module):
         return nn.Dense(self.characters, name="head")(x)
 
 
-def example_losses(
-    workload: TextWorkload, weights: list[jax.Array], x: jax.Array, y: jax.Array
-) -> jax.Array:
+def logits(workload: TextWorkload, weights: list[jax.Array], x: jax.Array) -> jax.Array:
     named = dict(zip(workload.weight_names, weights, strict=True))
     params = traverse_util.unflatten_dict(named, sep="/")
     sizes = params["embed"]["embedding"].shape
@@ -57,5 +55,4 @@ def example_losses(
         model: nn.Module = Lstm(*sizes, hidden=len(params["head"]["kernel"]))
     else:
         model = Transformer(*sizes, blocks=sum("block" in name for name in params))
-    log_p = jax.nn.log_softmax(model.apply({"params": params}, x))
-    return -jnp.take_along_axis(log_p, y[..., None], axis=2).mean((1, 2))
+    return model.apply({"params": params}, x)

@@ -6,6 +6,8 @@ is short), and move the model by the example-weighted mean of the clients' chang
 
 import dataclasses
 import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +16,12 @@ HEADS = 4  # Of the transformer's attention.
 
 Examples = tuple[np.ndarray, np.ndarray]
 Shape = tuple[int, ...]
+Round = Callable[[Any, np.ndarray], Any]  # From weights and a cohort's ids to weights.
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Dense layers, after two convolutions and a pool if the features are images."""
+    """A model's weights, and a population to train them on."""
 
     name: str
     features: Shape
@@ -46,8 +49,11 @@ class Workload:
         ]
 
     def clients(self) -> list[Examples]:
+        return list(self.each_client())
+
+    def each_client(self) -> Iterator[Examples]:
         rng = np.random.default_rng(1)
-        return [self._examples(rng, n) for n in self._sizes(rng)]
+        return (self._examples(rng, n) for n in self._sizes(rng))
 
     def sizes(self) -> np.ndarray:
         """Returns each client's number of examples: log-normal, as in real data."""
@@ -62,8 +68,15 @@ class Workload:
         rng = np.random.default_rng(round_number)
         return rng.choice(self.population, self.cohort, replace=False)
 
+    def data_bytes(self) -> int:
+        example = self._examples(np.random.default_rng(0), 1)
+        return int(self.sizes().sum()) * sum(part.nbytes for part in example)
+
     def example_flops(self) -> int:
-        """Returns the operations in the matrix products of training on one example."""
+        """Returns the operations in the matrix products of training on one example.
+
+        The model is dense layers, after two convolutions if the features are images.
+        """
         kernels = self.weight_shapes[::2]
         products = [
             math.prod(s) * ((self.features[0] - 2 * i) ** 2 if len(s) == 4 else 1)
@@ -107,6 +120,10 @@ class TextWorkload(Workload):
         first = rng.integers(self.classes, size=(n, 1))
         text = ((first + steps.cumsum(1)) % self.classes).astype(np.int32)
         return text[:, :-1].copy(), text[:, 1:].copy()
+
+
+class SqlWorkload(Workload):
+    """Its clients are read from SQLite and shuffled, as in TFF's standard data sets."""
 
 
 _CHARACTERS, _LENGTH = 90, 64
@@ -172,3 +189,4 @@ WORKLOADS = {
         _text("transformer", _transformer(width=64, blocks=2)),
     )
 }
+OVER_SQL = SqlWorkload(**vars(WORKLOADS["mlp"]) | {"name": "mlp-sql"})

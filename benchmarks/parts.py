@@ -1,0 +1,129 @@
+"""The parts of the benchmark. Each yields the records of its trials."""
+
+import dataclasses
+import os
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+
+from benchmarks.deep_workloads import DEEP
+from benchmarks.systems import SYSTEMS, System, applies
+from benchmarks.trials import Arena, Record
+from benchmarks.workloads import OVER_SQL, WORKLOADS, Workload
+
+CHOICES = WORKLOADS | {OVER_SQL.name: OVER_SQL}
+
+
+def _workloads(args: Namespace, *default: str) -> list[Workload]:
+    return [CHOICES[name].scaled(args.scale) for name in args.workloads or default]
+
+
+def _systems(args: Namespace, workload: Workload, *among: str) -> dict[str, System]:
+    chosen = [key for key in among if key in args.systems]
+    return {key: SYSTEMS[key] for key in chosen if applies(SYSTEMS[key], workload)}
+
+
+def _paired(
+    arena: Arena, systems: dict[str, System], workload: Workload, rounds: int
+) -> Record:
+    entries = {key: (system, workload) for key, system in systems.items()}
+    return _record(workload, arena.trial(entries, rounds))
+
+
+def _record(workload: Workload, entries: Record) -> Record:
+    return {
+        "workload": workload.name,
+        "cohort": workload.cohort,
+        "population": workload.population,
+        "entries": entries,
+    }
+
+
+def rounds(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Every system on every workload."""
+    for workload in _workloads(args, *WORKLOADS):
+        systems = _systems(args, workload, *SYSTEMS)
+        sizes, flops = workload.sizes(), workload.example_flops()
+        cohorts = map(workload.cohort_ids, range(args.rounds + 1))
+        work = {"flops": [int(sizes[ids].sum()) * flops for ids in cohorts]}
+        yield _paired(arena, systems, workload, args.rounds) | work
+
+
+def clients(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Time and memory of `logreg` as the clients multiply. All are in each round."""
+    logreg = WORKLOADS["logreg"]
+    sized = {
+        str(n): dataclasses.replace(logreg, population=n, cohort=n)
+        for n in sorted(args.clients)
+    }
+    entries = {n: (SYSTEMS["population"], workload) for n, workload in sized.items()}
+    records = arena.trial(entries, args.rounds, compare=False)
+    for n, workload in sized.items():
+        records[n] |= {"title": f"{int(n):,}", "data_bytes": workload.data_bytes()}
+    yield {"workload": logreg.name, "entries": records}
+
+
+def devices(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Time and memory from one device up."""
+    most = arena.machine["devices"]
+    counts = sorted({most, *(2**i for i in range(most.bit_length()))})
+    systems = {
+        str(n): dataclasses.replace(
+            SYSTEMS["population"],
+            title=str(n),
+            options={"devices": n},
+            variables={"JAX_NUM_CPU_DEVICES": str(n)},
+        )
+        for n in counts
+    }
+    for workload in _workloads(args, "logreg", "mlp"):
+        if applies(SYSTEMS["population"], workload):
+            yield _paired(arena, systems, workload, args.rounds)
+
+
+def calls(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """A cached call of a tiny computation, beside a bare jitted call."""
+    one, every = {"everywhere": False}, {"everywhere": True}
+    systems = {
+        "jit-one": System("`jax.jit`, one device", "calls:jitted", options=one),
+        "jit-all": System("`jax.jit`, every device", "calls:jitted", options=every),
+        "leaf": System("A leaf", "calls:leaf"),
+        "federated": System("A mean over 8 clients", "calls:federated"),
+    }
+    tiny = Workload("tiny", (), 1, ((4,),), 200, 200, 1, 1)
+    yield _paired(arena, systems, tiny, args.rounds)
+
+
+def cache(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """The first round of a new process, with JAX's persistent cache cold and warm."""
+    for workload in _workloads(args, "mlp", "cnn"):
+        records = {}
+        for key, system in _systems(args, workload, "population", "bridge").items():
+            with tempfile.TemporaryDirectory() as folder:
+                variables = {
+                    "JAX_ENABLE_COMPILATION_CACHE": "true",
+                    "JAX_COMPILATION_CACHE_DIR": folder,
+                    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+                }
+                cached = dataclasses.replace(system, variables=variables)
+                for state in ("cold", "warm"):
+                    before = len(os.listdir(folder))
+                    record = arena.trial({key: (cached, workload)}, 0)[key]
+                    records[f"{key}-{state}"] = record | {
+                        "title": f"{system.title}, {state}",
+                        "new_files": len(os.listdir(folder)) - before,
+                    }
+        yield _record(workload, records)
+
+
+def rewrites(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """A ResNet-18 and a MobileNet, with the CPU rewrites off and on."""
+    systems = {
+        key: System(key, "deep_models:fed_avg", options={"rewrites": key == "on"})
+        for key in ("off", "on")
+    }
+    for workload in DEEP:
+        yield _paired(arena, systems, workload.scaled(args.scale), args.rounds)
+
+
+PARTS = {p.__name__: p for p in (rounds, clients, devices, calls, cache, rewrites)}

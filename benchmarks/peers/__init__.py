@@ -1,0 +1,1 @@
+"""FedAvg on the other simulators. Each module runs in its own environment."""

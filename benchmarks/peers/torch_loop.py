@@ -1,0 +1,33 @@
+"""A bare PyTorch loop over clients: a floor under the simulators that have one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.peers.torch_models import DEVICE, Weights, finished, loss, tensor
+from benchmarks.workloads import LEARNING_RATE, Round, Workload
+
+
+def fed_avg(workload: Workload) -> Round:
+    clients = [
+        [(tensor(x), tensor(y)) for x, y in workload.batches(client)]
+        for client in workload.each_client()
+    ]
+    sizes = workload.sizes().tolist()
+
+    def step(weights: Any, ids: np.ndarray) -> Weights:
+        weights = [torch.as_tensor(w, device=DEVICE) for w in weights]
+        total = [torch.zeros_like(w) for w in weights]
+        for i in ids:
+            local = [w.clone().requires_grad_() for w in weights]
+            for x, y in clients[i]:
+                grads = torch.autograd.grad(loss(workload, local, x, y), local)
+                with torch.no_grad():
+                    torch._foreach_add_(local, grads, alpha=-LEARNING_RATE)
+            with torch.no_grad():
+                torch._foreach_add_(total, local, alpha=sizes[i])
+        n = sum(sizes[i] for i in ids)
+        return finished([t / n for t in total])
+
+    return step

@@ -1,0 +1,90 @@
+"""The workloads' models in PyTorch, on the same weights."""
+
+import os
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from benchmarks.workloads import HEADS, TextWorkload, Workload
+
+Weights = list[torch.Tensor]
+Named = dict[str, torch.Tensor]
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# On a GPU, round to TF32 where JAX does.
+_ROUNDED = os.environ.get("JAX_DEFAULT_MATMUL_PRECISION") != "highest"
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = _ROUNDED
+
+
+def tensor(array: np.ndarray) -> torch.Tensor:
+    dtype = torch.int64 if array.dtype == np.int32 else None
+    return torch.tensor(array, dtype=dtype, device=DEVICE)
+
+
+def finished(weights: Weights) -> Weights:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return weights
+
+
+def loss(
+    workload: Workload, weights: Weights, x: torch.Tensor, y: torch.Tensor
+) -> torch.Tensor:
+    if not isinstance(workload, TextWorkload):
+        return F.cross_entropy(_stack(weights, x), y)
+    named = dict(zip(workload.weight_names, weights, strict=True))
+    model = _lstm if "cell/ii/kernel" in named else _transformer
+    hidden = model(named, F.embedding(x, named["embed/embedding"]))
+    return F.cross_entropy(_dense(named, "head", hidden).flatten(0, 1), y.flatten())
+
+
+def _stack(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+    if x.ndim == 4:
+        x = x.permute(0, 3, 1, 2)
+        for kernel, bias in zip(weights[0:4:2], weights[1:4:2], strict=True):
+            x = F.relu(F.conv2d(x, kernel.permute(3, 2, 0, 1), bias))
+        x, weights = F.max_pool2d(x, 2).permute(0, 2, 3, 1).flatten(1), weights[4:]
+    for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
+        x = F.relu(torch.addmm(bias, x, kernel))
+    return torch.addmm(weights[-1], x, weights[-2])
+
+
+def _dense(named: Named, path: str, x: torch.Tensor) -> torch.Tensor:
+    return F.linear(x, named[f"{path}/kernel"].T, named[f"{path}/bias"])
+
+
+def _lstm(named: Named, x: torch.Tensor) -> torch.Tensor:
+    """Calls the fused kernel that `torch.nn.LSTM` does."""
+    inputs, hidden, bias = (
+        torch.cat([named[path.format(gate)].t() for gate in "ifgo"])
+        for path in ("cell/i{}/kernel", "cell/h{}/kernel", "cell/h{}/bias")
+    )
+    zeros = x.new_zeros(1, len(x), hidden.shape[1])
+    return torch.lstm(
+        x,
+        (zeros, zeros),
+        (inputs, hidden, bias, torch.zeros_like(bias)),
+        has_biases=True,
+        num_layers=1,
+        dropout=0.0,
+        train=True,
+        bidirectional=False,
+        batch_first=True,
+    )[0]
+
+
+def _transformer(named: Named, x: torch.Tensor) -> torch.Tensor:
+    def norm(path: str, x: torch.Tensor) -> torch.Tensor:
+        scale, bias = named[f"{path}/scale"], named[f"{path}/bias"]
+        return F.layer_norm(x, scale.shape, scale, bias, eps=1e-6)
+
+    x = x + named["position/embedding"]
+    for block in sorted({name.split("/")[0] for name in named if "block" in name}):
+        qkv = _dense(named, f"{block}/qkv", norm(f"{block}/norm1", x))
+        heads = qkv.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + _dense(named, f"{block}/out", mixed.transpose(1, 2).flatten(2))
+        wide = _dense(named, f"{block}/up", norm(f"{block}/norm2", x))
+        x = x + _dense(named, f"{block}/down", F.gelu(wide, approximate="tanh"))
+    return x

@@ -1,0 +1,52 @@
+"""The records of trials: their files, and the statistics of their rounds."""
+
+import json
+import pathlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from benchmarks.trials import Record
+
+
+def load(paths: Iterable[pathlib.Path]) -> list[Record]:
+    """Of the same trial on the same machine, the last file's stands."""
+    trials = (t for path in paths for t in json.loads(path.read_text("utf-8")))
+    latest = {
+        (hardware(t), t["part"], t["workload"], t.get("cohort")): t for t in trials
+    }
+    return list(latest.values())
+
+
+def hardware(trial: Record) -> str:
+    machine = trial["machine"]
+    if machine["platform"] == "cpu":
+        devices = f"{machine['devices']} CPU devices on {machine['processor']}"
+    else:
+        devices = f"{machine['devices']} x {machine['device']}"
+        devices += f" at {machine['precision']} precision"
+    return f"{devices}, jax {machine['jax']}"
+
+
+def by_hardware(trials: list[Record]) -> dict[str, list[Record]]:
+    groups: dict[str, list[Record]] = {}
+    for trial in trials:
+        groups.setdefault(hardware(trial), []).append(trial)
+    return groups
+
+
+def finished(trial: Record) -> Record:
+    return {k: e for k, e in trial["entries"].items() if e["status"] == "ok"}
+
+
+def later(entry: Record) -> np.ndarray:
+    return np.array(entry["seconds"][1:])
+
+
+def quartiles(values: np.ndarray) -> np.ndarray:
+    return np.percentile(values, [25, 50, 75])
+
+
+def fastest(trial: Record, among: Iterable[str]) -> Record | None:
+    entries = [entry for key, entry in finished(trial).items() if key in among]
+    return min(entries, key=lambda entry: np.median(later(entry)), default=None)

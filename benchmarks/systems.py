@@ -1,0 +1,38 @@
+"""The table of the systems that run FedAvg. To add a peer, add a row."""
+
+import dataclasses
+from typing import Any
+
+from benchmarks.environments import OURS
+from benchmarks.workloads import SqlWorkload, TextWorkload, Workload
+
+
+@dataclasses.dataclass(frozen=True)
+class System:
+    title: str
+    factory: str  # Under `benchmarks`. It takes a workload and returns a `Round`.
+    environment: str = OURS
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+SYSTEMS = {
+    "loop": System("JAX by hand, loop", "by_hand:loop"),
+    "vmap": System("JAX by hand, vmap", "by_hand:vmap"),
+    "population": System("tff_xla, Population", "compiled:in_context"),
+    "lists": System("tff_xla, lists", "compiled:in_context", options={"lists": True}),
+    "bridge": System("TFF on the bridge", "peers.tff_fed_avg:bridged", "tff"),
+    "tff": System("TFF native", "peers.tff_fed_avg:native", "tff"),
+    "fedjax": System("FedJAX", "peers.fedjax_clients:fed_avg", "fedjax"),
+    "drjax": System("DrJAX", "peers.drjax_map:fed_avg", "drjax"),
+    "pfl": System("pfl-research", "peers.pfl_averaging:fed_avg", "torch"),
+    "torch": System("PyTorch loop", "peers.torch_loop:fed_avg", "torch"),
+}
+BY_HAND = ("loop", "vmap")
+PEERS = ("tff", "fedjax", "drjax", "pfl", "torch")
+
+
+def applies(system: System, workload: Workload) -> bool:
+    if system.environment == "tff":
+        return not isinstance(workload, TextWorkload)  # TFF 0.87 cannot run Flax.
+    return not isinstance(workload, SqlWorkload)

@@ -1,0 +1,190 @@
+"""The results as Markdown."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import results
+from benchmarks.results import fastest, finished, later
+from benchmarks.systems import BY_HAND, PEERS
+from benchmarks.trials import Record
+
+Row = dict[str, str]
+Cells = Iterator[tuple[str, Row]]  # For each finished entry's key.
+
+
+def markdown(trials: list[Record]) -> str:
+    blocks = []
+    for hardware, own in results.by_hardware(trials).items():
+        blocks += [f"# {hardware}", _method(own)]
+        if summary := [_summary(t) for t in own if t["part"] == "rounds"]:
+            blocks += [
+                "## tff_xla from a `Population`, and the bridge",
+                _table(summary),
+            ]
+        for part, (heading, _, _) in _PARTS.items():
+            if rows := [row for t in own if t["part"] == part for row in _rows(t)]:
+                blocks += [f"## {heading}", _table(rows)]
+        blocks += ["## Versions", _table(_versions(own))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _method(trials: list[Record]) -> str:
+    rates = sorted({round(t["machine"]["flops_rate"] / 1e9) for t in trials})
+    counts = sorted({t["rounds"] for t in trials})
+    alone = trials[0]["machine"]["platform"] == "tpu"
+    return (
+        f"The systems {'ran one after another' if alone else 'took turns'} on the same "
+        f"cohorts, for {' or '.join(map(str, counts))} rounds after the first. Times "
+        "and ratios are medians over those rounds, with quartiles. The best rate of a "
+        f"matrix product was {' or '.join(f'{r:,}' for r in rates)} GFLOP/s."
+    )
+
+
+def _table(rows: list[Row]) -> str:
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = [name for name in names if any(row.get(name) for row in rows)]
+    cells = ([row.get(name, "") for name in columns] for row in rows)
+    lines = [columns, ["---"] * len(columns), *cells]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _spread(values: np.ndarray, unit: str = "") -> str:
+    low, median, high = map(_number, results.quartiles(values))
+    return f"{median}{unit} ({low} to {high})"
+
+
+def _ratio(entry: Record | None, other: Record | None) -> str:
+    return _spread(later(entry) / later(other)) if entry and other else ""
+
+
+def _megabytes(count: float | None) -> str:
+    return f"{_number(count / 1e6)} MB" if count else ""
+
+
+def _workload(trial: Record) -> Row:
+    if trial["part"] in ("clients", "calls"):
+        return {}
+    return {"Workload": f"`{trial['workload']}`, {trial['cohort']:,} clients"}
+
+
+def _rows(trial: Record) -> Iterator[Row]:
+    _, column, cells_of = _PARTS[trial["part"]]
+    cells = dict(cells_of(trial))
+    for key, entry in trial["entries"].items():
+        row = _workload(trial) | {column: entry["title"]}
+        if key in cells:
+            yield row | cells[key]
+        else:
+            cause = entry["cause"].strip().splitlines()[-1].replace("|", "\\|")
+            yield row | {"Not timed": f"{entry['status']}: {cause[:200]}"}
+
+
+def _summary(trial: Record) -> Row:
+    entries, peer = finished(trial), fastest(trial, PEERS)
+    ours = entries.get("population")
+    return _workload(trial) | {
+        "Time over hand-written JAX's": _ratio(ours, fastest(trial, BY_HAND)),
+        "Speed over the fastest other simulator": _ratio(peer, ours),
+        "Which is": peer["title"] if peer and ours else "",
+        "The bridge's speed over TFF native": _ratio(
+            entries.get("tff"), entries.get("bridge")
+        ),
+    }
+
+
+def _start(entry: Record) -> Row:
+    return {
+        "Set-up": f"{entry['setup_seconds']:.2f} s",
+        "First round": f"{entry['seconds'][0]:.2f} s",
+    }
+
+
+def _costs(entry: Record) -> Row:
+    difference = entry.get("difference")
+    return _start(entry) | {
+        "Later rounds": _spread(later(entry) * 1e3, " ms"),
+        "Peak host memory": _megabytes(entry["host_bytes"]),
+        "Peak device memory": _megabytes(entry.get("device_bytes")),
+        "Weights' difference": f"{difference:.0e}" if difference else "",
+    }
+
+
+def _rounds(trial: Record) -> Cells:
+    machine, baseline = trial["machine"], fastest(trial, BY_HAND)
+    for key, entry in finished(trial).items():
+        share = np.median(trial["flops"][1:] / later(entry)) / machine["flops_rate"]
+        on_cpu = entry.get("device") == "cpu" and machine["platform"] != "cpu"
+        cells = {
+            "Over hand-written": _ratio(entry, baseline),
+            "Share of the product rate": f"{100 * share:.2g}%",
+            "Ran on": "the CPU" if on_cpu else "",
+        }
+        yield key, _costs(entry) | cells
+
+
+def _clients(trial: Record) -> Cells:
+    entries, previous = finished(trial), None
+    for key, entry in entries.items():
+        growth = entry["host_bytes"] - next(iter(entries.values()))["host_bytes"]
+        cells = {
+            "Time over the row above": _ratio(entry, previous),
+            "Their data": _megabytes(entry["data_bytes"]),
+            "Host memory beyond the first row's": _megabytes(growth),
+        }
+        yield key, _costs(entry) | cells
+        previous = entry
+
+
+def _devices(trial: Record) -> Cells:
+    entries = finished(trial)
+    for key, entry in entries.items():
+        yield key, _costs(entry) | {"Speed over one": _ratio(entries.get("1"), entry)}
+
+
+def _calls(trial: Record) -> Cells:
+    entries = finished(trial)
+    bare = {entry["devices"]: entry for key, entry in entries.items() if "jit" in key}
+    for key, entry in entries.items():
+        cells = {
+            "Devices": str(entry["devices"]),
+            "A call": _spread(later(entry) / trial["cohort"] * 1e6, " µs"),
+            "Over `jax.jit` on as many": _ratio(entry, bare.get(entry["devices"])),
+        }
+        yield key, cells
+
+
+def _cache(trial: Record) -> Cells:
+    for key, entry in finished(trial).items():
+        yield key, _start(entry) | {"Files added to the cache": str(entry["new_files"])}
+
+
+def _rewrites(trial: Record) -> Cells:
+    entries = finished(trial)
+    for key, entry in entries.items():
+        yield key, _costs(entry) | {"Time over off": _ratio(entry, entries.get("off"))}
+
+
+def _versions(trials: list[Record]) -> list[Row]:
+    versions: dict[str, set[str]] = {}
+    for entry in (e for trial in trials for e in finished(trial).values()):
+        for package, version in entry["versions"].items():
+            versions.setdefault(package, set()).add(version)
+    return [
+        {"Package": package, "Versions": ", ".join(sorted(versions[package]))}
+        for package in sorted(versions)
+    ]
+
+
+_PARTS = {
+    "rounds": ("Every system", "System", _rounds),
+    "clients": ("More clients, on `logreg`", "Clients", _clients),
+    "devices": ("More devices", "Devices", _devices),
+    "calls": ("A cached call", "Computation", _calls),
+    "cache": ("The persistent compilation cache", "System", _cache),
+    "rewrites": ("The CPU rewrites", "Rewrites", _rewrites),
+}
