@@ -11,6 +11,7 @@ from tff_xla._src import structures
 from tff_xla._src.runtime import clients, population, results, splitting
 
 WHOLE = (population.Population, population.Cohort, results.ClientValues)
+_WORTH_ALIGNING = 2**14  # Bytes.
 
 
 def to_atoms(value: Any, spec: fl.Type | None) -> tuple[list[Any], int | None]:
@@ -34,26 +35,19 @@ class _Reader:
         structures.flatten(value, spec, self._part)
 
     def _part(self, value: Any, spec: fl.Type) -> None:
-        if isinstance(spec, fl.FunctionType):
-            return  # It is part of the plan.
         if isinstance(value, jax.core.Tracer):
             got = "a JAX tracer; call the computation outside `jit`, `grad` and `vmap`"
             raise structures.MismatchError(spec, got)
         if isinstance(spec, fl.TensorType):
-            array = structures.to_tensor(value, spec)
-            # A device may read a NumPy array in place, after the call has returned.
-            on_device = isinstance(array, jax.Array)
-            self.atoms.append(array if on_device else clients.copy_atom(array))
-        elif isinstance(spec, fl.SequenceType):
+            self.atoms.append(_private(structures.to_tensor(value, spec)))
+        elif isinstance(spec, fl.FederatedType):
+            (self.read if spec.all_equal else self._clients)(value, spec.member)
+        elif isinstance(spec, fl.SequenceType):  # A function is part of the plan.
             [atom] = splitting.split([value], spec, lambda _: "")
             self.atoms.append(clients.copy_atom(atom.member(0)))
-        elif spec.all_equal:
-            self.read(value, spec.member)
-        else:
-            self._clients(value, spec.member)
 
     def _clients(self, value: Any, spec: fl.Type) -> None:
-        if isinstance(value, population.Population | population.Cohort):
+        if isinstance(value, (population.Population, population.Cohort)):
             self._add(population.atoms(value, spec), len(value))
         elif isinstance(value, results.ClientValues) and (
             atoms := results.atoms_of(value, spec)
@@ -82,6 +76,13 @@ class _Reader:
             )
         self.atoms += atoms
         self.count = count
+
+
+def _private(array: Any) -> Any:
+    """A device may read a NumPy array in place, after the call has returned."""
+    if type(array) is not np.ndarray:
+        return array
+    return array.copy() if array.nbytes < _WORTH_ALIGNING else clients.copy_atom(array)
 
 
 def is_struct_of_stacks(value: Any, spec: fl.Type) -> bool:

@@ -1,6 +1,5 @@
 """Computations that take other computations as arguments."""
 
-import functools
 from typing import Any
 
 import federated_language as fl
@@ -21,10 +20,13 @@ class Programs:
         self._programs = caches.Recent[program.Program](_COMBINATIONS)
 
     def get(self, comp: Any, argument: Any) -> program.Program:
-        protos = self._functions(argument) if self._takes_functions else []
-        key = tuple(proto.SerializeToString(deterministic=True) for proto in protos)
-        make = functools.partial(program.Program, comp, self._devices, functions=protos)
-        return self._programs.get(key, make)
+        protos, key = [], []
+        if self._takes_functions:
+            protos = self._functions(argument)
+            key = [proto.SerializeToString(deterministic=True) for proto in protos]
+        return self._programs.get(
+            tuple(key), lambda: program.Program(comp, self._devices, functions=protos)
+        )
 
     def _functions(self, argument: Any) -> list[Any]:
         with structures.inside("argument"):

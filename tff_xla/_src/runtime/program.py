@@ -1,5 +1,6 @@
 """One computation in one context: from its argument to its result."""
 
+import contextlib
 import os
 import sys
 import traceback
@@ -26,7 +27,8 @@ class Program:
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
         self.plan = compiler.make_plan(computation.to_proto(), read_leaf, functions)
-        self._devices = where
+        self._mesh = where.mesh if len(where.mesh.shape) > 1 else None
+        self._given = None if where.given_mesh == where.mesh else where.given_mesh
         self.runner = runner.Runner(self.plan, where, _WarnOnce())
 
     def __call__(self, argument: Any, default_num_clients: int) -> Any:
@@ -42,13 +44,17 @@ class Program:
     def run(self, atoms: list[Any], count: int) -> list[Any]:
         """Returns the atoms of the result."""
         env = dict(zip(self.plan.inputs, atoms, strict=True))
-        mesh, given = self._devices.mesh, self._devices.given_mesh
-        # Whatever mesh the caller has set, a leaf's `PartitionSpec`s mean this one.
-        with jax.enable_x64(True), jax.set_mesh(mesh if len(mesh.shape) > 1 else None):
+        with jax.enable_x64(True), self._mesh_scope():
             made = self.runner.run(env, count)
-            if given != mesh:
-                made = {var: _on(given, atom) for var, atom in made.items()}
+            if self._given is not None:
+                made = {var: _on(self._given, atom) for var, atom in made.items()}
         return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]
+
+    def _mesh_scope(self) -> Any:
+        """Whatever mesh the caller has set, a leaf's `PartitionSpec`s mean ours."""
+        if self._mesh is None and jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self._mesh)
 
 
 def _on(mesh: Any, atom: Any) -> Any:

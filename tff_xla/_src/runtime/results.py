@@ -63,7 +63,7 @@ def to_python(
     def make(part: fl.Type) -> Any:
         if isinstance(part, fl.TensorType):
             return _tensor(next(rest))
-        if isinstance(part, fl.SequenceType):
+        if not isinstance(part, fl.FederatedType):
             return [to_python(e, part.element, count) for e in next(rest).elements]
         if part.all_equal:
             return structures.build(part.member, make, plain)
@@ -74,10 +74,10 @@ def to_python(
 
 
 def _tensor(array: Any) -> Any:
-    if structures.is_text(array):
+    dtype = array.dtype
+    if dtype.hasobject:
         return array.copy()[()]
-    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
-        return np.array(
-            hosts.fetch(array)
-        )  # As a JAX array, the next operation would truncate it.
+    if dtype.itemsize > 4 and jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        # As a JAX array, the next operation would truncate it.
+        return np.array(hosts.fetch(array))
     return array if isinstance(array, jax.Array) else jax.device_put(np.asarray(array))

@@ -3,6 +3,7 @@
 A cohort has thousands of batches, so clean input is handled a list at a time.
 """
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,10 +27,9 @@ def split(values: Sequence[Any], spec: fl.Type, where: Where) -> list[clients.On
     if isinstance(spec, fl.SequenceType):
         return [_sequences(values, spec, where)]
     atoms = []
-    for i, ((name, field), column) in enumerate(
-        zip(spec.items(), _fields(values, spec, where), strict=True)
+    for step, field, column in zip(
+        structures.steps(spec), spec, _fields(values, spec, where), strict=True
     ):
-        step = f".{name}" if name else f"[{i}]"
         atoms += split(column, field, lambda index, step=step: where(index) + step)  # type: ignore[misc]
     return atoms
 
@@ -67,32 +67,54 @@ def _each(fn: Callable[[Any], Any], values: Sequence[Any], where: Where) -> list
 def _tensors(
     values: Sequence[Any], spec: fl.TensorType, where: Where
 ) -> clients.OnHost:
-    if (
-        set(map(type, values)) <= {np.ndarray, spec.dtype.type}
-        and spec.dtype.kind != "U"
-        and list(map(_DTYPE, values)).count(spec.dtype) == len(values)
-    ):
-        shapes = list(map(_SHAPE, values))
-        if all(structures.fits(shape, spec) for shape in set(shapes)):
-            return clients.OnHost(spec, [values], None, [shapes])
+    if values and spec.dtype.kind != "U":
+        with contextlib.suppress(structures.MismatchError):  # It is found again below.
+            if (atom := _alike(values, spec)) is not None:
+                return atom
     arrays = _each(lambda x: np.asarray(structures.to_tensor(x, spec)), values, where)
     return clients.OnHost(spec, [arrays], None)
 
 
-def _fields(values: Sequence[Any], spec: fl.StructType, where: Where) -> list[Any]:
-    if not (
-        set(map(type, values)) <= {tuple, list} and set(map(len, values)) <= {len(spec)}
+def _alike(values: Sequence[Any], spec: fl.TensorType) -> clients.OnHost | None:
+    """Converts Python numbers of one type, or NumPy values of one dtype, at once."""
+    kinds = set(map(type, values))
+    if kinds in ({int}, {float}, {bool}) and spec.shape == ():
+        numbers = structures.to_tensor(values, fl.TensorType(spec.dtype, [None]))
+        return clients.OnHost(spec, [list(numbers)], None, [[()] * len(values)])
+    if not all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds):
+        return None
+    dtype, shapes = values[0].dtype, list(map(_SHAPE, values))
+    if (
+        dtype.hasobject
+        or operator.countOf(map(_DTYPE, values), dtype) < len(values)
+        or not all(structures.fits(shape, spec) for shape in set(shapes))
     ):
-        names = [name for name, _ in spec.items()]
-        keys = set(names)
+        return None
+    if dtype != spec.dtype:
+        if not dtype.kind == spec.dtype.kind == "f":  # Not every value may fit.
+            flat = np.concatenate(values, axis=None)
+            structures.to_tensor(flat, fl.TensorType(spec.dtype, [None]))
+        values = [value.astype(spec.dtype) for value in values]
+    return clients.OnHost(spec, [values], None, [shapes])
 
-        def fields(value: Any) -> Sequence[Any]:
-            if isinstance(value, dict) and value.keys() == keys and all(names):
-                return [value[name] for name in names]
-            return structures.fields(value, spec)
 
-        values = _each(fields, values, where)
-    return [list(map(operator.itemgetter(i), values)) for i in range(len(spec))]
+def _fields(values: Sequence[Any], spec: fl.StructType, where: Where) -> list[Any]:
+    kinds, names = set(map(type, values)), [name for name, _ in spec.items()]
+    in_order = all(
+        kind in (tuple, list)
+        or (issubclass(kind, tuple) and getattr(kind, "_fields", ()) == tuple(names))
+        for kind in kinds
+    )
+    by_name = kinds <= structures.DICTS and all(names)
+    if (in_order or by_name) and set(map(len, values)) <= {len(spec)}:
+        with contextlib.suppress(KeyError):
+            return _columns(values, range(len(spec)) if in_order else names)
+    values = _each(lambda value: structures.fields(value, spec), values, where)
+    return _columns(values, range(len(spec)))
+
+
+def _columns(rows: Sequence[Any], keys: Iterable[Any]) -> list[Any]:
+    return [list(map(operator.itemgetter(key), rows)) for key in keys]
 
 
 def _sequences(

@@ -94,14 +94,11 @@ def _same_shapes(name: str, members: list[Any]) -> list[np.ndarray]:
     return arrays
 
 
-def _empty_shape(var: Var) -> list[int]:
-    return [size or 0 for size in var.type.shape or ()]
-
-
 def _fold(kind: str, var: Var, members: list[Any]) -> np.ndarray:
     arrays = _same_shapes(kind, members)
     identity = identities.of(kind, var.type.dtype)
-    total = np.full(arrays[0].shape if arrays else _empty_shape(var), identity)
+    shape = arrays[0].shape if arrays else structures.empty_shape(var.type)
+    total = np.full(shape, identity)
     op: Callable[..., Any] = _OPS[kind]
     with np.errstate(all="ignore"):
         for array in arrays:
@@ -111,5 +108,6 @@ def _fold(kind: str, var: Var, members: list[Any]) -> np.ndarray:
 
 def _stack(var: Var, members: list[Any]) -> np.ndarray:
     if not members:
-        return np.zeros([0, *_empty_shape(var)], structures.dtype_of(var.type))
+        shape = (0, *structures.empty_shape(var.type))
+        return np.zeros(shape, structures.dtype_of(var.type))
     return np.stack(_same_shapes("stack", members))

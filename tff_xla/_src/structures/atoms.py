@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import federated_language as fl
@@ -10,6 +11,10 @@ from federated_language.common_libs import structure
 
 from tff_xla._src.structures import containers
 from tff_xla._src.structures.mismatch import MismatchError, describe
+
+DICTS = frozenset({dict, collections.OrderedDict})
+# Types are abstract classes, for which a failing `isinstance` is slow.
+_STRUCTS = frozenset({fl.StructType, fl.StructWithPythonType})
 
 
 def atom_types(spec: fl.Type | None) -> list[fl.Type]:
@@ -22,51 +27,55 @@ def atom_types(spec: fl.Type | None) -> list[fl.Type]:
 
 
 def paths(spec: fl.Type) -> list[str]:
-    """Lists where each atom of an unplaced type is, such as `.batch[0]`."""
+    """Lists where each part that is not a struct is, such as `.batch[0]`."""
     if not isinstance(spec, fl.StructType):
         return [""]
+    pairs = zip(steps(spec), spec, strict=True)
+    return [step + rest for step, field in pairs for rest in paths(field)]
+
+
+def steps(spec: fl.StructType) -> list[str]:
+    """Lists how a path names each field."""
     return [
-        _step(name, i) + rest
-        for i, (name, field) in enumerate(spec.items())
-        for rest in paths(field)
+        f".{name}" if name else f"[{i}]" for i, (name, _) in enumerate(spec.items())
     ]
-
-
-def _step(name: str | None, index: int) -> str:
-    return f".{name}" if name else f"[{index}]"
 
 
 def flatten(
     value: Any, spec: fl.Type, convert: Callable[[Any, fl.Type], Any]
 ) -> list[Any]:
     """Lists `convert(part, its type)` for the parts of `value` that are not structs."""
-    if not isinstance(spec, fl.StructType):
+    if type(spec) not in _STRUCTS:
         return [convert(value, spec)]
     flat = []
-    for i, (name, field), child in zip(
-        range(len(spec)), spec.items(), fields(value, spec), strict=True
-    ):
+    for i, (field, child) in enumerate(zip(spec, fields(value, spec), strict=True)):
         try:
-            flat += flatten(child, field, convert)
+            if type(field) in _STRUCTS:
+                flat += flatten(child, field, convert)
+            else:
+                flat.append(convert(child, field))
         except MismatchError as error:
-            error.at(_step(name, i))
+            error.at(steps(spec)[i])
             raise
     return flat
 
 
 def fields(value: Any, spec: fl.StructType) -> Sequence[Any]:
     """Lists the fields of `value` in the order of `spec`, by name where both have."""
-    if type(value) in (tuple, list) and len(value) == len(spec):
+    kind, names = type(value), structure.name_list_with_nones(spec)
+    if kind in (tuple, list) and len(value) == len(names):
         return value
-    names = [name for name, _ in spec.items()]
+    if kind is structure.Struct and structure.name_list_with_nones(value) == names:
+        return list(value)
+    if kind in DICTS and value.keys() == set(names) and all(names):
+        return [value[name] for name in names]
     given = _children(value, spec)
-    if len(given) == len(names) and not any(name for name, _ in given):
-        return [child for _, child in given]
     keys = [name for name, _ in given]
-    if keys == names or (len(keys) == len(names) and _is_positional(value, names)):
-        return [child for _, child in given]
-    if all(names) and len(keys) == len(names) and set(keys) == set(names):
-        return list(map(dict(given).get, names))
+    if len(keys) == len(names):
+        if keys == names or not any(keys) or _is_positional(value, names):
+            return [child for _, child in given]
+        if all(names) and set(keys) == set(names):
+            return list(map(dict(given).get, names))
     got = f"the fields {keys}" if any(keys) else describe(value)
     raise MismatchError(spec, got)
 
@@ -116,25 +125,24 @@ def build(spec: fl.Type, make: Callable[[fl.Type], Any], plain: bool = False) ->
 
     If `plain`, a pytree node that `fl` cannot index stays a dict or a tuple.
     """
-    if not isinstance(spec, fl.StructType):
+    if type(spec) not in _STRUCTS:
         return make(spec)
-    items = [(name, build(field, make, plain)) for name, field in spec.items()]
-    container = spec.python_container
+    return _constructor(spec, plain)([build(field, make, plain) for field in spec])
+
+
+@functools.cache  # `fl` itself keeps every type for ever.
+def _constructor(spec: fl.StructType, plain: bool) -> Callable[[list[Any]], Any]:
+    container, names = spec.python_container, structure.name_list_with_nones(spec)
     if container is not None and issubclass(container, containers.Node):
         if not plain:
-            return container.rebuild(list(_values(items)))
+            return container.rebuild
         container = dict if issubclass(container, dict) else tuple
-    named = [name is not None for name, _ in items]
-    if any(named) and not all(named):
-        return structure.Struct(items)
-    if container is None or (container in (tuple, list) and any(named)):
-        container = collections.OrderedDict if any(named) else tuple
-    if issubclass(container, Mapping) and not dataclasses.is_dataclass(container):
-        return container(items)  # type: ignore[call-arg]
-    if container in (tuple, list):
-        return container(_values(items))
-    return container(**dict(items))
-
-
-def _values(items: list[tuple[Any, Any]]) -> Iterator[Any]:
-    return (value for _, value in items)
+    if container in (None, tuple, list):
+        if not any(names):
+            return container or tuple
+        container = collections.OrderedDict
+    if any(names) and not all(names):
+        container = structure.Struct
+    elif not issubclass(container, Mapping) or dataclasses.is_dataclass(container):
+        return lambda parts: container(**dict(zip(names, parts, strict=True)))
+    return lambda parts: container(list(zip(names, parts, strict=True)))

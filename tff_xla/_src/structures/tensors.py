@@ -1,5 +1,6 @@
 """Converts what users pass for a tensor, and refuses what would lose its value."""
 
+import functools
 from typing import Any
 
 import federated_language as fl
@@ -13,6 +14,11 @@ from tff_xla._src.structures.mismatch import MismatchError, describe
 def dtype_of(spec: fl.TensorType) -> np.dtype:
     """Returns the dtype of the arrays that hold `spec`. Strings are `bytes` objects."""
     return np.dtype(object) if spec.dtype.kind in "US" else spec.dtype
+
+
+def empty_shape(spec: fl.TensorType) -> tuple[int, ...]:
+    """Returns the shape of `spec` with 0 for each unknown size."""
+    return tuple(size or 0 for size in spec.shape or ())
 
 
 def is_text(value: Any) -> bool:
@@ -31,16 +37,18 @@ def fits(shape: tuple[Any, ...], spec: fl.TensorType) -> bool:
 
 def to_tensor(value: Any, spec: fl.TensorType) -> Any:
     """Returns `value` as a NumPy or JAX array of type `spec`, copied only if needed."""
-    dtype = dtype_of(spec)
-    if isinstance(value, jax.Array) and value.dtype == dtype:
-        array: Any = value
-    elif dtype.kind == "O":
+    array: Any
+    if spec.dtype.kind == "U":
         array = _to_text(value, spec)
+    elif (
+        type(value) is np.ndarray or isinstance(value, jax.Array)
+    ) and value.dtype == spec.dtype:
+        array = value
     else:
         array = _to_numbers(value, spec)
     if not fits(array.shape, spec):
         if array.shape == (0,) and spec.shape and spec.shape[0] is None:
-            return array.reshape([size or 0 for size in spec.shape])  # From `[]`.
+            return array.reshape(empty_shape(spec))  # From `[]`.
         raise MismatchError(spec, describe(array))
     return array
 
@@ -54,7 +62,7 @@ def _to_text(value: Any, spec: fl.TensorType) -> np.ndarray:
 
 
 def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise MismatchError(spec, "a masked array; fill or compress it")
     try:
         array = np.asarray(value)
@@ -74,10 +82,9 @@ def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
         raise MismatchError(spec, f"{describe(value)} ({error})") from None
     if array.dtype == spec.dtype:
         return array
-    numeric = array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number)
-    if not numeric or (array.dtype.kind == "c" and spec.dtype.kind != "c"):
+    if not _converts(array.dtype, spec.dtype):
         raise MismatchError(spec, describe(value))
-    if jnp.issubdtype(spec.dtype, jnp.inexact):
+    if spec.dtype.kind not in "biu":
         return array.astype(spec.dtype)
     with np.errstate(invalid="ignore"):
         converted = array.astype(spec.dtype)
@@ -85,3 +92,9 @@ def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
         culprit = array[changed].flat[0]
         raise MismatchError(spec, f"{describe(array)} with {culprit}, which won't fit")
     return converted
+
+
+@functools.lru_cache
+def _converts(source: np.dtype, target: np.dtype) -> bool:
+    numeric = source.kind == "b" or jnp.issubdtype(source, jnp.number)
+    return numeric and (source.kind != "c" or target.kind == "c")

@@ -16,7 +16,7 @@ from tff_xla._src.compiler.intrinsics.registry import Rule, intrinsic
 
 def zeros(spec: fl.TensorType) -> np.ndarray:
     """Returns the zero of a type; where a size is unknown, it is empty."""
-    return np.zeros([size or 0 for size in spec.shape or ()], spec.dtype)
+    return np.zeros(structures.empty_shape(spec), spec.dtype)
 
 
 @intrinsic("generic_zero")

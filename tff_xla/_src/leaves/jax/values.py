@@ -39,7 +39,7 @@ def _to_atom(value: Any, spec: fl.Type) -> Any:
         return value
     if not isinstance(value, jax.Array) and not jax.export.is_symbolic_dim(value):
         if np.ndim(value) == 0 and not structures.fits((), spec):
-            value = np.full([size or 0 for size in spec.shape], value)
+            value = np.full(structures.empty_shape(spec), value)
         return structures.to_tensor(value, spec)
     # The state of a loop that never ran may still be a bare, weakly typed number.
     array = jax.lax.convert_element_type(jnp.asarray(value), spec.dtype)
