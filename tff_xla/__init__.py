@@ -1,8 +1,12 @@
 """Compiles TensorFlow Federated computations into one XLA program."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tff_xla import native
 from tff_xla._src.compiler import federated_stack
 from tff_xla._src.errors import FallbackWarning
+from tff_xla._src.explaining import explain
 from tff_xla._src.leaves.jax import computation
 from tff_xla._src.runtime.asynchronous import (
     create_async_local_xla_execution_context,
@@ -15,6 +19,7 @@ from tff_xla._src.runtime.contexts import (
 from tff_xla._src.runtime.loading import load
 from tff_xla._src.runtime.population import Population
 from tff_xla._src.structures import type_of
+from tff_xla._src.traceable import pack, to_jax
 
 __all__ = [
     "FallbackWarning",
@@ -22,10 +27,23 @@ __all__ = [
     "computation",
     "create_async_local_xla_execution_context",
     "create_sync_local_xla_execution_context",
+    "explain",
     "federated_stack",
     "load",
     "native",
+    "pack",
     "set_async_local_xla_execution_context",
     "set_sync_local_xla_execution_context",
+    "to_jax",
     "type_of",
 ]
+
+if TYPE_CHECKING:
+    from tff_xla import learning as learning
+else:
+
+    def __getattr__(name: str) -> object:
+        # `learning` needs an extra, so it is imported on first use, and not by `*`.
+        if name == "learning":
+            return importlib.import_module("tff_xla.learning")
+        raise AttributeError(f"module 'tff_xla' has no attribute {name!r}")

@@ -45,11 +45,11 @@ class Accumulator(abc.ABC):
     ) -> Any:
         """Adds the clients from slot `first` on, in the rows that `real` marks."""
 
-        def add(i: Any, state: Any) -> Any:
+        def add(state: Any, i: Any) -> Any:
             member = jax.tree.map(lambda rows: columns.row(rows, i), members)
             return self.add(device, state, member, first + i)
 
-        return lax.fori_loop(np.int32(0), real.sum(dtype=np.int32), add, state)
+        return device.source.loop(add, state, real.sum(dtype=np.int32), len(real))
 
     @abc.abstractmethod
     def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
@@ -93,11 +93,12 @@ class Elementwise(Accumulator):
         return self.add(device, state, list(map(fold, members)), first)
 
     def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
-        totals = (
-            over_devices(lax.psum, state)
-            if self._kind == "sum"
-            else map(self._pick, state)
-        )
+        if self._kind == "sum":
+            totals = over_devices(lax.psum, state)
+        elif device.source.differentiable:  # `pmin` and `pmax` have no derivatives.
+            totals = [getattr(lax.all_gather(x, AXIS), self._kind)(0) for x in state]
+        else:
+            totals = map(self._pick, state)
         pairs = zip(totals, self._dtypes, strict=True)
         return [total.astype(dtype) for total, dtype in pairs], calls.PASSED
 
@@ -177,11 +178,12 @@ class Custom(Accumulator):
         def part(i: Any) -> Any:
             return jax.tree.map(lambda rows: columns.row(rows, order[i]), parts)
 
-        def merge(i: Any, total: Any) -> Any:
-            thread = device.source.thread(draw=i)
-            return self._apply(thread, self._step.merge, total, [*part(i), *captured])
+        def merge(total: Any, i: Any) -> Any:
+            thread, rest = device.source.thread(draw=i), [*part(i + 1), *captured]
+            return self._apply(thread, self._step.merge, total, rest)
 
-        return lax.fori_loop(np.int32(1), busy, merge, (part(0), verdicts.min()))
+        first = part(0), verdicts.min()
+        return device.source.loop(merge, first, busy - 1, len(counts) - 1)
 
     def _apply(
         self, thread: calls.Thread, leaf: Leaf, state: Any, rest: Sequence[Any]

@@ -2,17 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from tff_xla._src import effects, errors, padding, sequences
+from tff_xla._src import effects, errors, jaxprs, padding, sequences
 from tff_xla._src.compiler.plan import Call, Step, Var
 from tff_xla._src.leaves import Leaf
-from tff_xla._src.lowering import sealing
+from tff_xla._src.lowering import derivatives, sealing
 
 # A verdict is the index of a client that failed, then its failure's code, in an
 # int64. So the smallest is the first client's, however the clients were dealt.
@@ -44,21 +46,32 @@ class Source:
     entropy: Any
     failures: effects.Failures
     streams: Iterator[int]
+    drawing: list[str] | None = None  # If given, gets the steps that need the entropy.
+    # If given, JAX may differentiate the leaves, and this lowers their equations.
+    late_rule: jaxprs.Rule | None = None
+
+    @property
+    def differentiable(self) -> bool:
+        return self.late_rule is not None
 
     def thread(self, client: Any = SERVER, draw: Any = 0) -> "Thread":
         state = effects.initial_state(self.entropy, next(self.streams), client)
         # Threads that one traced loop starts anew must not repeat their draws.
         state = state._replace(draws=jnp.asarray(draw, np.uint32) << 16)
-        return Thread(state, self.failures, client)
+        return Thread(state, self, client)
+
+    def loop(self, step: Any, initial: Any, length: Any, capacity: int) -> Any:
+        """Folds `step(state, i)` over the `i` below `length`, at most `capacity`."""
+        if self.differentiable:
+            return sequences.fold(step, initial, length, capacity)
+        return lax.fori_loop(np.int32(0), length, lambda i, x: step(x, i), initial)
 
 
 class Thread:
     """The leaves that one client, or the server, runs in turn."""
 
-    def __init__(
-        self, state: effects.State, failures: effects.Failures, client: Any
-    ) -> None:
-        self._state, self._failures, self._client = state, failures, client
+    def __init__(self, state: effects.State, source: Source, client: Any) -> None:
+        self._state, self._source, self._client = state, source, client
 
     def run(self, calls: Sequence[Call], env: dict[Var, Any]) -> None:
         """Adds the sealed results of `calls` to `env`."""
@@ -69,17 +82,16 @@ class Thread:
 
     def call(self, leaf: Leaf, inputs: Sequence[Any]) -> list[Any]:
         """Returns the sealed results of `leaf` on sealed inputs."""
-        padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
+        # What depends on a symbolic size cannot outlive the trace as it is.
+        whole = not any(map(padding.is_padded, inputs))
 
-        def body(opened: dict[int, Any]) -> list[Any]:
-            atoms = [sealing.unseal(opened.get(i, x)) for i, x in enumerate(inputs)]
-            # What depends on a symbolic size cannot outlive the trace as it is.
+        def body(*opened: Any) -> list[Any]:
             return [
-                sealing.seal(atom, lazy=not padded, keep_known=not padded)
-                for atom in leaf.function(atoms)
+                sealing.seal(atom, lazy=whole, keep_known=whole)
+                for atom in leaf.function(list(map(sealing.unseal, opened)))
             ]
 
-        return self._pure(lambda: padding.expand(body, padded))
+        return self._apply(leaf.name, body, inputs)
 
     def evaluated(self, step: Step, value: Any) -> Any:
         """Returns a sealed value as plain arrays, which a loop or a buffer can hold."""
@@ -88,19 +100,34 @@ class Thread:
         if not isinstance(value, sequences.Closed | sequences.Table):
             return value
         with blame(step):
-            return self._pure(
-                lambda: padding.expand(lambda: sequences.tabulate(value.open()))
+            return self._apply(
+                step.name, lambda sealed: sequences.tabulate(sealed.open()), [value]
             )
 
-    def _pure(self, fn: Any) -> Any:
-        self._state, result = effects.discharge(fn, self._state, self._failures)
+    def _apply(self, name: str, body: Any, inputs: Sequence[Any]) -> Any:
+        failures, drawing = self._source.failures, self._source.drawing
+
+        def pure(state: effects.State, inputs: Sequence[Any]) -> Any:
+            fn = functools.partial(derivatives.expand, body, inputs)
+            if drawing is not None:
+                fn, draws = derivatives.inspect(fn)
+                drawing.extend([name] * draws)
+            return effects.discharge(fn, state, failures)
+
+        if (rule := self._source.late_rule) is not None:
+            pure = functools.partial(derivatives.call, name, pure, body, rule)
+        self._state, result = pure(self._state, inputs)
         return result
 
     def verdict(self) -> jax.Array:
         """Returns `PASSED`, or who failed and how."""
-        code = jnp.asarray(self._state.failure, np.int64)
-        failed = jnp.asarray(self._client, np.int64) << 32 | code
-        return jnp.where(code == 0, PASSED, failed)
+        return verdict(self._client, self._state.failure)
+
+
+def verdict(client: Any, code: Any) -> jax.Array:
+    """Returns the verdict for the code of a failure, which is 0 if there was none."""
+    code = jnp.asarray(code, np.int64)
+    return jnp.where(code == 0, PASSED, jnp.asarray(client, np.int64) << 32 | code)
 
 
 def raise_if_failed(verdict: int, failures: effects.Failures) -> None:

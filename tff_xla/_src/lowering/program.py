@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import effects
+from tff_xla._src import effects, jaxprs, rewrites
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var
 from tff_xla._src.lowering import calls
@@ -33,10 +33,13 @@ class Lowered:
     so that no device waits in a collective for another to finish its clients.
     """
 
-    def __init__(self, plan: Plan, options: Options) -> None:
-        self._plan, self._options = plan, options
+    def __init__(
+        self, plan: Plan, options: Options, drawing: list[str] | None = None
+    ) -> None:
+        """`drawing`, if given, gets the names of the steps that need the entropy."""
+        self._plan, self._options, self._drawing = plan, options, drawing
         self._stages = stages.into_stages(plan)
-        self._passes = {
+        self.passes = {
             index: ClientPass(stage, options)
             for index, stage in enumerate(self._stages)
             if stage.clients or stage.aggregations
@@ -54,7 +57,7 @@ class Lowered:
 
     def phases(self) -> list[Callable[[Inputs, list[Any]], Any]]:
         """Each takes the inputs and the results of the phases before it."""
-        starts = [0, *(index + 1 for index in self._passes)]
+        starts = [0, *(index + 1 for index in self.passes)]
         return [functools.partial(self._phase, start) for start in starts]
 
     def check(self, verdicts: list[Any]) -> None:
@@ -62,8 +65,25 @@ class Lowered:
         for verdict in verdicts:
             calls.raise_if_failed(int(verdict), self._failures)
 
+    def require(self, ok: Any, message: str) -> Any:
+        """Returns the verdict of a check that is no part of the plan."""
+        code = jnp.where(jnp.all(ok), 0, self._failures.code(message))
+        return calls.verdict(calls.SERVER, code)
+
+    def _late_rule(self) -> jaxprs.Rule | None:
+        """The CPU's rewrites cannot be differentiated, so they wait for the leaves'."""
+        if not self._options.differentiable:
+            return None
+        return rewrites.evaluate if self._options.rewrites else jaxprs.bind
+
     def _phase(self, index: int, inputs: Inputs, earlier: list[Any]) -> Any:
-        source = calls.Source(inputs.entropy, self._failures, self._streams)
+        source = calls.Source(
+            inputs.entropy,
+            self._failures,
+            self._streams,
+            self._drawing,
+            self._late_rule(),
+        )
         env = {
             var: x.read(0) if isinstance(x, Pool) and not var.per_client else x
             for var, x in zip(self._plan.inputs, inputs.values, strict=True)
@@ -73,7 +93,7 @@ class Lowered:
         known, verdicts = set(env), []
         if earlier:
             partial, roster = earlier[-1][1], inputs.roster
-            totals, verdict = self._passes[index - 1].combine(
+            totals, verdict = self.passes[index - 1].combine(
                 partial, env, roster, source
             )
             env |= totals
@@ -81,7 +101,7 @@ class Lowered:
         server = source.thread()
         if index < len(self._stages):
             server.run(self._stages[index].server, env)
-        if index not in self._passes:
+        if index not in self.passes:
             outputs = self._outputs(env, server)
             verdicts = [
                 *(v for p in earlier for v in p[2]),
@@ -89,7 +109,7 @@ class Lowered:
                 server.verdict(),
             ]
             return outputs, verdicts if self._failures else []
-        partial, kept = self._passes[index].stream(env, inputs.roster, source)
+        partial, kept = self.passes[index].stream(env, inputs.roster, source)
         env |= kept
         made = {
             i: env[v] for i, v in enumerate(self._vars) if v in env and v not in known

@@ -1,0 +1,102 @@
+"""Calls of leaves that JAX can differentiate: it does so first, and pads afterwards."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import partial_eval
+
+from tff_xla._src import effects, errors, jaxprs, padding
+from tff_xla._src.effects import primitives
+from tff_xla._src.lowering import opaque
+from tff_xla._src.padding import arrays
+
+
+def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Calls `body` on the contents of padded tensors. Sequences pad their own."""
+    padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
+    return padding.expand(
+        lambda opened: body(*(opened.get(i, x) for i, x in enumerate(inputs))), padded
+    )
+
+
+def inspect(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
+    """Traces `fn`, and tells whether its result needs fresh bits or the clock."""
+
+    def draws(jaxpr: jaxprs.Jaxpr) -> bool:
+        sources = primitives.fresh_bits_p, primitives.now_p
+        return any(eqn.primitive in sources for eqn in jaxprs.walk(jaxpr))
+
+    traced, consts = jaxprs.trace(fn)
+    jaxpr = traced.jaxpr
+    if draws(jaxpr):  # Keras draws initial weights, only to overwrite them.
+        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return functools.partial(traced, consts), draws(jaxpr)
+
+
+def call(
+    name: str,
+    pure: Callable[..., Any],
+    body: Callable[..., Any],
+    rule: jaxprs.Rule,
+    state: effects.State,
+    inputs: Sequence[Any],
+) -> Any:
+    """Returns `pure(state, inputs)`, with the derivatives of `body`."""
+    flat, tree = jax.tree.flatten((state, list(inputs)))
+
+    def value(*args: Any) -> Any:
+        return pure(*tree.unflatten(args))
+
+    def smooth(contents: Sequence[Any], *args: Any) -> dict[int, Any]:
+        """Crops the arguments like `contents`, and pads the results with zeros."""
+        state, inputs = tree.unflatten(args)
+        opened = [
+            lax.slice(x.data, [0] * like.ndim, like.shape)
+            if padding.is_padded(x)
+            else x
+            for x, like in zip(inputs, contents, strict=True)
+        ]
+
+        def floats() -> list[Any]:
+            results = jax.tree.leaves((state, body(*opened)))
+            results = [x for x in results if hasattr(x, "dtype")]
+            return [results[i] for i in opaque.floating(results)]
+
+        # As in `value`, the leaf sees plain tracers, so it closes over the same ones.
+        traced, consts = jaxprs.trace(floats)
+        avals = function.trace(args)[0].out_avals
+        pairs = zip(opaque.floating(avals), traced(consts), strict=True)
+        return {i: arrays.fit(x, avals[i].shape) for i, x in pairs}
+
+    def finish(derivative: Callable[..., Any], *args: Any) -> Any:
+        state, inputs = tree.unflatten(args[: tree.num_leaves])
+        with _differentiating(name):
+            fn, draws = inspect(
+                lambda: expand(lambda *contents: derivative(contents, *args), inputs)
+            )
+            if draws:  # It would draw other numbers than the leaf itself did.
+                raise errors.NotCompilableError(
+                    "its derivative depends on unseeded random numbers. Draw them "
+                    "from a seed or a key that it takes as an argument"
+                )
+            return effects.discharge(fn, state, effects.Failures())[1]
+
+    function = opaque.Defined(value, smooth, finish, rule)
+    return function(*flat)
+
+
+@contextlib.contextmanager
+def _differentiating(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.NotCompilableError as error:
+        raise NotImplementedError(
+            f"{name} cannot be differentiated: {error}."
+        ) from error
+    except Exception as error:
+        error.add_note(f"It was raised while {name} was differentiated.")
+        raise

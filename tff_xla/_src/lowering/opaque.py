@@ -1,0 +1,250 @@
+"""Functions that JAX transforms from outside, by asking them for their derivatives.
+
+Padded code must not be differentiated, and 64-bit code must not be transformed or
+lowered while 64-bit types are off. So such code stays one primitive. Its derivative
+is another, which starts again from the arguments: no activation outlives a call.
+"""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from tff_xla._src import jaxprs
+
+Indices = tuple[int, ...]
+
+
+@contextlib.contextmanager
+def settings() -> Iterator[None]:
+    """What the code inside is traced and lowered under, whatever the caller's are."""
+    with jax.enable_x64(True), jax.disable_jit(False):
+        yield
+
+
+class Function(abc.ABC):
+    """A function from arrays of fixed shapes to a pytree. It closes over no tracer."""
+
+    tangents = 0  # How many of its last arguments it is linear in.
+    rule: jaxprs.Rule = staticmethod(jaxprs.bind)  # How to lower its equations.
+
+    def __init__(self) -> None:
+        self._traced: Any = None
+        self.derivative = functools.cache(self._derivative)
+        self.mapped = functools.cache(self._mapped)
+
+    @abc.abstractmethod
+    def value(self, *args: Any) -> Any:
+        """The code."""
+
+    @abc.abstractmethod
+    def _derivative(
+        self, inputs: Indices, outputs: Indices, reverse: bool
+    ) -> "Function":
+        """Returns the JVP or the VJP. It takes the arguments, then the (co)tangents."""
+
+    @abc.abstractmethod
+    def transposed(self, outputs: Indices) -> "Function":
+        """Returns the VJP that goes with this JVP, for some of its outputs."""
+
+    def _mapped(self, size: int, shared: tuple[bool, ...]) -> "Function":
+        return _Mapped(self, size, shared, [False] * len(self._traced[0].out_avals))
+
+    def trace(self, args: Sequence[Any]) -> tuple[jaxprs.Jaxpr, Any]:
+        """Returns the jaxpr, and the shapes of the result."""
+        if self._traced is None:
+            with settings():
+                avals = map(jax.typeof, args)
+                shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals]
+                self._traced = jax.make_jaxpr(self.value, return_shape=True)(*shapes)
+        return self._traced
+
+    def __call__(self, *args: Any) -> Any:
+        closed, shapes = self.trace(args)
+        results = _call_p.bind(*args, function=self, jaxpr=closed)
+        # Data that only pass through would otherwise be copied for each `vmap` member.
+        passed = dict(zip(map(id, closed.jaxpr.invars), args, strict=True))
+        pairs = zip(closed.jaxpr.outvars, results, strict=True)
+        return jax.tree.structure(shapes).unflatten(
+            passed.get(id(var), x) for var, x in pairs
+        )
+
+    def evaluate(self, *args: Any) -> list[Any]:
+        """Returns the flat results, with the code laid open."""
+        return jaxprs.interpret(self.trace(args)[0], args, self.rule)
+
+    @functools.cached_property
+    def compiled(self) -> Callable[..., list[Any]]:
+        return jax.jit(self.evaluate)
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+class Defined(Function):
+    """Has the derivatives of `smooth`, which gives its floating-point results by index.
+
+    `smooth(context, *args)` is code that JAX can differentiate. `finish(f, *args)`
+    runs such code, and chooses the context.
+    """
+
+    def __init__(
+        self,
+        value: Callable[..., Any],
+        smooth: Callable[..., Any],
+        finish: Callable[..., Any],
+        rule: jaxprs.Rule = jaxprs.bind,
+    ) -> None:
+        super().__init__()
+        self._value, self._smooth, self._finish, self.rule = value, smooth, finish, rule
+        self._origin: Any = None
+
+    def value(self, *args: Any) -> Any:
+        return self._value(*args)
+
+    def _derivative(self, inputs: Indices, outputs: Indices, reverse: bool) -> Function:
+        def smooth(context: Any, *both: Any) -> Any:
+            count = len(both) - len(outputs if reverse else inputs)
+            args, vector = both[:count], both[count:]
+
+            def part(*moving: Any) -> tuple[Any, ...]:
+                merged = dict(enumerate(args)) | dict(zip(inputs, moving, strict=True))
+                return _pick(self._smooth(context, *merged.values()), outputs)
+
+            if reverse:
+                return jax.vjp(part, *_pick(args, inputs))[1](vector)
+            return jax.jvp(part, _pick(args, inputs), vector)[1]
+
+        value = functools.partial(self._finish, smooth)
+        derived = Defined(value, smooth, self._finish, self.rule)
+        if not reverse:
+            derived.tangents, derived._origin = len(inputs), (self, inputs, outputs)
+        return derived
+
+    def transposed(self, outputs: Indices) -> Function:
+        origin, inputs, all_outputs = self._origin
+        return origin.derivative(inputs, _pick(all_outputs, outputs), True)
+
+
+class _Mapped(Function):
+    """`inner` under `vmap`. The `summed` outputs are cotangents of `shared` inputs."""
+
+    def __init__(
+        self, inner: Function, size: int, shared: Sequence[bool], summed: Sequence[bool]
+    ) -> None:
+        super().__init__()
+        self._inner, self._size, self.tangents = inner, size, inner.tangents
+        self._shared, self._summed = tuple(shared), tuple(summed)
+
+    def value(self, *args: Any) -> Any:
+        def member(*args: Any) -> list[Any]:
+            return jaxprs.interpret(self._inner.trace(args)[0], args)
+
+        axes = tuple(None if shared else 0 for shared in self._shared)
+        results = jax.vmap(member, axes, axis_size=self._size)(*args)
+        pairs = zip(results, self._summed, strict=True)
+        return [x.sum(0) if summed else x for x, summed in pairs]
+
+    def _derivative(self, inputs: Indices, outputs: Indices, reverse: bool) -> Function:
+        ends = _pick(self._shared, inputs), _pick(self._summed, outputs)
+        taken, given = reversed(ends) if reverse else ends
+        inner = self._inner.derivative(inputs, outputs, reverse)
+        return _Mapped(inner, self._size, self._shared + taken, given)
+
+    def transposed(self, outputs: Indices) -> Function:
+        count = len(self._shared) - self.tangents
+        shared = self._shared[:count] + _pick(self._summed, outputs)
+        inner = self._inner.transposed(outputs)
+        return _Mapped(inner, self._size, shared, self._shared[count:])
+
+
+def floating(arrays: Sequence[Any]) -> Indices:
+    """Returns where the arrays are that can have tangents."""
+    return tuple(
+        i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)
+    )
+
+
+def _pick(items: Any, indices: Indices) -> tuple[Any, ...]:
+    return tuple(items[i] for i in indices)
+
+
+def _nonzero(vector: Sequence[Any]) -> Indices:
+    return tuple(
+        i
+        for i, x in enumerate(vector)
+        if not isinstance(x, ad.Zero) and jax.typeof(x).dtype != jax.dtypes.float0
+    )
+
+
+def _jvp(primals: Any, tangents: Any, *, function: Function, jaxpr: Any) -> Any:
+    results = _call_p.bind(*primals, function=function, jaxpr=jaxpr)
+    pushed = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+    inputs, outputs = _nonzero(tangents), floating(jaxpr.out_avals)
+    if inputs and outputs:
+        push = function.derivative(inputs, outputs, False)
+        args = [*primals, *_pick(tangents, inputs)]
+        # A zero that is not known as one would turn an infinite slope into NaN.
+        moving = _reached(push.trace(args)[0].jaxpr, len(primals))
+        for i, tangent, moves in zip(outputs, push(*args), moving, strict=True):
+            pushed[i] = tangent if moves else pushed[i]
+    return results, pushed
+
+
+def _reached(jaxpr: jaxprs.Jaxpr, first: int) -> list[bool]:
+    """Tells which outputs may depend on the inputs from `first` on."""
+    reached = set(map(id, jaxpr.invars[first:]))
+    for eqn in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return [id(var) in reached for var in jaxpr.outvars]
+
+
+def _transpose(cotangents: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
+    count = len(args) - function.tangents
+    if any(map(ad.is_undefined_primal, args[:count])):
+        raise NotImplementedError("A computation is not transposed; use `jax.vjp`.")
+    if not (outputs := _nonzero(cotangents)):
+        return [None] * len(args)
+    pulled = function.transposed(outputs)(*args[:count], *_pick(cotangents, outputs))
+    return [
+        ct if ad.is_undefined_primal(x) else None
+        for x, ct in zip(args, [*[None] * count, *pulled], strict=True)
+    ]
+
+
+def _batch(args: Any, dims: Any, *, function: Function, jaxpr: Any) -> Any:
+    pairs = list(zip(args, dims, strict=True))
+    size = next(x.shape[dim] for x, dim in pairs if dim is not None)
+    args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
+    results = function.mapped(size, tuple(dim is None for dim in dims))(*args)
+    return results, [0] * len(results)
+
+
+def _run(*args: Any, function: Function, jaxpr: Any) -> list[Any]:
+    with settings():
+        return function.compiled(*args)
+
+
+def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
+    with settings():
+        return mlir.lower_fun(function.evaluate)(context, *args)
+
+
+# With the jaxpr among the parameters, `jit` finds the devices that it names.
+_call_p = core.Primitive("tff_xla_call")
+_call_p.multiple_results = True
+_call_p.def_impl(_run)
+_call_p.def_effectful_abstract_eval(
+    lambda *_, function, jaxpr: (jaxpr.out_avals, jaxpr.effects)
+)
+ad.primitive_jvps[_call_p] = _jvp
+ad.primitive_transposes[_call_p] = _transpose
+batching.primitive_batchers[_call_p] = _batch
+mlir.register_lowering(_call_p, _lower)

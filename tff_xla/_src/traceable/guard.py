@@ -1,0 +1,80 @@
+"""Keeps a trace from going on with the results of a call that failed a check."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+from jax.sharding import PartitionSpec as P
+
+Check = Callable[[list[int]], None]  # Raises the first failure among some verdicts.
+
+
+def guarded(results: Any, verdict: Any, check: Check, mesh: jax.sharding.Mesh) -> Any:
+    """Returns `results` once `check` has passed the verdict, in its two halves."""
+    ok = _guard_p.bind(verdict, check=check, mesh=mesh)
+    if not isinstance(ok, jax.core.Tracer):
+        return results
+
+    # What depends on the check cannot outrun it, and neither can its derivative.
+    def spoiled_unless_ok(x: Any) -> Any:
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            return x * jnp.where(ok, 1, jnp.nan).astype(x.dtype)
+        if x.dtype == bool:
+            return x & ok
+        return jnp.where(ok, x, np.array(jnp.iinfo(x.dtype).max, x.dtype))
+
+    return jax.tree.map(spoiled_unless_ok, results)
+
+
+def _run(verdicts: Any, *, check: Check, mesh: Any) -> Any:
+    halves = np.asarray(verdicts).reshape(-1, 2).tolist()
+    check([high << 32 | low for high, low in halves])
+    return np.ones(verdicts.shape[:-1], bool)
+
+
+def _passed(verdicts: Any) -> Any:
+    return verdicts[..., 1] == np.uint32(2**32 - 1)
+
+
+def _lower(context: Any, verdicts: Any, *, check: Check, mesh: Any) -> Any:
+    if context.module_context.lowering_parameters.for_export:
+        warnings.warn(
+            "The computation has checks, and an exported program cannot raise. If one "
+            "fails, its results are NaN, the largest integer or False.",
+            stacklevel=1,
+        )
+        return mlir.lower_fun(_passed, multiple_results=False)(context, verdicts)
+
+    # Each device raises for itself, or the others would wait for it for ever.
+    @functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False
+    )
+    def on_each(verdicts: Any) -> Any:
+        passed, report = _passed(verdicts), functools.partial(_run, check=check, mesh=0)
+        shape = jax.ShapeDtypeStruct(passed.shape, bool)
+        return lax.cond(
+            passed.all(),
+            lambda: passed,
+            lambda: jax.pure_callback(report, shape, verdicts),
+        )
+
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.disable_jit(False):
+        return mlir.lower_fun(on_each, multiple_results=False)(context, verdicts)
+
+
+def _batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int]:
+    return _guard_p.bind(jnp.moveaxis(args[0], dims[0], 0), **params), 0
+
+
+_guard_p = core.Primitive("tff_xla_guard")
+_guard_p.def_impl(_run)
+_guard_p.def_abstract_eval(lambda x, **_: jax.core.ShapedArray(x.shape[:-1], np.bool_))
+batching.primitive_batchers[_guard_p] = _batch
+mlir.register_lowering(_guard_p, _lower)

@@ -1,0 +1,59 @@
+"""Tensors at the edge of a JAX function, where they have the caller's widths."""
+
+from typing import Any
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import structures
+
+NEEDS_X64 = "Turn `jax_enable_x64` on."
+
+
+def is_traced(value: Any) -> bool:
+    """Tells whether a pytree holds a tracer."""
+    leaves = jax.tree.leaves(value, lambda x: not jax.tree_util.is_tree_node(type(x)))
+    return any(isinstance(x, jax.core.Tracer) for x in leaves)
+
+
+def read(value: Any, spec: fl.TensorType) -> Any:
+    """Checks a tensor. An array on a device keeps its dtype until it is inside."""
+    if not isinstance(value, jax.Array) and not is_traced(value):
+        # A device may read a NumPy array in place, after the call has returned.
+        return narrowed(np.array(structures.to_tensor(value, spec)))
+    array = jnp.asarray(value)
+    kinds = [np.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
+    given, wanted = (
+        [jnp.issubdtype(dtype, kind) for kind in kinds]
+        for dtype in (array.dtype, spec.dtype)
+    )
+    if any(given) and any(wanted) and given.index(True) <= wanted.index(True):
+        if structures.fits(array.shape, spec):
+            return array
+    elif not is_traced(array):
+        return narrowed(structures.to_tensor(array, spec))
+    raise structures.MismatchError(spec, structures.describe(array))
+
+
+def narrowed(array: np.ndarray) -> np.ndarray:
+    """Gives an array the dtype that JAX would, but loses no integer."""
+    if structures.is_text(array):
+        return array
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    result = array.astype(dtype, copy=False)
+    if dtype.kind in "iu" and result is not array and (result != array).any():
+        raise ValueError(
+            f"An argument holds {array[result != array].flat[0]}, which does not fit "
+            f"JAX's {dtype}. {NEEDS_X64}"
+        )
+    return result
+
+
+def convert(array: Any, dtype: Any) -> tuple[Any, Any]:
+    """Returns a traced array as `dtype`, and whether it fits; `None` if it must."""
+    result = jnp.asarray(array, dtype)
+    if not jnp.issubdtype(dtype, jnp.integer) or np.can_cast(array.dtype, dtype):
+        return result, None
+    return result, (result.astype(array.dtype) == array) & ((result < 0) == (array < 0))
