@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import results
-from benchmarks.systems import BY_HAND, PEERS, SYSTEMS
+from benchmarks.parts import CHOICES
+from benchmarks.systems import BY_HAND, PEERS, SYSTEMS, applies
 from benchmarks.trials import Record
 
 _INK, _FAINT = "#1f2933", "#7b8794"
@@ -27,17 +28,18 @@ def draw(trials: list[Record], *paths: pathlib.Path) -> None:
     width = max(7, 1.8 + 1.9 * max(map(len, groups.values())))
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, sum(heights)), layout="constrained")
+        figure.get_layout_engine().set(w_pad=0.08, h_pad=0.08)
         strips = figure.subfigures(len(groups), squeeze=False, height_ratios=heights)
         for strip, (hardware, own) in zip(strips.flat, groups.items(), strict=True):
             strip.suptitle(
                 "FedAvg rounds per second: longer is faster",
-                x=0.006,
+                x=0.008,
                 ha="left",
                 size=13,
                 weight="bold",
             )
             note = f"Medians and quartiles; each panel has its own scale. {hardware}."
-            strip.supxlabel(note, x=0.006, ha="left", size=8.5, color=_FAINT)
+            strip.supxlabel(note, x=0.008, ha="left", size=8.5, color=_FAINT)
             panels = strip.subplots(1, len(own), sharey=True, squeeze=False)
             for panel, trial in zip(panels.flat, own, strict=True):
                 _draw_panel(panel, trial, rows[hardware])
@@ -47,13 +49,15 @@ def draw(trials: list[Record], *paths: pathlib.Path) -> None:
 
 def _draw_panel(panel: Axes, trial: Record, keys: list[str]) -> None:
     rates = {
-        key: results.quartiles(1 / results.later(entry))
+        key: 1 / results.quartiles(results.later(entry))[::-1]
         for key, entry in results.finished(trial).items()
     }
     longest = max((high for _, _, high in rates.values()), default=1)
     for row, key in enumerate(keys):
         end, color = 0, _FAINT
-        label = trial["entries"].get(key, {}).get("status", "does not apply")
+        able = applies(SYSTEMS[key], CHOICES[trial["workload"]])
+        absent = "not run" if able else "does not apply"
+        label = trial["entries"].get(key, {}).get("status", absent)
         if key in rates:
             low, rate, end = rates[key]
             bar = (

@@ -121,7 +121,7 @@ def _rounds(trial: Record) -> Cells:
         on_cpu = entry.get("device") == "cpu" and machine["platform"] != "cpu"
         cells = {
             "Over hand-written": _ratio(entry, baseline),
-            "Share of the product rate": f"{100 * share:.2g}%",
+            "Share of the product rate": f"{_number(100 * share)}%",
             "Ran on": "the CPU" if on_cpu else "",
         }
         yield key, _costs(entry) | cells

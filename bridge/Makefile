@@ -18,7 +18,8 @@ test: $(TFF)/ready $(NEEDS_WORKER)
 	$(TFF)/bin/python -m pytest $(ARGS)
 
 benchmark: $(TFF)/ready $(NEEDS_WORKER)
-	cd .. && bridge/$(TFF)/bin/python -m benchmarks.bridge $(ARGS)
+	cd .. && bridge/$(TFF)/bin/python -m benchmarks --systems tff bridge --no-chart \
+		--python jax=$(TFF_XLA_PYTHON) --workloads logreg mlp mlp-sql $(ARGS)
 
 # pip cannot override the jaxlib that TFF pins, which PyPI no longer has.
 $(UV):

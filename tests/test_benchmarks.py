@@ -1,0 +1,120 @@
+"""The benchmark's harness, on tiny cohorts and without the peers."""
+
+import json
+import sys
+
+import numpy as np
+import psutil
+import pytest
+
+from benchmarks import environments, tables
+from benchmarks.__main__ import main
+from benchmarks.systems import SYSTEMS, System
+from benchmarks.trials import Arena
+from benchmarks.workloads import WORKLOADS
+
+MACHINE = {
+    "processor": "A CPU",
+    "platform": "cpu",
+    "device": "cpu",
+    "devices": 1,
+    "jax": "1.0",
+    "precision": "default",
+    "flops_rate": 1e9,
+}
+
+
+def arena(**machine):
+    return Arena(dict.fromkeys(environments.NAMES, sys.executable), MACHINE | machine)
+
+
+def trial(workload, **seconds):
+    facts = {"status": "ok", "setup_seconds": 0, "host_bytes": 1, "versions": {}}
+    return {
+        "part": "rounds",
+        "rounds": 3,
+        "machine": MACHINE,
+        "workload": workload,
+        "cohort": 10,
+        "flops": [10**9] * 4,
+        "entries": {
+            key: facts | {"title": SYSTEMS[key].title, "seconds": [9, *own]}
+            for key, own in seconds.items()
+        },
+    }
+
+
+def test_a_run_agrees_and_writes_its_files(tmp_path):
+    before = psutil.Process().children()
+    systems = ["loop", "population"]
+    options = ["--workloads=logreg", "--scale=0.01", "--rounds=2", "--no-chart"]
+    main([*options, "--systems", *systems, "--out", str(tmp_path / "run")])
+    (record,) = json.loads((tmp_path / "run.json").read_text())
+    assert list(record["entries"]) == systems
+    for entry in record["entries"].values():
+        assert (entry["status"], len(entry["seconds"])) == ("ok", 3)
+        assert entry["host_bytes"] > 50e6 and "jax" in entry["versions"]
+    assert "tff_xla, Population" in (tmp_path / "run.md").read_text("utf-8")
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_systems_that_cannot_run_are_reported():
+    systems = {
+        "absent": System("Absent", "peers.absent:fed_avg"),
+        "raises": System("Raises", "systems:applies"),
+        "dies": System("Dies", "systems:applies", variables={"PYTHONHASHSEED": "x"}),
+    }
+    entries = {key: (system, WORKLOADS["logreg"]) for key, system in systems.items()}
+    records = arena(platform="tpu").trial(entries, 1)
+    assert [r["status"] for r in records.values()] == ["missing", "failed", "failed"]
+    assert "PYTHONHASHSEED" in records["dies"]["cause"]
+    text = tables.markdown([trial("logreg") | {"entries": records}])
+    assert "missing: No module named" in text and "failed: TypeError" in text
+
+
+def test_weights_are_compared_with_their_change():
+    start, want = np.full(4, 1000.0), np.full(4, 1001.0)
+    assert arena().agreement(want + 1e-3, want, start) == {
+        "difference": pytest.approx(1e-3)
+    }
+    for got in (want + 0.05, want * np.nan):
+        assert arena().agreement(got, want, start)["status"] == "disagrees"
+    assert "status" not in arena(platform="gpu").agreement(want + 0.05, want, start)
+    exact = arena(platform="gpu", precision="highest")
+    assert "status" in exact.agreement(want + 0.05, want, start)
+
+
+def test_ratios_are_paired_and_against_the_fastest():
+    record = trial(
+        "mlp",
+        loop=[9, 9, 9],
+        vmap=[2, 4, 8],
+        population=[2, 1, 4],
+        torch=[4, 4, 24],
+        tff=[30, 30, 30],
+        bridge=[3, 3, 3],
+    )
+    assert (
+        "| 0.50 (0.38 to 0.75) | 4.00 (3.00 to 5.00) | PyTorch loop "
+        "| 10.0 (10.0 to 10.0) |"
+    ) in tables.markdown([record])
+
+
+def test_a_report_joins_files_and_fails_on_a_disagreement(tmp_path):
+    wrong = trial("cnn", loop=[1, 1, 1], lists=[1, 1, 1])
+    wrong["entries"]["lists"] |= {"status": "disagrees", "cause": "Far off."}
+    runs = [trial("mlp", loop=[7, 7, 7]), wrong, trial("mlp", loop=[5, 5, 5])]
+    paths = [tmp_path / f"{i}.json" for i in range(len(runs))]
+    for path, run in zip(paths, runs, strict=True):
+        path.write_text(json.dumps([run]))
+    with pytest.raises(SystemExit, match="disagree"):
+        main(["--report", *map(str, paths), "--out", str(tmp_path / "all")])
+    text = (tmp_path / "all.md").read_text("utf-8")
+    assert "5,000 ms" in text and "7,000 ms" not in text and "| 20.0% |" in text
+    assert "disagrees" in (tmp_path / "all.svg").read_text("utf-8")
+
+
+def test_operations_are_counted_as_by_hand():
+    first, rest = 26 * 26 * 9 * 32, 24 * 24 * 9 * 32 * 64 + 9216 * 128 + 128 * 62
+    assert WORKLOADS["cnn"].example_flops() == 4 * first + 6 * rest
+    assert WORKLOADS["lstm"].example_flops() == 6 * 64 * (144 * 512 + 128 * 90)
