@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import errors, jaxprs
-from tff_xla._src.effects import primitives
+from tff_xla._src.effects import callbacks, lines, primitives
 
 
 class State(NamedTuple):
@@ -68,19 +68,25 @@ class _Thread:
 
     def step(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if eqn.primitive is primitives.check_p:
-            return self._check(args[0], eqn.params["message"])
+            return self._check(args[0], lines.of_check(eqn))
         if eqn.primitive is primitives.fresh_bits_p:
             key = jax.random.wrap_key_data(self.state.seed, impl="threefry2x32")
             key = jax.random.fold_in(key, self._draw())
             return [jax.random.bits(key, (4,), np.uint32)]
         if eqn.primitive is primitives.now_p:
             return [self.state.start + 1e-2 * self._draw().astype(np.float64)]
-        if not any(map(primitives.has_effects, core.jaxprs_in_params(eqn.params))):
+        if eqn.primitive.name in callbacks.NAMES:
+            return callbacks.bind(eqn, args)
+        inner = list(core.jaxprs_in_params(eqn.params))
+        stateful = any(map(primitives.has_effects, inner))
+        if not stateful and not any(map(callbacks.calls_host, inner)):
             return jaxprs.bind(eqn, args)
         if (callee := jaxprs.callee(eqn)) is not None:
             return jaxprs.interpret(callee, args, self.step)
         rules = {"cond": self._cond, "scan": self._scan, "while": self._while}
         if eqn.primitive.name not in rules:
+            if not stateful:
+                return jaxprs.bind(eqn, args)
             raise errors.NotCompilableError(f"it has a check inside `{eqn.primitive}`")
         self.state, results = rules[eqn.primitive.name](eqn, args)
         return results

@@ -1,5 +1,6 @@
 """Checks the argument of a call, and turns it into atoms."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import jax
 import numpy as np
 
 from tff_xla._src import structures
-from tff_xla._src.runtime import clients, population, results, splitting
+from tff_xla._src.runtime import clients, population, results, snapshots, splitting
 
-WHOLE = (population.Population, population.Cohort, results.ClientValues)
-_WORTH_ALIGNING = 2**14  # Bytes.
+_COHORTS = (population.Population, population.Cohort)
+WHOLE = (*_COHORTS, results.ClientValues)
 
 
 def to_atoms(value: Any, spec: fl.Type | None) -> tuple[list[Any], int | None]:
@@ -39,7 +40,7 @@ class _Reader:
             got = "a JAX tracer; call the computation outside `jit`, `grad` and `vmap`"
             raise structures.MismatchError(spec, got)
         if isinstance(spec, fl.TensorType):
-            self.atoms.append(_private(structures.to_tensor(value, spec)))
+            self.atoms.append(snapshots.private(structures.to_tensor(value, spec)))
         elif isinstance(spec, fl.FederatedType):
             (self.read if spec.all_equal else self._clients)(value, spec.member)
         elif isinstance(spec, fl.SequenceType):  # A function is part of the plan.
@@ -47,7 +48,7 @@ class _Reader:
             self.atoms.append(clients.copy_atom(atom.member(0)))
 
     def _clients(self, value: Any, spec: fl.Type) -> None:
-        if isinstance(value, (population.Population, population.Cohort)):
+        if isinstance(value, _COHORTS):
             self._add(population.atoms(value, spec), len(value))
         elif isinstance(value, results.ClientValues) and (
             atoms := results.atoms_of(value, spec)
@@ -57,6 +58,9 @@ class _Reader:
             for child, field in stacks(value, spec):
                 self._clients(child, field)
         elif _is_stack_on_device(value, spec):
+            if snapshots.may_be_a_view(value):
+                with jax.enable_x64(True):
+                    value = jax.device_put(snapshots.private(value))
             places = np.arange(len(value), dtype=np.int32)
             self._add([clients.OnDevice(value, places)], len(value))
         elif isinstance(value, Mapping):
@@ -70,19 +74,33 @@ class _Reader:
             self._add(atoms, len(members))
 
     def _add(self, atoms: Sequence[Any], count: int) -> None:
-        if self.count not in (None, count):
-            raise structures.MismatchError(
-                f"{self.count} clients, as in the values before it", f"{count} clients"
-            )
+        self.count = agreed(self.count, count)
         self.atoms += atoms
-        self.count = count
 
 
-def _private(array: Any) -> Any:
-    """A device may read a NumPy array in place, after the call has returned."""
-    if type(array) is not np.ndarray:
-        return array
-    return array.copy() if array.nbytes < _WORTH_ALIGNING else clients.copy_atom(array)
+def agreed(known: int | None, count: int) -> int:
+    """Returns the number of clients, which all values at the clients must share."""
+    if known not in (None, count):
+        raise structures.MismatchError(
+            f"{known} clients, as in the values before it", f"{count} clients"
+        )
+    return count
+
+
+def ids_of(value: Any, spec: fl.Type | None) -> Sequence[Any] | None:
+    """Returns the clients' ids, if a valid argument holds a cohort."""
+
+    def wholes(part: Any, kind: fl.Type) -> list[Any]:
+        if not isinstance(kind, fl.FederatedType) or kind.all_equal:
+            return []
+        if isinstance(kind.member, fl.StructType) and is_struct_of_stacks(
+            part, kind.member
+        ):
+            return [child for child, _ in stacks(part, kind.member)]
+        return [part]
+
+    found = itertools.chain.from_iterable(structures.flatten(value, spec, wholes))
+    return next((x.ids for x in found if isinstance(x, _COHORTS)), None)
 
 
 def is_struct_of_stacks(value: Any, spec: fl.Type) -> bool:

@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any
 
 import federated_language as fl
 import jax
 
-from tff_xla._src.runtime import clients, contexts, devices, results, threads
+from tff_xla._src.runtime import clients, contexts, devices, results, snapshots, threads
 
 
 class AsyncContext(fl.framework.AsyncContext):
@@ -22,7 +23,11 @@ class AsyncContext(fl.framework.AsyncContext):
             limit if limit > 0 else None, "tff_xla"
         )
 
-    async def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: Any, arg: Any) -> Coroutine[Any, Any, Any]:
+        # The caller may fill its arrays again before it awaits the call.
+        return self._invoke(comp, snapshots.of_arrays(arg))
+
+    async def _invoke(self, comp: Any, arg: Any) -> Any:
         if inspect.isawaitable(arg):
             arg = await arg
         # A federated program takes each result apart by indexing it.
@@ -65,8 +70,8 @@ def set_async_local_xla_execution_context(
     chunk_size: int | None = None,
     max_concurrent_computation_calls: int = -1,
 ) -> None:
-    """Makes such a context the default of this thread."""
-    fl.framework.set_default_context(
+    """Makes such a context this thread's default, and that of threads without one."""
+    threads.set_default(
         create_async_local_xla_execution_context(
             default_num_clients,
             mesh=mesh,

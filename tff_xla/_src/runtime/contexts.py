@@ -6,7 +6,7 @@ from typing import Any
 import federated_language as fl
 import jax
 
-from tff_xla._src.runtime import caches, devices, higher_order, program
+from tff_xla._src.runtime import caches, devices, higher_order, program, threads
 
 
 class SyncContext(fl.framework.SyncContext):
@@ -52,8 +52,8 @@ def set_sync_local_xla_execution_context(
     mesh: jax.sharding.Mesh | None = None,
     chunk_size: int | None = None,
 ) -> None:
-    """Makes such a context the default of this thread."""
-    fl.framework.set_default_context(
+    """Makes such a context this thread's default, and that of threads without one."""
+    threads.set_default(
         create_sync_local_xla_execution_context(
             default_num_clients, mesh=mesh, chunk_size=chunk_size
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import federated_language as fl
+import jax
 
 from tff_xla._src import structures
 from tff_xla._src.runtime import caches, devices, program
@@ -11,7 +12,7 @@ _COMBINATIONS = 16
 
 
 class Programs:
-    """A computation has one program for each choice of the functions it takes."""
+    """A computation has one program for each precision and choice of functions."""
 
     def __init__(self, comp: Any, where: devices.Devices) -> None:
         self._parameter, self._devices = comp.type_signature.parameter, where
@@ -20,10 +21,11 @@ class Programs:
         self._programs = caches.Recent[program.Program](_COMBINATIONS)
 
     def get(self, comp: Any, argument: Any) -> program.Program:
-        protos, key = [], []
+        protos: list[Any] = []
+        key = [jax.default_matmul_precision.value]  # It is compiled into the program.
         if self._takes_functions:
             protos = self._functions(argument)
-            key = [proto.SerializeToString(deterministic=True) for proto in protos]
+            key += [proto.SerializeToString(deterministic=True) for proto in protos]
         return self._programs.get(
             tuple(key), lambda: program.Program(comp, self._devices, functions=protos)
         )

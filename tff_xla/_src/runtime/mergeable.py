@@ -10,10 +10,9 @@ from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src import errors, structures
 from tff_xla._src.compiler import merging, subrounds
 from tff_xla._src.compiler.plan import Var
-from tff_xla._src.runtime import arguments, caches, results, slicing, threads
+from tff_xla._src.runtime import arguments, caches, naming, results, slicing, threads
 
 Env = dict[Var, Any]
 
@@ -49,11 +48,11 @@ class MergeableContext(fl.framework.SyncContext):
     ) -> tuple[list[Any], int]:
         server, spans = self._contexts[0], cohort.spans(self._count)
         spec = parts.signature.parameter
-        with slicing.naming_fields(spec, per_client=False):
+        with naming.fields(spec, per_client=False):
             env = await _call(server, parts.before, shared, {})
 
         async def first(context: Any, span: range) -> Env:
-            with slicing.naming_fields(spec, per_client=True):
+            with naming.fields(spec, per_client=True):
                 return await _call(context, parts.first, cohort.select(span), env)
 
         kept: dict[range, Env] = {}
@@ -116,8 +115,9 @@ class MergeableContext(fl.framework.SyncContext):
                 span, task = running.popleft()
                 try:
                     made = await task
-                except (errors.CheckError, structures.MismatchError) as error:
-                    raise slicing.renumbered(error, span) from None
+                except Exception as error:
+                    naming.renumber(error, span)
+                    raise
                 yield span, made
         finally:
             for _, task in running:

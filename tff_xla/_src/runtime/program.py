@@ -12,7 +12,15 @@ import federated_language as fl
 import jax
 
 from tff_xla._src import compiler, errors, leaves
-from tff_xla._src.runtime import arguments, clients, devices, results, runner
+from tff_xla._src.runtime import (
+    arguments,
+    clients,
+    devices,
+    naming,
+    nans,
+    results,
+    runner,
+)
 
 
 class Program:
@@ -27,6 +35,7 @@ class Program:
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
         self.plan = compiler.make_plan(computation.to_proto(), read_leaf, functions)
+        self._devices = where
         self._mesh = where.mesh if len(where.mesh.shape) > 1 else None
         self._given = None if where.given_mesh == where.mesh else where.given_mesh
         self.runner = runner.Runner(self.plan, where, _WarnOnce())
@@ -39,13 +48,20 @@ class Program:
         """Returns the atoms of the result, and the number of clients."""
         atoms, count = arguments.to_atoms(argument, self.signature.parameter)
         count = default_num_clients if count is None else count
-        return self.run(atoms, count), count
+        try:
+            return self.run(atoms, count), count
+        except Exception as error:
+            naming.add_id(error, arguments.ids_of(argument, self.signature.parameter))
+            raise
 
     def run(self, atoms: list[Any], count: int) -> list[Any]:
         """Returns the atoms of the result."""
         env = dict(zip(self.plan.inputs, atoms, strict=True))
         with jax.enable_x64(True), self._mesh_scope():
-            made = self.runner.run(env, count)
+            if nans.wanted():
+                made = nans.run(self.runner, self._devices, env, count)
+            else:
+                made = self.runner.run(env, count)
             if self._given is not None:
                 made = {var: _on(self._given, atom) for var, atom in made.items()}
         return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]
@@ -68,6 +84,9 @@ def _passed_on(atom: Any) -> Any:
     """Copies the caller's own arrays, which may change before the result is read."""
     if isinstance(atom, clients.OnHost):
         return clients.OnHost.of(atom.spec, clients.members(atom, len(atom)))
+    if isinstance(atom, jax.Array):  # Either of the two may be donated.
+        with jax.enable_x64(True), nans.unchecked():
+            return atom.copy()
     return atom
 
 

@@ -1,9 +1,6 @@
 """Cuts an argument into runs of clients, without reading any client's data."""
 
-import contextlib
 import itertools
-import re
-from collections.abc import Iterator
 from typing import Any
 
 import federated_language as fl
@@ -11,7 +8,7 @@ import jax
 import numpy as np
 from federated_language.common_libs import structure
 
-from tff_xla._src import errors, structures
+from tff_xla._src import structures
 from tff_xla._src.compiler import subrounds
 from tff_xla._src.runtime import arguments, population, results, splitting
 
@@ -37,12 +34,7 @@ class Cohort:
             value = splitting.as_list(
                 value, fl.FederatedType(member, fl.CLIENTS), keep=lambda x: x
             )
-        if self.count not in (None, len(value)):
-            raise structures.MismatchError(
-                f"{self.count} clients, as in the values before it",
-                f"{len(value)} clients",
-            )
-        self.count = len(value)
+        self.count = arguments.agreed(self.count, len(value))
         return value
 
     def _add_fields(self, value: Any, spec: fl.Type) -> Any:
@@ -84,31 +76,3 @@ def divide(argument: Any, spec: fl.Type | None) -> tuple[list[Any], Cohort]:
         with structures.inside("argument"):
             structures.flatten(argument, spec, sort)
     return shared, cohort
-
-
-def renumbered(error: Exception, span: range) -> Exception:
-    """Makes an error from a subround name the client by its place in the cohort."""
-
-    def shift(text: str) -> str:
-        pattern = r"^(On|,) client (\d+)"
-        return re.sub(
-            pattern, lambda m: f"{m[1]} client {span.start + int(m[2])}", text
-        )
-
-    if isinstance(error, structures.MismatchError):
-        error.path = list(map(shift, error.path))
-        return error
-    return errors.CheckError(shift(str(error)))
-
-
-@contextlib.contextmanager
-def naming_fields(spec: fl.Type, *, per_client: bool) -> Iterator[None]:
-    """Makes an error about a list from `divide` name the user's own field."""
-    try:
-        yield
-    except structures.MismatchError as error:
-        if error.path[:2] == ["argument", "[0]"]:
-            pairs = zip(structures.paths(spec), subrounds.parts_of(spec), strict=True)
-            paths = [p for p, t in pairs if subrounds.is_per_client(t) == per_client]
-            error.path[1:3] = [paths[int(error.path[2][1:-1])]]
-        raise

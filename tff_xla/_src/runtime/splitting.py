@@ -6,15 +6,15 @@ A cohort has thousands of batches, so clean input is handled a list at a time.
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import federated_language as fl
-import jax
 import numpy as np
 
 from tff_xla._src import sequences, structures
 from tff_xla._src.runtime import clients, snapshots
+from tff_xla._src.structures import foreign
 
 Where = Callable[[int], str]  # Names the place of the value with some index.
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
@@ -40,17 +40,19 @@ def as_list(
     """Lists the elements of a sequence, or the members of a value at the clients."""
     if type(value) in (list, tuple):
         return value
-    if isinstance(value, jax.Array):
-        value = np.asarray(value)
-    scalar = getattr(value, "shape", None) == ()
-    if scalar or isinstance(value, Mapping | str | bytes | set | frozenset):
-        raise structures.MismatchError(f"a list for {spec}", structures.describe(value))
-    if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
-        raise structures.MismatchError(f"a list for {spec}", structures.describe(value))
-    if isinstance(value, np.ndarray):
-        return list(value)
-    # A generator may fill one buffer again for each element.
-    return list(map(keep, value))
+    if foreign.is_table(value):
+        member = spec.element if isinstance(spec, fl.SequenceType) else spec.member
+        if isinstance(member, fl.StructType):  # Each column keeps its dtype.
+            columns = map(np.asarray, structures.fields(value, member))
+            return list(zip(*columns, strict=True))
+    if foreign.is_array(value):
+        array = value if np.ma.isMaskedArray(value) else foreign.to_numpy(value)
+        if array.ndim:
+            return list(array)
+    elif (elements := snapshots.iterate(value)) is not None:
+        # A generator may fill one buffer again for each element.
+        return list(map(keep, elements))
+    raise structures.MismatchError(f"a list for {spec}", structures.describe(value))
 
 
 def _each(fn: Callable[[Any], Any], values: Sequence[Any], where: Where) -> list[Any]:

@@ -26,42 +26,44 @@ def run(step: Step, env: dict[Var, Any], count: int) -> list[Any]:
     if isinstance(step, Aggregate):
         state = [env[var] for var in step.zero]
         for client in range(count):
-            rest = _own(step.members + step.accumulate_captured, env, client)
+            rest = own(step.members + step.accumulate_captured, env, client)
             state = _on_client(client, step.accumulate, [*state, *rest])
         return state
     return (
         _map(step, env, count)
         if step.per_client
-        else _call(step.leaf, _own(step.inputs, env))
+        else call(step.leaf, own(step.inputs, env))
     )
 
 
 def _map(step: Call, env: dict[Var, Any], count: int) -> list[Any]:
     if step.leaf.for_clients:
         return step.leaf.for_clients([env[var] for var in step.inputs], count)
-    rows = [_on_client(i, step.leaf, _own(step.inputs, env, i)) for i in range(count)]
+    rows = [_on_client(i, step.leaf, own(step.inputs, env, i)) for i in range(count)]
     return [
         clients.OnHost.of(var.type, [row[i] for row in rows])
         for i, var in enumerate(step.outputs)
     ]
 
 
-def _own(inputs: Sequence[Var], env: dict[Var, Any], client: int = 0) -> list[Any]:
+def own(inputs: Sequence[Var], env: dict[Var, Any], client: int = 0) -> list[Any]:
+    """Returns the atoms of `inputs` as one client has them."""
     atoms = (env[var] for var in inputs)
     return [x.member(client) if isinstance(x, clients.PerClient) else x for x in atoms]
 
 
 def _on_client(client: int, leaf: Leaf, atoms: list[Any]) -> list[Any]:
     try:
-        return _call(leaf, atoms)
+        return call(leaf, atoms)
     except errors.CheckError as error:
-        raise error.on_client(client) from None
+        raise error.on_client(client).with_traceback(error.__traceback__) from None
     except Exception as error:
         error.add_note(f"It was raised by {leaf.name} on client {client}.")
         raise
 
 
-def _call(leaf: Leaf, atoms: list[Any]) -> list[Any]:
+def call(leaf: Leaf, atoms: list[Any]) -> list[Any]:
+    """Runs a leaf once, on concrete atoms."""
     try:
         return [_concrete(atom) for atom in leaf.function(list(map(_local, atoms)))]
     except errors.NotCompilableError as error:

@@ -4,9 +4,11 @@ An atom is what is left of a type without its structs and placements: one tensor
 or one sequence, whose elements are in turn flat tuples of atoms.
 """
 
+from tff_xla._src.structures import foreign
 from tff_xla._src.structures.atoms import (
     DICTS,
     atom_types,
+    attributes,
     build,
     fields,
     flatten,
@@ -27,6 +29,7 @@ __all__ = [
     "DICTS",
     "MismatchError",
     "atom_types",
+    "attributes",
     "build",
     "describe",
     "dtype_of",
@@ -34,6 +37,7 @@ __all__ = [
     "fields",
     "fits",
     "flatten",
+    "foreign",
     "infer",
     "inside",
     "is_text",

@@ -1,6 +1,7 @@
 """Takes structs apart and puts them together again, as their types say."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import federated_language as fl
 from federated_language.common_libs import structure
 
-from tff_xla._src.structures import containers
+from tff_xla._src.structures import containers, foreign
 from tff_xla._src.structures.mismatch import MismatchError, describe
 
 DICTS = frozenset({dict, collections.OrderedDict})
@@ -108,6 +109,12 @@ def _children(value: Any, spec: fl.StructType) -> list[tuple[Any, Any]]:
         return node[1]
     if dataclasses.is_dataclass(value):
         return list(attributes(value).items())
+    if (columns := foreign.labelled(value)) is not None:
+        return columns
+    names = structure.name_list_with_nones(spec)
+    if not foreign.is_array(value) and names and all(names):
+        with contextlib.suppress(AttributeError):  # As in a `tf.SparseTensor`.
+            return [(name, getattr(value, name)) for name in names]
     raise MismatchError(spec, describe(value))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from federated_language.common_libs import structure
 
-from tff_xla._src.structures import atoms, containers
+from tff_xla._src.structures import atoms, containers, foreign
 
 KeyOrder = Callable[[Mapping[str, Any]], list[str]]
 
@@ -45,9 +46,14 @@ def infer(
         return _tensor_type(value)
     container, children = opened
     elements = [(name, infer(child, order, first)) for name, child in children]
+    return _struct_type(tuple(elements), container)
+
+
+@functools.cache  # `fl` keeps every type too, but is slow to find it.
+def _struct_type(elements: tuple[Any, ...], container: type | None) -> fl.StructType:
     if container is None:
-        return fl.StructType(elements)
-    return fl.StructWithPythonType(elements, container)
+        return fl.StructType(list(elements))
+    return fl.StructWithPythonType(list(elements), container)
 
 
 def _open(value: Any, order: KeyOrder) -> tuple[type | None, Any] | None:
@@ -76,11 +82,16 @@ def _tensor_type(value: Any) -> fl.TensorType:
     if type(value) in (bool, int, float, complex):
         wide = isinstance(value, int) and not -(2**31) <= value < 2**31
         return fl.TensorType(np.int64 if wide else jnp.result_type(value))
-    if not (hasattr(value, "dtype") and hasattr(value, "shape")):
+    dtype: Any = getattr(value, "dtype", None)
+    dtype = getattr(dtype, "as_numpy_dtype", dtype)  # TensorFlow's.
+    if not isinstance(dtype, np.dtype | type) and foreign.is_array(value):
+        value = foreign.to_numpy(value)
+        dtype = value.dtype
+    if dtype is None or not hasattr(value, "shape"):
         raise TypeError(
             f"A {type(value).__name__} has no federated type. Use arrays in tuples, "
             "dicts or dataclasses, or register the class with `jax.tree_util`."
         )
-    dtype = np.dtype(value.dtype)
+    dtype = np.dtype(dtype)
     shape = [None if jax.export.is_symbolic_dim(d) else d for d in value.shape]
     return fl.TensorType(np.str_ if dtype.kind in "OSU" else dtype, shape)

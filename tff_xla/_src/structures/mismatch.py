@@ -34,7 +34,7 @@ def inside(step: str) -> Iterator[None]:
 
 def describe(value: Any) -> str:
     """Names a value briefly, without its contents."""
-    if hasattr(value, "dtype") and hasattr(value, "shape"):
+    if hasattr(value, "dtype") and getattr(value, "shape", None) is not None:
         return f"{value.dtype}[{','.join(map(str, value.shape))}]"
     if isinstance(value, list | tuple):
         return f"a {type(value).__name__} of {len(value)}"

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_xla._src.structures import foreign
 from tff_xla._src.structures.mismatch import MismatchError, describe
 
 
@@ -54,7 +55,10 @@ def to_tensor(value: Any, spec: fl.TensorType) -> Any:
 
 
 def _to_text(value: Any, spec: fl.TensorType) -> np.ndarray:
-    array = np.array(value, dtype=object)
+    # Not through NumPy's own strings, which drop trailing zeros.
+    array = np.array(
+        foreign.to_numpy(value) if foreign.is_array(value) else value, object
+    )
     items = [x.encode() if isinstance(x, str) else x for x in array.flat]
     if not all(isinstance(x, bytes) for x in items):
         raise MismatchError(spec, describe(value))
@@ -64,18 +68,19 @@ def _to_text(value: Any, spec: fl.TensorType) -> np.ndarray:
 def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise MismatchError(spec, "a masked array; fill or compress it")
+    cells = value
     try:
-        array = np.asarray(value)
+        array = foreign.to_numpy(value)
         if array.dtype == object:
-            value = array.tolist()
-            array = np.array(value)
+            cells = array.tolist()
+            array = foreign.to_numpy(cells)
         if (
             array.dtype.kind == "f"
             and spec.dtype.kind in "iu"
-            and type(value) in (list, tuple)
+            and type(cells) in (list, tuple)
         ):
             # NumPy makes floats of a list that mixes huge and small integers.
-            exact = np.array(value, object)
+            exact = np.array(cells, object)
             if (exact == (floors := exact // 1)).all():
                 array = floors.astype(spec.dtype)
     except (OverflowError, TypeError, ValueError) as error:

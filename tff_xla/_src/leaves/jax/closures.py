@@ -4,6 +4,7 @@ A leaf is traced again for each call's shapes. By then a loop variable such as a
 learning rate has moved on.
 """
 
+import builtins
 import dis
 import functools
 import types
@@ -45,7 +46,9 @@ def _copy(value: Any, module: Any, copies: dict[Any, Any]) -> Any:
         n: types.CellType() for n, c in old.items() if n not in assigned and c != empty
     }
     names = _Globals({key: module[key] for key in module if key.startswith("__")})
-    names.live = module
+    # `pdb` skips `__missing__` on the globals, but not on the builtins.
+    names["__builtins__"] = fallback = _Globals(vars(builtins))
+    names.live = fallback.live = module
     closure = tuple((old | new).values())
     copy = types.FunctionType(code, names, value.__name__, value.__defaults__, closure)
     copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__

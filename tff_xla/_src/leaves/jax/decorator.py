@@ -1,11 +1,15 @@
 """`tff_xla.computation`."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import federated_language as fl
+import jax
+from federated_language.common_libs import structure
 
 from tff_xla._src import sequences, structures
 from tff_xla._src.leaves import registry
@@ -54,15 +58,20 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     """Tells types apart by their container classes, where `fl` goes by names."""
 
     def __init__(self, fn: Callable[..., Any], required: int) -> None:
-        # `fl` passes the fields of a dict in their order, so the type must have it.
-        super().__init__(None, lambda value: signature.type_in_leaf(value, list))
+        super().__init__(None, None)
         self.__doc__, self._required = fn.__doc__, required
-        self._make = functools.cache(functools.partial(_make, fn))
+        self._make = functools.cache(lambda spec, unpack, x64: _make(fn, spec, unpack))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
+        # `fl` passes the fields of a dict in their order, so the type must have it.
+        spec = signature.type_in_leaf(packed, list)
+        return self.fn_for_argument_type(spec, unpack=True)(packed)
 
     def fn_for_argument_type(
         self, arg_type: fl.Type, unpack: bool | None = None
     ) -> Any:
-        return self._make(arg_type, unpack or self._required > 1)
+        return self._make(arg_type, unpack or self._required > 1, jax.enable_x64.value)
 
 
 def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> Any:
@@ -83,16 +92,31 @@ def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> An
         args = [value for key, value in fields if not key]
         return fn(*args, *(named.pop(key) for key in unnamed if key in named), **named)
 
-    result, x64 = signature.infer(body, parameter)
+    with _locating(fn):
+        result, x64 = signature.infer(body, parameter)
 
     def function(atoms: Sequence[Any]) -> list[Any]:
         with environment.user_code(x64):
             value = body(atoms)
-            with structures.inside(f"The result of `{name}`"):
+            with _locating(fn), structures.inside(f"The result of `{name}`"):
                 return [_lazily(atom, x64) for atom in values.to_atoms(value, result)]
 
     leaf = Leaf(f"`{name}`", fl.FunctionType(parameter, result), function)
     return registry.register(leaf)
+
+
+@contextlib.contextmanager
+def _locating(fn: Any) -> Iterator[None]:
+    """An error about a function's result has no line of it in its traceback."""
+    try:
+        yield
+    except TypeError as error:
+        code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if code is not None and all(frame.f_code is not code for frame in frames):
+            place = f'File "{code.co_filename}", line {code.co_firstlineno}'
+            error.add_note(f"The function is defined here:\n  {place}")
+        raise
 
 
 def _lazily(atom: Any, x64: bool) -> Any:

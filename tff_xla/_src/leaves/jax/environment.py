@@ -1,6 +1,7 @@
 """The settings under which a user's function runs."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from jax._src import config
 from tff_xla._src import structures
 from tff_xla._src.leaves import loading
 from tff_xla._src.leaves.jax import values
+from tff_xla._src.leaves.leaf import Leaf
+
+_called: dict[int, Leaf] = {}
 
 
 @contextlib.contextmanager
@@ -24,6 +28,14 @@ def user_code(x64: bool) -> Iterator[None]:
         fl.framework.get_context_stack().install(_LeafContext()),
     ):
         yield
+
+
+def _leaf_of(comp: Any) -> Leaf:
+    """Reads a leaf once. By identity, as hashing serialises the proto."""
+    if (key := id(comp)) not in _called:
+        _called[key] = loading.from_proto(comp.to_proto())
+        weakref.finalize(comp, _called.pop, key, None)
+    return _called[key]
 
 
 class _LeafContext(fl.framework.SyncContext):
@@ -40,5 +52,5 @@ class _LeafContext(fl.framework.SyncContext):
             parameter = signature.parameter
             atoms = [] if parameter is None else values.to_atoms(arg, parameter)
         with jax.enable_x64(True):
-            results = loading.from_proto(proto).function(atoms)
+            results = _leaf_of(comp).function(atoms)
         return values.to_pytree(results, signature.result)

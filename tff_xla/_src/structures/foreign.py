@@ -1,0 +1,67 @@
+"""Reads the values of PyTorch, pandas, SciPy and TensorFlow, without importing them."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_array(value: Any) -> bool:
+    """Tells whether `to_numpy` reads `value` as a whole."""
+    return any(hasattr(value, name) for name in _ARRAY_METHODS)
+
+
+_ARRAY_METHODS = ("__array__", "__array_interface__", "toarray")
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    """As `np.asarray`, also for tensors with gradients, on a GPU, or sparse."""
+    if type(value) is np.ndarray:
+        return value
+    if hasattr(value, "__torch_function__"):
+        return _from_torch(value)
+    if hasattr(value, "toarray"):
+        return value.toarray()
+    try:
+        return np.asarray(value)
+    except (RuntimeError, TypeError):
+        if not isinstance(value, list | tuple):
+            raise
+        return np.array(list(map(to_numpy, value)))
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    tensor = tensor.detach().to_dense()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name.startswith(("bfloat", "float8")):  # PyTorch does not know NumPy's.
+        return tensor.float().numpy(force=True).astype(getattr(jnp, name))
+    return tensor.numpy(force=True)
+
+
+def is_pandas(value: Any) -> bool:
+    """Tells whether `value` is a `DataFrame` or a `Series`."""
+    return hasattr(type(value), "iloc")
+
+
+def is_table(value: Any) -> bool:
+    """Tells whether `value` has rows and named columns."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.names is not None and value.ndim > 0
+    return is_pandas(value) and value.ndim == 2
+
+
+def labelled(value: Any) -> list[tuple[str | None, Any]] | None:
+    """Returns the columns of a table or the cells of its row, else `None`."""
+    if isinstance(value, np.ndarray | np.void) and value.dtype.names:
+        return [(name, value[name]) for name in value.dtype.names]
+    if not is_pandas(value):
+        return None
+    if all(isinstance(label, str) for label in value.keys()):  # noqa: SIM118
+        return list(value.items())
+    numbered = value.ndim == 2 and list(value) == list(range(value.shape[1]))
+    return [(None, column) for _, column in value.items()] if numbered else None
+
+
+def is_endless(value: Any) -> bool:
+    """Tells whether `value` is a `tf.data.Dataset` that repeats for ever."""
+    return hasattr(value, "as_numpy_iterator") and value.cardinality() == -1
