@@ -3,13 +3,15 @@
 import gc
 import re
 
+import federated_language as fl
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import tff_xla
 from tests import contexts, programs
-from tests.programs import WEIGHTS
+from tests.programs import WEIGHTS, at_clients, at_server
 from tff_xla._src.runtime import arguments
 
 fed_avg = programs.make_fed_avg()
@@ -34,7 +36,9 @@ def test_hundreds_of_clients_without_data(chunk_size):
 
 
 def prepare(chunk_size):
-    program = contexts.create(8, chunk_size).program(fed_avg)
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("clients",))
+    create = tff_xla.create_sync_local_xla_execution_context
+    program = create(mesh=mesh, chunk_size=chunk_size).program(fed_avg)
     argument = WEIGHTS, programs.make_clients(range(1, 30))
     atoms, count = arguments.to_atoms(argument, fed_avg.type_signature.parameter)
     with jax.enable_x64(True):
@@ -59,7 +63,7 @@ def test_is_one_program_with_collectives_after_the_loop(chunk_size):
 @pytest.mark.parametrize("chunk_size", [1, 2])
 def test_lowers_for_accelerators(platform, chunk_size):
     executable = prepare(chunk_size)
-    shapes, tree = jax.tree.flatten(executable.shapes)
+    shapes, tree = jax.tree.flatten(executable.operands.inputs)
     flat = jax.jit(lambda *x: executable.lowered(jax.tree.unflatten(tree, x)))
     with jax.enable_x64(True):
         exported = jax.export.export(flat, platforms=[platform])(*shapes)
@@ -86,13 +90,23 @@ def test_changing_cohorts_reuse_a_few_executables(devices):
 
 
 def test_memory_does_not_grow_with_the_cohort():
+    model = np.ones(2**16, np.float32)
+    scale = tff_xla.computation(lambda w, x: jnp.sin(w * x))
+
+    @fl.federated_computation(at_server(tff_xla.type_of(model)), at_clients(np.float32))
+    def mean(w, x):
+        return fl.federated_mean(
+            fl.federated_map(scale, (fl.federated_broadcast(w), x))
+        )
+
     def scratch(count):
-        program = contexts.create(2).program(fed_avg)
-        argument = WEIGHTS, programs.make_clients([5] * count)
-        atoms, _ = arguments.to_atoms(argument, fed_avg.type_signature.parameter)
+        program = contexts.create(2, 1).program(mean)
+        argument = model, np.ones(count, np.float32)
+        atoms, _ = arguments.to_atoms(argument, mean.type_signature.parameter)
         env = dict(zip(program.plan.inputs, atoms, strict=True))
         with jax.enable_x64(True):
             [compiled] = program.runner.prepare(env, count)[0].programs
         return compiled.memory_analysis().temp_size_in_bytes
 
-    assert scratch(4000) <= scratch(40)
+    # Only the tables that say which client is where may grow.
+    assert scratch(4000) - scratch(40) <= 4000 * 16 < model.nbytes

@@ -33,15 +33,15 @@ def compare(fn, *shapes):
     return {eqn.primitive.name for eqn in jaxprs.walk(jax.make_jaxpr(rewritten)(*args))}
 
 
-@hypothesis.settings(max_examples=30)
+@pytest.mark.parametrize("depthwise", [False, True])
 @hypothesis.given(st.data())
-def test_convolutions(data):
+def test_convolutions(depthwise, data):
     def each(low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * rank))
 
     rank = data.draw(st.sampled_from([2, 2, 1, 3]))
-    groups = data.draw(st.sampled_from([1, 1, 2]))
-    channels = data.draw(st.sampled_from([1, 3, 16]))
+    groups = data.draw(st.sampled_from([2, 4] if depthwise else [1, 1, 2]))
+    channels = 1 if depthwise else data.draw(st.sampled_from([1, 3, 16]))
     orders = [tuple(data.draw(st.permutations(range(rank + 2)))) for _ in range(3)]
     options = {
         "window_strides": each(1, 2),
@@ -53,7 +53,9 @@ def test_convolutions(data):
     }
     x = np.array([3, channels * groups, *each(6, 8)])[np.argsort(orders[0])]
     kernel = np.array([4, channels, *each(1, 3)])[np.argsort(orders[1])]
-    compare(lambda x, k: lax.conv_general_dilated(x, k, **options), x, kernel)
+    left = compare(lambda x, k: lax.conv_general_dilated(x, k, **options), x, kernel)
+    if depthwise and groups == 4 and rank < 3:
+        assert "conv_general_dilated" not in left
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,24 @@ def test_pools(window, strides, padding, replaced):
 )
 def test_products_at_any_depth(wrap):
     assert "optimization_barrier" in compare(wrap(jnp.dot), (4, 200), (200, 100))
-    assert "optimization_barrier" not in compare(wrap(jnp.dot), (4, 20), (20, 10))
+    assert "optimization_barrier" not in compare(wrap(jnp.dot), (200, 130), (130, 40))
+
+
+@hypothesis.given(st.data())
+def test_products(data):
+    sizes = st.sampled_from([1, 2, 5, 40])
+    summed = data.draw(st.lists(sizes, min_size=1, max_size=2))
+    shapes, axes = [], []
+    for _ in range(2):
+        shape = summed + data.draw(st.lists(sizes, max_size=2))
+        order = data.draw(st.permutations(range(len(shape))))
+        shapes.append([shape[i] for i in order])
+        axes.append([order.index(i) for i in range(len(summed))])
+    compare(lambda a, b: lax.dot_general(a, b, (axes, ((), ()))), *shapes)
+
+
+def test_the_gradient_of_a_dense_layer_on_sequences():
+    assert "optimization_barrier" in compare(jnp.dot, (3, 50, 140), (140, 40))
 
 
 @pytest.mark.parametrize("mode", ["clip", "fill"])

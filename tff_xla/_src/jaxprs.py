@@ -1,11 +1,13 @@
 """What the jaxpr interpreters share: the loop, and the layout of nested jaxprs."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
 
 # Both open and closed jaxprs: newer releases of JAX have one class for the two.
 Jaxpr = Any
@@ -51,6 +53,18 @@ def walk(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
             yield from walk(inner)
 
 
+def multiplications(eqn: core.JaxprEqn) -> int:
+    """Counts those of a matrix product or a convolution; 0 for anything else."""
+    avals: Any = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    if eqn.primitive.name == "dot_general":
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        return math.prod(avals[0].shape[axis] for axis in contracted) * avals[-1].size
+    if eqn.primitive.name == "conv_general_dilated":
+        _, *summed = eqn.params["dimension_numbers"].rhs_spec
+        return math.prod(avals[1].shape[axis] for axis in summed) * avals[-1].size
+    return 0
+
+
 def callee(eqn: core.JaxprEqn) -> Jaxpr | None:
     """Returns the jaxpr that the equation merely calls, if it is such a call."""
     if eqn.primitive.name not in _CALLS:
@@ -87,6 +101,12 @@ class Traced:
     def __call__(self, consts: Sequence[Any], *args: Any, rule: Rule = bind) -> Any:
         results = interpret(self.jaxpr, jax.tree.leaves(args), rule, consts)
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), results)
+
+    def pruned(self) -> "Traced":
+        """Drops the equations that nothing needs, which JAX would leave in a loop."""
+        used = [True] * len(self.jaxpr.outvars)
+        jaxpr, _ = partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)
+        return Traced(jaxpr, self.out_shape)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Traced, list[Any]]:

@@ -1,7 +1,7 @@
 """One pass over the clients: a loop on each device, and then the collectives."""
 
 import dataclasses
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,25 +11,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import jaxprs, rewrites, sequences
+from tff_xla._src import jaxprs, padding, rewrites
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
-from tff_xla._src.lowering import accumulators, calls
+from tff_xla._src.lowering import accumulators, calls, chunks
+from tff_xla._src.lowering.chunks import Options
 from tff_xla._src.lowering.feeds import AXIS, Roster, Slotted
 from tff_xla._src.sequences import columns
-
-_LARGEST_CHUNK = 1024
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """Where and how to run the clients."""
-
-    mesh: jax.sharding.Mesh
-    chunk_size: int | None  # Clients at once on a device. `None`: as many as fit.
-    memory: int  # The bytes that a chunk may take.
-    differentiable: bool = False  # Whether JAX may still transform the program.
 
 
 class ClientPass:
@@ -40,6 +29,7 @@ class ClientPass:
         self._folds = {step: _accumulator(step) for step in stage.aggregations}
         self._makers = {var: call for call in stage.clients for var in call.outputs}
         self._reads = plans.free_vars([*stage.clients, *stage.aggregations])
+        self.chunk_size = 1  # As last traced.
 
     def stream(
         self, env: dict[Var, Any], roster: Roster, source: calls.Source
@@ -118,17 +108,19 @@ class ClientPass:
         return members, kept, thread.verdict()
 
     def _loop(self, device: accumulators.Device, feeds: Any) -> Any:
-        client, consts = jaxprs.trace(
-            lambda slot: self._client(device, feeds, slot), np.int32(0)
-        )
+        options, slots = self._options, len(device.roster.clients)
+        tuned = options.rewrites and not options.differentiable
+        # What is worth narrowing is too large for a CPU to run in chunks unasked.
+        with padding.narrowed(tuned and options.chunk_size in (None, 1)):
+            client, consts = jaxprs.trace(
+                lambda slot: self._client(device, feeds, slot), np.int32(0)
+            )
+        client = client.pruned()
         count, store = device.roster.counts[0], accumulators.Store()
-        chunk = self._chunk_size(client, len(device.roster.clients))
-
-        on_cpu = self._options.mesh.devices.flat[0].platform == "cpu"
-        # Rewrites flatten arrays, which would undo their sharding over other axes.
-        whole = len(self._options.mesh.axis_names) == 1
-        final = not self._options.differentiable
-        rule = rewrites.evaluate if on_cpu and whole and final else jaxprs.bind
+        self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
+        run = functools.partial(
+            client, consts, rule=rewrites.evaluate if tuned else jaxprs.bind
+        )
 
         def each_fold(method: str, *lists: Any, where: Any = ()) -> list[Any]:
             results = []
@@ -137,20 +129,20 @@ class ClientPass:
                     results.append(getattr(fold, method)(device, *args, *where))
             return results
 
-        def one(slot: Any, carry: Any) -> Any:
-            members, kept, verdict = client(consts, slot, rule=rule)
+        def one(carry: Any, slot: Any) -> Any:
+            members, kept, verdict = run(slot)
             return (
                 each_fold("add", carry[0], members, where=[slot]),
                 store.add(device, carry[1], kept, slot),
                 jnp.minimum(carry[2], verdict),
             )
 
-        def several(index: Any, carry: Any) -> Any:
-            slots = index * chunk + jnp.arange(chunk, dtype=np.int32)
+        def several(carry: Any, index: Any) -> Any:
+            rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
             # Spare rows repeat a real client, so they cannot fail or loop for ever.
-            repeated = jnp.minimum(slots, count - 1)
-            members, kept, verdicts = jax.vmap(lambda s: client(consts, s))(repeated)
-            where = [index * chunk, slots < count]
+            repeated = jnp.minimum(rows, count - 1)
+            members, kept, verdicts = jax.vmap(run)(repeated)
+            where = [index * chunk, rows < count]
             return (
                 each_fold("add_chunk", carry[0], members, where=where),
                 store.add_chunk(device, carry[1], kept, *where),
@@ -159,26 +151,8 @@ class ClientPass:
 
         members, kept, _ = client.out_shape
         start = each_fold("start", members), store.start(device, kept), calls.PASSED
-        steps = (count + chunk - 1) // chunk
-        body = one if chunk == 1 else several
-        if final:
-            return lax.fori_loop(np.int32(0), steps, body, start)
-        most = -(-len(device.roster.clients) // chunk)
-        return sequences.fold(lambda carry, i: body(i, carry), start, steps, most)
-
-    def _chunk_size(self, client: jaxprs.Traced, slots: int) -> int:
-        if client.jaxpr.effects:  # Under `vmap`, a print would also fire for padding.
-            return 1
-        if self._options.chunk_size is not None:
-            return min(self._options.chunk_size, slots)
-        fitting = self._options.memory // _bytes_touched(client.jaxpr)
-        return min(1 << max(fitting.bit_length() - 1, 0), slots, _LARGEST_CHUNK)
-
-
-def _bytes_touched(jaxpr: jaxprs.Jaxpr) -> int:
-    """Bounds one client's memory, as if XLA fused nothing and freed nothing."""
-    avals: Any = (var.aval for eqn in jaxprs.walk(jaxpr) for var in eqn.outvars)
-    return 1 + sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
+        steps, most = (count + chunk - 1) // chunk, (slots + chunk - 1) // chunk
+        return device.source.loop(one if chunk == 1 else several, start, steps, most)
 
 
 def _accumulator(step: Aggregation) -> accumulators.Accumulator:

@@ -6,6 +6,7 @@ sizes by the `rules`. An equation that no rule covers switches over its exact si
 """
 
 from tff_xla._src.padding.calls import call, expand
+from tff_xla._src.padding.narrowing import narrowed
 from tff_xla._src.padding.values import Dim, Padded, is_padded
 
-__all__ = ["Dim", "Padded", "call", "expand", "is_padded"]
+__all__ = ["Dim", "Padded", "call", "expand", "is_padded", "narrowed"]

@@ -52,7 +52,13 @@ def expand(fn: Callable[..., Any], *args: Any) -> Any:
     derivatives inside `fn`.
     """
     guards.install()
-    scope = _scope.get() or symbols.Scope()
+    if (scope := _scope.get()) is not None:
+        return _expand(fn, args, scope)
+    with symbols.borrowed_scope() as scope:
+        return _expand(fn, args, scope)
+
+
+def _expand(fn: Callable[..., Any], args: Any, scope: symbols.Scope) -> Any:
     function = _function(fn, args, scope)
     token = _scope.set(scope)
     try:

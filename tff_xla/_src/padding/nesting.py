@@ -17,7 +17,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from tff_xla._src import jaxprs
-from tff_xla._src.padding import analysis, interpreter, registry, symbols
+from tff_xla._src.padding import analysis, interpreter, narrowing, registry, symbols
 from tff_xla._src.padding.sizes import Sizes
 
 inner_call_p = core.Primitive(analysis.INNER_CALL)
@@ -130,7 +130,7 @@ def _evaluate(*operands: Any, **params: Any) -> list[Any]:
 def _expand(op: registry.Op) -> list[Any]:
     call = _Call(op.args, **op.params)
     sizes = Sizes({**op.sizes.values, **call.sizes.values}, op.sizes.live)
-    return interpreter.run(call.jaxpr, sizes, call.args)
+    return narrowing.run(call.jaxpr, sizes, call.args)
 
 
 def _abstract_eval(*operands: Any, **params: Any) -> tuple[list[Any], Any]:

@@ -19,13 +19,14 @@ class Sizes:
     values: Mapping[str, Any]
     # False in a loop step past the end, which `vmap` runs and then discards.
     live: Any = None
+    limit: int | None = None  # If given, no symbol exceeds it.
 
     def is_padded(self, size: symbols.Size) -> bool:
         return not symbols.names_in(size).isdisjoint(self.values)
 
     def bound(self, size: symbols.Size) -> symbols.Size:
         """Returns the length of the axis that holds `size`."""
-        return symbols.padded_size(size) if self.is_padded(size) else size
+        return symbols.padded_size(size, self.limit) if self.is_padded(size) else size
 
     def bounds(self, shape: symbols.Shape) -> symbols.Shape:
         return tuple(map(self.bound, shape))

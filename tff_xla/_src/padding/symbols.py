@@ -26,6 +26,11 @@ class Scope(export.SymbolicScope):
 
     def __init__(self) -> None:
         super().__init__()
+        self._serials: list[int] = []
+        self.restart()
+
+    def restart(self) -> None:
+        self._drawn = 0
         self.tested: set[str] = set()  # Symbols whose value Python code asked for.
         self.depth = 0  # How many traces with symbols are open.
         self.late_failure = False  # Transforming an inner call's jaxpr has failed.
@@ -33,7 +38,10 @@ class Scope(export.SymbolicScope):
 
     def new_size(self, bound: int) -> tuple[str, Size]:
         """Returns a fresh symbol, and a size that JAX knows to be at most `bound`."""
-        name = f"n{next(_serial):09}_{bound}"
+        if self._drawn == len(self._serials):
+            self._serials.append(next(_serial))
+        name = f"n{self._serials[self._drawn]:09}_{bound}"
+        self._drawn += 1
         # A scope's constraints are fixed when it is made, but inner calls come later.
         # So the bound is in the expression; a bound of 1 would fold the symbol away.
         return name, jax.core.min_dim(self.symbol(name), max(bound, 2))
@@ -51,6 +59,26 @@ class Scope(export.SymbolicScope):
             self.depth -= bool(names)
         if self.tested.intersection(names):
             raise core.InconclusiveDimensionOperation("Python code tests a size")
+
+
+_spare: list[Scope] = []
+
+
+@contextlib.contextmanager
+def borrowed_scope() -> Iterator[Scope]:
+    """Lends a scope, whose symbols recur from one loan to the next.
+
+    JAX keeps each trace of a `jit`ted function for ever, `jax.numpy`'s too. With new
+    symbols for every computation, that cache would grow without end.
+    """
+    try:
+        scope = _spare.pop()
+    except IndexError:
+        scope = Scope()
+    yield scope
+    if not scope.tested:  # A cached trace would not ask its question again.
+        scope.restart()
+        _spare.append(scope)
 
 
 def is_symbolic(size: Size) -> bool:
@@ -122,12 +150,12 @@ def evaluate(size: Size, lookup: Callable[[str], Any], xp: Any = np) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def extremes(size: Size) -> tuple[int, int]:
+def extremes(size: Size, limit: int | None = None) -> tuple[int, int]:
     """Returns the least and the greatest value. They need not be at the bounds."""
     names = sorted(names_in(size))
     if math.prod(map(bound_of, names)) > _LARGEST_GRID:
         return -_proven_bound(-size), _proven_bound(size)
-    grid = np.ix_(*(np.arange(1, bound_of(name) + 1) for name in names))
+    grid = np.ix_(*(np.arange(1, (limit or bound_of(name)) + 1) for name in names))
     with np.errstate(divide="ignore"):
         values = evaluate(size, dict(zip(names, grid, strict=True)).__getitem__)
     return int(np.min(values)), int(np.max(values))
@@ -145,6 +173,6 @@ def _proven_bound(size: Size) -> int:
     return high
 
 
-def padded_size(size: Size) -> int:
+def padded_size(size: Size, limit: int | None = None) -> int:
     """Returns the length of an axis that can hold `size`."""
-    return max(extremes(size)[1], 1) if is_symbolic(size) else int(size)
+    return max(extremes(size, limit)[1], 1) if is_symbolic(size) else int(size)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.rewrites import table
+from tff_xla._src.rewrites import depthwise, table
 
 _FEW_CHANNELS = 16
 _LARGEST_PATCHES = 2**24  # Elements.
@@ -20,12 +20,13 @@ def _convolution(x: Any, kernel: Any, *, dimension_numbers: Any, **params: Any) 
     same_types = (
         x.dtype == kernel.dtype == (params["preferred_element_type"] or x.dtype)
     )
-    if params["batch_group_count"] > 1 or not 1 <= rank <= 3 or not same_types:
+    if not 1 <= rank <= 3 or not same_types or x.dtype == bool:
         return None
     (batch, feature, *space), (out, into, *window), result_spec = dimension_numbers
     x = jnp.transpose(x, (batch, *space, feature))
     kernel = jnp.transpose(kernel, (*window, into, out))
-    result = _channels_last(x, kernel, params)
+    if (result := _channels_last(x, kernel, params)) is None:
+        return None
     axes = [result_spec[0], *result_spec[2:], result_spec[1]]
     return jnp.moveaxis(result, range(result.ndim), axes)
 
@@ -45,13 +46,24 @@ def _channels_last(x: Any, kernel: Any, params: Any) -> Any:
             kernel,
             dimension_numbers=numbers,
             feature_group_count=params["feature_group_count"],
+            batch_group_count=params["batch_group_count"],
             precision=params["precision"],
             **options,
         )
 
     shape = jax.eval_shape(direct, x, kernel).shape
     positions, taps = math.prod(shape[1:-1]), math.prod(window)
-    if params["feature_group_count"] == 1 and positions:
+    if not positions:
+        return None
+    if (groups := params["batch_group_count"]) > 1:
+        if groups < len(x):
+            return None
+        return depthwise.gradient(_bordered(x, options), kernel, shape, options)
+    if params["feature_group_count"] == x.shape[-1] > 1:
+        result = depthwise.convolution(_bordered(x, options), kernel, shape, options)
+        if result is not None:
+            return result
+    if params["feature_group_count"] == 1:
         if taps > positions and taps * positions * len(x) <= _LARGEST_PATCHES:
             return _by_example(x, kernel, shape, options, params["precision"])
         patches = len(x) * positions * taps * x.shape[-1]
@@ -60,11 +72,15 @@ def _channels_last(x: Any, kernel: Any, params: Any) -> Any:
     return direct(table.laid_out(x), table.laid_out(kernel))
 
 
-def _spread(x: Any, window: Any, shape: Any, options: Any) -> tuple[Any, np.ndarray]:
-    """Pads and flattens the space of `x`; also returns each tap's index by position."""
+def _bordered(x: Any, options: Any) -> Any:
     pairs = zip(options["padding"], options["lhs_dilation"], strict=True)
     config = [(0, 0, 0), *((low, high, d - 1) for (low, high), d in pairs), (0, 0, 0)]
-    x = lax.pad(x, jnp.zeros((), x.dtype), config)
+    return lax.pad(x, jnp.zeros((), x.dtype), config)
+
+
+def _spread(x: Any, window: Any, shape: Any, options: Any) -> tuple[Any, np.ndarray]:
+    """Pads and flattens the space of `x`; also returns each tap's index by position."""
+    x = _bordered(x, options)
 
     def offsets(sizes: Any, steps: Any) -> np.ndarray:
         grid = np.indices(sizes).reshape(len(sizes), -1) * np.array(steps)[:, None]
@@ -100,12 +116,7 @@ def _by_example(x: Any, kernel: Any, shape: Any, options: Any, precision: Any) -
         )
         return total + product, None
 
-    # A sum of many bfloat16 terms needs a wider total.
-    wide = (
-        jnp.promote_types(x.dtype, np.float32)
-        if jnp.issubdtype(x.dtype, jnp.floating)
-        else x.dtype
-    )
+    wide = table.accumulator(x.dtype)
     zero = jnp.zeros((index.shape[1] * shape[0], shape[-1]), wide)
     total, _ = lax.scan(add, zero, (flat, cotangents))
     return jnp.moveaxis(

@@ -59,6 +59,8 @@ def _gradient(g: Any, x: Any, *, select_prim: Any, **window: Any) -> Any:
             jnp.where(stays, best, other),
             jnp.where(stays, winner, np.int32(place)),
         )
+    # XLA would repeat all of this, unvectorised, in each use of the result.
+    winner, g = table.laid_out(winner), table.laid_out(g)
     inner = tuple(range(1, tiles.ndim, 2))
     places = np.arange(len(others) + 1, dtype=np.int32).reshape(tiles.shape[1::2])
     chosen = jnp.expand_dims(winner, inner) == np.expand_dims(
@@ -66,7 +68,8 @@ def _gradient(g: Any, x: Any, *, select_prim: Any, **window: Any) -> Any:
     )
     covered = np.multiply(tiles.shape[::2], tiles.shape[1::2]).tolist()
     zero = jnp.zeros((), g.dtype)
-    spread = jnp.where(chosen, jnp.expand_dims(g, inner), zero).reshape(covered)
+    spread = jnp.where(chosen, jnp.expand_dims(g, inner), zero)
+    spread = table.laid_out(spread).reshape(covered)
     return lax.pad(
         spread, zero, [(0, n - c, 0) for n, c in zip(x.shape, covered, strict=True)]
     )

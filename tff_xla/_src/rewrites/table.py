@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -28,6 +30,12 @@ def rule(primitive: str) -> Callable[[Rule], Rule]:
 def laid_out(x: Any) -> Any:
     """Makes XLA store `x` once, in row-major order, not fuse it into its uses."""
     return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
+
+
+def accumulator(dtype: Any) -> Any:
+    """Returns the dtype of a long sum: bfloat16 terms need a wider total."""
+    floating = jnp.issubdtype(dtype, jnp.floating)
+    return np.dtype(np.float32) if floating and dtype.itemsize < 4 else dtype
 
 
 def evaluate(eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:

@@ -14,6 +14,12 @@ def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def near(size: int) -> int:
+    """Rounds up by at most a quarter: to 8, 10, 12, 14, 16, 20 and so on."""
+    step = max(power_of_two(size) // 8, 1)
+    return max(-(-size // step), 1) * step
+
+
 class Capacities:
     """Remembers the sizes that were used, and uses them again where they suffice."""
 

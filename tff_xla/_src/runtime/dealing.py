@@ -30,6 +30,8 @@ class Deal:
 def by_work(work: np.ndarray, devices: int) -> Deal:
     """Gives each client, the longest first, to the device that has least to do."""
     order = np.argsort(-work, kind="stable")
+    if devices == 1:
+        return Deal([order])
     loads = [(0, device) for device in range(devices)]
     owners = []
     for amount in work[order].tolist():

@@ -21,6 +21,7 @@ _FLAGS = (
     # A loop this small becomes one kernel. No compiler option can say so.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=262144"
 )
+_LARGEST_CHUNK = 1024
 _starting = threading.Lock()
 _started_patient = False
 
@@ -35,6 +36,7 @@ class Devices:
     storage: float  # The bytes that one population may take on each device.
     share_memory: bool  # Whether one buffer on the host serves all of them.
     fill_cores: bool = False  # Whether they leave no core for an operation's threads.
+    fuses_loops: bool = False  # Whether a tiny model's loop becomes one kernel.
 
     @property
     def mesh(self) -> jax.sharding.Mesh:
@@ -44,6 +46,10 @@ class Devices:
     def count(self) -> int:
         """The number of devices that share the clients."""
         return self.mesh.shape[lowering.AXIS]
+
+    def with_largest_chunk(self, size: int) -> "Devices":
+        options = dataclasses.replace(self.options, largest_chunk=size)
+        return dataclasses.replace(self, options=options)
 
 
 def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
@@ -65,16 +71,17 @@ def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
     device = mesh.local_devices[0]
     if device.platform == "cpu":
         patient = _started_patient or _PATIENCE in os.environ.get("XLA_FLAGS", "")
-        options = lowering.Options(mesh, chunk_size or 1, memory=0)
+        options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1)
         # Asking for chunks asks for the accelerators' way, their packing included.
-        shared = not mesh.is_multi_process and options.chunk_size == 1
+        shared = not mesh.is_multi_process and options.largest_chunk == 1
         split, full = mesh.size > 1 and not patient, len(mesh.local_devices) >= _cores()
-        return Devices(options, given, split, float("inf"), shared, full)
+        return Devices(
+            options, given, split, float("inf"), shared, full, _started_patient
+        )
     # Of the total, not of what is free, so that runs repeat.
     quarter = device.memory_stats()["bytes_limit"] // 4
-    return Devices(
-        lowering.Options(mesh, chunk_size, quarter), given, False, quarter, False
-    )
+    options = lowering.Options(mesh, chunk_size, quarter, chunk_size or _LARGEST_CHUNK)
+    return Devices(options, given, False, quarter, False)
 
 
 def _by_host(device: Any) -> tuple[int, int]:

@@ -1,16 +1,25 @@
 """A plan compiled for inputs of one layout."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import lowering
+from tff_xla._src import effects, lowering
 from tff_xla._src.compiler.plan import Plan
-from tff_xla._src.runtime import devices, hosts, launching, tuning
+from tff_xla._src.runtime import devices, hosts, launching, operands, tuning
 from tff_xla._src.sequences import columns
+
+
+class ChunkTooLargeError(Exception):
+    """The device's memory does not hold this many clients at once."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(f"{size} clients at once do not fit the device's memory")
+        self.size = size
 
 
 class Executable:
@@ -20,31 +29,69 @@ class Executable:
         self, plan: Plan, where: devices.Devices, inputs: lowering.Inputs
     ) -> None:
         self.lowered = lowering.Lowered(plan, where.options)
-        self.shapes = _shapes(plan, inputs, where.mesh)
-        phases = self.lowered.phases()
-        if not where.split_at_collectives:
-            phases = [lambda inputs, _: self.lowered(inputs)]
+        self.operands = operands.Operands(plan, inputs, where.mesh)
         self.programs: list[jax.stages.Compiled] = []
-        self._mesh, texts = where.mesh, []
-        for phase in phases:
-            earlier = [program.out_info for program in self.programs]
-            traced = jax.jit(phase).trace(self.shapes, earlier)
-            module = traced.lower()
-            options = (
-                tuning.compiler_options(traced.jaxpr, where) if inputs.roster else {}
-            )
-            self.programs.append(module.compile(options))
-            if self._mesh.is_multi_process:
-                texts.append(module.as_text().encode())
-        self._name = hosts.fingerprint(*texts)
+        self._devices, self._mesh, self._has_run = where, where.mesh, False
+        self._texts: list[bytes] = []
+        with self._fitting():
+            whole = None if where.split_at_collectives else self._trace(self._whole)
+            # A callback that raises would leave the other devices in a collective.
+            if whole and not (where.mesh.size > 1 and effects.calls_host(whole.jaxpr)):
+                self._compile(whole)
+            else:
+                for phase in self.lowered.phases():
+                    self._compile(self._trace(phase))
+        self._name = hosts.fingerprint(*self._texts)
+
+    def _whole(self, inputs: lowering.Inputs, _: Any) -> Any:
+        return self.lowered(inputs)
+
+    def _trace(self, phase: Callable[[lowering.Inputs, Any], Any]) -> Any:
+        def federated(flat: Any, earlier: Any) -> Any:
+            return phase(self.operands.unflatten(flat), earlier)
+
+        earlier = [program.out_info for program in self.programs]
+        return jax.jit(federated).trace(self.operands.shapes, earlier)
+
+    def _compile(self, traced: Any) -> None:
+        module, options = traced.lower(), {}
+        if self.lowered.passes:
+            options = tuning.compiler_options(traced.jaxpr, self._devices)
+        self.programs.append(module.compile(options))
+        if self._mesh.is_multi_process:
+            self._texts.append(module.as_text().encode())
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """A TPU runs out of memory while it compiles, a GPU when it runs."""
+        try:
+            yield
+        except jax.errors.JaxRuntimeError as error:
+            chunk = max((p.chunk_size for p in self.lowered.passes.values()), default=1)
+            # One host must not take another way than the others.
+            alone = not self._mesh.is_multi_process
+            if "RESOURCE_EXHAUSTED" in str(error) and chunk > 1 and alone:
+                raise ChunkTooLargeError(chunk) from error
+            raise
 
     def __call__(self, inputs: lowering.Inputs) -> list[Any]:
         if self._mesh.is_multi_process:
-            inputs = self._agreed(inputs)
+            flat = self.operands.flatten(self._agreed(inputs))
+            shardings = (shape.sharding for shape in self.operands.shapes)
+            return self.launch(list(map(hosts.place, flat, shardings)))
+        with self._fitting():
+            outputs = self.launch(self.operands.flatten(inputs))
+            if not (self._has_run or self._devices.options.on_cpu):
+                jax.block_until_ready(outputs)  # A lack of memory may be told late.
+        self._has_run = True
+        return outputs
+
+    def launch(self, flat: Sequence[Any]) -> list[Any]:
+        """Returns the sealed outputs. Only a program with checks is waited for."""
         made: list[Any] = []
         with launching.exclusive(self._mesh):
             for program in self.programs:
-                made.append(program(inputs, jax.block_until_ready(made)))
+                made.append(program(flat, made and jax.block_until_ready(made)))
         outputs, verdicts = made[-1]
         self.lowered.check(verdicts)
         return outputs
@@ -61,18 +108,7 @@ class Executable:
         entropy, *_ = hosts.exchange(
             self._mesh, subject, inputs.entropy.tolist()
         ).values()
-        inputs = inputs._replace(entropy=np.array(entropy, np.uint32))
-        return jax.tree.map(
-            lambda x, s: hosts.place(x, s.sharding), inputs, self.shapes
-        )
-
-
-def layout(inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Hashable:
-    """Returns all that an executable depends on."""
-    arrays, tree = jax.tree.flatten(inputs)
-    if len(mesh.axis_names) == 1:
-        return tree, *(array.shape for array in arrays)
-    return tree, *((x.shape, getattr(x, "sharding", None)) for x in arrays)
+        return inputs._replace(entropy=np.array(entropy, np.uint32))
 
 
 def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
@@ -88,24 +124,3 @@ def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
             spec = sharding.spec
     with launching.exclusive(mesh):
         return hosts.place(array, jax.NamedSharding(mesh, spec))
-
-
-def _shapes(plan: Plan, inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Any:
-    """Replaces each array with its shape, dtype and sharding."""
-
-    def describe(array: Any, spec: P | None = None) -> jax.ShapeDtypeStruct:
-        if spec is None:
-            spec = array.sharding.spec if hasattr(array, "sharding") else P()
-        sharding = jax.NamedSharding(mesh, spec)
-        return jax.ShapeDtypeStruct(np.shape(array), array.dtype, sharding=sharding)
-
-    values = [
-        jax.tree.map(describe, x, x.specs())
-        if v.per_client
-        else jax.tree.map(describe, x)
-        for v, x in zip(plan.inputs, inputs.values, strict=True)
-    ]
-    roster = inputs.roster and jax.tree.map(
-        describe, inputs.roster, inputs.roster.specs()
-    )
-    return lowering.Inputs(values, roster, describe(inputs.entropy))

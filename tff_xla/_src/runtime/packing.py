@@ -26,7 +26,7 @@ class Packer:
     def __init__(self, plan: plans.Plan, where: devices.Devices) -> None:
         self._plan, self._devices = plan, where
         self._has_pass = any(map(plans.involves_clients, plan.steps))
-        self._ordered = any(isinstance(step, plans.Aggregate) for step in plan.steps)
+        self.ordered = any(isinstance(step, plans.Aggregate) for step in plan.steps)
         self._stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
         self._capacities = capacities.Capacities()
 
@@ -39,19 +39,19 @@ class Packer:
         needs = [most, *(need for request in requests for need in request.needs)]
         sizes = iter(self._capacities.cover(needs))
         slots = next(sizes)
-        if self._devices.options.chunk_size != 1:  # It bounds the chunk, so the bits.
-            slots = capacities.power_of_two(most)
+        if self._devices.options.largest_chunk > 1:  # They bound it, so the bits.
+            slots = capacities.near(most)
         values = [
             r.make(slots, *itertools.islice(sizes, len(r.needs))) for r in requests
         ]
         if not self._has_pass:
-            return lowering.Inputs(values, None, _entropy()), None
+            return lowering.Inputs(values, None, entropy()), None
         places = deal.places(slots)
         counts = np.array([len(hand) for hand in deal.hands], np.int32)
         roster = lowering.Roster(
             deal.by_slot(slots), counts, places if self._stacks else None
         )
-        return lowering.Inputs(values, roster, _entropy()), places
+        return lowering.Inputs(values, roster, entropy()), places
 
     def _deal(self, atoms: list[Any], count: int) -> dealing.Deal:
         if not self._has_pass:
@@ -60,7 +60,7 @@ class Packer:
         for atom in atoms:
             if isinstance(atom, clients.PerClient) and atom.lengths is not None:
                 work += atom.lengths
-        deal = dealing.in_order if self._ordered else dealing.by_work
+        deal = dealing.in_order if self.ordered else dealing.by_work
         # A host's clients are fixed first, since only it may have loaded them.
         return dealing.Deal(
             [
@@ -84,7 +84,8 @@ class Packer:
         return requests
 
 
-def _entropy() -> np.ndarray:
+def entropy() -> np.ndarray:
+    """Returns a call's own random bits, and the time."""
     seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
     words = np.frombuffer(os.urandom(8), np.uint32)
     return np.array([*words, seconds, microseconds], np.uint32)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import federated_language as fl
+import jax
 import numpy as np
 
 from tff_xla._src import structures
@@ -29,10 +30,16 @@ class Population:
     """
 
     def __init__(self, clients: Iterable[Any] | Mapping[Hashable, Any]) -> None:
+        if structures.foreign.is_table(clients):
+            raise TypeError(
+                "Group the rows by client first: "
+                "`Population(dict(list(frame.groupby(column))))`."
+            )
         pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
         data = {key: snapshots.take(client) for key, client in pairs}
         self._data, self._ids = list(data.values()), tuple(data)
         self._index = {key: index for index, key in enumerate(self._ids)}
+        self._positional = not isinstance(clients, Mapping)
         self._stock: dict[fl.Type, list[client_atoms.OnHost]] = {}
         self._lock = threading.Lock()
         self._load: Callable[[Any], Any] | None = None
@@ -78,8 +85,14 @@ class Population:
                     "A slice could mean ids or positions; pass a list of ids."
                 )
             return Cohort(self, np.arange(len(self))[ids])
+        if isinstance(ids, jax.core.Tracer):
+            raise TypeError(
+                "A traced index needs `tff_xla.pack(population, type)[positions]`."
+            )
         if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise TypeError(f"A cohort needs a list of ids: `population[[{ids!r}]]`.")
+        if self._positional and _are_positions(ids, len(self)):
+            return Cohort(self, ids.astype(np.intp))
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if ids and isinstance(ids[0], bool | np.bool_):
             return Cohort(self, np.arange(len(self))[np.array(ids)])
@@ -95,6 +108,16 @@ class Population:
                     self._data, spec, lambda i: f", the client {self._ids[i]!r}"
                 )
             return self._stock[spec]
+
+
+def _are_positions(ids: Any, count: int) -> bool:
+    """Tells an array that needs no lookup for each id."""
+    return (
+        type(ids) is np.ndarray
+        and (ids.ndim, ids.dtype.kind) == (1, "i")
+        and ids.min(initial=0) >= 0
+        and ids.max(initial=0) < count
+    )
 
 
 class _UnknownClientError(KeyError, IndexError):

@@ -1,5 +1,6 @@
 """Runs a plan: compiled, and stepwise only where it must."""
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,9 +11,19 @@ from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Step, Var
 from tff_xla._src.lowering import sealing
-from tff_xla._src.runtime import caches, clients, devices, executable, packing, stepwise
+from tff_xla._src.runtime import (
+    caches,
+    clients,
+    devices,
+    executable,
+    operands,
+    packing,
+    repeats,
+    stepwise,
+)
 
 _EXECUTABLES = 16  # For each plan.
+_CROWD, _CPU_CHUNK = 64, 8  # Clients on a CPU device, and how many tiny ones at once.
 
 Causes = dict[Step, str]
 
@@ -30,6 +41,8 @@ class Runner:
         self._devices, self._warn = where, warn
         self._packer = packing.Packer(self.plan, where)
         self._executables = caches.Recent[executable.Executable | Causes](_EXECUTABLES)
+        self._repeats = repeats.Last(where.mesh)
+        self._fitting: int | None = None  # The largest chunk, once one did not fit.
         self._splits = caches.Recent[list["Runner | Step"]](_EXECUTABLES)
         self._client_steps = frozenset(filter(plans.involves_clients, plan.steps))
         self._elsewhere = [
@@ -45,7 +58,7 @@ class Runner:
         if count == 0 and self._client_steps:  # There is nothing to trace them with.
             return self._run_around(self._client_steps, env, count)
         try:
-            program, inputs, places = self.prepare(env, count)
+            outputs, places = self._launch(env, count)
         except lowering.StepNotCompilableError as error:
             causes = error.causes
         else:
@@ -53,7 +66,7 @@ class Runner:
                 var: clients.OnDevice(x, places)
                 if var.per_client
                 else sealing.to_host(x)
-                for var, x in zip(self.plan.outputs, program(inputs), strict=True)
+                for var, x in zip(self.plan.outputs, outputs, strict=True)
             }
         self._warn(causes)
         return self._run_around(causes, env, count)
@@ -62,18 +75,57 @@ class Runner:
         self, env: dict[Var, Any], count: int
     ) -> tuple[executable.Executable, lowering.Inputs, Any]:
         """Returns the executable for a call, its inputs, and each client's slot."""
-        mesh = self._devices.mesh
+        mesh, largest = self._devices.mesh, self._largest_chunk(count)
         atoms = [executable.on_mesh(env[var], mesh) for var in self.plan.inputs]
         inputs, places = self._packer.pack(atoms, count)
-        key = executable.layout(inputs, mesh)
-        found = self._executables.get(key, lambda: self._compile(inputs))
+        key = largest, operands.layout(inputs, mesh)
+        found = self._executables.get(key, lambda: self._compile(inputs, largest))
         if isinstance(found, dict):
             raise lowering.StepNotCompilableError(found)
         return found, inputs, places
 
-    def _compile(self, inputs: lowering.Inputs) -> executable.Executable | Causes:
+    def _launch(self, env: dict[Var, Any], count: int) -> tuple[list[Any], Any]:
+        """Returns the sealed outputs, and each client's slot."""
+        atoms = [env[var] for var in self.plan.inputs]
+        signature = self._repeats.signature(atoms, count)
+        if repeat := self._repeats.find(signature):
+            return repeat(atoms), repeat.places
+        while True:
+            try:
+                program, inputs, places = self.prepare(env, count)
+                outputs = program(inputs)
+            except executable.ChunkTooLargeError as error:
+                self._fitting = error.size // 2
+                warnings.warn(
+                    f"{error}, so this computation now runs {self._fitting}, which may "
+                    "round otherwise. A `chunk_size` that fits saves this detour.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            else:
+                self._repeats.note(signature, program, inputs, places, atoms)
+                return outputs, places
+
+    def _largest_chunk(self, count: int) -> int:
+        """It depends on the call alone, as the bits of the result do on it."""
+        where = self._devices
+        if self._fitting is not None:
+            return self._fitting
+        if (
+            where.options.on_cpu
+            and where.options.chunk_size is None
+            and count >= _CROWD * where.count
+            and not (where.fuses_loops or self._packer.ordered)
+        ):
+            return _CPU_CHUNK
+        return where.options.largest_chunk
+
+    def _compile(
+        self, inputs: lowering.Inputs, largest: int
+    ) -> executable.Executable | Causes:
+        where = self._devices.with_largest_chunk(largest)
         try:
-            return executable.Executable(self.plan, self._devices, inputs)
+            return executable.Executable(self.plan, where, inputs)
         except lowering.StepNotCompilableError as error:
             return error.causes
 

@@ -87,7 +87,8 @@ class Indexed(base.Sequence):
     def _stack(self, first: Any, rows: Any, size: int) -> Any:
         """Stacks `rows` elements from `first` on, in arrays of `size` rows."""
         traced, consts = jaxprs.trace(self.element, np.int32(0))
-        if traced.jaxpr.effects or effects.has_effects(traced.jaxpr):
+        jaxpr = traced.jaxpr
+        if jaxpr.effects or effects.has_effects(jaxpr) or effects.calls_host(jaxpr):
             return stack(lambda j: traced(consts, first + j), rows, size)
         # The rows past the end repeat the last, so no code runs on garbage.
         offsets = jnp.minimum(jnp.arange(size, dtype=np.int32), rows - 1)

@@ -1,0 +1,50 @@
+"""How many clients a device runs at once."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+
+from tff_xla._src import effects, jaxprs
+
+_TINY = 2**17  # Bytes. Below this, a CPU spends its time starting operations.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Where and how to run the clients."""
+
+    mesh: jax.sharding.Mesh
+    chunk_size: int | None  # The user's choice, if there is one.
+    memory: int  # The bytes that a chunk may take on an accelerator.
+    largest_chunk: int
+    differentiable: bool = False  # Whether JAX may still transform the program.
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def rewrites(self) -> bool:
+        """Rewrites flatten arrays, which would undo their sharding over other axes."""
+        return self.on_cpu and len(self.mesh.axis_names) == 1
+
+
+def size(client: jaxprs.Jaxpr, slots: int, options: Options) -> int:
+    """Returns the size of a chunk of clients that each run `client`."""
+    if client.effects or effects.calls_host(client):
+        return 1  # Under `vmap`, a callback would also fire for padding.
+    most = min(slots, options.largest_chunk)
+    if options.chunk_size is not None:
+        return min(options.chunk_size, most)
+    if options.on_cpu:
+        return most if _bytes_touched(client) < _TINY else 1
+    fitting = options.memory // _bytes_touched(client)
+    return min(1 << max(fitting.bit_length() - 1, 0), most)
+
+
+def _bytes_touched(jaxpr: jaxprs.Jaxpr) -> int:
+    """Bounds one client's memory, as if XLA fused nothing and freed nothing."""
+    avals: Any = (var.aval for eqn in jaxprs.walk(jaxpr) for var in eqn.outvars)
+    return 1 + sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

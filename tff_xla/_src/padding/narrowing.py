@@ -1,0 +1,74 @@
+"""Runs a short batch at a smaller bound, where its padding would cost much."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from tff_xla._src import jaxprs
+from tff_xla._src.padding import analysis, arrays, interpreter, symbols
+from tff_xla._src.padding.sizes import Sizes
+
+_FEWEST_MULTIPLICATIONS = 2**23
+_WORK_PER_RESULT = (
+    128  # A branch copies its results, which must not matter.
+)
+_MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
+_HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
+
+_enabled = contextvars.ContextVar("narrowing", default=False)
+
+
+@contextlib.contextmanager
+def narrowed(enabled: bool) -> Iterator[None]:
+    """Surrounds a trace. It must not be mapped: `vmap` runs every branch."""
+    token = _enabled.set(enabled)
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def run(jaxpr: jaxprs.Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
+    """As `interpreter.run`, but at a part of the bound if that will do."""
+    if not _enabled.get() or not _has_one_size(jaxpr, sizes):
+        return interpreter.run(jaxpr, sizes, args)
+    whole, consts = jaxprs.trace(lambda: interpreter.run(jaxpr, sizes, args))
+    equations = list(jaxprs.walk(whole.jaxpr))
+    work = sum(map(jaxprs.multiplications, equations))
+    copies = _WORK_PER_RESULT * sum(result.size for result in whole.out_shape)
+    [(name, size)] = sizes.values.items()
+    bound = symbols.bound_of(name)
+    wanted = 4 if work >= _HEAVY or bound >= _MANY_ROWS else 2
+    parts = min(wanted, bound, _MOST_EQUATIONS // len(equations) if work else 0)
+    if parts < 2 or work < max(_FEWEST_MULTIPLICATIONS, copies):
+        return whole(consts)
+
+    def within(limit: int) -> list[Any]:
+        narrow = dataclasses.replace(sizes, limit=limit)
+        cropped = [
+            arrays.fit(x, narrow.bounds(var.aval.shape))
+            for x, var in zip(args, jaxpr.invars, strict=True)
+        ]
+        results = zip(
+            interpreter.run(jaxpr, narrow, cropped), whole.out_shape, strict=True
+        )
+        return [arrays.fit(arrays.as_array(x), like.shape) for x, like in results]
+
+    limits = [bound * part // parts for part in range(1, parts)]
+    branches = [functools.partial(within, limit) for limit in limits]
+    index = (size > np.array(limits, np.int32)).sum(dtype=np.int32)
+    return lax.switch(index, [*branches, functools.partial(whole, consts)])
+
+
+def _has_one_size(jaxpr: jaxprs.Jaxpr, sizes: Sizes) -> bool:
+    return (
+        len(sizes.values) == 1
+        and analysis.free_symbols(jaxpr) == sizes.values.keys()
+        and all(e.primitive.name != analysis.INNER_CALL for e in jaxprs.walk(jaxpr))
+    )
