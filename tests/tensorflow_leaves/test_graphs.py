@@ -68,7 +68,7 @@ def resize_constant(size):
         (lambda nodes: nodes["sum"].input.append("^y"), "cycle"),
         (lambda nodes: nodes["sum"].input.append("^gone"), "lacks the node `gone`"),
         (resize_constant(4), "corrupt"),
-        (resize_constant(2**50), "impossible shape"),
+        (resize_constant(2**50), "limit is 4 GiB"),
     ],
 )
 def test_broken_graphs(edit, message):

@@ -22,9 +22,13 @@ def computation(module):
 
 
 @pytest.fixture(scope="module")
-def leaf():
+def module():
     lowered = jax.jit(lambda x, y: (x * y, x.sum() - y)).lower(X, Y)
-    module = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    return lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+
+
+@pytest.fixture(scope="module")
+def leaf(module):
     return hlo.from_proto(computation(module))
 
 
@@ -42,3 +46,15 @@ def test_vmap(leaf):
 def test_a_corrupt_module():
     with pytest.raises(ValueError, match="corrupt"):
         hlo.from_proto(computation(b"\xff"))
+
+
+@pytest.mark.parametrize("side", ["parameter", "result"])
+@pytest.mark.parametrize("indices", [(0, 1), (1, 1), (1, 2), (-1, 0), (1,)])
+def test_bindings_that_do_not_fit_the_module(module, side, indices):
+    proto = computation(module)
+    binding = getattr(proto.xla, side).struct
+    del binding.element[:]
+    for index in indices:
+        binding.element.add().tensor.index = index
+    with pytest.raises(ValueError, match="corrupt"):
+        hlo.from_proto(proto)

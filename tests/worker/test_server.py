@@ -1,6 +1,9 @@
 """The worker, with a script in the place of the bridge."""
 
 import io
+import os
+import subprocess
+import sys
 
 import federated_language as fl
 import numpy as np
@@ -60,6 +63,41 @@ def test_a_table_serves_until_it_is_dropped(sequence, elements):
         [runs] = result["atoms"][0]["columns"]
         assert [x.tolist() for x in wire.from_runs(runs)] == elements
     assert error["types"][0] == "KeyError"
+
+
+@pytest.mark.parametrize(
+    ("spec", "value", "text"),
+    [
+        (np.int32, np.array(0.5), "float64 for a int32"),
+        (NUMBERS, stored(batch=[-1, False]), "batches of -1"),
+        (NUMBERS, stored([1, False]) | {"table": TABLE | {"length": 2**40}}, "length"),
+        (
+            fl.FederatedType(np.int32, fl.CLIENTS),
+            {"clients": [np.int32([1, 2])]},
+            "2 clients, not 3",
+        ),
+    ],
+)
+def test_a_message_that_contradicts_itself_is_refused(spec, value, text):
+    echo = fl.federated_computation(lambda x: x, spec)
+    [error] = converse(call(echo, [value], 3, store={"rows": TABLE}))
+    assert error["types"][0] == "ValueError"
+    assert text in error["text"]
+
+
+def test_the_process_ends_with_one_line_at_a_broken_frame():
+    (requests, ours), (theirs, replies) = os.pipe(), os.pipe()
+    os.write(ours, b"Hello from a stray print")
+    ended = subprocess.run(
+        [sys.executable, "-m", "tff_xla._src.worker", str(requests), str(replies)],
+        pass_fds=(requests, replies),
+        capture_output=True,
+        text=True,
+    )
+    for descriptor in (requests, ours, theirs, replies):
+        os.close(descriptor)
+    assert ended.returncode == 1
+    assert "A message is corrupt" in ended.stderr and "Traceback" not in ended.stderr
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import io
+import pathlib
 
 import jax.numpy as jnp
 import numpy as np
@@ -36,6 +37,41 @@ def test_a_message_that_is_cut_short_raises():
     for end in range(len(whole)):
         with pytest.raises(EOFError):
             wire.receive(io.BytesIO(whole[:end]))
+
+
+def framed(text, rest=b""):
+    return len(text).to_bytes(8, "little") + text + rest
+
+
+def with_array(description, rest=b""):
+    return framed(b'{"kind": "call", "x": {"$array": %s}}' % description, rest)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"Hello from a stray print",
+        framed(b"{"),
+        framed(b"[]"),
+        framed(b"[" * 100_000),
+        with_array(b'["uint8", [4611686018427387904]]'),
+        with_array(b'["uint8", [-1]]'),
+        with_array(b'["O", [1]]', bytes(8)),
+        with_array(b'["V8", [1]]', bytes(8)),
+        with_array(b'["object", ["a", 4611686018427387904]]'),
+        with_array(b'["object", [2]]', np.int64([-1, 2]).tobytes() + b"a"),
+    ],
+    ids=lambda data: repr(data[-30:]),
+)
+def test_what_is_no_message(data):
+    with pytest.raises(wire.CorruptError):
+        wire.receive(io.BytesIO(data))
+
+
+def test_the_bridge_has_the_same_file():
+    root = pathlib.Path(__file__).parents[2]
+    theirs = root / "bridge/tff_xla_bridge/_src/wire.py"
+    assert pathlib.Path(wire.__file__).read_text("utf-8") == theirs.read_text("utf-8")
 
 
 def test_runs_keep_order_and_shapes():

@@ -5,9 +5,8 @@ from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src import compiler
 from tff_xla._src.compiler import raising
-from tff_xla._src.runtime import asynchronous, contexts, mergeable
+from tff_xla._src.runtime import asynchronous, contexts, mergeable, threads
 
 
 def create_sync_local_cpp_execution_context(
@@ -69,14 +68,14 @@ def set_mergeable_comp_execution_context(
 ) -> None:
     """Makes such a context the default."""
     context = create_mergeable_comp_execution_context(async_contexts, num_subrounds)
-    fl.framework.set_default_context(context)
+    threads.set_default(context)
 
 
 def transform_to_native_form(
     comp: Any, transform_math_to_tf: bool = False, grappler_config: Any = None
 ) -> fl.framework.ConcreteComputation:
     """Returns `comp` as one flat block of calls. The other arguments have no effect."""
-    plan, signature = compiler.make_plan(comp.to_proto()), comp.type_signature
+    plan, signature = raising.plan_of(comp), comp.type_signature
     return raising.to_computation(plan, signature.parameter, signature.result)
 
 

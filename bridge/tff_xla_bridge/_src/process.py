@@ -71,6 +71,11 @@ class Process:
             return wire.receive(self._reader)
         except (EOFError, BrokenPipeError):
             raise RuntimeError(self._post_mortem()) from None
+        except wire.CorruptError as error:
+            raise RuntimeError(
+                f"The tff_xla worker in {self._python} is out of step. {error} The "
+                "next call starts another."
+            ) from None
 
     def _await(self, patience: waiting.Patience) -> None:
         with selectors.DefaultSelector() as selector:

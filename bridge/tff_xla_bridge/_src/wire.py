@@ -1,6 +1,7 @@
 """The format of the messages between the bridge and the worker.
 
-Both distributions hold this one file, so it needs only NumPy and Python 3.9.
+Each distribution holds a copy of this file, which a test keeps equal: a link would not
+survive every checkout. So it needs only NumPy and Python 3.9.
 
 A message is JSON in which NumPy arrays may stand. On the wire it is the size of the
 JSON, the JSON with each array's dtype and shape, and then the arrays' bytes.
@@ -12,6 +13,7 @@ import io
 import itertools
 import json
 import math
+import operator
 import struct
 from collections.abc import Iterable
 from typing import IO, Any
@@ -25,6 +27,11 @@ Message = dict[str, Any]
 
 _SIZE = struct.Struct("<Q")
 _ARRAY = "$array"
+_LARGEST_JSON = 2**30
+
+
+class CorruptError(ValueError):
+    """What came is not a message, so the start of the next is unknown too."""
 
 
 def send(stream: IO[bytes], message: Message) -> None:
@@ -46,7 +53,7 @@ def send(stream: IO[bytes], message: Message) -> None:
 
 
 def receive(stream: IO[bytes]) -> Message:
-    """Reads a message, or raises `EOFError`."""
+    """Reads a message, or raises `EOFError` or `CorruptError`."""
 
     def read(shape: list[int], dtype: Any) -> np.ndarray:
         array = np.empty(shape, dtype)
@@ -59,13 +66,27 @@ def receive(stream: IO[bytes]) -> Message:
             return value
         dtype, shape = value[_ARRAY]
         if dtype != "object":
+            if np.dtype(dtype).kind not in "biufc" and dtype != "bfloat16":
+                raise TypeError(f"no tensor has the dtype {dtype}")
             return read(shape, dtype)
-        sizes = read([math.prod(shape)], np.int64).tolist()
+        sizes = read([math.prod(map(operator.index, shape))], np.int64).tolist()
+        if min(sizes, default=0) < 0:
+            raise ValueError("a string has a negative length")
         text = io.BytesIO(read([sum(sizes)], np.uint8).tobytes())
         return np.array(list(map(text.read, sizes)), object).reshape(shape)
 
     [size] = _SIZE.unpack(read([_SIZE.size], np.uint8).tobytes())
-    return json.loads(read([size], np.uint8).tobytes(), object_hook=restore)
+    try:
+        if size > _LARGEST_JSON:
+            raise ValueError(f"it declares {size:,} bytes of JSON")
+        message = json.loads(read([size], np.uint8).tobytes(), object_hook=restore)
+        if not isinstance(message, dict) or "kind" not in message:
+            raise ValueError("it has no kind")
+    except MemoryError as error:
+        raise CorruptError(f"A message is corrupt or too large: {error}.") from None
+    except (RecursionError, SyntaxError, TypeError, ValueError) as error:
+        raise CorruptError(f"A message is corrupt: {error}.") from None
+    return message
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

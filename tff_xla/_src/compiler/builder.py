@@ -11,7 +11,6 @@ from typing import Any
 import federated_language as fl
 import jax
 
-from tff_xla._src import structures
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Call, Step, Var
 from tff_xla._src.leaves import Leaf
@@ -100,8 +99,6 @@ class Builder:
         return self.apply("literal", lambda: [array], (), spec)
 
     def _call(self, leaf: Leaf, inputs: tuple[Var, ...], at_clients: bool) -> Value:
-        if len(inputs) != len(structures.atom_types(leaf.signature.parameter)):
-            raise TypeError(f"{leaf.name} is called with {types_of(inputs)}.")
         per_client = at_clients or any(var.per_client for var in inputs)
         result = variables(leaf.signature.result, per_client)
         self.steps.append(Call(leaf, inputs, flat(result), per_client))

@@ -1,8 +1,7 @@
 """Evaluates lambdas, blocks, structs and selections away."""
 
-import bisect
-import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,14 @@ import federated_language as fl
 import jax
 
 from tff_xla._src import leaves, structures
-from tff_xla._src.compiler import builder, intrinsics
+from tff_xla._src.compiler import builder, conformity, intrinsics
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.builder import Value
+from tff_xla._src.compiler.scopes import Scope
 
 LeafReader = Callable[[Any], leaves.Leaf]
+
+_MAX_CALLS = 200_000  # Twenty lambdas that each call the last twice make a million.
 
 
 def make_plan(
@@ -30,12 +32,21 @@ def make_plan(
         if isinstance(spec, fl.StructType):
             return tuple(map(parameter, spec))
         if isinstance(spec, fl.FunctionType) and given:
-            return evaluator.value(given.pop(0), None)
+            return evaluator.value(given.pop(0), Scope())
         return builder.variables(spec)
 
-    argument = parameter(fl.Type.from_proto(proto.type).parameter)
+    signature = fl.Type.from_proto(proto.type)
+    argument = parameter(signature.parameter)
     inputs = tuple(x for x in jax.tree.leaves(argument) if isinstance(x, plans.Var))
-    outputs = builder.flat(evaluator.value(proto, None)(argument))
+    try:
+        result = evaluator.call(evaluator.value(proto, Scope()), argument)
+    except RecursionError:
+        raise ValueError(
+            "The computation's functions call each other without end, or more deeply "
+            "than Python's recursion limit allows."
+        ) from None
+    conformity.require(result, signature.result, "its result", local=False)
+    outputs = builder.flat(result)
     steps = plans.needed_for(evaluator.builder.steps, outputs)
     missing = {op for s in steps for leaf in s.leaves for op in leaf.unsupported}
     if missing:
@@ -47,44 +58,24 @@ def make_plan(
     return plans.Plan(inputs, steps, outputs)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scope:
-    """The first `count` bindings of a block. Closures share it instead of copying."""
-
-    bindings: dict[str, list[tuple[int, Value]]]
-    count: int
-    parent: "_Scope | None"
-
-    def bind(self, name: str, value: Value) -> "_Scope":
-        self.bindings.setdefault(name, []).append((self.count, value))
-        return _Scope(self.bindings, self.count + 1, self.parent)
-
-
-def _look_up(name: str, scope: _Scope | None) -> Value:
-    while scope is not None:
-        versions = scope.bindings.get(name, [])
-        if visible := bisect.bisect_left(versions, scope.count, key=lambda v: v[0]):
-            return versions[visible - 1][1]
-        scope = scope.parent
-    raise ValueError(f"The computation refers to `{name}`, which it does not define.")
-
-
 class _Evaluator:
     def __init__(self, read_leaf: LeafReader) -> None:
         self.builder = builder.Builder()
         self._read_leaf = read_leaf
         self._leaves: dict[bytes, leaves.Leaf] = {}
+        self._calls = 0
 
-    def value(self, proto: Any, scope: _Scope | None) -> Value:
-        match kind := proto.WhichOneof("computation"):
+    def value(self, proto: Any, scope: Scope) -> Value:
+        match proto.WhichOneof("computation"):
             case "reference":
-                return _look_up(proto.reference.name, scope)
+                return scope.look_up(proto.reference.name)
             case "selection":
-                return self.value(proto.selection.source, scope)[proto.selection.index]
+                source = self.value(proto.selection.source, scope)
+                return _select(source, proto.selection.index)
             case "struct":
                 return tuple(self.value(e.value, scope) for e in proto.struct.element)
             case "block":
-                inner = _Scope({}, 0, scope)
+                inner = Scope(scope)
                 for local in proto.block.local:
                     inner = inner.bind(local.name, self.value(local.value, inner))
                 return self.value(proto.block.result, inner)
@@ -93,30 +84,69 @@ class _Evaluator:
             case "call":
                 function = self.value(proto.call.function, scope)
                 if not proto.call.HasField("argument"):
-                    return function(None)
-                return function(self.value(proto.call.argument, scope))
+                    return self.call(function, None)
+                return self.call(function, self.value(proto.call.argument, scope))
             case "intrinsic":
                 spec = fl.Type.from_proto(proto.type)
+                _require_moderate(spec)
                 return intrinsics.value(proto.intrinsic.uri, spec, self.builder)
             case "literal":
                 spec = fl.Type.from_proto(proto.type)
                 array = fl.array_from_proto(proto.literal.value)
                 return self.builder.constant(structures.to_tensor(array, spec), spec)
             case "tensorflow" | "xla":
-                return lambda argument: self.builder.call(self._leaf(proto), argument)
+                leaf = functools.cache(lambda: self._leaf(proto))
+                return lambda argument: self._call_leaf(leaf(), argument)
             case "placement":
                 return ()
-        raise NotImplementedError(
-            f"The computation holds a `{kind}` node, which tff_xla cannot evaluate. "
-            "Pass the data as an argument."
-        )
+            case "data":
+                raise NotImplementedError(
+                    "The computation holds a `data` node, which tff_xla cannot "
+                    "evaluate. Pass the data as an argument."
+                )
+        raise conformity.malformed("one of its nodes is empty")
 
-    def _enter(self, function: Any, scope: _Scope | None, argument: Value) -> Value:
-        inner = _Scope({}, 0, scope).bind(function.parameter_name, argument)
+    def call(self, function: Value, argument: Value) -> Value:
+        if not callable(function):
+            raise conformity.malformed("it calls what is not a function")
+        self._calls += 1
+        if self._calls > _MAX_CALLS:
+            raise ValueError(
+                f"The computation makes more than {_MAX_CALLS:,} calls. Put the loop "
+                "inside a leaf, or around the computation."
+            )
+        return function(argument)
+
+    def _enter(self, function: Any, scope: Scope, argument: Value) -> Value:
+        inner = Scope(scope).bind(function.parameter_name, argument)
         return self.value(function.result, inner)
 
+    def _call_leaf(self, leaf: leaves.Leaf, argument: Value) -> Value:
+        conformity.require(
+            argument, leaf.signature.parameter, f"the argument of {leaf.name}"
+        )
+        return self.builder.call(leaf, argument)
+
     def _leaf(self, proto: Any) -> leaves.Leaf:
+        if not proto.type.HasField("function"):
+            raise conformity.malformed("the type of a leaf is not a function")
         key = proto.SerializeToString(deterministic=True)
         if key not in self._leaves:
             self._leaves[key] = self._read_leaf(proto)
         return self._leaves[key]
+
+
+def _select(source: Value, index: int) -> Value:
+    if not isinstance(source, tuple) or not 0 <= index < len(source):
+        raise conformity.malformed(f"it selects a field {index} that does not exist")
+    return source[index]
+
+
+def _require_moderate(spec: fl.Type) -> None:
+    """An intrinsic that is no function is a constant, of any size that it declares."""
+    tensors = [t for t in structures.atom_types(spec) if isinstance(t, fl.TensorType)]
+    leaves.require_moderate_constants(
+        sum(
+            math.prod(n or 0 for n in t.shape or ()) * t.dtype.itemsize for t in tensors
+        )
+    )

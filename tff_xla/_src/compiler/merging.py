@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import structures
-from tff_xla._src.compiler import evaluation, raising
 from tff_xla._src.compiler import plan as plans
+from tff_xla._src.compiler import raising
 from tff_xla._src.compiler.builder import types_of
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Call, Plan, Step, Var
 from tff_xla._src.leaves import Leaf
@@ -32,7 +32,7 @@ def compile_to_mergeable_comp_form(comp: Any) -> MergeableCompForm:
     Raises:
         ValueError: if one aggregation depends on another.
     """
-    plan, signature = evaluation.make_plan(comp.to_proto()), comp.type_signature
+    plan, signature = raising.plan_of(comp), comp.type_signature
     state = state_of(plan)
     before = Plan(plan.inputs, plans.needed_for(plan.steps, state), state)
     state_type = fl.FederatedType(types_of(state), fl.SERVER)

@@ -15,7 +15,7 @@ from federated_language.framework import (
 )
 
 from tff_xla._src import leaves, structures
-from tff_xla._src.compiler import placing, stacking
+from tff_xla._src.compiler import evaluation, placing, stacking
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.builder import types_of
 from tff_xla._src.compiler.intrinsics import placement
@@ -34,6 +34,11 @@ _MAP = {
     Place.ALL_CLIENTS: "federated_map_all_equal",
     Place.EACH_CLIENT: "federated_map",
 }
+
+
+def plan_of(comp: Any) -> plans.Plan:
+    """Returns a plan whose leaves `to_computation` can write as they were read."""
+    return evaluation.make_plan(comp.to_proto(), leaves.from_proto_for_writing)
 
 
 def to_computation(plan: plans.Plan, parameter: fl.Type | None, result: fl.Type) -> Any:

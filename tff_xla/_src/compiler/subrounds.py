@@ -9,7 +9,7 @@ from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src.compiler import evaluation, merging, placing, raising, stages
+from tff_xla._src.compiler import merging, placing, raising, stages
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.placing import Place
 from tff_xla._src.compiler.plan import Plan, Step, Var
@@ -31,7 +31,7 @@ class Subrounds:
 
     def __init__(self, comp: Any) -> None:
         self.signature = comp.type_signature
-        self.plan = plan = evaluation.make_plan(comp.to_proto())
+        self.plan = plan = raising.plan_of(comp)
         self.state = merging.state_of(plan)
         self.merge = merging.merge_computation(plan)
         self._places = placing.of_variables(plan, self.signature.parameter)

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import custom_batching
 from jax.extend import core
-from jax.extend import mlir as conversions
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import mlir
 
 from tff_xla._src import errors, structures
-from tff_xla._src.leaves import leaf
+from tff_xla._src.leaves import hlo_modules, leaf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,16 +33,15 @@ def from_proto(proto: Any) -> leaf.Leaf:
     """Returns the leaf for a `Computation` that holds an HLO module."""
     signature = fl.Type.from_proto(proto.type)
     inputs, outputs = _indices(proto.xla.parameter), _indices(proto.xla.result)
-    try:
-        code = conversions.hlo_to_stablehlo(proto.xla.hlo_module.value)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"The HLO module of a leaf is corrupt: {error}") from None
-    types = dict(zip(outputs, structures.atom_types(signature.result), strict=True))
+    types = _bound(outputs, signature.result)
     order = sorted(types)
     if not all(
-        isinstance(t, fl.TensorType) and None not in t.shape for t in types.values()
+        isinstance(t, fl.TensorType) and fl.array_shape_is_fully_defined(t.shape)
+        for t in types.values()
     ):
         raise NotImplementedError("The results of an HLO leaf must have fixed shapes.")
+    parameters = _bound(inputs, signature.parameter)
+    code = hlo_modules.read(proto.xla.hlo_module.value, parameters, types)
     avals = [jax.core.ShapedArray(types[i].shape, types[i].dtype) for i in order]
     call = functools.partial(
         _call_p.bind, module=_Module(code, tuple(avals)), kept=tuple(order)
@@ -68,9 +66,17 @@ def _indices(binding: Any) -> list[int]:
     return [binding.tensor.index] if kind else []
 
 
+def _bound(indices: list[int], spec: fl.Type | None) -> dict[int, fl.Type]:
+    types = structures.atom_types(spec)
+    found = dict(zip(indices, types, strict=False))
+    if [found.get(i) for i in indices] != types or min(indices, default=0) < 0:
+        raise ValueError(f"An HLO leaf is corrupt: it binds {spec} to {indices}.")
+    return found
+
+
 def _lower(context: Any, *args: Any, module: _Module, kept: tuple[int, ...]) -> Any:
     parsed = ir.Module.parse(module.code)
-    signature = ir.SymbolTable(parsed.operation)["main"].type  # type: ignore[attr-defined]
+    signature = hlo_modules.main_type(parsed)
     name = mlir.merge_mlir_modules(
         context.module_context.module,
         "hlo_leaf",

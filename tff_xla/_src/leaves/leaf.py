@@ -6,6 +6,17 @@ from typing import Any
 
 import federated_language as fl
 
+_MAX_CONSTANT_BYTES = 2**32
+
+
+def require_moderate_constants(size: int) -> None:
+    """A constant can declare any number of bytes while it stores one value."""
+    if size > _MAX_CONSTANT_BYTES:
+        raise ValueError(
+            f"Constants declare impossible shapes, of {size:,} bytes in all; the limit "
+            "is 4 GiB. If they are right, use `tf.fill`, or pass them as arguments."
+        )
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Leaf:

@@ -13,11 +13,13 @@ _protos = weakref.WeakKeyDictionary[Leaf, Any]()
 def from_proto(proto: Any) -> Leaf:
     """Returns the leaf of a `Computation` that is `tensorflow` or `xla`."""
     if proto.HasField("tensorflow"):
-        leaf = tensorflow.from_proto(proto)
-    else:
-        leaf = (
-            registry.find(proto) if registry.holds_key(proto) else hlo.from_proto(proto)
-        )
+        return tensorflow.from_proto(proto)
+    return registry.find(proto) if registry.holds_key(proto) else hlo.from_proto(proto)
+
+
+def from_proto_for_writing(proto: Any) -> Leaf:
+    """Like `from_proto`, and keeps the proto for `to_proto` while the leaf lives."""
+    leaf = from_proto(proto)
     if leaf not in _protos:  # A copy, since a part keeps its whole message alive.
         _protos[leaf] = copy.deepcopy(proto)
     return leaf

@@ -16,6 +16,10 @@ _TYPE_URL = "tff_xla/leaf-key"
 _leaves: dict[bytes, Leaf] = {}
 
 
+class ForeignLeafError(LookupError):
+    """The key is not of this process."""
+
+
 def register(leaf: Leaf) -> fl.framework.ConcreteComputation:
     """Returns a computation that stands for `leaf`."""
     key = uuid.uuid4().bytes
@@ -38,7 +42,7 @@ def holds_key(proto: Any) -> bool:
 def find(proto: Any) -> Leaf:
     """Returns the leaf that `proto` stands for."""
     if (leaf := _leaves.get(proto.xla.hlo_module.value)) is None:
-        raise LookupError(
+        raise ForeignLeafError(
             "This computation refers to a `tff_xla.computation` of another process. "
             "Such a leaf is a Python function and is not serialised with the "
             "computation: run the code that defines the computation in this process."

@@ -5,7 +5,7 @@ import select
 import sys
 import threading
 
-from tff_xla._src.worker import server
+from tff_xla._src.worker import server, wire
 
 _WATCH_MILLISECONDS = 200
 
@@ -24,4 +24,7 @@ if __name__ == "__main__":
     requests, replies = map(int, sys.argv[1:])
     threading.Thread(target=_end_with_parent, args=[requests], daemon=True).start()
     with open(requests, "rb") as reader, open(replies, "wb") as writer:
-        server.serve(reader, writer)
+        try:
+            server.serve(reader, writer)
+        except wire.CorruptError as error:
+            sys.exit(str(error))

@@ -16,7 +16,7 @@ class _Abandoned(BaseException):
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    """Returns when the bridge closes its end."""
+    """Returns when the bridge closes its end. Raises `wire.CorruptError`."""
     server = _Server(requests, replies)
     with contextlib.suppress(EOFError, BrokenPipeError):
         replies.write(wire.GREETING)
@@ -35,6 +35,8 @@ class _Server:
     def answer(self, call: wire.Message) -> wire.Message:
         try:
             atoms, warnings = self._run(call)
+        except wire.CorruptError:
+            raise
         except (Exception, _Abandoned) as error:
             return {
                 "kind": "error",
@@ -54,8 +56,9 @@ class _Server:
                     call["proto"].tobytes(), self._devices, self._ask
                 )
             computation = self._computations[call["computation"]]
-            atoms = self._decoder.decode(call["atoms"], computation.parameter_types)
-        return computation.run(atoms, call["count"])
+            types, count = computation.parameter_types, call["count"]
+            atoms = self._decoder.decode(call["atoms"], types, count)
+        return computation.run(atoms, count)
 
     def _ask(self, request: wire.Message, types: Sequence[fl.Type]) -> list[Any]:
         wire.send(self._replies, request)
@@ -63,7 +66,7 @@ class _Server:
         if answer["kind"] == "abandon":
             raise _Abandoned
         with self._decoder.updated(answer):
-            return self._decoder.decode(answer["atoms"], types)
+            return self._decoder.decode(answer["atoms"], types, request["count"])
 
 
 def _lineage(problem: BaseException) -> list[str]:

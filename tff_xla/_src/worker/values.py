@@ -36,32 +36,49 @@ class Decoder:
             for key in message["drop"]:
                 del self._tables[key]
 
-    def decode(self, values: list[Any], types: Sequence[fl.Type]) -> list[Any]:
-        """Returns the atoms that `values` stand for."""
-        return [self._atom(x, spec) for x, spec in zip(values, types, strict=True)]
+    def decode(
+        self, values: list[Any], types: Sequence[fl.Type], count: int | None
+    ) -> list[Any]:
+        """Returns the atoms that `values` stand for, with `count` clients."""
+        atoms = [self._atom(x, spec) for x, spec in zip(values, types, strict=True)]
+        for atom in atoms:
+            if isinstance(atom, clients.PerClient) and len(atom) != count:
+                raise ValueError(f"A message has {len(atom)} clients, not {count}.")
+        return atoms
 
     def _atom(self, value: Any, spec: fl.Type) -> Any:
         if isinstance(value, np.ndarray):
-            return value
+            return _checked([value], spec)[0]
         if "clients" not in value:
             return self._sequences([value], spec).member(0)
         if isinstance(spec, fl.SequenceType):
             return self._sequences(value["clients"], spec)
-        return clients.OnHost(spec, [wire.from_runs(value["clients"])], None)
+        members = _checked(wire.from_runs(value["clients"]), spec)
+        return clients.OnHost(spec, [members], None)
 
     def _sequences(self, values: list[wire.Message], spec: fl.Type) -> clients.OnHost:
-        parts: list[list[np.ndarray]] = [
-            [] for _ in structures.atom_types(spec.element)
-        ]
+        types = structures.atom_types(spec.element)
+        parts: list[list[np.ndarray]] = [[] for _ in types]
         lengths = []
         for value in values:
             table = value["table"]
             table = self._tables[table] if isinstance(table, str) else table
+            if any(sum(map(len, runs)) != table["length"] for runs in table["columns"]):
+                raise ValueError(
+                    "A message has a table of another length than it says."
+                )
             picks = _picks(value, table["length"])
             lengths.append(table["length"] if picks is None else len(picks))
             for part, runs in zip(parts, table["columns"], strict=True):
                 part += _select(runs, picks)
+        parts = list(map(_checked, parts, types))
         return clients.OnHost(spec, parts, np.array(lengths, np.int32))
+
+
+def _checked(arrays: list[np.ndarray], spec: fl.Type) -> list[np.ndarray]:
+    for dtype in {array.dtype for array in arrays} - {structures.dtype_of(spec)}:
+        raise ValueError(f"A message has an array of {dtype} for a {spec}.")
+    return arrays
 
 
 def _picks(sequence: wire.Message, length: int) -> list[Any] | None:
@@ -71,6 +88,8 @@ def _picks(sequence: wire.Message, length: int) -> list[Any] | None:
     if sequence["batch"] is None:
         return None
     size, drop_short = sequence["batch"]
+    if size < 1:
+        raise ValueError(f"A message has batches of {size}.")
     end = length - length % size if drop_short else length
     return [slice(start, start + size) for start in range(0, end, size)]
 

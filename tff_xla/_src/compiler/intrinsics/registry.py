@@ -1,10 +1,10 @@
 """The table of intrinsics."""
 
-import functools
 from collections.abc import Callable
 
 import federated_language as fl
 
+from tff_xla._src.compiler import conformity
 from tff_xla._src.compiler.builder import Builder, Value
 
 # A rule takes the builder, the intrinsic's type and its argument.
@@ -31,5 +31,11 @@ def value(uri: str, spec: fl.Type, builder: Builder) -> Value:
             f"tff_xla does not know the intrinsic `{uri}`. Write it with these: "
             f"{', '.join(sorted(_rules))}."
         )
-    function = functools.partial(_rules[uri], builder, spec)
-    return function if isinstance(spec, fl.FunctionType) else function(None)
+    if not isinstance(spec, fl.FunctionType):
+        return _rules[uri](builder, spec, None)
+
+    def function(argument: Value) -> Value:
+        conformity.require(argument, spec.parameter, f"the argument of `{uri}`")
+        return _rules[uri](builder, spec, argument)
+
+    return function

@@ -31,7 +31,6 @@ _DTYPES: dict[int, Any] = {
     23: np.uint64,
 }
 _REFERENCE = 100  # Added to the code of a dtype for a TensorFlow 1 reference to it.
-_MAX_BYTES = 2**36  # A constant can claim any size while it stores one value.
 
 
 def dtype(code: int) -> np.dtype:
@@ -48,13 +47,22 @@ def shape(proto: Any) -> tuple[int | None, ...] | None:
     return tuple(None if dim.size < 0 else dim.size for dim in proto.dim)
 
 
+def declared_bytes(value: Any) -> int:
+    """Returns the size of the tensors in an `AttrValue`, without making them."""
+    return sum(
+        abs(math.prod(dim.size for dim in x.shape.dim))
+        * np.dtype(_DTYPES.get(x.dtype, np.uint8)).itemsize
+        for x in (value.tensor, *value.list.tensor)
+    )
+
+
 def tensor(proto: Any) -> np.ndarray:
     """Returns the value of a `TensorProto`, which must not be written to."""
     kind, sizes = dtype(proto.dtype), [dim.size for dim in proto.shape.dim]
     if kind == HANDLE:
         raise NotImplementedError("Constants of dtype variant are not supported.")
     count = math.prod(sizes)
-    if min(sizes, default=0) < 0 or count * kind.itemsize > _MAX_BYTES:
+    if min(sizes, default=0) < 0:
         raise ValueError(f"A constant has the impossible shape {sizes}.")
     if proto.content and kind != STRING:
         if len(proto.content) != count * kind.itemsize:
@@ -70,12 +78,11 @@ def tensor(proto: Any) -> np.ndarray:
         )
     if len(values) == 0 or count == 0:
         values = np.full(1, b"" if kind == STRING else 0, kind)
-    if len(values) == 1 or count == 0:
+    if len(values) == 1:
         return np.broadcast_to(values.reshape(()), sizes)
-    # The last value stands for all that follow.
-    return np.concatenate([values, values[-1:].repeat(count - len(values))]).reshape(
-        sizes
-    )
+    whole = np.empty(count, kind)  # The last value stands for all that follow.
+    whole[: len(values)], whole[len(values) :] = values, values[-1:]
+    return whole.reshape(sizes)
 
 
 def _listed_values(proto: Any, kind: np.dtype, count: int) -> np.ndarray:

@@ -15,6 +15,7 @@ from tff_xla._src.leaves.tensorflow import (
     evaluator,
     graphs,
     heap,
+    limits,
     registry,
     schema,
     seeding,
@@ -40,8 +41,15 @@ def from_proto(proto: Any) -> leaf.Leaf:
         if body.initialize_op
         else [],
     )
+    limits.check(function)
     specs = structures.atom_types(signature.parameter)
     result_specs = structures.atom_types(signature.result)
+    bound = len(function.parameters) - len(token), len(function.results)
+    if bound != (len(specs), len(result_specs)):
+        raise ValueError(
+            f"A TensorFlow leaf of type {signature} is corrupt: it binds {bound[0]} "
+            f"parameters and {bound[1]} results."
+        )
     needs_token = bool(token) and len(specs) in function.used
     generators = seeding.generators(function)
 
@@ -51,7 +59,8 @@ def from_proto(proto: Any) -> leaf.Leaf:
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
         with heap.using(dict(generators)):
-            results = map(_result, evaluator.call(function, args))
+            made = map(_declared, evaluator.call(function, args), result_specs)
+            results = map(_result, made)
             return list(map(_in_field_order, results, result_specs))
 
     unsupported = function.ops.difference(registry.RULES)
@@ -135,6 +144,19 @@ def _argument(x: Any, spec: fl.Type) -> Any:
         return tuple(map(jnp.zeros, shapes, (part.dtype for part in parts)))
 
     return dataset.Dataset(lambda: sequences.Indexed(0, 0, blank), lambda: iter(()))
+
+
+def _declared(x: Any, spec: fl.Type) -> Any:
+    """Lets no corrupt graph pass a value off as one of another type."""
+    if isinstance(spec, fl.SequenceType):
+        fits = isinstance(x, dataset.Dataset)
+    else:
+        tensor = x.data if padding.is_padded(x) else x
+        fits = hasattr(tensor, "dtype") and tensor.dtype == structures.dtype_of(spec)
+    if not fits:
+        made = getattr(x, "dtype", type(x).__name__)
+        raise ValueError(f"A TensorFlow leaf is corrupt: it gives {made} for a {spec}.")
+    return x
 
 
 def _result(x: Any) -> Any:

@@ -40,11 +40,16 @@ def _resume(
     """Evaluates `nodes`, the rest of the function."""
 
     def read(edge: graphs.Edge) -> Any:
-        outputs = values[edge.node]
-        if edge.output is None or len(outputs) == 1:
-            return [x for output in outputs for x in output][edge.position]
-        names = function.nodes[edge.node].output_names
-        return outputs[names.index(edge.output)][edge.position]
+        try:
+            outputs = values[edge.node]
+            if len(outputs) == 1:
+                return outputs[0][edge.position]
+            if edge.output is None:
+                return [x for output in outputs for x in output][edge.position]
+            names = function.nodes[edge.node].output_names
+            return outputs[names.index(edge.output)][edge.position]
+        except (LookupError, ValueError):
+            raise ValueError(f"The TensorFlow graph lacks the tensor {edge}.") from None
 
     for done, node in enumerate(nodes, 1):
         outputs = values[node.name] = _run(node, list(map(read, node.inputs)))

@@ -24,6 +24,9 @@ class Edge(NamedTuple):
         position = int(rest.pop()) if rest and rest[-1].isdigit() else 0
         return cls(node, rest[0] if rest else None, position)
 
+    def __str__(self) -> str:
+        return f"`{':'.join(str(part) for part in self if part is not None)}`"
+
 
 class Node:
     """An op in a graph. `node["name"]` is an attribute, or else its default."""
@@ -75,6 +78,12 @@ class Node:
             return self.library.output_names(self.op)
         return registry.RULES[self.op].outputs
 
+    @property
+    def constant_bytes(self) -> int:
+        """How large the node says that its constant is."""
+        value = self._encoded.get("value")
+        return 0 if value is None else attributes.declared_bytes(value)
+
     @functools.cached_property
     def callees(self) -> list[str]:
         """The names of the functions that the node may call."""
@@ -103,7 +112,10 @@ class Function:
     ) -> None:
         self.name, self.parameters, self.results = name, parameters, results
         self.effects = (*first, *last)
-        every = {node.name: node for node in nodes}
+        every: dict[str, Node] = {}
+        for node in nodes:
+            if every.setdefault(node.name, node) is not node:
+                raise ValueError(f"The TensorFlow graph has two nodes `{node.name}`.")
         given = {edge.node for edge in parameters}
         order = _sorted(every, first, given)
         returned = [edge for edge in results if edge]
@@ -184,7 +196,7 @@ def _link_selections(nodes: dict[str, Node]) -> None:
     """Gives a `Where` the first one of its mask as an input: they are equally long."""
     firsts: dict[Edge, str] = {}
     for node in nodes.values():
-        if node.op == "Where":
+        if node.op == "Where" and node.inputs:
             mask = node.inputs[0]
             while mask.node in nodes and nodes[mask.node].op in ("Identity", "Reshape"):
                 mask = nodes[mask.node].inputs[0]

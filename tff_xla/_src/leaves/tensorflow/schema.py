@@ -34,13 +34,20 @@ _MESSAGES = {
 
 def _graph_class() -> Any:
     field_proto = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="graph.proto", package="graph")
+    # In proto3, as in TensorFlow, a name that is not UTF-8 fails to parse.
+    file = descriptor_pb2.FileDescriptorProto(
+        name="graph.proto", package="graph", syntax="proto3"
+    )
     for name, fields in _MESSAGES.items():
         declared = file.message_type.add(name=name)
+        if name == "Value":  # Or a zero could not be told from no value.
+            declared.oneof_decl.add(name="value")
         for text in fields.split():
             field_name, number, starred = text.split(":")
             kind = starred.removesuffix("*")
             field = declared.field.add(name=field_name, number=int(number))
+            if declared.oneof_decl:
+                field.oneof_index = 0
             repeated = kind != starred
             field.label = (
                 field_proto.LABEL_REPEATED if repeated else field_proto.LABEL_OPTIONAL
