@@ -136,8 +136,8 @@ def drop_non_finite(update: Any, weight: jax.Array) -> tuple[Any, jax.Array, jax
 
 def keys_like(tree: Any, key: jax.Array) -> Any:
     """Returns a key for each array of `tree`."""
-    structure = jax.tree.structure(tree)
-    return jax.tree.unflatten(structure, jax.random.split(key, structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))
 
 
 def joined(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:

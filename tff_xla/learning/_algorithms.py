@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,8 @@ from tff_xla.learning._process import (
     widened,
 )
 
-Optimizer = optax.GradientTransformation
-ClientOptimizer = Optimizer | Callable[[jax.Array], Optimizer]
+Optimizer: TypeAlias = optax.GradientTransformation
+ClientOptimizer: TypeAlias = Optimizer | Callable[[jax.Array], Optimizer]
 
 _REPLACE = optax.sgd(1.0)  # Moves the server's weights to the clients' mean.
 

@@ -85,7 +85,10 @@ def read(directory: Directory, like: Any) -> Checkpoint | None:
 
         def restore(item: str, args: Any) -> Any:
             try:
-                return manager.restore(number, ocp.args.Composite(**{item: args}))[item]
+                only = ocp.args.Composite(**{item: args})
+                return manager.restore(number, args=only)[item]
+            except (MemoryError, PermissionError):
+                raise
             except Exception as error:  # Each layer under Orbax has errors of its own.
                 raise _damaged(path, f"its {item} cannot be read") from error
 
@@ -126,8 +129,8 @@ def _verified(manifest: Any, path: pathlib.Path) -> Any:
 
 def _damaged(path: pathlib.Path, cause: str) -> ValueError:
     return ValueError(
-        f"The checkpoint {path} is truncated or corrupt: {cause}. Remove it to go on "
-        "from the one before."
+        f"The checkpoint {path} is truncated or corrupt: {cause}. Move it away to go "
+        "on from the one before."
     )
 
 

@@ -46,7 +46,10 @@ def population(data: Any, clients: Any) -> tff_xla.Population:
     examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
     every = np.arange(len(examples))  # Indexing it also reads masks and slices.
     return tff_xla.Population(
-        {client: [examples[i] for i in every[rows]] for client, rows in clients.items()}
+        {
+            client: [examples[i] for i in every[rows,]]
+            for client, rows in clients.items()
+        }
     )
 
 

@@ -73,8 +73,9 @@ def from_nnx(
     """
     from flax import nnx
 
-    filters = nnx.RngState, trainable or nnx.Param, nnx.Param, ...
-    graph, *parts = nnx.split(module, *filters)
+    # A filter by path would also take the statistics under that path.
+    trainable = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
+    graph, *parts = nnx.split(module, nnx.RngState, trainable, nnx.Param, ...)
     streams, params, frozen, state = map(nnx.to_pure_dict, parts)
     streams = jax.eval_shape(lambda: streams)
 

@@ -75,7 +75,8 @@ class Model:
         if state is not None:
             if not isinstance(result, tuple) or len(result) != 3:
                 raise TypeError("A loss with `state` returns `(loss, metrics, state)`.")
-            result, state = result[:2], jax.tree.map(_like, state, result[2])
+            *rest, new = result
+            result, state = tuple(rest), jax.tree.map(_like, state, new)
         loss, metrics = with_metrics(result)
         means = {name: _mean(x) for name, x in {"loss": loss, **metrics}.items()}
         return means["loss"], (means, state)
@@ -95,10 +96,9 @@ class Model:
 
     def _resident_frozen(self) -> Any:
         """Moves the frozen weights to the context's devices, so that no round does."""
-        leaves, tree = jax.tree.flatten(self.frozen)
-        if leaves:
+        if jax.tree.leaves(self.frozen):
             everywhere = _probe()(np.int32(0)).sharding
-            self.frozen = tree.unflatten(_placed(x, everywhere) for x in leaves)
+            self.frozen = jax.tree.map(lambda x: _placed(x, everywhere), self.frozen)
         return self.frozen
 
 

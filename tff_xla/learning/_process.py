@@ -192,7 +192,9 @@ def _task(state: State, frozen: Any) -> Task:
 
 def _summands(task: Task, report: Report) -> Any:
     """Returns what the server needs the plain sum of."""
-    change = difference(report.model_state, task.weights.state)
+    new, old = widened((report.model_state, task.weights.state))
+    # A constant in the state, such as a mask, may hold infinities.
+    change = jax.tree.map(lambda a, b: jnp.where(a == b, 0, a - b), new, old)
     change, weight, _ = _aggregators.drop_non_finite(change, report.weight)
     change = jax.tree.map(lambda x: x * weight.astype(x.dtype), change)
     return report.totals, report.shared, change, weight

@@ -1,0 +1,249 @@
+"""Models with state, keys and frozen weights, plain and from Flax."""
+
+import chex
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import tff_xla
+from tests import contexts
+from tests.learning import regression
+from tests.learning.regression import DATA, batches
+from tff_xla import learning
+
+COHORT = ["ann", "bob", "cat"]
+
+
+def squared_error(prediction, batch):
+    return jnp.mean((prediction[:, 0] - batch[1]) ** 2)
+
+
+def one_round(model):
+    process = learning.fed_avg(model, optax.sgd(0.1), batch_size=4, shuffle=False)
+    return process.next(process.initialize(), regression.population()[COHORT])[0]
+
+
+def assert_is_the_mean(got, trained):
+    mean = jax.tree.map(lambda ann, bob: 0.7 * ann + 0.3 * bob, *trained)
+    chex.assert_trees_all_close(got, mean, atol=1e-5)
+
+
+class Linen(linen.Module):
+    dropout: float = 0
+
+    @linen.compact
+    def __call__(self, x, training):
+        x = linen.BatchNorm(not training, momentum=0.5)(linen.Dense(4, name="base")(x))
+        return linen.Dense(1)(linen.Dropout(self.dropout)(jnp.tanh(x), not training))
+
+
+def linen_loss(net, batch, training):
+    return squared_error(net(batch[0], training), batch)
+
+
+def test_linen_with_batch_norm_and_a_frozen_layer():
+    net = Linen()
+    variables = jax.jit(lambda: net.init(jax.random.key(0), np.ones((2, 3)), True))()
+    model = learning.from_linen(
+        net, variables, linen_loss, DATA["ann"], trainable=lambda p: p[0] != "base"
+    )
+    base = {"base": variables["params"].pop("base")}
+
+    @jax.jit
+    def step(own, batch):
+        def loss(params):
+            out, new = net.apply(
+                own | {"params": params | base}, batch[0], True, mutable="batch_stats"
+            )
+            return squared_error(out, batch), new
+
+        grads, new = jax.grad(loss, has_aux=True)(own["params"])
+        return new | {
+            "params": jax.tree.map(lambda w, g: w - g / 10, own["params"], grads)
+        }
+
+    trained = [variables, variables]
+    for i in range(2):
+        for batch in batches(COHORT[i]):
+            trained[i] = step(trained[i], batch)
+    state = one_round(model)
+    assert_is_the_mean({"params": state.params, **state.model_state}, trained)
+    whole = {"params": state.params | base, **state.model_state}
+    want = squared_error(net.apply(whole, DATA["dan"][0], False), DATA["dan"])
+    got = learning.Evaluation(model)(state, regression.population()[["dan"]])
+    regression.assert_close(got["loss"], want)
+
+
+class Nnx(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.List([nnx.LoRALinear(3, 4, lora_rank=2, rngs=rngs)])
+        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
+        self.calls = nnx.Variable(jnp.int32(0))
+        self.mask = nnx.Variable(jnp.array([0, -jnp.inf]))
+
+    def __call__(self, x):
+        self.calls[...] += 10
+        self.sown = nnx.Intermediate(x.sum())
+        return self.norm(self.layers[0](x))
+
+
+def test_nnx_with_lora_batch_norm_and_a_counter():
+    net = nnx.jit(lambda: Nnx(nnx.Rngs(0)))()
+    loss = lambda net, batch: squared_error(net(batch[0]), batch)  # noqa: E731
+    trainable = nnx.Any(nnx.LoRAParam, nnx.PathContains("mean"))  # Not a parameter.
+    state = one_round(learning.from_nnx(net, loss, DATA["ann"], trainable=trainable))
+    assert net.calls[...] == 0
+    kept = nnx.Any(nnx.LoRAParam, nnx.BatchStat)
+
+    @nnx.jit
+    def step(own, batch):
+        grads = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(own, batch)
+        params = nnx.state(own, nnx.LoRAParam)
+        nnx.update(own, jax.tree.map(lambda w, g: w - g / 10, params, grads))
+        nnx.pop(own, nnx.Intermediate)
+
+    trained = [nnx.clone(net), nnx.clone(net)]
+    for own, client in zip(trained, COHORT, strict=False):
+        for batch in batches(client):
+            step(own, batch)
+    nnx.update(net, state.params, state.model_state)
+    assert_is_the_mean(nnx.state(net, kept), [nnx.state(t, kept) for t in trained])
+    assert net.calls[...] == 17
+    assert len(jax.tree.leaves(state.params)) == 2
+
+
+@pytest.mark.parametrize("api", ["linen", "nnx"])
+def test_dropout_is_on_and_fresh_in_training_and_off_in_evaluation(api):
+    class Dropped(linen.Module):
+        @linen.compact
+        def __call__(self, x, training):
+            w = self.param("w", lambda _: jnp.zeros(2000))
+            return linen.Dropout(0.5)(x[:, :1] * 0 + w + 1, not training)
+
+    class Dropping(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(jnp.zeros(2000))
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    ones = np.ones((2, 1))
+    if api == "linen":
+        variables = {"params": {"w": np.zeros(2000)}}
+        loss = lambda net, x, training: net(x, training).sum(1)  # noqa: E731
+        model = learning.from_linen(Dropped(), variables, loss, ones)
+    else:
+        loss = lambda net, x: net.dropout(x * 0 + net.w[...] + 1).sum(1)  # noqa: E731
+        model = learning.from_nnx(Dropping(), loss, ones)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=1)
+    state, _ = process.next(process.initialize(), [ones, ones])
+    # Two clients took two steps each, so a weight counts four fair coins.
+    shares = np.bincount(-np.asarray(state.params["w"], int)) / 2000
+    np.testing.assert_allclose(shares, np.array([1, 4, 6, 4, 1]) / 16, atol=0.04)
+    measured = learning.Evaluation(model)(process.initialize(), [ones])
+    assert measured["loss"] == 2000
+
+
+def test_a_key_depends_on_the_seed_the_round_and_the_id_alone():
+    model = learning.Model(lambda w, x, key: jax.random.uniform(key), 0.0, DATA["ann"])
+    evaluation = learning.Evaluation(model)
+    first = learning.State(*[np.int32(0), 0, 0.0], *[None] * 5)
+
+    def draws(ids, state=first):
+        cohort = regression.population()[ids]
+        return evaluation.per_client(state, cohort)["loss"].to_dict()
+
+    want = draws(["ann", 5, "dan"])
+    with contexts.compiled(1, 3):
+        assert draws(["dan", "ann"]).items() < want.items()
+    others = [draws(want, first._replace(**{name: 1})) for name in ("round", "seed")]
+    assert len({x for found in (want, *others) for x in found.values()}) == 9
+
+
+def test_ids_give_the_same_bits_in_any_process_and_as_any_integer():
+    process = learning.fed_sgd(regression.model(), optax.sgd(1), batch_size=1)
+    cohort = {"ann": [], np.int64(5): [], "5": [], (np.str_("a"), 1.0): []}
+    tags = process.arguments(process.initialize(), cohort)[-1]["tag"]
+    # From `printf "'ann'" | b2sum -l 64`, and so on.
+    assert [tag.tobytes().hex() for tag in tags] == [
+        "232094566916e71b",
+        "8b54089fee8d99a0",
+        "2895e307b41548b1",
+        "9a7f386fd1afb2ac",
+    ]
+
+
+def test_each_epoch_has_every_example_once_in_a_new_order():
+    def loss(w, x, state):
+        step, seen = state
+        return w, {}, (step + 1, seen.at[step].set(x[0]))
+
+    model = learning.Model(loss, 0.0, [1.0], state=(0, np.zeros(24)))
+    process = learning.fed_avg(model, optax.sgd(1), batch_size=1, epochs=3)
+    orders = []
+    for state in process.initialize(), process.initialize()._replace(round=1):
+        seen = process.next(state, [np.arange(8)])[0].model_state[1]
+        orders += seen.reshape(3, 8).tolist()
+    assert all(sorted(order) == list(range(8)) for order in orders)
+    assert len(set(map(tuple, orders))) == 6
+
+
+def test_frozen_weights_are_an_argument_that_is_placed_once():
+    def loss(w, batch, frozen):
+        x = (batch[0].astype(jnp.bfloat16) @ frozen).astype(float)
+        return regression.loss(w, (x, batch[1]))
+
+    frozen = np.eye(3, dtype=jnp.bfloat16)
+    model = learning.Model(loss, regression.START, DATA["ann"], frozen=frozen)
+    process = learning.fed_sgd(model, optax.sgd(0.1), batch_size=4)
+    state, cohort = process.initialize(), regression.population()
+    assert "bfloat16" not in str(process.round.type_signature.result)
+    (_, placed, *rest), (_, again, *_) = (
+        process.arguments(state, cohort) for _ in "12"
+    )
+    assert placed is again and placed.devices() == set(contexts.mesh(2).devices)
+    new, *_ = process.round(state, np.zeros((3, 3)), *rest)
+    np.testing.assert_array_equal(new.params, regression.START)
+
+
+def test_a_client_that_diverges_spoils_neither_state_nor_variates_in_bfloat16():
+    def loss(w, x, state):
+        return w * x, {}, x.mean()
+
+    model = learning.Model(loss, jnp.bfloat16(0), [1.0], state=0.0)
+    process = learning.scaffold(
+        model,
+        optax.sgd(1.0, momentum=0.9),
+        population_size=2,
+        batch_size=1,
+        aggregator=learning.zero_non_finite(),
+    )
+    state, _ = process.next(process.initialize(), {"good": [3], "bad": [np.nan]})
+    assert (state.params, state.model_state, state.shared) == (-3, 3, 1.5)
+    assert state.params.dtype == jnp.bfloat16
+    assert state.clients[["good", "bad"]] == [3, 0]
+
+
+def test_batches_may_vary_in_a_second_axis():
+    tokens = {"tokens": fl.TensorType(np.int32, [None, None])}
+    model = learning.Model(lambda w, b: w[b["tokens"]], np.zeros(3), tokens)
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=None)
+    clients = tff_xla.Population([[{"tokens": [[0, 0, 1]]}, {"tokens": [[2], [2]]}]])
+    state, _ = process.next(process.initialize(), clients)
+    regression.assert_close(state.params, [-2 / 9, -1 / 9, -2 / 3])
+
+
+@pytest.mark.parametrize(
+    "loss, settings, message",
+    [
+        (lambda w, x: w, {"state": 0}, "its loss must take it"),
+        (lambda w, x, state: (w, state), {"state": 0}, "loss, metrics, state"),
+        (lambda w, x: (w, w), {}, "a dict of metrics"),
+        (lambda w, x: (w, {"loss": w}), {}, "built in"),
+    ],
+)
+def test_a_loss_of_the_wrong_form_is_told_so(loss, settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        learning.Evaluation(learning.Model(loss, 0.0, [1.0], **settings))
