@@ -117,7 +117,7 @@ def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any
 
     for number, case in enumerate(found.outcomes):
         if isinstance(case, Exception):
-            effects.check(found.index != number, f"{type(case).__name__}: {case}")
+            effects.check(found.index != number, effects.message_of(case))
     branches = [functools.partial(branch, case) for case in found.outcomes]
     outputs = branches[0]() if len(branches) == 1 else lax.switch(found.index, branches)
     wrapped = map(results.Layout.wrap, layouts, map(arrays.as_array, outputs))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tff_xla._src import errors, sequences, structures
 from tff_xla._src.lowering import sealing
-from tff_xla._src.runtime import hosts
+from tff_xla._src.runtime import hosts, joined
 from tff_xla._src.sequences import columns
 
 
@@ -90,7 +90,9 @@ class OnHost(PerClient):
                 "it takes strings from clients or sequences"
             )
         return [
-            columns.measure(shapes or [array.shape for array in part])
+            part.measure()
+            if isinstance(part, joined.Joined)
+            else columns.measure(shapes or [array.shape for array in part])
             for part, shapes in zip(self.parts, self.shapes, strict=True)
         ]
 

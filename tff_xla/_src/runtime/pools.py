@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src.runtime import clients, devices, hosts
+from tff_xla._src.runtime import clients, devices, hosts, joined
 from tff_xla._src.sequences import columns
 
 
@@ -111,5 +111,10 @@ def _upload(stock: clients.OnHost, where: devices.Devices) -> Resident | None:
     if size > where.storage:
         return None
     sharding = jax.NamedSharding(where.mesh, P())
-    packed = jax.tree.map(lambda x: hosts.place(x, sharding), layout.pack(count, *rows))
+    parts: Any = stock.parts
+    if all(isinstance(part, joined.Joined) for part in parts):
+        packed = tuple(map(joined.Joined.column, parts, layout.axes))
+    else:
+        packed = layout.pack(count, *rows)
+    packed = jax.tree.map(lambda x: hosts.place(x, sharding), packed)
     return Resident(packed, layout.starts, int(stock.counts.max()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from tff_xla._src import structures
 from tff_xla._src.runtime import clients as client_atoms
-from tff_xla._src.runtime import loaders, snapshots, splitting
+from tff_xla._src.runtime import compact, loaders, snapshots, splitting
 
 
 class Population:
@@ -35,11 +35,10 @@ class Population:
                 "Group the rows by client first: "
                 "`Population(dict(list(frame.groupby(column))))`."
             )
-        pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
-        data = {key: snapshots.take(client) for key, client in pairs}
-        self._data, self._ids = list(data.values()), tuple(data)
-        self._index = {key: index for index, key in enumerate(self._ids)}
+        members = clients.values() if isinstance(clients, Mapping) else clients
+        self._data = compact.store(map(snapshots.take, members))
         self._positional = not isinstance(clients, Mapping)
+        self._ids = tuple(range(len(self._data)) if self._positional else clients)
         self._stock: dict[fl.Type, list[client_atoms.OnHost]] = {}
         self._lock = threading.Lock()
         self._load: Callable[[Any], Any] | None = None
@@ -101,13 +100,25 @@ class Population:
         except KeyError as error:
             raise _UnknownClientError(f"{self} has no client {error}.") from None
 
+    @functools.cached_property
+    def _index(self) -> dict[Any, int]:
+        return {key: index for index, key in enumerate(self._ids)}
+
     def _atoms(self, spec: fl.Type) -> list[client_atoms.OnHost]:
         with self._lock:
             if spec not in self._stock:
-                self._stock[spec] = splitting.split(
-                    self._data, spec, lambda i: f", the client {self._ids[i]!r}"
-                )
+                self._stock[spec] = self._split(spec)
             return self._stock[spec]
+
+    def _split(self, spec: fl.Type) -> list[client_atoms.OnHost]:
+        members = self._data
+        if isinstance(members, compact.Compact):
+            if atoms := members.atoms(spec):
+                return atoms
+            members = members.members()
+        return splitting.split(
+            members, spec, lambda i: f", the client {self._ids[i]!r}"
+        )
 
 
 def _are_positions(ids: Any, count: int) -> bool:

@@ -17,7 +17,7 @@ from jax import lax
 from tff_xla._src import errors, padding
 
 # XLA's CPU devices share a buffer with NumPy, and each other, only if it is aligned.
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 Axes = tuple[int | padding.Dim, ...]  # For each axis: its one size, or how it varies.
 
@@ -57,8 +57,8 @@ def row(array: Any, index: Any) -> Any:
 def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     """Returns an array that a CPU device can use in place."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
