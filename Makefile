@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 
-.PHONY: demo test test-bridge lint benchmark
+.PHONY: demo test test-bridge test-notebooks test-packaging lint benchmark
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -14,13 +14,19 @@ test: $(VENV)/has-test
 test-bridge: $(VENV)/has-demo
 	TFF_XLA_PYTHON=$(BIN)/python $(MAKE) -C bridge test
 
+test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
+	$(BIN)/python -m pytest tests/notebooks $(ARGS)
+
+test-packaging: $(VENV)/has-test
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
+
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-benchmark: $(VENV)/has-demo
-	$(BIN)/python -m benchmarks.rounds $(ARGS)
+benchmark: $(VENV)/has-benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
