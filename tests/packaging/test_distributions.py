@@ -1,0 +1,135 @@
+"""Builds both distributions, and uses them as installed outside the checkout.
+
+Only they are installed; what they depend on comes from the tests' own environment.
+"""
+
+import email
+import importlib.metadata
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import venv
+import zipfile
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+PACKAGES = {"tff_xla": ".", "tff_xla_bridge": "bridge"}
+ENVIRONMENT = {
+    name: value
+    for name, value in os.environ.items()
+    if not name.startswith(("GIT_", "MYPYPATH", "PYTHONPATH"))
+}
+
+
+def run(*command, cwd, check=True):
+    ended = subprocess.run(
+        command, cwd=cwd, env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert not (check and ended.returncode), ended.stdout + ended.stderr
+    return ended.stdout
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """A repository of the working tree's files, without what git ignores."""
+    clone = tmp_path_factory.mktemp("clone")
+    listed = run("git", "ls-files", "-zco", "--exclude-standard", cwd=ROOT)
+    for name in filter(None, listed.split("\0")):
+        if os.path.lexists(ROOT / name):
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, clone / name, follow_symlinks=False)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    run("git", "init", cwd=clone)
+    run("git", "add", ".", cwd=clone)
+    run("git", *author, "commit", "--no-gpg-sign", "--message", "All", cwd=clone)
+    return clone
+
+
+@pytest.fixture(scope="module")
+def built(clone, tmp_path_factory):
+    """The folder of the sdists, and of the wheels that were built from those."""
+    folder = tmp_path_factory.mktemp("dist")
+    for source in PACKAGES.values():
+        run(sys.executable, "-m", "build", "--outdir", folder, source, cwd=clone)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["wheels", "git"])
+def home(request, clone, built, tmp_path_factory):
+    """A folder with an environment, `env`, that has both distributions."""
+    home = tmp_path_factory.mktemp(request.param)
+    venv.create(home / "env", symlinks=True)
+    sources = list(built.glob("*.whl"))
+    if request.param == "git":
+        url = f"git+{clone.as_uri()}"
+        sources = [url, f"{url}#subdirectory=bridge"]
+    pip = sys.executable, "-m", "pip", "--python", home / "env"
+    run(*pip, "install", "--no-deps", *sources, cwd=home)
+    # After the environment's own folder, and without an editable install's hook.
+    [site] = home.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return home
+
+
+def python(home, *arguments):
+    return run(home / "env/bin/python", *arguments, cwd=home)
+
+
+def test_a_checkout_needs_no_links(clone):
+    assert [path for path in clone.rglob("*") if path.is_symlink()] == []
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_archives_hold_the_whole_package_and_its_types(clone, built, package):
+    source = clone / PACKAGES[package]
+    expected = {str(p.relative_to(source)) for p in source.glob(f"{package}/**/*.py")}
+    expected.add(f"{package}/py.typed")
+    [wheel], [sdist] = built.glob(f"{package}-*.whl"), built.glob(f"{package}-*.tar.gz")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {x for x in archive.namelist() if ".dist-info/" not in x} == expected
+    with tarfile.open(sdist) as archive:
+        assert {x.name.partition("/")[2] for x in archive if x.isfile()} >= expected
+
+
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13", "tpu"])
+def test_an_accelerators_extra_is_jaxs_own(built, extra):
+    [wheel] = built.glob("tff_xla-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        [name] = (x for x in archive.namelist() if x.endswith("/METADATA"))
+        needs = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist")
+    assert f'jax[{extra}]; extra == "{extra}"' in needs
+    assert extra in importlib.metadata.metadata("jax").get_all("Provides-Extra")
+
+
+def test_the_readmes_first_example(home):
+    example = re.search(
+        "```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S
+    )
+    where = "import tff_xla._src.worker.server as server; print(server.__file__)"
+    *printed, path = python(home, "-c", f"{example[1]}\n{where}").splitlines()
+    assert printed == re.findall(r"print\(.*  # (.*)", example[1]) != []
+    assert pathlib.Path(path).is_relative_to(home)
+
+
+def test_mypy_sees_the_types(home):
+    (home / "user.py").write_text(
+        "import tff_xla, tff_xla_bridge\n"
+        "tff_xla.set_sync_local_xla_execution_context(chunk_size='one')\n"
+        "tff_xla_bridge.set_sync_local_cpp_execution_context(strict='yes')\n"
+    )
+    # The dependencies' own types are no concern here, and take long to read.
+    [site] = home.glob("env/lib/*/site-packages")
+    hidden = (site / "dependencies.pth").rename(site / "dependencies")
+    try:
+        mypy = sys.executable, "-m", "mypy", "--python-executable", "env/bin/python"
+        report = run(*mypy, "user.py", cwd=home, check=False)
+    finally:
+        hidden.rename(site / "dependencies.pth")
+    errors = re.findall(r"^user.py:(\d): error: .*\[(.*)\]$", report, re.M)
+    assert errors == [("2", "arg-type"), ("3", "arg-type")], report
