@@ -186,15 +186,36 @@ def test_prints(every_way, capsys, ordered):
     assert lines == ["[1 2] of 2", f"[{2**40}] of 1", "[] of 0"]
 
 
-@pytest.mark.parametrize("devices", [1, 4])
-def test_a_callback_keeps_64_bits(devices):
+def test_a_callback_keeps_64_bits(every_way):
     def increment(x):
         return jax.pure_callback(lambda x: np.asarray(x) + 1, jax.typeof(x), x)
 
     with jax.enable_x64(True):
         incremented = on_each(increment, np.int64)
-    with contexts.compiled(devices):
-        assert incremented([2**40, -3]) == [2**40 + 1, -2]
+    assert incremented([2**40, -3]) == [2**40 + 1, -2]
+
+    def upper_half(x):
+        return jax.pure_callback(lambda x: np.float32(int(x) >> 32), SCALAR, x)
+
+    assert on_each(upper_half, np.int64)([2**40]) == [256]
+
+
+def test_an_ordered_print_of_a_key(compiled, capsys):
+    key = jax.random.key(7)
+    show = on_each(
+        lambda k: jax.debug.print("{}", k, ordered=True) or 0, tff_xla.type_of(key)
+    )
+    list(show([key]))
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "[0 7]\n"
+
+
+def test_a_callback_on_a_mesh_of_two_axes_runs_stepwise():
+    mesh = jax.sharding.Mesh(contexts.mesh(1).devices[None], ("clients", "model"))
+    context = tff_xla.create_sync_local_xla_execution_context(mesh=mesh)
+    negate = on_each(lambda x: jax.pure_callback(np.negative, x, x), np.int32)
+    with pytest.warns(tff_xla.FallbackWarning, match="pure_callback"):
+        assert context.invoke(negate, [1, 2]) == [-1, -2]
 
 
 FAILING_CALLBACK = """

@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import threading
 from concurrent import futures
 
 import federated_language as fl
@@ -104,30 +103,12 @@ def test_ctrl_c_at_each_stage(compiled):
 
 
 def test_ctrl_c_while_the_devices_work(compiled):
-    started, release = threading.Event(), threading.Event()
+    def halve(steps):
+        return jax.lax.fori_loop(0, steps, lambda _, x: x / 2 + 1, jnp.float32(0))
 
-    def slow(x):
-        started.set()
-        release.wait(600)
-        return x
-
-    leaf = programs.on_each(lambda x: jax.pure_callback(slow, x, x), np.int32)
-
-    def press(frame, event, _):
-        if frame.f_code.co_name in ("block_until_ready", "fetch") and started.wait(600):
-            raise KeyboardInterrupt
-
-    timer = threading.Timer(5, release.set)  # In case the launch itself waits.
-    timer.start()
-    sys.setprofile(press)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            list(leaf([1, 2]))
-    finally:
-        sys.setprofile(None)
-        release.set()
-        timer.cancel()
-    assert leaf([3, 4]) == [3, 4]
+    each = programs.on_each(halve, np.int32)
+    interrupt(lambda: list(each([10**7, 1])), "fetch")
+    assert each([1, 2]) == [1, 1.5]
 
 
 def test_toggling_x64_between_calls(compiled):

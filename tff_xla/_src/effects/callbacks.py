@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.extend import core
 
-from tff_xla._src import jaxprs
+from tff_xla._src import errors, jaxprs
 
 NAMES = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 
@@ -30,6 +30,11 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
     outputs: list[Any] = [var.aval for var in eqn.outvars]
     ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
     debugs = name.startswith("debug")
+    mesh = jax.sharding.get_abstract_mesh()
+    if (ordered or not debugs) and mesh.manual_axes and mesh.auto_axes:
+        raise errors.NotCompilableError(f"it has a `{name}`, on a mesh of several axes")
+    if any(aval.dtype == np.complex128 for aval in [*inputs, *outputs]):
+        raise errors.NotCompilableError(f"it has a `{name}` of complex128 values")
     if debugs and not ordered and not any(map(_is_wide, inputs)):
         return jaxprs.bind(eqn, args)
 
@@ -44,10 +49,10 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
             raise ValueError(f"Expected {len(outputs)} results, got {len(results)}.")
         return list(map(_returned, results, outputs))
 
-    sent = [_words(x) if _is_wide(a) else x for x, a in zip(args, inputs, strict=True)]
+    sent = list(map(_sent, args, inputs))
     shapes = list(map(_as_sent, outputs))
     if debugs and not ordered:
-        jax.debug.callback(on_host, *sent)
+        jax.debug.callback(on_host, *sent)  # type: ignore[arg-type]
         return []
     sharding = params.get("sharding")
     if name == "pure_callback":
@@ -72,8 +77,14 @@ def _as_sent(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
-def _words(array: Any) -> jax.Array:
-    return lax.bitcast_convert_type(array, np.uint32)
+def _is_key(aval: Any) -> bool:
+    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def _sent(array: Any, aval: Any) -> Any:
+    if _is_key(aval):  # An ordered callback takes no keys. JAX passes their bits too.
+        return jax.random.key_data(array)
+    return lax.bitcast_convert_type(array, np.uint32) if _is_wide(aval) else array
 
 
 def _joined(words: Any, aval: Any) -> jax.Array:

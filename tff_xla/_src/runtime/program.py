@@ -110,7 +110,8 @@ class _WarnOnce:
 
 def _callers_level() -> int:
     """Counts the frames up to the user's call."""
-    libraries = tuple(os.path.dirname(module.__file__ or "") for module in (errors, fl))
+    package = os.path.dirname(os.path.dirname(errors.__file__))
+    libraries = (package + os.sep, os.path.dirname(fl.__file__))
     frames = [
         frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))
     ]

@@ -35,7 +35,7 @@ def private(array: Any) -> Any:
     return array.copy() if array.nbytes < _WORTH_ALIGNING else clients.copy_atom(array)
 
 
-def may_be_a_view(array: jax.Array) -> bool:
+def may_be_a_view(array: Any) -> bool:
     """On a CPU, `jnp.asarray` and `device_put` can share a NumPy array's memory."""
     return (
         type(getattr(array, "sharding", None)) is jax.sharding.SingleDeviceSharding

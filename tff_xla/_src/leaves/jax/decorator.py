@@ -13,7 +13,7 @@ from federated_language.common_libs import structure
 
 from tff_xla._src import sequences, structures
 from tff_xla._src.leaves import registry
-from tff_xla._src.leaves.jax import closures, environment, signature, values
+from tff_xla._src.leaves.jax import closures, environment, signature, specs, values
 from tff_xla._src.leaves.leaf import Leaf
 
 
@@ -65,7 +65,7 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
         # `fl` passes the fields of a dict in their order, so the type must have it.
-        spec = signature.type_in_leaf(packed, list)
+        spec = specs.type_in_leaf(packed, list)
         return self.fn_for_argument_type(spec, unpack=True)(packed)
 
     def fn_for_argument_type(

@@ -7,7 +7,7 @@ result is unknown if it differs between traces.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import federated_language as fl
@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import errors, jaxprs, padding, sequences, structures
-from tff_xla._src.leaves.jax import environment
+from tff_xla._src import errors, jaxprs, sequences, structures
+from tff_xla._src.leaves.jax import environment, specs
 
 # Each gives an unknown size, from the number of its tensor and of its axis.
 Sizes = Callable[[int, int], int]
@@ -51,7 +51,7 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
     With 32-bit defaults JAX rounds constants even where they meet 64-bit values. So
     a function of 64-bit values gets 64-bit defaults if nothing else changes by it.
     """
-    dtypes = {spec.dtype for spec in _tensor_types(parameter)}
+    dtypes = {spec.dtype for spec in specs.tensor_types(parameter)}
     wide = {d for d in dtypes if d.itemsize == (16 if d.kind == "c" else 8)}
     if (x64 := jax.enable_x64.value) or not wide:
         return _trials(body, parameter, x64).result, x64
@@ -73,26 +73,8 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
     )
 
 
-def type_in_leaf(
-    value: Any, order: Callable[[Mapping[str, Any]], list[str]]
-) -> fl.Type:
-    """As `type_of`, also for the sequences that only a leaf sees."""
-
-    def first(node: Any) -> Any:
-        if padding.is_padded(node):
-            sizes = zip(node.data.shape, node.dims, strict=True)
-            return fl.TensorType(node.data.dtype, [None if d else s for s, d in sizes])
-        if isinstance(node, sequences.Indexed):
-            return fl.SequenceType(type_in_leaf(node.element(np.int32(0)), order))
-        if isinstance(node, sequences.Listed):
-            return fl.SequenceType(type_in_leaf(node.elements[0], order))
-        return node
-
-    return structures.infer(value, order, first)
-
-
 def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
-    shapes = [spec.shape for spec in _tensor_types(parameter)]
+    shapes = [spec.shape for spec in specs.tensor_types(parameter)]
     if None in shapes:
         raise TypeError(f"A JAX leaf needs the rank of each tensor, got {parameter}.")
     fixed = sorted({size for shape in shapes for size in shape if size})[:8]
@@ -120,10 +102,10 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
                 "that it needs."
             )
         raise failures[0]
-    result = _join(trials[0].result, trials[min(1, len(trials) - 1)].result)
+    result = specs.join(trials[0].result, trials[min(1, len(trials) - 1)].result)
     for trial in trials[2:]:
         with contextlib.suppress(TypeError):  # As where a size of 1 is squeezed away.
-            result = _join(result, trial.result)
+            result = specs.join(result, trial.result)
     return dataclasses.replace(trials[0], result=result)
 
 
@@ -132,14 +114,14 @@ def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
     if not any(isinstance(t, fl.SequenceType) for t in structures.atom_types(result)):
         atoms = structures.atom_types(parameter)
         return any(None in t.shape for t in atoms if isinstance(t, fl.TensorType))
-    return any(None in t.shape for t in _tensor_types(parameter))
+    return any(None in t.shape for t in specs.tensor_types(parameter))
 
 
 def _trial(
     body: Body, parameter: fl.Type | None, x64: bool, sizes: Sizes, length: int | None
 ) -> Trial:
     """Traces `body`; its sequences are lists of `length`, or else on the device."""
-    orders = {frozenset(names): names for names in _field_names(parameter)}
+    orders = {frozenset(names): names for names in specs.field_names(parameter)}
     results = []
 
     def run(zero: Any) -> None:
@@ -150,7 +132,9 @@ def _trial(
         with environment.user_code(x64):
             value = body(atoms)
             results.append(
-                type_in_leaf(value, lambda d: orders.get(frozenset(d)) or sorted(d))
+                specs.type_in_leaf(
+                    value, lambda d: orders.get(frozenset(d)) or sorted(d)
+                )
             )
 
     with jax.enable_x64(True), jax.disable_jit(False):
@@ -189,44 +173,3 @@ def _sample(
     if spec.dtype.kind == "U":
         return np.full(shape, b"", object)
     return jnp.broadcast_to(zero.astype(spec.dtype), shape)
-
-
-def _join(a: fl.Type, b: fl.Type) -> fl.Type:
-    """Returns the type of both, with `None` for the sizes in which they differ."""
-    if a == b:
-        return a
-    if isinstance(a, fl.SequenceType) and isinstance(b, fl.SequenceType):
-        return fl.SequenceType(_join(a.element, b.element))
-    if isinstance(a, fl.TensorType) and isinstance(b, fl.TensorType):
-        if a.dtype == b.dtype and len(a.shape) == len(b.shape):
-            sizes = zip(a.shape, b.shape, strict=True)
-            return fl.TensorType(a.dtype, [x if x == y else None for x, y in sizes])
-    elif isinstance(a, fl.StructType) and isinstance(b, fl.StructType):
-        names = [name for name, _ in a.items()]
-        if names == [name for name, _ in b.items()]:
-            fields = list(zip(names, map(_join, a, b), strict=True))
-            if a.python_container is None:
-                return fl.StructType(fields)
-            return fl.StructWithPythonType(fields, a.python_container)
-    raise TypeError(
-        f"The result has the type {a} for one size of the arguments and {b} for "
-        "another. Only its sizes may depend on theirs."
-    )
-
-
-def _parts(spec: fl.Type | None) -> Iterator[fl.Type]:
-    if spec is not None:
-        yield spec
-        for child in spec.children():
-            yield from _parts(child)
-
-
-def _tensor_types(spec: fl.Type | None) -> list[fl.TensorType]:
-    return [part for part in _parts(spec) if isinstance(part, fl.TensorType)]
-
-
-def _field_names(spec: fl.Type | None) -> list[list[str]]:
-    """Lists the names of each struct, so that the first to have some keys is last."""
-    structs = [part for part in _parts(spec) if isinstance(part, fl.StructType)]
-    # The outermost struct may be only the function's list of parameters.
-    return [[name for name, _ in s.items()] for s in [*structs[:1], *structs[:0:-1]]]
