@@ -1,6 +1,8 @@
 """What goes into and comes out of `to_jax`, and what it refuses."""
 
 import collections
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -96,6 +98,31 @@ def test_client_values_come_back_stacked_and_in_order():
     ]
 
 
+def test_arrays_from_any_device_and_a_mesh_with_explicit_axes():
+    cpus = jax.devices("cpu")
+    mesh = jax.make_mesh((2,), ("clients",), devices=cpus[:2])
+    squares = programs.on_each(jnp.square, np.float32)
+    fn, x = tff_xla.to_jax(squares, mesh=mesh), np.arange(4, dtype=np.float32)
+    assert fn(jax.device_put(x, cpus[3])).sharding.mesh == mesh
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(x, jax.P("clients"))
+        assert_close(jax.jit(jax.grad(lambda x: fn(x).sum()))(sharded), 2 * x)
+
+
+def test_a_struct_of_whole_values_may_have_empty_fields():
+    spec = {"data": DATA, "own": tff_xla.type_of(None), "tag": np.int32}
+    size = programs.on_each(lambda c: c["data"].length + c["tag"], spec)
+    value = {"data": tff_xla.Population(CLIENTS), "own": None, "tag": np.arange(4)}
+    assert tff_xla.to_jax(size)(value).tolist() == [3, 1, 3, 4]
+
+
+def test_the_code_of_the_manual():
+    page = (pathlib.Path(__file__).parents[2] / "docs/jax.md").read_text("utf-8")
+    code = "\n".join(re.findall("```python\n(.*?)```", page, re.S))
+    assert "assert" in code
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_a_polymorphic_leaf_and_a_sequence_at_the_server():
     double = tff_xla.to_jax(tff_xla.computation(lambda x: {"y": 2 * x}))
     assert jax.vmap(double)(jnp.arange(2.0))["y"].tolist() == [0, 2]
@@ -179,9 +206,9 @@ print(*model["w"], model["b"])
 """
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_an_exported_round_runs_without_this_package(devices):
-    fn = tff_xla.to_jax(round_, mesh=contexts.mesh(devices))
+@pytest.mark.parametrize("mesh", [None, contexts.mesh(2)], ids=["default", "mesh"])
+def test_an_exported_round_runs_without_this_package(mesh):
+    fn = tff_xla.to_jax(round_, mesh=mesh)
     exported = jax.export.export(jax.jit(lambda model: fn(model, CLIENTS)))(WEIGHTS)
     printed = subprocess.run(
         [sys.executable, "-c", WITHOUT_THE_PACKAGE],

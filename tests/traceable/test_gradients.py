@@ -1,5 +1,7 @@
 """Derivatives through `to_jax`, against finite differences and plain JAX."""
 
+import pathlib
+
 import federated_language as fl
 import jax
 import jax.numpy as jnp
@@ -173,6 +175,14 @@ def test_an_unused_result_with_an_infinite_slope_does_no_harm():
     assert slopes.tolist() == [3, 3, 3]
 
 
+def test_a_leafs_own_derivative_is_used():
+    rounded = jax.custom_vjp(lambda x: jnp.round(x))
+    rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
+    total = tff_xla.to_jax(programs.on_each(lambda x: rounded(3 * x).sum(), ROWS))
+    slopes = jax.grad(lambda xs: total(xs).sum())([jnp.ones(2), jnp.ones(1)])
+    assert [x.tolist() for x in slopes] == [[3, 3], [3]]
+
+
 def test_a_lazy_sequence_carries_derivatives_to_the_next_leaf():
     scaled = tff_xla.computation(lambda s, xs: xs.map(lambda x: s * x).batch(2))
     total = tff_xla.computation(
@@ -209,7 +219,7 @@ def test_tensorflows_fed_avg():
 
 def recorded_argument(name):
     parameter = replay.load(name).type_signature.parameter
-    folder = replay.Path(replay.__file__).parent / "cases" / name
+    folder = pathlib.Path(replay.__file__).parent / "cases" / name
     with np.load(folder / "arrays.npz") as arrays:
         tree = replay.CASES[name]["calls"][0]["arg"]
         return replay.to_python(tree, parameter, arrays).values()

@@ -16,8 +16,8 @@ _MOST_LINES = 10
 
 def of_stage(stage: Stage, devices: int, pace: str) -> Iterator[Block]:
     """Yields the work at the server, the pass, and its collectives."""
-    if stage.server:
-        yield Block("server", "At the server", _calls(stage.server))
+    if work := [call for call in stage.server if call.name != "`literal`"]:
+        yield Block("server", "At the server", _calls(work))
     if not (stage.clients or stage.aggregations):
         return
     read = plans.free_vars([*stage.clients, *stage.aggregations])

@@ -85,7 +85,7 @@ def call(
                 )
             return effects.discharge(fn, state, effects.Failures())[1]
 
-    function = opaque.Defined(value, smooth, finish, rule)
+    function = opaque.Defined(value, smooth, finish, opaque.Home(), rule)
     return function(*flat)
 
 

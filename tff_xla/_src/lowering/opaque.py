@@ -7,7 +7,9 @@ is another, which starts again from the arguments: no activation outlives a call
 
 import abc
 import contextlib
+import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,20 +23,28 @@ from tff_xla._src import jaxprs
 Indices = tuple[int, ...]
 
 
-@contextlib.contextmanager
-def settings() -> Iterator[None]:
-    """What the code inside is traced and lowered under, whatever the caller's are."""
-    with jax.enable_x64(True), jax.disable_jit(False):
-        yield
+@dataclasses.dataclass(frozen=True)
+class Home:
+    """Where a function and its derivatives run, whatever their caller has set."""
+
+    mesh: Any = None  # An abstract mesh; by default the caller's.
+    launch: Callable[..., list[Any]] = operator.call  # Makes an eager call.
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        mesh = jax.sharding.use_abstract_mesh(
+            jax.sharding.get_abstract_mesh() if self.mesh is None else self.mesh
+        )
+        with jax.enable_x64(True), jax.disable_jit(False), mesh:
+            yield
 
 
 class Function(abc.ABC):
     """A function from arrays of fixed shapes to a pytree. It closes over no tracer."""
 
-    tangents = 0  # How many of its last arguments it is linear in.
-    rule: jaxprs.Rule = staticmethod(jaxprs.bind)  # How to lower its equations.
-
-    def __init__(self) -> None:
+    def __init__(self, home: Home, rule: jaxprs.Rule) -> None:
+        self.home, self.rule = home, rule  # The rule lowers its equations.
+        self.tangents = 0  # How many of its last arguments it is linear in.
         self._traced: Any = None
         self.derivative = functools.cache(self._derivative)
         self.mapped = functools.cache(self._mapped)
@@ -59,7 +69,7 @@ class Function(abc.ABC):
     def trace(self, args: Sequence[Any]) -> tuple[jaxprs.Jaxpr, Any]:
         """Returns the jaxpr, and the shapes of the result."""
         if self._traced is None:
-            with settings():
+            with self.home.entered():
                 avals = map(jax.typeof, args)
                 shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals]
                 self._traced = jax.make_jaxpr(self.value, return_shape=True)(*shapes)
@@ -99,10 +109,11 @@ class Defined(Function):
         value: Callable[..., Any],
         smooth: Callable[..., Any],
         finish: Callable[..., Any],
+        home: Home,
         rule: jaxprs.Rule = jaxprs.bind,
     ) -> None:
-        super().__init__()
-        self._value, self._smooth, self._finish, self.rule = value, smooth, finish, rule
+        super().__init__(home, rule)
+        self._value, self._smooth, self._finish = value, smooth, finish
         self._origin: Any = None
 
     def value(self, *args: Any) -> Any:
@@ -122,7 +133,7 @@ class Defined(Function):
             return jax.jvp(part, _pick(args, inputs), vector)[1]
 
         value = functools.partial(self._finish, smooth)
-        derived = Defined(value, smooth, self._finish, self.rule)
+        derived = Defined(value, smooth, self._finish, self.home, self.rule)
         if not reverse:
             derived.tangents, derived._origin = len(inputs), (self, inputs, outputs)
         return derived
@@ -138,7 +149,7 @@ class _Mapped(Function):
     def __init__(
         self, inner: Function, size: int, shared: Sequence[bool], summed: Sequence[bool]
     ) -> None:
-        super().__init__()
+        super().__init__(inner.home, jaxprs.bind)
         self._inner, self._size, self.tangents = inner, size, inner.tangents
         self._shared, self._summed = tuple(shared), tuple(summed)
 
@@ -185,7 +196,7 @@ def _nonzero(vector: Sequence[Any]) -> Indices:
 
 def _jvp(primals: Any, tangents: Any, *, function: Function, jaxpr: Any) -> Any:
     results = _call_p.bind(*primals, function=function, jaxpr=jaxpr)
-    pushed = [ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals]
+    pushed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     inputs, outputs = _nonzero(tangents), floating(jaxpr.out_avals)
     if inputs and outputs:
         push = function.derivative(inputs, outputs, False)
@@ -227,13 +238,23 @@ def _batch(args: Any, dims: Any, *, function: Function, jaxpr: Any) -> Any:
     return results, [0] * len(results)
 
 
+def _abstract(*_: Any, function: Function, jaxpr: Any) -> Any:
+    """The results are of the caller's mesh, whose axes may be of another type."""
+    avals = [
+        jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
+        for aval in jaxpr.out_avals
+    ]
+    return avals, jaxpr.effects
+
+
 def _run(*args: Any, function: Function, jaxpr: Any) -> list[Any]:
-    with settings():
-        return function.compiled(*args)
+    with jax.enable_x64(True), jax.disable_jit(False):
+        return function.home.launch(function.compiled, *args)
 
 
 def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
-    with settings():
+    context = context.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
+    with function.home.entered():
         return mlir.lower_fun(function.evaluate)(context, *args)
 
 
@@ -241,9 +262,7 @@ def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
 _call_p = core.Primitive("tff_xla_call")
 _call_p.multiple_results = True
 _call_p.def_impl(_run)
-_call_p.def_effectful_abstract_eval(
-    lambda *_, function, jaxpr: (jaxpr.out_avals, jaxpr.effects)
-)
+_call_p.def_effectful_abstract_eval(_abstract)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
 batching.primitive_batchers[_call_p] = _batch

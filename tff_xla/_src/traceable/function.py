@@ -13,7 +13,14 @@ import numpy as np
 from tff_xla._src import errors, jaxprs, lowering, structures
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.lowering import opaque, sealing
-from tff_xla._src.runtime import caches, capturing, executable, launching, packing
+from tff_xla._src.runtime import (
+    caches,
+    capturing,
+    devices,
+    executable,
+    launching,
+    packing,
+)
 from tff_xla._src.traceable import guard, program, reading, tensors
 
 _LAYOUTS = 16  # For each computation in each context.
@@ -75,18 +82,14 @@ def _call(mesh: Any, entropy: Any, computation: Any, argument: Any) -> Any:
 
     def make() -> _Whole:
         outputs = program.outputs(source.plan, signature.result)
-        return _Whole(
-            program.Program(plan, list(atoms), outputs, count, options), tree, flat
-        )
+        code = program.Program(plan, list(atoms), outputs, count, options)
+        return _Whole(code, tree, flat, context.devices)
 
     layout = tree, count, jax.enable_x64.value, *((x.shape, x.dtype) for x in flat)
     whole = _kept.setdefault(source, caches.Recent(_LAYOUTS)).get(layout, make)
     if whole.drawing:
         flat[-1] = packing.entropy() if entropy is None else entropy
-    if not tensors.is_traced(flat):
-        flat = [executable.on_mesh(x, options.mesh) for x in flat]
-    with launching.exclusive(options.mesh):
-        results, verdict = whole.function(*flat)
+    results, verdict = whole.function(*map(_unsharded, flat))
     if whole.drawing and entropy is None and tensors.is_traced(results):
         raise TypeError(
             f"{whole.drawing[0]} draws unseeded random numbers or reads the clock, "
@@ -106,8 +109,17 @@ def _atoms(plan: plans.Plan, makers: Sequence[Any]) -> dict[plans.Var, Any]:
             if var in used:
                 atoms[var] = make()
         except errors.NotCompilableError as error:
-            raise _refusal(f"its argument {var.type}", str(error)) from None
+            raise _refusal(f"its argument of type {var.type}", str(error)) from None
     return atoms
+
+
+def _unsharded(array: Any) -> Any:
+    """Drops explicit sharding from a type; JAX restores it for a gradient."""
+    if not isinstance(array, jax.core.Tracer):
+        return array
+    if not any((sharding := jax.typeof(array).sharding).spec):
+        return array
+    return jax.sharding.reshard(array, jax.NamedSharding(sharding.mesh, jax.P()))
 
 
 def _refusal(part: str, cause: str) -> Exception:
@@ -120,15 +132,22 @@ def _refusal(part: str, cause: str) -> Exception:
 class _Whole:
     """The program for one layout. Its derivatives come from a second lowering."""
 
-    def __init__(self, whole: program.Program, tree: Any, args: Sequence[Any]) -> None:
-        self._program, self._tree = whole, tree
+    def __init__(
+        self,
+        whole: program.Program,
+        tree: Any,
+        args: Sequence[Any],
+        where: devices.Devices,
+    ) -> None:
+        self._program, self._tree, self._devices = whole, tree, where
+        self._home = opaque.Home(where.mesh.abstract_mesh, self._launch)
         self._shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
         self.drawing: list[str] = []
         self._trace = functools.cache(self._lower)
         value, self.check = self._trace(False)
         if self.drawing:  # Each lowering draws its own numbers, so one must serve both.
             value, self.check = self._trace(True)
-        self.function = opaque.Defined(value, self._smooth, self._finish)
+        self.function = opaque.Defined(value, self._smooth, _finish, self._home)
 
     def _lower(self, differentiable: bool) -> tuple[Callable[..., Any], guard.Check]:
         options = dataclasses.replace(
@@ -138,7 +157,7 @@ class _Whole:
         drawing = None if differentiable else self.drawing
         lowered = lowering.Lowered(whole.plan, options, drawing)
         try:
-            with opaque.settings(), self._mesh():
+            with self._home.entered():
                 traced, consts = jaxprs.trace(
                     lambda *args: whole(lowered, *self._tree.unflatten(args)),
                     *self._shapes,
@@ -151,13 +170,18 @@ class _Whole:
     def _smooth(self, _: None, *args: Any) -> list[Any]:
         return jax.tree.leaves(self._trace(True)[0](*args))
 
-    def _finish(self, derivative: Callable[..., Any], *args: Any) -> Any:
-        with self._mesh():
-            return derivative(None, *args)
+    def _launch(self, compiled: Callable[..., Any], *args: Any) -> list[Any]:
+        """Takes arrays from any device, and returns them on the caller's own mesh."""
+        mesh, given = self._devices.mesh, self._devices.given_mesh
+        with launching.exclusive(mesh), jax.set_mesh(None):
+            results = compiled(*(executable.on_mesh(x, mesh) for x in args))
+            if given == mesh:
+                return results
+            return jax.device_put(results, jax.NamedSharding(given, jax.P()))
 
-    def _mesh(self) -> Any:
-        """Whatever mesh the caller has set, a leaf's `PartitionSpec`s mean ours."""
-        return jax.sharding.use_abstract_mesh(self._program.options.mesh.abstract_mesh)
+
+def _finish(derivative: Callable[..., Any], *args: Any) -> Any:
+    return derivative(None, *args)
 
 
 def _built(results: Any, spec: fl.Type) -> Any:

@@ -57,7 +57,8 @@ def _lower(context: Any, verdicts: Any, *, check: Check, mesh: Any) -> Any:
         jax.shard_map, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False
     )
     def on_each(verdicts: Any) -> Any:
-        passed, report = _passed(verdicts), functools.partial(_run, check=check, mesh=0)
+        passed = _passed(verdicts)
+        report = functools.partial(_run, check=check, mesh=mesh)
         shape = jax.ShapeDtypeStruct(passed.shape, bool)
         return lax.cond(
             passed.all(),
@@ -66,6 +67,8 @@ def _lower(context: Any, verdicts: Any, *, check: Check, mesh: Any) -> Any:
         )
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.disable_jit(False):
+        shape = context.avals_in[0].shape
+        context = context.replace(avals_in=[jax.core.ShapedArray(shape, np.uint32)])
         return mlir.lower_fun(on_each, multiple_results=False)(context, verdicts)
 
 

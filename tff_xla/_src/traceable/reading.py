@@ -85,7 +85,8 @@ class Reader:
             self._count(len(members))
         elif isinstance(spec, fl.StructType):
             for child, field in zip(structures.fields(value, spec), spec, strict=True):
-                self._clients(child, field)
+                if structures.atom_types(field):
+                    self._clients(child, field)
         elif isinstance(spec, fl.SequenceType):
             stacks = _stacks(value, spec, 2)
             self._ready(packed.of_stacks(stacks))
