@@ -159,6 +159,8 @@ def test_a_callback_sees_each_real_batch_once(every_way, kind):
     assert on_each(count, BATCHES)(data) == [2, 0, 3, 1, 1]
     jax.effects_barrier()
     assert sorted(seen) == [batch for client in data for batch in client]
+    if kind == "ordered":
+        assert [batch for batch in seen if batch in data[2]] == data[2]
 
 
 def test_a_callback_in_a_short_batch_is_not_repeated(compiled):

@@ -1,9 +1,10 @@
 """Makes JAX's callbacks behave in a program as they do under the user's own `jit`.
 
 A device calls them on a thread of its own, where 64-bit types are off, or on the
-caller's, where a call has turned them on. And only one device can order prints.
+caller's, where a call has turned them on. And JAX orders them on one device only.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,48 +24,53 @@ def calls_host(jaxpr: jaxprs.Jaxpr) -> bool:
     return any(eqn.primitive.name in NAMES for eqn in jaxprs.walk(jaxpr))
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[Any]:
-    """Applies a callback, with 64-bit values sent as 32-bit words both ways."""
+def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list[Any]]:
+    """Applies a callback. An ordered one waits for `token`, and passes it on."""
     name, params = eqn.primitive.name, eqn.params
-    inputs: list[Any] = [var.aval for var in eqn.invars]
-    outputs: list[Any] = [var.aval for var in eqn.outvars]
+    inputs, outputs = _avals(eqn.invars), _avals(eqn.outvars)
     ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
-    debugs = name.startswith("debug")
+    only_prints = name.startswith("debug") and not ordered
     mesh = jax.sharding.get_abstract_mesh()
-    if (ordered or not debugs) and mesh.manual_axes and mesh.auto_axes:
+    if not only_prints and mesh.manual_axes and mesh.auto_axes:
         raise errors.NotCompilableError(f"it has a `{name}`, on a mesh of several axes")
     if any(aval.dtype == np.complex128 for aval in [*inputs, *outputs]):
         raise errors.NotCompilableError(f"it has a `{name}` of complex128 values")
-    if debugs and not ordered and not any(map(_is_wide, inputs)):
-        return jaxprs.bind(eqn, args)
-
-    def on_host(*sent: Any) -> list[Any]:
-        with jax.enable_x64(True):
-            values = list(map(_received, sent, inputs))
-            if debugs:
-                eqn.primitive.impl(*values, **params)
-                return []
-        results = params["callback"](*values)
-        if len(results) != len(outputs):
-            raise ValueError(f"Expected {len(outputs)} results, got {len(results)}.")
-        return list(map(_returned, results, outputs))
-
-    sent = list(map(_sent, args, inputs))
-    shapes = list(map(_as_sent, outputs))
-    if debugs and not ordered:
-        jax.debug.callback(on_host, *sent)  # type: ignore[arg-type]
-        return []
-    sharding = params.get("sharding")
+    if only_prints and not any(map(_is_wide, inputs)):
+        return token, jaxprs.bind(eqn, args)
+    run: Any = functools.partial(_on_host, eqn)
+    sent, shapes = list(map(_sent, args, inputs)), list(map(_as_sent, outputs))
+    place = {"sharding": params.get("sharding")}
+    if only_prints:
+        jax.debug.callback(run, sent)
+        return token, []
     if name == "pure_callback":
-        results = jax.pure_callback(
-            on_host, shapes, *sent, sharding=sharding, vmap_method=params["vmap_method"]
+        method = params["vmap_method"]
+        results = jax.pure_callback(run, shapes, sent, vmap_method=method, **place)
+    elif ordered:
+        both = (jax.ShapeDtypeStruct((), token.dtype), shapes)
+        token, results = io_callback(
+            lambda t, x: (t, run(x)), both, token, sent, **place
         )
     else:
-        results = io_callback(
-            on_host, shapes, *sent, sharding=sharding, ordered=bool(ordered)
-        )
-    pairs = zip(results, outputs, strict=True)
-    return [_joined(x, aval) if _is_wide(aval) else x for x, aval in pairs]
+        results = io_callback(run, shapes, sent, **place)
+    return token, list(map(_joined, results, outputs))
+
+
+def _on_host(eqn: core.JaxprEqn, sent: list[Any]) -> list[Any]:
+    """64-bit values come and go as pairs of 32-bit words."""
+    with jax.enable_x64(True):
+        values = list(map(_received, sent, _avals(eqn.invars)))
+        if eqn.primitive.name.startswith("debug"):
+            eqn.primitive.impl(*values, **eqn.params)
+            return []
+    results = eqn.params["callback"](*values)
+    if len(results) != len(eqn.outvars):
+        raise ValueError(f"Expected {len(eqn.outvars)} results, got {len(results)}.")
+    return list(map(_returned, results, _avals(eqn.outvars)))
+
+
+def _avals(variables: Sequence[Any]) -> list[Any]:
+    return [var.aval for var in variables]
 
 
 def _is_wide(aval: Any) -> bool:
@@ -77,18 +83,12 @@ def _as_sent(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
-def _is_key(aval: Any) -> bool:
-    return jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-
-
 def _sent(array: Any, aval: Any) -> Any:
-    if _is_key(aval):  # An ordered callback takes no keys. JAX passes their bits too.
-        return jax.random.key_data(array)
     return lax.bitcast_convert_type(array, np.uint32) if _is_wide(aval) else array
 
 
 def _joined(words: Any, aval: Any) -> jax.Array:
-    return lax.bitcast_convert_type(words, aval.dtype)
+    return lax.bitcast_convert_type(words, aval.dtype) if _is_wide(aval) else words
 
 
 def _received(sent: Any, aval: Any) -> Any:

@@ -18,7 +18,7 @@ class State(NamedTuple):
     """What one thread of execution, a client or the server, has done so far."""
 
     failure: Any  # The code of the first check that failed, or 0.
-    draws: Any  # How often it has drawn bits or read the clock.
+    draws: Any  # How often it has drawn bits or read the clock. It orders callbacks.
     seed: Any  # uint32[2], different for each thread.
     start: Any  # The time of the call, as a float64.
 
@@ -76,7 +76,9 @@ class _Thread:
         if eqn.primitive is primitives.now_p:
             return [self.state.start + 1e-2 * self._draw().astype(np.float64)]
         if eqn.primitive.name in callbacks.NAMES:
-            return callbacks.bind(eqn, args)
+            draws, results = callbacks.bind(eqn, args, self.state.draws)
+            self.state = self.state._replace(draws=draws)
+            return results
         inner = list(core.jaxprs_in_params(eqn.params))
         stateful = any(map(primitives.has_effects, inner))
         if not stateful and not any(map(callbacks.calls_host, inner)):
