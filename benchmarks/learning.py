@@ -92,7 +92,7 @@ def lora_peak(cohort: int) -> str:
     tff_xla.set_sync_local_xla_execution_context()
     rng = np.random.default_rng(0)
     layer = jnp.asarray(rng.normal(0, 1 / WIDTH, (WIDTH, WIDTH)), jnp.bfloat16)
-    down = rng.normal(0, 1 / WIDTH, (WIDTH, RANK))
+    down = rng.normal(0, WIDTH**-0.5, (WIDTH, RANK))
     data = rng.normal(size=(4 * cohort, WIDTH)), rng.normal(size=4 * cohort)
     model = learning.Model(
         lora_loss,
@@ -100,7 +100,7 @@ def lora_peak(cohort: int) -> str:
         data,
         frozen=[jnp.roll(layer, i, 0) for i in range(LAYERS)],
     )
-    process = learning.fed_avg(model, optax.sgd(0.01), batch_size=4)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=4)
     clients = learning.population(data, np.arange(4 * cohort) // 4)
     _, history = learning.train(process, clients, rounds=2, progress=False)
     if not history[1]["loss"] < history[0]["loss"]:
@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--workload", choices=["logreg", "mlp", "cnn"], default="mlp")
     parser.add_argument("--rounds", type=int, default=60, help="after the first")
-    parser.add_argument("--cohorts", type=int, nargs="+", default=[2, 8, 32])
+    parser.add_argument("--cohorts", type=int, nargs="+", default=[2, 8, 16])
     args = parser.parse_args()
     parts[args.part](args)
 
