@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tff_xla._src import errors, padding, sequences
+from tff_xla._src import effects, errors, padding, sequences
 from tff_xla._src.leaves.tensorflow import crossing, evaluator, graphs, heap, tensors
 
 Element = Sequence[Any]  # Flat, as TensorFlow's ops have it.
@@ -139,3 +139,8 @@ def arrays(element: Element) -> tuple[Any, ...]:
 def _is_random(op: str) -> bool:
     words = ("Random", "Truncated", "Multinomial", "Sampler", "Shuffle", "Timestamp")
     return not op.startswith("Stateless") and any(word in op for word in words)
+
+
+def require(x: Any, test: Callable[[Any], Any], message: str) -> None:
+    """Checks a setting of a dataset, which may be known only at run time."""
+    effects.check(test(tensors.concrete(x)), message)
