@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import tff_xla
 from tests import contexts, programs
@@ -175,12 +176,38 @@ def test_an_unused_result_with_an_infinite_slope_does_no_harm():
     assert slopes.tolist() == [3, 3, 3]
 
 
-def test_a_leafs_own_derivative_is_used():
+def test_a_leafs_own_derivative_is_used_with_its_default_dtypes():
     rounded = jax.custom_vjp(lambda x: jnp.round(x))
-    rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
+    rounded.defvjp(
+        lambda x: (jnp.round(x), None), lambda _, g: (g * jnp.ones(g.shape),)
+    )
     total = tff_xla.to_jax(programs.on_each(lambda x: rounded(3 * x).sum(), ROWS))
     slopes = jax.grad(lambda xs: total(xs).sum())([jnp.ones(2), jnp.ones(1)])
     assert [x.tolist() for x in slopes] == [[3, 3], [3]]
+
+
+def test_doubles_keep_their_precision():
+    with jax.enable_x64(True):
+        fn = tff_xla.to_jax(programs.on_each(jax.scipy.special.erf, np.float64))
+        slope = jax.grad(lambda x: fn(x)[0])(np.array([0.3]))
+    np.testing.assert_allclose(slope, 2 * np.exp(-0.09) / np.sqrt(np.pi), rtol=1e-14)
+
+
+def test_a_derivative_neither_drops_a_check_nor_repeats_a_side_effect():
+    def checked(x):
+        effects.check(x < 3, "too large")
+        return 2 * x
+
+    def logged(x):
+        io_callback(lambda: None, None)
+        return 2 * x
+
+    slope = jax.jit(jax.grad(tff_xla.to_jax(tff_xla.computation(checked, np.float32))))
+    assert slope(1.0) == 2
+    with pytest.raises(Exception, match="too large"):
+        slope(4.0).block_until_ready()
+    with pytest.raises(NotImplementedError, match="io_callback"):
+        jax.grad(tff_xla.to_jax(tff_xla.computation(logged, np.float32)))(1.0)
 
 
 def test_a_lazy_sequence_carries_derivatives_to_the_next_leaf():

@@ -34,14 +34,15 @@ def explain(computation: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """
     capturing.require_computation(computation, "explain")
     context = capturing.context()
-    concrete = isinstance(computation, fl.framework.ConcreteComputation)
-    if args or kwargs or not concrete:
+    if args or kwargs:
         computation, argument = capturing.capture(computation, args, kwargs)
         program = context.program(computation, argument)
         atoms, count = arguments.to_atoms(argument, program.signature.parameter)
         env = dict(zip(program.plan.inputs, atoms, strict=True))
-    else:
+    elif isinstance(computation, fl.framework.ConcreteComputation):
         program, env, count = context.program(computation), {}, None
+    else:
+        raise TypeError("A computation without types needs arguments to be explained.")
     given = len(env) == len(program.plan.inputs)
     count = context.default_num_clients if count is None else count
     count = count if given else _GUESS * context.devices.count

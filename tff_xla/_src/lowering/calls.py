@@ -108,7 +108,7 @@ class Thread:
         failures, drawing = self._source.failures, self._source.drawing
 
         def pure(state: effects.State, inputs: Sequence[Any]) -> Any:
-            fn = functools.partial(derivatives.expand, body, inputs)
+            fn: Any = functools.partial(derivatives.expand, body, inputs)
             if drawing is not None:
                 fn, draws = derivatives.inspect(fn)
                 drawing.extend([name] * draws)

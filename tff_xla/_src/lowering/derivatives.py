@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
+from jax.extend import core
 from jax.interpreters import partial_eval
 
 from tff_xla._src import effects, errors, jaxprs, padding
 from tff_xla._src.effects import primitives
+from tff_xla._src.leaves.jax import environment
 from tff_xla._src.lowering import opaque
 from tff_xla._src.padding import arrays
 
@@ -46,6 +49,7 @@ def call(
     inputs: Sequence[Any],
 ) -> Any:
     """Returns `pure(state, inputs)`, with the derivatives of `body`."""
+    tree: Any
     flat, tree = jax.tree.flatten((state, list(inputs)))
 
     def value(*args: Any) -> Any:
@@ -67,17 +71,22 @@ def call(
             return [results[i] for i in opaque.floating(results)]
 
         # As in `value`, the leaf sees plain tracers, so it closes over the same ones.
-        traced, consts = jaxprs.trace(floats)
+        with jax.enable_x64(True):
+            traced, consts = jaxprs.trace(floats)
         avals = function.trace(args)[0].out_avals
         pairs = zip(opaque.floating(avals), traced(consts), strict=True)
         return {i: arrays.fit(x, avals[i].shape) for i, x in pairs}
 
     def finish(derivative: Callable[..., Any], *args: Any) -> Any:
         state, inputs = tree.unflatten(args[: tree.num_leaves])
+
+        def inside(*contents: Any) -> Any:
+            # A user's custom rule is traced only now, and expects their default dtypes.
+            with environment.user_code(_has_doubles(function.trace(args)[0])):
+                return derivative(contents, *args)
+
         with _differentiating(name):
-            fn, draws = inspect(
-                lambda: expand(lambda *contents: derivative(contents, *args), inputs)
-            )
+            fn, draws = inspect(lambda: expand(inside, inputs))
             if draws:  # It would draw other numbers than the leaf itself did.
                 raise errors.NotCompilableError(
                     "its derivative depends on unseeded random numbers. Draw them "
@@ -85,8 +94,23 @@ def call(
                 )
             return effects.discharge(fn, state, effects.Failures())[1]
 
-    function = opaque.Defined(value, smooth, finish, opaque.Home(), rule)
+    function: opaque.Function = opaque.Defined(
+        value, smooth, finish, opaque.Home(), rule
+    )
     return function(*flat)
+
+
+def _has_doubles(jaxpr: jaxprs.Jaxpr) -> bool:
+    """Tells whether the code computes in 64-bit floats; a loop only carries them."""
+    avals: Any = (
+        var.aval
+        for eqn in jaxprs.walk(jaxpr)
+        if not list(core.jaxprs_in_params(eqn.params))
+        for var in (*eqn.invars, *eqn.outvars)
+    )
+    return any(
+        a.dtype in (np.float64, np.complex128) and not a.weak_type for a in avals
+    )
 
 
 @contextlib.contextmanager

@@ -81,9 +81,8 @@ class Function(abc.ABC):
         # Data that only pass through would otherwise be copied for each `vmap` member.
         passed = dict(zip(map(id, closed.jaxpr.invars), args, strict=True))
         pairs = zip(closed.jaxpr.outvars, results, strict=True)
-        return jax.tree.structure(shapes).unflatten(
-            passed.get(id(var), x) for var, x in pairs
-        )
+        flat = [passed.get(id(var), x) for var, x in pairs]
+        return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
     def evaluate(self, *args: Any) -> list[Any]:
         """Returns the flat results, with the code laid open."""

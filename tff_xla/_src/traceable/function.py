@@ -168,6 +168,12 @@ class _Whole:
         return functools.partial(traced, consts), lowered.check
 
     def _smooth(self, _: None, *args: Any) -> list[Any]:
+        eqns = jaxprs.walk(self.function.trace(args)[0])
+        if any(eqn.primitive.name == "io_callback" for eqn in eqns):
+            raise NotImplementedError(
+                "A derivative runs the leaves again, so they cannot have an "
+                "`io_callback` or an ordered print. Remove it, or drop the order."
+            )
         return jax.tree.leaves(self._trace(True)[0](*args))
 
     def _launch(self, compiled: Callable[..., Any], *args: Any) -> list[Any]:
