@@ -73,7 +73,7 @@ def call(
         # As in `value`, the leaf sees plain tracers, so it closes over the same ones.
         with jax.enable_x64(True):
             traced, consts = jaxprs.trace(floats)
-        avals = function.trace(args)[0].out_avals
+        avals = primal.trace(args)[0].out_avals
         pairs = zip(opaque.floating(avals), traced(consts), strict=True)
         return {i: arrays.fit(x, avals[i].shape) for i, x in pairs}
 
@@ -82,7 +82,7 @@ def call(
 
         def inside(*contents: Any) -> Any:
             # A user's custom rule is traced only now, and expects their default dtypes.
-            with environment.user_code(_has_doubles(function.trace(args)[0])):
+            with environment.user_code(_has_doubles(primal.trace(args)[0])):
                 return derivative(contents, *args)
 
         with _differentiating(name):
@@ -94,10 +94,8 @@ def call(
                 )
             return effects.discharge(fn, state, effects.Failures())[1]
 
-    function: opaque.Function = opaque.Defined(
-        value, smooth, finish, opaque.Home(), rule
-    )
-    return function(*flat)
+    primal: opaque.Function = opaque.Defined(value, smooth, finish, opaque.Home(), rule)
+    return primal(*flat)
 
 
 def _has_doubles(jaxpr: jaxprs.Jaxpr) -> bool:
