@@ -39,7 +39,7 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list
         return token, jaxprs.bind(eqn, args)
     run: Any = functools.partial(_on_host, eqn)
     sent, shapes = list(map(_sent, args, inputs)), list(map(_as_sent, outputs))
-    place = {"sharding": params.get("sharding")}
+    place: Any = {"sharding": params.get("sharding")}
     if only_prints:
         jax.debug.callback(run, sent)
         return token, []
