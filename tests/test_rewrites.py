@@ -130,3 +130,8 @@ def test_picking_one_window(index, mode):
         )
 
     assert "scatter-add" not in compare(pick, (2, 4, 5))
+    with jax.enable_x64(True):  # As in a program, where sizes may be NumPy's integers.
+        x = jax.ShapeDtypeStruct(tuple(np.array([2, 4, 5])), np.float32)
+        traced, consts = jaxprs.trace(jax.grad(lambda x: pick(x).sum()), x)
+        got = jax.eval_shape(lambda x: traced(consts, x, rule=rewrites.evaluate), x)
+    assert (got.shape, got.dtype) == (x.shape, x.dtype)

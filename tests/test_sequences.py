@@ -164,3 +164,15 @@ def test_sequence_sum_and_an_unplaced_sequence(every_way):
     assert (
         tff_xla.computation(lambda s: s.reduce(1, jnp.multiply), INTEGERS)([2, 3]) == 6
     )
+
+
+def test_a_shuffle_does_not_depend_on_the_longest_client(compiled):
+    def digest(xs):
+        shuffled = xs.shuffle(jax.random.key(3))
+        return shuffled.reduce((0, 0), lambda s, x: (s[0] + x, (7 * s[1] + x) % 9973))
+
+    run = programs.on_each(digest, fl.SequenceType(np.int32))
+    clients = [np.arange(n, dtype=np.int32) for n in (18, 19, 75, 76, 300)]
+    got = [tuple(map(int, x)) for x in run(tff_xla.Population(clients))]
+    assert [total for total, _ in got] == [client.sum() for client in clients]
+    assert got[:4] == [tuple(map(int, x)) for x in run(clients[:4])]

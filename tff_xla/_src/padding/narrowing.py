@@ -15,9 +15,7 @@ from tff_xla._src.padding import analysis, arrays, interpreter, symbols
 from tff_xla._src.padding.sizes import Sizes
 
 _FEWEST_MULTIPLICATIONS = 2**23
-_WORK_PER_RESULT = (
-    128  # A branch copies its results, which must not matter.
-)
+_WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
 _MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
 _HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
 

@@ -22,7 +22,7 @@ def convolution(x: Any, kernel: Any, shape: Sequence[int], options: Any) -> Any:
     x = table.laid_out(jnp.repeat(x, shape[-1] // x.shape[-1], -1))
     steps = options["rhs_dilation"], options["window_strides"]
     views = _shifted(x, window, space, *steps)
-    total = sum(_wide(view) * tap for view, tap in zip(views, taps, strict=True))
+    total: Any = sum(_wide(view) * tap for view, tap in zip(views, taps, strict=True))
     return table.laid_out(total.astype(x.dtype))
 
 

@@ -17,14 +17,14 @@ def _product(a: Any, b: Any, *, dimension_numbers: Any, **params: Any) -> Any:
     contracted, (batch, _) = dimension_numbers
     if batch or a.dtype != b.dtype:
         return None
-    dot = functools.partial(
+    dot: Any = functools.partial(
         lax.dot_general,
         precision=params["precision"],
         preferred_element_type=params["preferred_element_type"],
     )
     count = len(contracted[0])
     if (a.ndim, b.ndim, count) == (2, 2, 1):
-        return _of_matrices(a, b, *contracted[0], *contracted[1], dot)
+        return _of_matrices(a, b, contracted[0][0], contracted[1][0], dot)
     if count > 1 and tuple(contracted[0]) == tuple(contracted[1]) == (*range(count),):
         # A weight's gradient. XLA would transpose `a`, and all that is fused into it.
         rows = math.prod(a.shape[:count])

@@ -24,7 +24,7 @@ def _one_window(x: Any, index: Any, update: Any, **params: Any) -> Any:
     start: list[Any] = [np.zeros((), index.dtype)] * x.ndim
     inside = jnp.bool_(True)
     for axis, given in zip(numbers.scatter_dims_to_operand_dims, index, strict=True):
-        start[axis] = jnp.clip(given, 0, x.shape[axis] - update.shape[axis])
+        start[axis] = jnp.clip(given, 0, int(x.shape[axis] - update.shape[axis]))
         if params["mode"] != lax.GatherScatterMode.CLIP:
             inside &= start[axis] == given
     window = lax.dynamic_slice(x, start, update.shape)
@@ -41,5 +41,5 @@ def _one_for_each_row(x: Any, indices: Any, updates: Any, **params: Any) -> Any:
         return None
     index = indices.reshape(updates.shape)
     if params["mode"] == lax.GatherScatterMode.CLIP:
-        index = jnp.clip(index, 0, x.shape[-1] - 1)
+        index = jnp.clip(index, 0, int(x.shape[-1]) - 1)
     return jnp.where(index == jnp.arange(x.shape[-1], dtype=np.int32), x + updates, x)

@@ -83,7 +83,7 @@ class _Builder:
     def _parts(self, member: list[Any]) -> list[list[Any]] | None:
         try:
             leaves, tree = jax.tree.flatten(member)
-            [element] = set(tree.children())
+            [element] = set(jax.tree_util.treedef_children(tree))
         except (TypeError, ValueError):  # Their structures differ, or JAX has none.
             return None
         if not leaves or not all(
@@ -93,7 +93,7 @@ class _Builder:
             for x in leaves
         ):
             return None
-        count = element.num_leaves
+        count = len(leaves) // len(member)
         parts = [leaves[i::count] for i in range(count)]
         kinds = [{(x.dtype, x.ndim, x.shape[1:]) for x in part} for part in parts]
         if self._tree is None and all(len(kind) == 1 for kind in kinds):

@@ -48,7 +48,7 @@ class Operands:
         arrays = dict(zip(self._apart, operands, strict=False))
         for i, span in zip(self._merged, itertools.pairwise(self._ends), strict=True):
             arrays[i] = operands[-1][:, slice(*span)].reshape(-1)
-        return self._tree.unflatten(arrays[i] for i in range(len(arrays)))
+        return jax.tree.unflatten(self._tree, (arrays[i] for i in range(len(arrays))))
 
 
 def _tables(inputs: lowering.Inputs) -> list[Any]:

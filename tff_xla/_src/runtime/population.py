@@ -91,7 +91,7 @@ class Population:
         if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise TypeError(f"A cohort needs a list of ids: `population[[{ids!r}]]`.")
         if self._positional and _are_positions(ids, len(self)):
-            return Cohort(self, ids.astype(np.intp))
+            return Cohort(self, np.array(ids, np.intp))
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if ids and isinstance(ids[0], bool | np.bool_):
             return Cohort(self, np.arange(len(self))[np.array(ids)])

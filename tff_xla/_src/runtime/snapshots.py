@@ -38,7 +38,8 @@ def private(array: Any) -> Any:
 def may_be_a_view(array: Any) -> bool:
     """On a CPU, `jnp.asarray` and `device_put` can share a NumPy array's memory."""
     return (
-        type(getattr(array, "sharding", None)) is jax.sharding.SingleDeviceSharding
+        isinstance(getattr(array, "device", None), jax.Device)
+        and not isinstance(array.sharding, jax.NamedSharding)
         and array.device.platform == "cpu"
         and isinstance(array.dtype, np.dtype)
         and array.is_ready()  # Otherwise it is being computed.

@@ -10,18 +10,21 @@ from tff_xla._src.runtime import devices
 # XLA refuses an option that it no longer has, and these only buy speed.
 _TRIED = jax.__version_info__ < (0, 13)
 _SMALL = 2**22  # Multiplications in one matrix product.
+_WIDE = 64  # Arrays that a loop carries.
 
 
 def compiler_options(jaxpr: jaxprs.Jaxpr, where: devices.Devices) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if not (_TRIED and where.options.on_cpu):
         return options
-    # Without it, a loop copies weights that it both reads and updates.
-    options["xla_cpu_copy_insertion_use_region_analysis"] = True
+    equations = list(jaxprs.walk(jaxpr))
+    if max((len(eqn.outvars) for eqn in equations), default=0) <= _WIDE:
+        # It saves a loop from copying weights, but takes long if there are many.
+        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if where.fill_cores:
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if max(map(jaxprs.multiplications, jaxprs.walk(jaxpr)), default=0) <= _SMALL:
+    if max(map(jaxprs.multiplications, equations), default=0) <= _SMALL:
         # XLA's library hands each product to other threads, which pays only if large.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options

@@ -1,5 +1,6 @@
 """A sequence on the device: a length, and a function from an index to an element."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,7 @@ from tff_xla._src import effects, errors, jaxprs, padding
 from tff_xla._src.sequences import base, loops
 
 _serial = itertools.count()  # The last batches of two sequences may differ in size.
+_WORTH_BRANCHING = 256  # Elements.
 
 
 class Indexed(base.Sequence):
@@ -52,7 +54,7 @@ class Indexed(base.Sequence):
         return jax.core.max_dim(self.capacity, 1)
 
     def shuffle(self, key: jax.Array) -> "Indexed":
-        order = base.shuffled_indices(key, self.length, self.bounded_capacity())
+        order = _shuffled(key, self.length, self.bounded_capacity())
         return Indexed(self.length, self.capacity, lambda i: self.element(order[i]))
 
     def repeat(self, n: Any) -> "Indexed":
@@ -93,6 +95,19 @@ class Indexed(base.Sequence):
         # The rows past the end repeat the last, so no code runs on garbage.
         offsets = jnp.minimum(jnp.arange(size, dtype=np.int32), rows - 1)
         return jax.vmap(lambda j: traced(consts, first + j))(offsets)
+
+
+def _shuffled(key: jax.Array, length: Any, capacity: Any) -> jax.Array:
+    """Most clients are much shorter than the longest, and sort only what they need."""
+    if jax.export.is_symbolic_dim(capacity) or capacity < _WORTH_BRANCHING:
+        return base.shuffled_indices(key, length, capacity)
+    sizes = [capacity // 16, capacity // 4, capacity]
+
+    def within(size: int) -> jax.Array:
+        return jnp.pad(base.shuffled_indices(key, length, size), (0, capacity - size))
+
+    index = (length > np.array(sizes[:-1], np.int32)).sum(dtype=np.int32)
+    return jax.lax.switch(index, [functools.partial(within, size) for size in sizes])
 
 
 def stack(element: Callable[[Any], Any], length: Any, capacity: Any) -> Any:
