@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
@@ -84,6 +85,29 @@ def scan_operands(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[list[Any]]:
 def while_operands(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[list[Any]]:
     """Splits the operands of a `while` into its two sets of constants and its carry."""
     return _split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+
+
+def rescan(
+    eqn: core.JaxprEqn, args: Sequence[Any], run: Callable[..., Any], state: Any = None
+) -> tuple[Any, list[Any]]:
+    """Repeats a `scan`, whose steps are `state, results = run(jaxpr, state, *args)`."""
+    consts, initial, scanned = scan_operands(eqn, args)
+
+    def step(both: Any, xs: Any) -> Any:
+        state, results = run(eqn.params["jaxpr"], both[0], *consts, *both[1], *xs)
+        return (state, results[: len(initial)]), results[len(initial) :]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    (state, carry), ys = lax.scan(step, (state, initial), scanned, **options)
+    return state, [*carry, *ys]
+
+
+def advanced(again: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+    """Returns the carry of a `while` under `vmap`: finished members keep `old`."""
+    return [
+        lax.select(lax.broadcast_in_dim(again, x.shape, range(again.ndim)), x, kept)
+        for x, kept in zip(new, old, strict=True)
+    ]
 
 
 def _split(args: Sequence[Any], first: int, second: int) -> list[list[Any]]:

@@ -115,28 +115,27 @@ class _Thread:
         return lax.switch(args[0], branches, self.state, *args[1:])
 
     def _scan(self, eqn: core.JaxprEqn, args: list[Any]) -> tuple[State, Any]:
-        consts, initial, scanned = jaxprs.scan_operands(eqn, args)
-
-        def body(both: Any, xs: Any) -> Any:
-            state, out = self._run(eqn.params["jaxpr"], both[0], *consts, *both[1], *xs)
-            return (state, out[: len(initial)]), out[len(initial) :]
-
-        options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        (state, carry), ys = lax.scan(body, (self.state, initial), scanned, **options)
-        return state, [*carry, *ys]
+        return jaxprs.rescan(eqn, args, self._run, self.state)
 
     def _while(self, eqn: core.JaxprEqn, args: list[Any]) -> tuple[State, Any]:
         test_consts, body_consts, initial = jaxprs.while_operands(eqn, args)
+        test_jaxpr, body_jaxpr = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+        # After `vmap`, members that have finished still run the body, and its checks.
+        mapped = test_jaxpr.out_avals[0].shape != ()
+        if mapped and any(map(primitives.has_effects, (test_jaxpr, body_jaxpr))):
+            raise errors.NotCompilableError("it has a check in a `while` under `vmap`")
 
         def test(state: State, carry: Any) -> Any:
-            test_jaxpr = eqn.params["cond_jaxpr"]
             state, [again] = self._run(test_jaxpr, state, *test_consts, *carry)
             # A loop may count on its check to end it.
             return again & (state.failure == 0), state, carry
 
         def body(loop: Any) -> Any:
-            _, state, carry = loop
-            body_jaxpr = eqn.params["body_jaxpr"]
-            return test(*self._run(body_jaxpr, state, *body_consts, *carry))
+            again, state, carry = loop
+            state, new = self._run(body_jaxpr, state, *body_consts, *carry)
+            return test(state, jaxprs.advanced(again, new, carry) if mapped else new)
 
-        return lax.while_loop(lambda loop: loop[0], body, test(self.state, initial))[1:]
+        def goes_on(loop: Any) -> Any:
+            return loop[0].any() if mapped else loop[0]
+
+        return lax.while_loop(goes_on, body, test(self.state, initial))[1:]
