@@ -1,13 +1,20 @@
-"""Checks, unseeded randomness and the clock, inside pure compiled code.
+"""Checks, unseeded randomness, the clock and callbacks, inside pure compiled code.
 
 Leaves use the three primitives anywhere. `discharge` then threads a `State`
-through the traced code. On concrete values the primitives act at once.
+through the traced code, which also orders the user's callbacks. On concrete values
+the primitives act at once.
 """
 
 from tff_xla._src.effects.callbacks import calls_host
 from tff_xla._src.effects.discharge import Failures, State, discharge, initial_state
 from tff_xla._src.effects.lines import of_error as message_of
-from tff_xla._src.effects.primitives import check, fresh_bits, has_effects, now
+from tff_xla._src.effects.primitives import (
+    check,
+    find_draws,
+    fresh_bits,
+    has_effects,
+    now,
+)
 
 __all__ = [
     "Failures",
@@ -15,6 +22,7 @@ __all__ = [
     "calls_host",
     "check",
     "discharge",
+    "find_draws",
     "fresh_bits",
     "has_effects",
     "initial_state",

@@ -1,14 +1,16 @@
 """The primitives that stand for an effect until it is discharged."""
 
+import functools
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, partial_eval
 
 from tff_xla._src import errors, jaxprs
 
@@ -42,6 +44,19 @@ def now() -> jax.Array:
 def has_effects(jaxpr: jaxprs.Jaxpr) -> bool:
     """Tells whether `jaxpr` holds one of these primitives, at any depth."""
     return any(eqn.primitive in PRIMITIVES for eqn in jaxprs.walk(jaxpr))
+
+
+def find_draws(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
+    """Returns `fn` traced, and whether its result needs fresh bits or the clock."""
+    traced, consts = jaxprs.trace(fn)
+    jaxpr = traced.jaxpr
+    if _draws(jaxpr):  # Keras draws initial weights, only to overwrite them.
+        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return functools.partial(traced, consts), _draws(jaxpr)
+
+
+def _draws(jaxpr: jaxprs.Jaxpr) -> bool:
+    return any(eqn.primitive in (fresh_bits_p, now_p) for eqn in jaxprs.walk(jaxpr))
 
 
 def _raise_unless(ok: Any, *, message: str) -> list[Any]:

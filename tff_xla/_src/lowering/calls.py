@@ -108,9 +108,9 @@ class Thread:
         failures, drawing = self._source.failures, self._source.drawing
 
         def pure(state: effects.State, inputs: Sequence[Any]) -> Any:
-            fn: Any = functools.partial(derivatives.expand, body, inputs)
+            fn: Any = functools.partial(sealing.expand, body, inputs)
             if drawing is not None:
-                fn, draws = derivatives.inspect(fn)
+                fn, draws = effects.find_draws(fn)
                 drawing.extend([name] * draws)
             return effects.discharge(fn, state, failures)
 

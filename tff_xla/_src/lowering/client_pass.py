@@ -39,10 +39,7 @@ class ClientPass:
         fed = [var for var in self._reads if var.per_client]
 
         def on_device(values: Any, feeds: Any, roster: Roster, entropy: Any) -> Any:
-            local = dataclasses.replace(source, entropy=entropy)
-            device = accumulators.Device(
-                dict(zip(shared, values, strict=True)), roster, local
-            )
+            device = _device(shared, values, roster, source, entropy)
             states, kept, verdict = self._loop(
                 device, dict(zip(fed, feeds, strict=True))
             )
@@ -63,10 +60,7 @@ class ClientPass:
         shared = [var for step in customs for var in step.merge_captured]
 
         def on_device(partial: Any, values: Any, roster: Roster, entropy: Any) -> Any:
-            local = dataclasses.replace(source, entropy=entropy)
-            device = accumulators.Device(
-                dict(zip(shared, values, strict=True)), roster, local
-            )
+            device = _device(shared, values, roster, source, entropy)
             states, verdict = jax.tree.map(lambda x: x[0], partial)
             results: list[Any] = []
             for (step, fold), state in zip(self._folds.items(), states, strict=True):
@@ -153,6 +147,15 @@ class ClientPass:
         start = each_fold("start", members), store.start(device, kept), calls.PASSED
         steps, most = (count + chunk - 1) // chunk, (slots + chunk - 1) // chunk
         return device.source.loop(one if chunk == 1 else several, start, steps, most)
+
+
+def _device(
+    shared: list[Var], values: Any, roster: Roster, source: calls.Source, entropy: Any
+) -> accumulators.Device:
+    """Gathers the arguments of a `shard_map`, which replace those outside it."""
+    env = dict(zip(shared, values, strict=True))
+    local = dataclasses.replace(source, entropy=entropy)
+    return accumulators.Device(env, roster, local)
 
 
 def _accumulator(step: Aggregation) -> accumulators.Accumulator:

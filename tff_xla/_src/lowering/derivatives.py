@@ -1,7 +1,6 @@
 """Calls of leaves that JAX can differentiate: it does so first, and pads afterwards."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,35 +8,11 @@ import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import partial_eval
 
 from tff_xla._src import effects, errors, jaxprs, padding
-from tff_xla._src.effects import primitives
 from tff_xla._src.leaves.jax import environment
-from tff_xla._src.lowering import opaque
+from tff_xla._src.lowering import opaque, sealing
 from tff_xla._src.padding import arrays
-
-
-def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
-    """Calls `body` on the contents of padded tensors. Sequences pad their own."""
-    padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
-    return padding.expand(
-        lambda opened: body(*(opened.get(i, x) for i, x in enumerate(inputs))), padded
-    )
-
-
-def inspect(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
-    """Traces `fn`, and tells whether its result needs fresh bits or the clock."""
-
-    def draws(jaxpr: jaxprs.Jaxpr) -> bool:
-        sources = primitives.fresh_bits_p, primitives.now_p
-        return any(eqn.primitive in sources for eqn in jaxprs.walk(jaxpr))
-
-    traced, consts = jaxprs.trace(fn)
-    jaxpr = traced.jaxpr
-    if draws(jaxpr):  # Keras draws initial weights, only to overwrite them.
-        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return functools.partial(traced, consts), draws(jaxpr)
 
 
 def call(
@@ -86,7 +61,7 @@ def call(
                 return derivative(contents, *args)
 
         with _differentiating(name):
-            fn, draws = inspect(lambda: expand(inside, inputs))
+            fn, draws = effects.find_draws(lambda: sealing.expand(inside, inputs))
             if draws:  # It would draw other numbers than the leaf itself did.
                 raise errors.NotCompilableError(
                     "its derivative depends on unseeded random numbers. Draw them "

@@ -14,7 +14,8 @@ from tff_xla._src import effects, jaxprs, rewrites
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var
 from tff_xla._src.lowering import calls
-from tff_xla._src.lowering.client_pass import ClientPass, Options
+from tff_xla._src.lowering.chunks import Options
+from tff_xla._src.lowering.client_pass import ClientPass
 from tff_xla._src.lowering.feeds import Pool
 
 

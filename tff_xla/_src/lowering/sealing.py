@@ -1,6 +1,7 @@
 """Atoms as pytrees, which is how they pass from one trace to the next."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -59,6 +60,14 @@ def unseal(value: Any) -> Any:
     if isinstance(value, sequences.Closed | sequences.Table):
         return value.open()
     return value
+
+
+def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Calls `body` on the contents of padded tensors. Sequences pad their own."""
+    padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
+    return padding.expand(
+        lambda opened: body(*(opened.get(i, x) for i, x in enumerate(inputs))), padded
+    )
 
 
 def to_host(value: Any) -> Any:

@@ -44,7 +44,7 @@ class MergeableContext(fl.framework.SyncContext):
         return results.to_python(atoms, parts.signature.result, count)
 
     async def _run(
-        self, parts: subrounds.Subrounds, shared: list[Any], cohort: slicing.Cohort
+        self, parts: subrounds.Subrounds, shared: list[Any], cohort: slicing.ClientParts
     ) -> tuple[list[Any], int]:
         server, spans = self._contexts[0], cohort.spans(self._count)
         spec = parts.signature.parameter
@@ -79,7 +79,7 @@ class MergeableContext(fl.framework.SyncContext):
         parts: subrounds.Subrounds,
         env: Env,
         kept: list[Env],
-        cohort: slicing.Cohort,
+        cohort: slicing.ClientParts,
     ) -> tuple[list[Any], int]:
         """Returns the atoms of the result, and the number of clients."""
         count = cohort.count

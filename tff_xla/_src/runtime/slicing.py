@@ -15,7 +15,7 @@ from tff_xla._src.runtime import arguments, population, results, splitting
 _SLICEABLE = (np.ndarray, jax.Array, population.Cohort, results.ClientValues)
 
 
-class Cohort:
+class ClientParts:
     """The values at the clients in an argument."""
 
     def __init__(self) -> None:
@@ -62,9 +62,9 @@ def _select(value: Any, span: range) -> Any:
     return value[span.start : span.stop]
 
 
-def divide(argument: Any, spec: fl.Type | None) -> tuple[list[Any], Cohort]:
+def divide(argument: Any, spec: fl.Type | None) -> tuple[list[Any], ClientParts]:
     """Returns the parts of an argument that all clients share, and the others."""
-    shared, cohort = [], Cohort()
+    shared, cohort = [], ClientParts()
 
     def sort(value: Any, part: fl.Type) -> None:
         if subrounds.is_per_client(part):

@@ -11,9 +11,10 @@ from federated_language.common_libs import structure
 
 from tff_xla._src import structures
 from tff_xla._src.runtime import clients
-from tff_xla._src.structures import foreign
+from tff_xla._src.structures import containers, foreign
 
 _WORTH_ALIGNING = 2**14  # Bytes.
+_is_node = jax.tree_util.is_tree_node
 
 
 def take(value: Any) -> Any:
@@ -63,8 +64,7 @@ def iterate(value: Any) -> Iterable[Any] | None:
 
 def _read(value: Any) -> Any:
     if isinstance(value, jax.Array):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return value.copy() if is_key else np.array(value)
+        return value.copy() if containers.is_key(value) else np.array(value)
     if hasattr(value, "flat_values"):  # A `tf.RaggedTensor` may be a struct.
         return value
     elements = iterate(value)
@@ -97,9 +97,6 @@ def _copy(value: Any, other: Callable[[Any], Any]) -> Any:
             object.__setattr__(twin, name, inner(child))  # It may be frozen.
         return twin
     return _array(value, inner) if foreign.is_array(value) else other(value)
-
-
-_is_node = jax.tree_util.is_tree_node
 
 
 def _array(value: Any, cell: Callable[[Any], Any]) -> Any:

@@ -5,13 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+_ARRAY_METHODS = ("__array__", "__array_interface__", "toarray")
+
 
 def is_array(value: Any) -> bool:
     """Tells whether `to_numpy` reads `value` as a whole."""
     return any(hasattr(value, name) for name in _ARRAY_METHODS)
-
-
-_ARRAY_METHODS = ("__array__", "__array_interface__", "toarray")
 
 
 def to_numpy(value: Any) -> np.ndarray:
