@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import importlib
 import pathlib
 import re
@@ -13,7 +14,16 @@ import pytest
 import tff_xla
 
 ROOT = pathlib.Path(__file__).parents[1]
-SOURCE = ROOT / "tff_xla" / "_src"
+PACKAGE, BRIDGE = ROOT / "tff_xla", ROOT / "bridge/tff_xla_bridge"
+# Each page that has Python, and the tests that run it.
+RUNNERS = {
+    "README.md": "tests/test_project.py",
+    "docs/bridge.md": "bridge/tests/test_manual.py",
+    "docs/guide.md": "tests/test_project.py",
+    "docs/jax.md": "tests/traceable/test_calls.py",
+    "docs/learning.md": "tests/learning/test_manual.py",
+    "docs/scaling.md": "tests/test_project.py",
+}
 
 
 def run(*arguments):
@@ -39,6 +49,13 @@ def test_the_assertions_in_a_page_hold(page):
     run("-c", code_of(page))
 
 
+def test_every_page_with_python_has_a_test():
+    pages = ["README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+    assert set(filter(code_of, pages)) == RUNNERS.keys()
+    for page, runner in RUNNERS.items():
+        assert f'"{page}"' in (ROOT / runner).read_text("utf-8"), page
+
+
 @pytest.mark.parametrize(
     "name", ["Population", "computation", "federated_stack", "type_of"]
 )
@@ -57,15 +74,59 @@ def test_the_demo_learns():
     assert float(run("examples/digits.py").split()[-1].rstrip("%")) > 90
 
 
+def imports(package):
+    """Maps each module of a package to the modules that it imports, at any depth."""
+    paths = {
+        ".".join(path.relative_to(package.parent).parts)
+        .removesuffix(".py")
+        .removesuffix(".__init__"): path
+        for path in package.rglob("*.py")
+    }
+
+    def named(node):
+        if isinstance(node, ast.Import):
+            return [alias.name for alias in node.names]
+        if not isinstance(node, ast.ImportFrom):
+            return []
+        assert not node.level, f"`{ast.unparse(node)}` is relative."
+        members = [f"{node.module}.{alias.name}" for alias in node.names]
+        return [name if name in paths else node.module for name in members]
+
+    return {
+        module: {
+            name
+            for node in ast.walk(ast.parse(path.read_text("utf-8")))
+            for name in named(node)
+        }
+        for module, path in paths.items()
+    }
+
+
 def test_imports_point_down_the_architectures_table():
     page = (ROOT / "docs/architecture.md").read_text("utf-8").split("## A call")[0]
     order = re.findall(
         r"`(\w+)(?:\.py)?`", "".join(re.findall(r"^\|[^|]*", page, re.M))
     )
-    for path in SOURCE.rglob("*.py"):
-        package = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("tff_xla."):
-                for alias in node.names:
-                    imported = f"{node.module}.{alias.name}".split(".")[2]
-                    assert order.index(imported) >= order.index(package), path
+    found = set()
+    for module, imported in imports(PACKAGE).items():
+        if module.startswith("tff_xla._src."):
+            found.add(package := module.split(".")[2])
+            below = [["tff_xla", "_src", p] for p in order[order.index(package) :]]
+            own = [name for name in imported if name.startswith("tff_xla")]
+            assert [n for n in own if n.split(".")[:3] not in below] == [], module
+    assert found == set(order)
+
+
+@pytest.mark.parametrize("package", [PACKAGE, BRIDGE], ids=lambda path: path.name)
+def test_no_modules_import_each_other(package):
+    graph = imports(package)
+    assert graph.keys() & set().union(*graph.values())
+    # It is imported on first use; the statement is there only for type checkers.
+    graph[package.name].discard("tff_xla.learning")
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_bridge_imports_nothing_of_the_workers_environment():
+    imported = set().union(*imports(BRIDGE).values())
+    tops = {name.partition(".")[0] for name in imported}
+    assert not tops & {"federated_language", "jax", "tff_xla"}
