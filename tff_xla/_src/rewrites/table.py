@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -41,8 +42,10 @@ def accumulator(dtype: Any) -> Any:
 def evaluate(eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     """Evaluates an equation, rewritten. It is a rule for `jaxprs.interpret`."""
     name, params = eqn.primitive.name, eqn.params
-    if name in RULES and all(arg.size for arg in args):
-        result = RULES[name](*args, **params)
+    if name in RULES and all(np.size(arg) for arg in args):
+        # Strict promotion is for the user's code. A literal may be a Python number.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            result = RULES[name](*map(jnp.asarray, args), **params)
         return jaxprs.bind(eqn, args) if result is None else [result]
     nested = (e for j in core.jaxprs_in_params(params) for e in jaxprs.walk(j))
     if not any(inner.primitive.name in RULES for inner in nested):
@@ -67,15 +70,7 @@ def evaluate(eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
                 carry,
             )
     if name == "scan":
-        consts, initial, scanned = jaxprs.scan_operands(eqn, args)
-
-        def step(carry: Any, xs: Any) -> Any:
-            results = _run(params["jaxpr"], *consts, *carry, *xs)
-            return results[: len(initial)], results[len(initial) :]
-
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        carry, ys = lax.scan(step, initial, scanned, **options)
-        return [*carry, *ys]
+        return jaxprs.rescan(eqn, args, lambda j, _, *xs: (None, _run(j, *xs)))[1]
     return jaxprs.bind(eqn, args)
 
 

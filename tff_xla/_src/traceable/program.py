@@ -114,8 +114,8 @@ def outputs(plan: Plan, spec: fl.Type) -> list[Output]:
             return [(path, stacked)]
         return [
             part
-            for i, (name, field) in enumerate(spec.items())
-            for part in parts(field, path + (f".{name}" if name else f"[{i}]"), stacked)
+            for step, field in zip(structures.steps(spec), spec, strict=True)
+            for part in parts(field, path + step, stacked)
         ]
 
     def dtype(var: Var) -> Any:

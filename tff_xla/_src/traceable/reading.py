@@ -105,11 +105,7 @@ class Reader:
             self.atoms.append(functools.partial(packed.of_lists, atom, dims))
 
     def _count(self, count: int) -> None:
-        if self.count not in (None, count):
-            raise structures.MismatchError(
-                f"{self.count} clients, as in the values before it", f"{count} clients"
-            )
-        self.count = count
+        self.count = arguments.agreed(self.count, count)
 
 
 def _is_whole(value: Any, spec: fl.Type) -> bool:

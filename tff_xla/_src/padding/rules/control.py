@@ -78,10 +78,7 @@ def _while(op: Op) -> list[Any]:
 
     def step(loop: Any) -> Any:
         again, carry = loop
-        carry = [
-            lax.select(lax.broadcast_in_dim(again, x.shape, range(again.ndim)), x, old)
-            for x, old in zip(body(carry), carry, strict=True)
-        ]
+        carry = jaxprs.advanced(again, body(carry), carry)
         return test(carry), carry
 
     return lax.while_loop(lambda s: jnp.any(s[0]), step, (test(initial), initial))[1]
