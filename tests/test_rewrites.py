@@ -104,6 +104,25 @@ def test_products(data):
     compare(lambda a, b: lax.dot_general(a, b, (axes, ((), ()))), *shapes)
 
 
+def test_a_product_with_a_python_number():
+    compare(lambda x: jnp.dot(2.0, x), (3,))
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_narrow_floats_under_strict_promotion(groups):
+    def fn(x, kernel):
+        x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
+        y = lax.conv_general_dilated(x, kernel, [1], "SAME", feature_group_count=groups)
+        return jnp.take_along_axis(y, np.ones((2, 2, 1), np.int32), -1).astype(float)
+
+    args = np.ones((2, 2, 4), np.float32), np.ones((2, 2 // groups, 3), np.float32)
+    gradient = jax.grad(lambda *args: fn(*args).sum(), (0, 1))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        traced, consts = jaxprs.trace(gradient, *args)
+        got = jax.jit(lambda *a: traced(consts, *a, rule=rewrites.evaluate))(*args)
+    jax.tree.map(np.testing.assert_array_equal, got, jax.jit(gradient)(*args))
+
+
 def test_the_gradient_of_a_dense_layer_on_sequences():
     assert "optimization_barrier" in compare(jnp.dot, (3, 50, 140), (140, 40))
 

@@ -114,7 +114,7 @@ def _by_example(x: Any, kernel: Any, shape: Any, options: Any, precision: Any) -
         product = lax.dot_general(
             patches, example[1], (((0,), (0,)), ((), ())), precision
         )
-        return total + product, None
+        return total + product.astype(total.dtype), None
 
     wide = table.accumulator(x.dtype)
     zero = jnp.zeros((index.shape[1] * shape[0], shape[-1]), wide)
