@@ -146,6 +146,81 @@ def test_dropout_is_on_and_fresh_in_training_and_off_in_evaluation(api):
     assert measured["loss"] == 2000
 
 
+@pytest.mark.parametrize("stream", ["dropout", "noise"])
+def test_a_stream_that_a_linen_scan_splits_differs_in_each_step(stream):
+    class Cell(linen.Module):
+        @linen.compact
+        def __call__(self, carry, _):
+            dropout = linen.Dropout(0.5, deterministic=False, rng_collection=stream)
+            return carry, dropout(jnp.ones(2000))
+
+    def loss(net, batch):
+        _, (first, second) = net(0, None)
+        return 0.0, {"differ": first != second}
+
+    splits = {"params": False, stream: True}
+    net = linen.scan(Cell, variable_broadcast="params", split_rngs=splits, length=2)()
+    named = {"rngs": ["noise"]} if stream == "noise" else {}
+    model = learning.from_linen(net, {"params": {"w": 0.0}}, loss, [1.0], **named)
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+    assert 0.45 < process.next(process.initialize(), [[1]])[1]["differ"] < 0.55
+
+
+def test_linen_with_partitioned_weights_and_sown_values():
+    class Sowing(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            ones = linen.with_partitioning(linen.initializers.ones, ("model",))
+            y = x * self.param("w", ones, (1,))
+            self.sow("losses", "y", y)
+            self.sow("intermediates", "square", y**2)
+            pair = self.variable("counts", "pair", lambda: (0.0, 0.0))
+            pair.value = pair.value[0] + 1, pair.value[1]
+
+    def loss(net, x):
+        net(x)
+        [y] = net.variables["losses"]["y"]
+        return y + net.variables["intermediates"]["square"][0]
+
+    variables = Sowing().init(jax.random.key(0), np.zeros(5, np.float32))
+    model = learning.from_linen(Sowing(), variables, loss, [1.0])
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=2)
+    state, _ = process.next(process.initialize(), [[1, 2, 3]])
+    regression.assert_close(state.params["w"].value, [1 - (3 + 10 + 21) / 3])
+    assert state.model_state["counts"]["pair"] == (3, 0)
+
+
+def test_an_nnx_filter_trains_other_variables_by_type_and_not_by_path():
+    class Learned(nnx.Variable):
+        pass
+
+    net = nnx.Dict(w=nnx.Param(0.0), table=nnx.Variable(0.0), own=Learned(0.0))
+    for trainable, want in (nnx.Not(nnx.PathContains("b")), "w"), (Learned, "own"):
+        model = learning.from_nnx(net, lambda net, x: x, [1.0], trainable=trainable)
+        assert list(model.params) == [want] and "table" in model.state
+
+
+def test_complex_weights_descend_and_are_clipped_by_their_modulus():
+    model = learning.Model(lambda w, x: abs(w - (3 + 4j)) ** 2, 0j, [1.0])
+    clip = learning.clip(1.0)
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1, aggregator=clip)
+    state, _ = process.next(process.initialize(), [[1]])
+    np.testing.assert_allclose(state.params, 0.6 + 0.8j, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "optimizers", [[optax.sgd], [0.1], [lambda _: 0.1], [optax.sgd(1), optax.adam]]
+)
+def test_what_is_not_an_optimizer_is_refused(optimizers):
+    with pytest.raises(TypeError, match="_optimizer` must be an optimizer"):
+        learning.fed_avg(regression.model(), *optimizers, batch_size=1)
+
+
+def test_columns_in_a_list_are_refused():
+    with pytest.raises(ValueError, match="in a tuple or a dict"):
+        learning.Model(regression.loss, regression.START, list(DATA["ann"]))
+
+
 def test_a_key_depends_on_the_seed_the_round_and_the_id_alone():
     model = learning.Model(lambda w, x, key: jax.random.uniform(key), 0.0, DATA["ann"])
     evaluation = learning.Evaluation(model)
@@ -247,3 +322,11 @@ def test_batches_may_vary_in_a_second_axis():
 def test_a_loss_of_the_wrong_form_is_told_so(loss, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         learning.Evaluation(learning.Model(loss, 0.0, [1.0], **settings))
+
+
+def test_each_part_of_a_complex_weight_gets_all_the_noise():
+    model = learning.Model(lambda w, x: x, np.zeros(4000, complex), [1.0])
+    private = learning.private_mean(1.0, 1.0, 1)
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1, aggregator=private)
+    noise = np.asarray(process.next(process.initialize(), [[1]])[0].params)
+    np.testing.assert_allclose([noise.real.std(), noise.imag.std()], 1, atol=0.05)

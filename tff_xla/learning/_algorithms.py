@@ -172,11 +172,14 @@ def _descent(
     Beside its report it returns, with `keep_mean`, the mean of the plain gradients.
     """
     names = model._metric_names(training=True)
+    scheduled: Any = (
+        optimizer if _checks.takes_round(optimizer) else lambda _: optimizer
+    )
 
     def descend(
         task: Task, data: Any, key: jax.Array, adjust: Any, keep_mean: bool = False
     ) -> tuple[Report, Any]:
-        local = optimizer(task.round) if callable(optimizer) else optimizer
+        local = _checks.optimizer("client_optimizer", scheduled(task.round))
 
         def step(carry: Any, batch: Any, key: jax.Array) -> Any:
             params, state, moments, totals, total = carry
@@ -202,7 +205,8 @@ def _gradient(model: Model, weights: _model.Weights, batch: Any, key: jax.Array)
     def loss(params: Any) -> Any:
         return model._forward(weights._replace(params=params), batch, key, True)
 
-    return jax.grad(loss, has_aux=True)(weights.params)
+    grads, rest = jax.grad(loss, has_aux=True)(weights.params)
+    return jax.tree.map(jnp.conj, grads), rest  # Complex weights descend along this.
 
 
 def _settings(name: str, passes: _local.Epochs, **more: Any) -> dict[str, Any]:

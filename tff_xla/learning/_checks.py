@@ -1,5 +1,6 @@
 """Refuses settings that would give a wrong number rather than an error."""
 
+import inspect
 import math
 import numbers
 from typing import Any
@@ -24,6 +25,22 @@ def positive(name: str, value: Any) -> float:
     if not 0 < value < math.inf:
         raise ValueError(f"`{name}` must be positive and finite, got {value!r}.")
     return float(value)
+
+
+def optimizer(name: str, value: Any) -> Any:
+    """Returns `value`, which must be an optax optimizer."""
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {value!r}."
+        )
+    return value
+
+
+def takes_round(value: Any) -> bool:
+    """Tells a function of the round from `optax.sgd`, which would take it as a rate."""
+    if not callable(value):
+        return False
+    return [*inspect.signature(value).parameters][:1] != ["learning_rate"]
 
 
 def seed(value: Any) -> int:

@@ -69,7 +69,7 @@ def adaptive_clip(
 
 def clipped(update: Any, norm: Any) -> tuple[Any, jax.Array]:
     """Returns the update within `norm`, and 1 if it was not."""
-    square = sum(jnp.sum(jnp.square(x)) for x in jax.tree.leaves(update))
+    square = sum(jnp.sum((x * jnp.conj(x)).real) for x in jax.tree.leaves(update))
     above = square > norm * norm
     # The inner `where` keeps the derivative finite for an update of 0.
     scale = jnp.where(above, norm / jnp.sqrt(jnp.where(above, square, 1)), 1)

@@ -1,6 +1,7 @@
 """Models from Flax modules."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ def from_linen(
     batch: Any,
     *,
     trainable: Callable[[tuple[str, ...]], bool] = lambda path: True,
+    rngs: Sequence[str] = (),
 ) -> _model.Model:
     """Returns the `Model` of a Flax linen module.
 
@@ -27,9 +29,12 @@ def from_linen(
             variables and keys. The loss may also take `key` and `training`.
         batch: As for `Model`.
         trainable: Tells from a parameter's path whether to train it or freeze it.
+        rngs: The random streams, besides `dropout`, that need a key of their own, as
+            in the `split_rngs` of `scan` or `vmap`. Others share that of `params`.
     """
     from flax import core, linen, traverse_util
 
+    names = [rngs] if isinstance(rngs, str) else list(rngs)
     state = core.unfreeze(dict(variables))
     if "params" not in state:
         raise ValueError("`variables` has no `params`; pass all that `init` returned.")
@@ -46,15 +51,54 @@ def from_linen(
             return _model.call(loss, bound, batch, key=key, training=training)
 
         flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
-        variables = {"params": traverse_util.unflatten_dict(flat), **state}
-        # Any stream, `dropout` included, falls back on the key of `params`.
-        result, state = linen.apply(bound_loss, module, mutable=list(state))(
-            variables, rngs={"params": own}
-        )
-        return *_model.with_metrics(result), core.unfreeze(state)
+        weights = {"params": traverse_util.unflatten_dict(flat)}
+        # A module may ask `has_rng("dropout")` to know whether it is being trained.
+        streams = ["dropout"] * training + names
+        keys = {name: jax.random.fold_in(own, i) for i, name in enumerate(streams)}
+
+        def run(fn: Callable[..., Any], flat_state: Any) -> Any:
+            apply = linen.apply(fn, module, mutable=[*state, "intermediates"])
+            variables = _unboxed(weights) | traverse_util.unflatten_dict(flat_state)
+            result, new = apply(variables, rngs=keys | {"params": own})
+            return result, traverse_util.flatten_dict(core.unfreeze(new), True)
+
+        old = traverse_util.flatten_dict(state, keep_empty_nodes=True)
+        sown = _sown(run, bound_loss, old)
+        result, new = run(bound_loss, old | dict.fromkeys(sown, ()))
+        new = {path: x if path in sown else new.get(path, x) for path, x in old.items()}
+        return *_model.with_metrics(result), traverse_util.unflatten_dict(new)
 
     params, frozen = map(traverse_util.unflatten_dict, (params, frozen))
     return _model.Model(forward, params, batch, state=state, frozen=frozen)
+
+
+def _unboxed(weights: Any) -> Any:
+    """Drops a partitioning over axes that the mesh lacks, which Flax would refuse."""
+    from flax import linen
+
+    known = set(jax.sharding.get_abstract_mesh().axis_names)
+
+    def is_foreign(x: Any) -> bool:
+        return type(x) is linen.Partitioned and not known >= {*jax.tree.leaves(x.names)}
+
+    return jax.tree.map(
+        lambda x: x.value if is_foreign(x) else x, weights, is_leaf=is_foreign
+    )
+
+
+def _sown(run: Callable[..., Any], loss: Callable[..., Any], state: Any) -> list[Any]:
+    """Finds the tuples that a call appends to. What `init` sowed there is stale."""
+    tuples = [path for path, x in state.items() if type(x) is tuple]
+    if not tuples:
+        return []
+
+    def attempt(bound: Any) -> None:
+        # The stale values may be to blame. If not, the error will recur.
+        with contextlib.suppress(Exception):
+            loss(bound)
+
+    after = jax.eval_shape(lambda: [*map(run(attempt, state)[1].get, tuples)])
+    return [p for p, x in zip(tuples, after, strict=True) if len(x) > len(state[p])]
 
 
 def from_nnx(
@@ -73,9 +117,14 @@ def from_nnx(
     """
     from flax import nnx
 
-    # A filter by path would also take the statistics under that path.
-    trainable = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
-    graph, *parts = nnx.split(module, nnx.RngState, trainable, nnx.Param, ...)
+    chosen = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
+    other = type("Other", (nnx.Variable,), {})(jnp.zeros(()))
+
+    def is_trained(path: Any, x: Any) -> bool:
+        # A filter by path would also take the buffers and counters under that path.
+        return chosen(path, x) and (isinstance(x, nnx.Param) or not chosen(path, other))
+
+    graph, *parts = nnx.split(module, nnx.RngState, is_trained, nnx.Param, ...)
     streams, params, frozen, state = map(nnx.to_pure_dict, parts)
     streams = jax.eval_shape(lambda: streams)
 

@@ -129,7 +129,13 @@ def _like(old: jax.Array, new: Any) -> jax.Array:
 
 def _tensor_type(column: Any) -> fl.TensorType:
     if not isinstance(column, fl.TensorType | jax.ShapeDtypeStruct | jax.Array):
-        column = np.asarray(column)
+        try:
+            column = np.asarray(column)
+        except ValueError as error:
+            raise ValueError(
+                "A list in `batch` is one column, whose rows need one shape. Put "
+                "several columns in a tuple or a dict."
+            ) from error
     if not column.shape or np.dtype(column.dtype).kind in "OSU":
         raise TypeError(
             "Each part of `batch` must be numbers with a row for each example, got "

@@ -55,6 +55,8 @@ def private_mean(
 
     def add_noise(sums: Any, norm: jax.Array, key: jax.Array) -> Any:
         def noised(x: jax.Array, key: jax.Array, stddev: Any) -> jax.Array:
+            if jnp.iscomplexobj(x):  # JAX shares the variance between the two parts.
+                stddev *= 2**0.5
             noise = stddev * jax.random.normal(key, x.shape, x.dtype)
             return (x + noise) / cohort_size
 

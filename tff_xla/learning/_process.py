@@ -81,7 +81,8 @@ class Process:
                 "model without them, such as FedAvg with group norm for batch norm."
             )
         self._model, self._algorithm = model, algorithm
-        self._optimizer, self._aggregator = optimizer, aggregator
+        self._optimizer = _checks.optimizer("server_optimizer", optimizer)
+        self._aggregator = aggregator
         self.settings = algorithm.settings | {
             "noise_multiplier": aggregator.noise_multiplier
         }
