@@ -262,3 +262,8 @@ def test_the_type_of_an_abstract_key():
 def test_the_sizes_of_a_result_may_depend_on_the_arguments(fn):
     x, k = np.arange(120, dtype=np.float32), np.ones(1, np.float32)
     programs.assert_close(tff_xla.computation(fn, ROWS, ROWS)(x, k), fn(x, k))
+
+
+def test_a_dtype_that_federated_types_lack_names_the_remedy():
+    with pytest.raises(TypeError, match=r"no float8_e4m3fn\. Pass another dtype"):
+        tff_xla.type_of(np.zeros(2, jnp.float8_e4m3fn))

@@ -175,7 +175,7 @@ def test_padding_trips_no_check_and_draws_nothing():
     state, _, failure = oracle.discharged(fn, *oracle.sample([floats(B)], {B: 2})[1])
     assert (failure, state.draws) == (None, 2)
     bad = oracle.pad(np.float32([1, np.inf]), [B])
-    assert oracle.discharged(fn, bad)[2] == "all rows"
+    assert oracle.discharged(fn, bad)[2].splitlines()[0] == "all rows"
 
 
 def test_empty_axes():

@@ -94,4 +94,10 @@ def _tensor_type(value: Any) -> fl.TensorType:
         )
     dtype = np.dtype(dtype)
     shape = [None if jax.export.is_symbolic_dim(d) else d for d in value.shape]
-    return fl.TensorType(np.str_ if dtype.kind in "OSU" else dtype, shape)
+    try:
+        return fl.TensorType(np.str_ if dtype.kind in "OSU" else dtype, shape)
+    except NotImplementedError:
+        raise TypeError(
+            f"Federated types have no {dtype}. Pass another dtype, and cast it inside "
+            "the leaf."
+        ) from None
