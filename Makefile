@@ -9,7 +9,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-bridge: $(VENV)/has-demo
 	TFF_XLA_PYTHON=$(BIN)/python $(MAKE) -C bridge test
