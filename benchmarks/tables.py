@@ -31,13 +31,14 @@ def markdown(trials: list[Record]) -> str:
 
 def _method(trials: list[Record]) -> str:
     rates = sorted({round(t["machine"]["flops_rate"] / 1e9) for t in trials})
+    rate = " to ".join(f"{r:,}" for r in sorted({rates[0], rates[-1]}))
     counts = sorted({t["rounds"] for t in trials})
     alone = trials[0]["machine"]["platform"] == "tpu"
     return (
         f"The systems {'ran one after another' if alone else 'took turns'} on the same "
         f"cohorts, for {' or '.join(map(str, counts))} rounds after the first. Times "
         "and ratios are medians over those rounds, with quartiles. The best rate of a "
-        f"matrix product was {' or '.join(f'{r:,}' for r in rates)} GFLOP/s."
+        f"matrix product was {rate} GFLOP/s."
     )
 
 
