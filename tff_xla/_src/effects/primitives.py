@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching, partial_eval
+from jax.interpreters import ad, batching
 
 from tff_xla._src import errors, jaxprs
 
@@ -51,7 +51,7 @@ def find_draws(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
     traced, consts = jaxprs.trace(fn)
     jaxpr = traced.jaxpr
     if _draws(jaxpr):  # Keras draws initial weights, only to overwrite them.
-        jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+        jaxpr = traced.pruned().jaxpr
     return functools.partial(traced, consts), _draws(jaxpr)
 
 

@@ -32,7 +32,7 @@ class Executable:
         self.operands = operands.Operands(plan, inputs, where.mesh)
         self.programs: list[jax.stages.Compiled] = []
         self._devices, self._mesh, self._has_run = where, where.mesh, False
-        self._texts: list[bytes] = []
+        self._name = ""  # What several hosts compare the code by.
         with self._fitting():
             whole = None if where.split_at_collectives else self._trace(self._whole)
             # A callback that raises would leave the other devices in a collective.
@@ -41,7 +41,6 @@ class Executable:
             else:
                 for phase in self.lowered.phases():
                     self._compile(self._trace(phase))
-        self._name = hosts.fingerprint(*self._texts)
 
     def _whole(self, inputs: lowering.Inputs, _: Any) -> Any:
         return self.lowered(inputs)
@@ -59,7 +58,7 @@ class Executable:
             options = tuning.compiler_options(traced.jaxpr, self._devices)
         self.programs.append(module.compile(options))
         if self._mesh.is_multi_process:
-            self._texts.append(module.as_text().encode())
+            self._name = hosts.fingerprint((self._name + module.as_text()).encode())
 
     @contextlib.contextmanager
     def _fitting(self) -> Iterator[None]:
