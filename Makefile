@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 
-.PHONY: demo test test-bridge test-notebooks test-packaging lint benchmark
+.PHONY: demo test test-bridge test-notebooks test-packaging search lint benchmark
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -19,6 +19,9 @@ test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
 
 test-packaging: $(VENV)/has-test
 	$(BIN)/python -m pytest tests/packaging $(ARGS)
+
+search: $(VENV)/has-test
+	$(BIN)/python -m tests.search $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check

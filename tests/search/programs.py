@@ -1,0 +1,59 @@
+"""What the search draws: a program's source, and the settings to run it under.
+
+The source is a module with these names:
+
+    CALLS       A list with the tuple of arguments for each call. A value at the
+                clients is a list.
+    build()     Returns the computation.
+    expected()  Takes a call's arguments, and returns its result without `tff_xla`:
+                tuples, dicts and arrays, and lists for clients and sequences.
+    TOLERANCE   Optional: a dict like `comparison.TOLERANCE`, which it overrides.
+
+A kind of program is a module whose `programs()` is a strategy for `Program`s.
+"""
+
+import dataclasses
+
+from hypothesis import strategies as st
+
+KINDS = {
+    "jax": "tests.search.jax_programs",
+    "tensorflow": "tests.search.tensorflow_programs",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    devices: int = 1  # At most; an accelerator may have fewer.
+    chunk_size: int | None = None
+    x64: bool = False
+    feed: str = "lists"  # Or "population", or "to_jax".
+    jax_first: bool = False  # Whether JAX starts before a context can set its flags.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    source: str
+    settings: Settings
+
+    def reproduction(self):
+        """Returns a script that fails as the program does, from the clone's root."""
+        return (
+            f"{self.source.strip()}\n\n\n"
+            'if __name__ == "__main__":\n'
+            "    from tests.search.programs import Settings\n"
+            "    from tests.search.running import reproduce\n\n"
+            f"    reproduce(globals(), {self.settings})\n"
+        )
+
+
+def settings(**fixed):
+    """A strategy for `Settings`. A keyword replaces the strategy for that field."""
+    fields = {
+        "devices": st.sampled_from([1, 2, 8]),
+        "chunk_size": st.sampled_from([None, None, None, 1, 2, 2, 3, 64]),
+        "x64": st.sampled_from([False, False, False, True]),
+        "feed": st.sampled_from(["lists", "lists", "population", "to_jax"]),
+        "jax_first": st.sampled_from([False, False, False, True]),
+    }
+    return st.builds(Settings, **fields | fixed)

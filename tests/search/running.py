@@ -1,0 +1,99 @@
+"""Runs a program in this process: compiled, or as its oracle says."""
+
+import os
+import warnings
+
+import federated_language as fl
+import jax
+import numpy as np
+
+import tff_xla
+from tests.search import comparison
+
+
+def start(jax_first):
+    """Starts JAX as a user's program does, so that XLA gets the same flags."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Processes share a GPU.
+    jax.config.update("jax_num_cpu_devices", 8)
+    if not jax_first:
+        tff_xla.create_sync_local_xla_execution_context()
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def expected(module, settings):
+    """Returns the oracle's result for each call, and the tolerance."""
+    with jax.enable_x64(settings.x64), jax.disable_jit():
+        results = [module["expected"](*arguments) for arguments in module["CALLS"]]
+        tolerance = comparison.TOLERANCE | module.get("TOLERANCE", {})
+        return comparison.on_host(results), tolerance
+
+
+def compiled(module, settings):
+    """Returns the result of each call, and why a part ran stepwise, if one did."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), ("clients",))
+    context = tff_xla.create_sync_local_xla_execution_context(
+        mesh=mesh, chunk_size=settings.chunk_size
+    )
+    with (
+        jax.enable_x64(settings.x64),
+        fl.framework.get_context_stack().install(context),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always", tff_xla.FallbackWarning)
+        call = _FEEDS[settings.feed](module["build"]())
+        results = [comparison.on_host(call(*args)) for args in module["CALLS"]]
+    causes = (w.message for w in caught if w.category is tff_xla.FallbackWarning)
+    return results, str(next(causes, ""))
+
+
+def reproduce(module, settings):
+    """Raises if the compiled program disagrees with its oracle."""
+    start(settings.jax_first)
+    want, tolerance = expected(module, settings)
+    got, _ = compiled(module, settings)
+    difference = comparison.difference(got, want, tolerance, "calls")
+    assert difference is None, difference
+
+
+def _converted(computation, arguments, convert):
+    """Applies `convert(clients, member_type)` to each argument at the clients."""
+    parameter = computation.type_signature.parameter
+    specs = parameter if len(arguments) > 1 else [parameter] * len(arguments)
+    return [
+        convert(argument, spec.member)
+        if isinstance(spec, fl.FederatedType) and not spec.all_equal
+        else argument
+        for argument, spec in zip(arguments, specs, strict=True)
+    ]
+
+
+def _with_populations(computation):
+    def cohort(clients, _):
+        """The population has more clients than the cohort, and in another order."""
+        population = tff_xla.Population([*clients[::-1], *clients[:1]])
+        return population[list(range(len(clients)))[::-1]]
+
+    return lambda *args: computation(*_converted(computation, args, cohort))
+
+
+def _with_to_jax(computation):
+    function = jax.jit(tff_xla.to_jax(computation))
+
+    def call(*args):
+        try:
+            return function(*_converted(computation, args, tff_xla.pack))
+        except NotImplementedError as refusal:
+            if "runs that part stepwise" not in str(refusal):
+                raise
+            warnings.warn(str(refusal), tff_xla.FallbackWarning, stacklevel=1)
+            return computation(*args)
+
+    return call
+
+
+_FEEDS = {
+    "lists": lambda computation: computation,
+    "population": _with_populations,
+    "to_jax": _with_to_jax,
+}
