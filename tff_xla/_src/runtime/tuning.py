@@ -1,4 +1,9 @@
-"""XLA's options for a program with a pass over the clients."""
+"""XLA's options for a program with a pass over the clients.
+
+An option belongs here only if the differential search passes with it on each JAX that
+we support. `xla_cpu_copy_insertion_use_region_analysis` does not: it miscompiles
+nested loops.
+"""
 
 from typing import Any
 
@@ -10,7 +15,6 @@ from tff_xla._src.runtime import devices
 # XLA refuses an option that it no longer has, and these only buy speed.
 _TRIED = jax.__version_info__ < (0, 13)
 _SMALL = 2**22  # Multiplications in one matrix product.
-_WIDE = 64  # Arrays that a loop carries.
 
 
 def compiler_options(jaxpr: jaxprs.Jaxpr, where: devices.Devices) -> dict[str, Any]:
@@ -18,9 +22,6 @@ def compiler_options(jaxpr: jaxprs.Jaxpr, where: devices.Devices) -> dict[str, A
     if not (_TRIED and where.options.on_cpu):
         return options
     equations = list(jaxprs.walk(jaxpr))
-    if max((len(eqn.outvars) for eqn in equations), default=0) <= _WIDE:
-        # It saves a loop from copying weights, but takes long if there are many.
-        options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if where.fill_cores:
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
