@@ -46,12 +46,11 @@ def test_a_crowd_of_tiny_clients_is_vectorised_on_a_cpu(chosen):
     assert chosen == [8, 1, 1]
 
 
-def test_an_accelerators_chunk_fits_its_memory(monkeypatch):
-    monkeypatch.setattr(chunks.Options, "on_cpu", False)
+def test_an_accelerators_chunk_fits_its_memory():
     client = jax.make_jaxpr(lambda x: x + 1)(np.zeros(250, np.float32))
 
     def size(memory, slots):
-        options = chunks.Options(contexts.mesh(1), None, memory, 1024)
+        options = chunks.Options(contexts.mesh(1), None, memory, 1024, on_cpu=False)
         return chunks.size(client, slots, options)
 
     assert [size(20_000, 100), size(20_000, 10), size(10, 100)] == [16, 10, 1]

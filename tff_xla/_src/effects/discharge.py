@@ -20,16 +20,15 @@ class State(NamedTuple):
     failure: Any  # The code of the first check that failed, or 0.
     draws: Any  # How often it has drawn bits or read the clock. It orders callbacks.
     seed: Any  # uint32[2], different for each thread.
-    start: Any  # The time of the call, as a float64.
+    start: Any  # uint32[2]: the time of the call, in seconds and microseconds.
 
 
 def initial_state(entropy: Any, stream: int, client: Any) -> State:
     """Starts a thread. `entropy` is two random words, then seconds and microseconds."""
     key = jax.random.wrap_key_data(entropy[:2], impl="threefry2x32")
-    key = jax.random.fold_in(jax.random.fold_in(key, stream), client)
-    clock = entropy[2:].astype(np.float64)
+    key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(stream)), client)
     # TFF makes seeds from the clock, so no two clients may read the same time.
-    start = clock[0] + 1e-6 * (clock[1] + jnp.asarray(client, np.float64))
+    start = jnp.stack([entropy[2], entropy[3] + jnp.asarray(client, np.uint32)])
     return State(np.int32(0), np.uint32(0), jax.random.key_data(key), start)
 
 
@@ -74,7 +73,8 @@ class _Thread:
             key = jax.random.fold_in(key, self._draw())
             return [jax.random.bits(key, (4,), np.uint32)]
         if eqn.primitive is primitives.now_p:
-            return [self.state.start + 1e-2 * self._draw().astype(np.float64)]
+            seconds, microseconds = self.state.start.astype(np.float64)
+            return [seconds + 1e-6 * microseconds + 1e-2 * self._draw().astype(float)]
         if eqn.primitive.name in callbacks.NAMES:
             draws, results = callbacks.bind(eqn, args, self.state.draws)
             self.state = self.state._replace(draws=draws)

@@ -15,7 +15,7 @@ from tff_xla._src import errors
 from tff_xla._src.compiler import identities
 from tff_xla._src.compiler.plan import Aggregate, Var
 from tff_xla._src.leaves import Leaf
-from tff_xla._src.lowering import calls
+from tff_xla._src.lowering import calls, error_codes
 from tff_xla._src.lowering.feeds import AXIS, Roster
 from tff_xla._src.sequences import columns
 
@@ -53,7 +53,7 @@ class Accumulator(abc.ABC):
 
     @abc.abstractmethod
     def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
-        """Returns the result over all devices, and a verdict. Collectives go here."""
+        """Returns the result over all devices, by collectives, and an error code."""
 
 
 def over_devices(collective: Callable[..., Any], x: Any, **options: Any) -> Any:
@@ -88,6 +88,8 @@ class Elementwise(Accumulator):
             identity = identities.of(self._kind, rows.dtype)
             mask = lax.broadcast_in_dim(real, rows.shape, [0])
             rows = jnp.where(mask, rows.astype(identity.dtype), identity)
+            if self._kind == "sum":  # By default, a sum of int32 would be an int64.
+                return jnp.sum(rows, axis=0, dtype=rows.dtype)
             return getattr(jnp, self._kind)(rows, axis=0)
 
         return self.add(device, state, list(map(fold, members)), first)
@@ -100,7 +102,7 @@ class Elementwise(Accumulator):
         else:
             totals = map(self._pick, state)
         pairs = zip(totals, self._dtypes, strict=True)
-        return [total.astype(dtype) for total, dtype in pairs], calls.PASSED
+        return [total.astype(dtype) for total, dtype in pairs], error_codes.PASSED
 
     def _pick(self, x: Any) -> Any:
         extreme = over_devices(lax.pmin if self._kind == "min" else lax.pmax, x)
@@ -134,7 +136,7 @@ class Store(Accumulator):
 
     def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
         gathered = over_devices(lax.all_gather, state, tiled=True)
-        return [rows[device.roster.places] for rows in gathered], calls.PASSED
+        return [rows[device.roster.places] for rows in gathered], error_codes.PASSED
 
 
 class Stack(Store):
@@ -146,7 +148,7 @@ class Stack(Store):
 
 
 class Custom(Accumulator):
-    """`federated_aggregate`. Its state is the user's, and a verdict."""
+    """`federated_aggregate`. Its state is the user's, and an error code."""
 
     def __init__(self, step: Aggregate) -> None:
         self._step = step
@@ -156,7 +158,7 @@ class Custom(Accumulator):
             raise errors.NotCompilableError("its state holds a sequence")
         thread = device.source.thread()
         zero = [thread.evaluated(self._step, device.shared[v]) for v in self._step.zero]
-        return zero, calls.PASSED
+        return zero, error_codes.PASSED
 
     def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
         thread = device.source.thread(columns.row(device.roster.clients, slot))
@@ -167,13 +169,11 @@ class Custom(Accumulator):
         if lax.axis_size(AXIS) == 1:
             return state
         captured = [device.shared[var] for var in self._step.merge_captured]
-        (parts, verdicts), counts = lax.all_gather(
-            (state, device.roster.counts[0]), AXIS
-        )
+        (parts, codes), counts = lax.all_gather((state, device.roster.counts[0]), AXIS)
 
         # Idle devices go last, and their zeros are left out.
-        order = jnp.argsort(counts == 0, stable=True)
-        busy = jnp.count_nonzero(counts).astype(np.int32)
+        _, order = lax.sort_key_val(counts == 0, lax.iota(np.int32, len(counts)))
+        busy = jnp.sum(counts > 0, dtype=np.int32)
 
         def part(i: Any) -> Any:
             return jax.tree.map(lambda rows: columns.row(rows, order[i]), parts)
@@ -182,13 +182,13 @@ class Custom(Accumulator):
             thread, rest = device.source.thread(draw=i), [*part(i + 1), *captured]
             return self._apply(thread, self._step.merge, total, rest)
 
-        first = part(0), verdicts.min()
+        first = part(0), error_codes.first_row(codes)
         return device.source.loop(merge, first, busy - 1, len(counts) - 1)
 
     def _apply(
         self, thread: calls.Thread, leaf: Leaf, state: Any, rest: Sequence[Any]
     ) -> Any:
-        before, verdict = state
+        before, code = state
         after = [
             thread.evaluated(self._step, x) for x in thread.call(leaf, [*before, *rest])
         ]
@@ -196,7 +196,7 @@ class Custom(Accumulator):
             raise errors.NotCompilableError(
                 "its state grows, or holds changing strings"
             )
-        return after, jnp.minimum(verdict, thread.verdict())
+        return after, error_codes.first(code, thread.error_code())
 
 
 def _layout(tree: Any) -> Any:

@@ -14,12 +14,7 @@ from jax import lax
 from tff_xla._src import effects, errors, jaxprs, padding, sequences
 from tff_xla._src.compiler.plan import Call, Step, Var
 from tff_xla._src.leaves import Leaf
-from tff_xla._src.lowering import derivatives, sealing
-
-# A verdict is the index of a client that failed, then its failure's code, in an
-# int64. So the smallest is the first client's, however the clients were dealt.
-PASSED = np.int64(2**63 - 1)
-SERVER = np.int32(2**31 - 2)
+from tff_xla._src.lowering import derivatives, error_codes, sealing
 
 
 class StepNotCompilableError(Exception):
@@ -54,7 +49,7 @@ class Source:
     def differentiable(self) -> bool:
         return self.late_rule is not None
 
-    def thread(self, client: Any = SERVER, draw: Any = 0) -> "Thread":
+    def thread(self, client: Any = error_codes.SERVER, draw: Any = 0) -> "Thread":
         state = effects.initial_state(self.entropy, next(self.streams), client)
         # Threads that one traced loop starts anew must not repeat their draws.
         state = state._replace(draws=jnp.asarray(draw, np.uint32) << 16)
@@ -119,20 +114,6 @@ class Thread:
         self._state, result = pure(self._state, inputs)
         return result
 
-    def verdict(self) -> jax.Array:
-        """Returns `PASSED`, or who failed and how."""
-        return verdict(self._client, self._state.failure)
-
-
-def verdict(client: Any, code: Any) -> jax.Array:
-    """Returns the verdict for the code of a failure, which is 0 if there was none."""
-    code = jnp.asarray(code, np.int64)
-    return jnp.where(code == 0, PASSED, jnp.asarray(client, np.int64) << 32 | code)
-
-
-def raise_if_failed(verdict: int, failures: effects.Failures) -> None:
-    """Raises the error that a verdict stands for."""
-    if verdict != PASSED:
-        client, code = divmod(verdict, 2**32)
-        error = errors.CheckError(failures.message(code))
-        raise error if client == SERVER else error.on_client(client)
+    def error_code(self) -> jax.Array:
+        """Returns who failed a check and which, if any."""
+        return error_codes.of(self._client, self._state.failure)

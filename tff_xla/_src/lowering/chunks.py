@@ -19,11 +19,8 @@ class Options:
     chunk_size: int | None  # The user's choice, if there is one.
     memory: int  # The bytes that a chunk may take on an accelerator.
     largest_chunk: int
+    on_cpu: bool  # Otherwise the clients run as on an accelerator.
     differentiable: bool = False  # Whether JAX may still transform the program.
-
-    @property
-    def on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
 
     @property
     def rewrites(self) -> bool:

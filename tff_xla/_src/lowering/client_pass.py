@@ -15,7 +15,7 @@ from tff_xla._src import jaxprs, padding, rewrites
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
-from tff_xla._src.lowering import accumulators, calls, chunks
+from tff_xla._src.lowering import accumulators, calls, chunks, error_codes
 from tff_xla._src.lowering.chunks import Options
 from tff_xla._src.lowering.feeds import AXIS, Roster, Slotted
 from tff_xla._src.sequences import columns
@@ -40,10 +40,8 @@ class ClientPass:
 
         def on_device(values: Any, feeds: Any, roster: Roster, entropy: Any) -> Any:
             device = _device(shared, values, roster, source, entropy)
-            states, kept, verdict = self._loop(
-                device, dict(zip(fed, feeds, strict=True))
-            )
-            return jax.tree.map(lambda x: x[None], (states, verdict)), kept
+            states, kept, code = self._loop(device, dict(zip(fed, feeds, strict=True)))
+            return jax.tree.map(lambda x: x[None], (states, code)), kept
 
         feeds = [env[var] for var in fed]
         specs = (P(), [feed.specs() for feed in feeds], roster.specs(), P())
@@ -55,29 +53,30 @@ class ClientPass:
     def combine(
         self, partial: Any, env: dict[Var, Any], roster: Roster, source: calls.Source
     ) -> tuple[dict[Var, Any], Any]:
-        """Returns the results of the aggregations, and the pass's verdict."""
+        """Returns the results of the aggregations, and the pass's error code."""
         customs = [step for step in self._folds if isinstance(step, Aggregate)]
         shared = [var for step in customs for var in step.merge_captured]
 
         def on_device(partial: Any, values: Any, roster: Roster, entropy: Any) -> Any:
             device = _device(shared, values, roster, source, entropy)
-            states, verdict = jax.tree.map(lambda x: x[0], partial)
+            states, code = jax.tree.map(lambda x: x[0], partial)
             results: list[Any] = []
             for (step, fold), state in zip(self._folds.items(), states, strict=True):
                 with calls.blame(step):
                     outputs, own = fold.combine(device, state)
                 results += outputs
-                verdict = jnp.minimum(verdict, own)
+                code = error_codes.first(code, own)
             if not source.failures:
-                return results, calls.PASSED
-            return results, accumulators.over_devices(lax.pmin, verdict)
+                return results, error_codes.PASSED
+            codes = accumulators.over_devices(lax.all_gather, code[None], tiled=True)
+            return results, error_codes.first_row(codes)
 
         specs = (P(AXIS), P(), roster.specs(), P())
-        results, verdict = self._shard(on_device, specs, P())(
+        results, code = self._shard(on_device, specs, P())(
             partial, [env[var] for var in shared], roster, source.entropy
         )
         outputs = [var for step in self._folds for var in step.outputs]
-        return dict(zip(outputs, results, strict=True)), verdict
+        return dict(zip(outputs, results, strict=True)), code
 
     def _shard(self, fn: Callable[..., Any], inputs: Any, outputs: P) -> Any:
         # Only `clients` is manual, so that leaves can shard over any other axis.
@@ -91,7 +90,7 @@ class ClientPass:
         )
 
     def _client(self, device: accumulators.Device, feeds: Any, slot: Any) -> Any:
-        """Runs one client; returns its members, its kept values and its verdict."""
+        """Runs one client; returns its members, its kept values and its error code."""
         env = device.shared | {var: feed.read(slot) for var, feed in feeds.items()}
         thread = device.source.thread(columns.row(device.roster.clients, slot))
         thread.run(self._stage.clients, env)
@@ -99,7 +98,7 @@ class ClientPass:
             [thread.evaluated(s, env[v]) for v in s.members] for s in self._folds
         ]
         kept = [thread.evaluated(self._makers[v], env[v]) for v in self._stage.kept]
-        return members, kept, thread.verdict()
+        return members, kept, thread.error_code()
 
     def _loop(self, device: accumulators.Device, feeds: Any) -> Any:
         options, slots = self._options, len(device.roster.clients)
@@ -124,27 +123,31 @@ class ClientPass:
             return results
 
         def one(carry: Any, slot: Any) -> Any:
-            members, kept, verdict = run(slot)
+            members, kept, code = run(slot)
             return (
                 each_fold("add", carry[0], members, where=[slot]),
                 store.add(device, carry[1], kept, slot),
-                jnp.minimum(carry[2], verdict),
+                error_codes.first(carry[2], code),
             )
 
         def several(carry: Any, index: Any) -> Any:
             rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
             # Spare rows repeat a real client, so they cannot fail or loop for ever.
             repeated = jnp.minimum(rows, count - 1)
-            members, kept, verdicts = jax.vmap(run)(repeated)
+            members, kept, codes = jax.vmap(run)(repeated)
             where = [index * chunk, rows < count]
             return (
                 each_fold("add_chunk", carry[0], members, where=where),
                 store.add_chunk(device, carry[1], kept, *where),
-                jnp.minimum(carry[2], verdicts.min()),
+                error_codes.first(carry[2], error_codes.first_row(codes)),
             )
 
         members, kept, _ = client.out_shape
-        start = each_fold("start", members), store.start(device, kept), calls.PASSED
+        start = (
+            each_fold("start", members),
+            store.start(device, kept),
+            error_codes.PASSED,
+        )
         steps, most = (count + chunk - 1) // chunk, (slots + chunk - 1) // chunk
         return device.source.loop(one if chunk == 1 else several, start, steps, most)
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from tff_xla._src import effects, jaxprs, rewrites
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var
-from tff_xla._src.lowering import calls
+from tff_xla._src.lowering import calls, error_codes
 from tff_xla._src.lowering.chunks import Options
 from tff_xla._src.lowering.client_pass import ClientPass
 from tff_xla._src.lowering.feeds import Pool
@@ -50,7 +50,7 @@ class Lowered:
         self._streams = itertools.count()
 
     def __call__(self, inputs: Inputs) -> tuple[list[Any], list[Any]]:
-        """Returns the sealed outputs, and the verdicts of the checks."""
+        """Returns the sealed outputs, and the error codes of the checks."""
         made: list[Any] = []
         for phase in self.phases():
             made.append(phase(inputs, made))
@@ -61,15 +61,15 @@ class Lowered:
         starts = [0, *(index + 1 for index in self.passes)]
         return [functools.partial(self._phase, start) for start in starts]
 
-    def check(self, verdicts: list[Any]) -> None:
+    def check(self, codes: list[Any]) -> None:
         """Raises the first failure. Only a program with checks is waited for."""
-        for verdict in verdicts:
-            calls.raise_if_failed(int(verdict), self._failures)
+        for code in codes:
+            error_codes.raise_if_failed(code, self._failures)
 
     def require(self, ok: Any, message: str) -> Any:
-        """Returns the verdict of a check that is no part of the plan."""
-        code = jnp.where(jnp.all(ok), 0, self._failures.code(message))
-        return calls.verdict(calls.SERVER, code)
+        """Returns the error code of a check that is no part of the plan."""
+        number = np.int32(self._failures.code(message))
+        return error_codes.of(error_codes.SERVER, number * ~jnp.all(ok))
 
     def _late_rule(self) -> jaxprs.Rule | None:
         """The CPU's rewrites cannot be differentiated, so they wait for the leaves'."""
@@ -91,31 +91,29 @@ class Lowered:
         }
         for values, _, _ in earlier:
             env |= {self._vars[number]: value for number, value in values.items()}
-        known, verdicts = set(env), []
+        known, codes = set(env), []
         if earlier:
             partial, roster = earlier[-1][1], inputs.roster
-            totals, verdict = self.passes[index - 1].combine(
-                partial, env, roster, source
-            )
+            totals, code = self.passes[index - 1].combine(partial, env, roster, source)
             env |= totals
-            verdicts.append(verdict)
+            codes.append(code)
         server = source.thread()
         if index < len(self._stages):
             server.run(self._stages[index].server, env)
         if index not in self.passes:
             outputs = self._outputs(env, server)
-            verdicts = [
+            codes = [
                 *(v for p in earlier for v in p[2]),
-                *verdicts,
-                server.verdict(),
+                *codes,
+                server.error_code(),
             ]
-            return outputs, verdicts if self._failures else []
+            return outputs, codes if self._failures else []
         partial, kept = self.passes[index].stream(env, inputs.roster, source)
         env |= kept
         made = {
             i: env[v] for i, v in enumerate(self._vars) if v in env and v not in known
         }
-        return made, partial, [*verdicts, server.verdict()]
+        return made, partial, [*codes, server.error_code()]
 
     def _outputs(self, env: dict[Var, Any], server: calls.Thread) -> list[Any]:
         makers = {var: step for step in self._plan.steps for var in step.outputs}

@@ -21,7 +21,9 @@ _FLAGS = (
     # A loop this small becomes one kernel. No compiler option can say so.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=262144"
 )
-_LARGEST_CHUNK = 1024
+_LARGEST_CHUNK = 2**14
+_UNKNOWN_MEMORY = 2**33  # For a device that does not tell; the smallest TPU has this.
+_FORCE = "TFF_XLA_FORCE_ACCELERATOR"  # Lets a CPU take an accelerator's path.
 _starting = threading.Lock()
 _started_patient = False
 
@@ -54,8 +56,12 @@ class Devices:
 
 def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
     """Returns the devices for a context's arguments, starting JAX if need be."""
-    if chunk_size is not None and chunk_size < 1:
-        raise ValueError(f"`chunk_size` must be at least 1, got {chunk_size}.")
+    if chunk_size is not None:
+        if not float(chunk_size).is_integer() or chunk_size < 1:
+            raise ValueError(
+                f"`chunk_size` must be at least 1, and an integer; got {chunk_size}."
+            )
+        chunk_size = int(chunk_size)
     if mesh is None:
         _start_jax()
         mesh = jax.sharding.Mesh(
@@ -69,19 +75,21 @@ def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
     given, auto = mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
     device = mesh.local_devices[0]
-    if device.platform == "cpu":
-        patient = _started_patient or _PATIENCE in os.environ.get("XLA_FLAGS", "")
-        options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1)
+    patient = _started_patient or _PATIENCE in os.environ.get("XLA_FLAGS", "")
+    split = device.platform == "cpu" and mesh.size > 1 and not patient
+    if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
+        options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1, on_cpu=True)
         # Asking for chunks asks for the accelerators' way, their packing included.
         shared = not mesh.is_multi_process and options.largest_chunk == 1
-        split, full = mesh.size > 1 and not patient, len(mesh.local_devices) >= _cores()
+        full = len(mesh.local_devices) >= _cores()
         return Devices(
             options, given, split, float("inf"), shared, full, _started_patient
         )
     # Of the total, not of what is free, so that runs repeat.
-    quarter = device.memory_stats()["bytes_limit"] // 4
-    options = lowering.Options(mesh, chunk_size, quarter, chunk_size or _LARGEST_CHUNK)
-    return Devices(options, given, False, quarter, False)
+    memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
+    largest = chunk_size or _LARGEST_CHUNK
+    options = lowering.Options(mesh, chunk_size, memory // 2, largest, on_cpu=False)
+    return Devices(options, given, split, memory // 4, False)
 
 
 def _by_host(device: Any) -> tuple[int, int]:

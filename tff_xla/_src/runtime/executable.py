@@ -91,8 +91,8 @@ class Executable:
         with launching.exclusive(self._mesh):
             for program in self.programs:
                 made.append(program(flat, made and jax.block_until_ready(made)))
-        outputs, verdicts = made[-1]
-        self.lowered.check(verdicts)
+        outputs, codes = made[-1]
+        self.lowered.check(codes)
         return outputs
 
     def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:

@@ -89,15 +89,15 @@ def _call(mesh: Any, entropy: Any, computation: Any, argument: Any) -> Any:
     whole = _kept.setdefault(source, caches.Recent(_LAYOUTS)).get(layout, make)
     if whole.drawing:
         flat[-1] = packing.entropy() if entropy is None else entropy
-    results, verdict = whole.function(*map(_unsharded, flat))
+    results, code = whole.function(*map(_unsharded, flat))
     if whole.drawing and entropy is None and tensors.is_traced(results):
         raise TypeError(
             f"{whole.drawing[0]} draws unseeded random numbers or reads the clock, "
             "and a trace would repeat them for ever. Use `to_jax(computation, "
             "takes_key=True)`, and pass a new PRNG key first in each call."
         )
-    if verdict is not None:
-        results = guard.guarded(results, verdict, whole.check, options.mesh)
+    if code is not None:
+        results = guard.guarded(results, code, whole.check, options.mesh)
     return _built(iter(results), signature.result)
 
 

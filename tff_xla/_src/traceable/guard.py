@@ -13,12 +13,12 @@ from jax.extend import core
 from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec as P
 
-Check = Callable[[list[int]], None]  # Raises the first failure among some verdicts.
+Check = Callable[[list[Any]], None]  # Raises the first failure among some error codes.
 
 
-def guarded(results: Any, verdict: Any, check: Check, mesh: jax.sharding.Mesh) -> Any:
-    """Returns `results` once `check` has passed the verdict, in its two halves."""
-    ok = _guard_p.bind(verdict, check=check, mesh=mesh)
+def guarded(results: Any, code: Any, check: Check, mesh: jax.sharding.Mesh) -> Any:
+    """Returns `results` once `check` has passed the error code."""
+    ok = _guard_p.bind(code, check=check, mesh=mesh)
     if not isinstance(ok, jax.core.Tracer):
         return results
 
@@ -33,43 +33,42 @@ def guarded(results: Any, verdict: Any, check: Check, mesh: jax.sharding.Mesh) -
     return jax.tree.map(spoiled_unless_ok, results)
 
 
-def _run(verdicts: Any, *, check: Check, mesh: Any) -> Any:
-    halves = np.asarray(verdicts).reshape(-1, 2).tolist()
-    check([high << 32 | low for high, low in halves])
-    return np.ones(verdicts.shape[:-1], bool)
+def _run(codes: Any, *, check: Check, mesh: Any) -> Any:
+    check(np.asarray(codes).reshape(-1, 2).tolist())
+    return np.ones(codes.shape[:-1], bool)
 
 
-def _passed(verdicts: Any) -> Any:
-    return verdicts[..., 1] == np.uint32(2**32 - 1)
+def _passed(codes: Any) -> Any:
+    return codes[..., 1] == 0
 
 
-def _lower(context: Any, verdicts: Any, *, check: Check, mesh: Any) -> Any:
+def _lower(context: Any, codes: Any, *, check: Check, mesh: Any) -> Any:
     if context.module_context.lowering_parameters.for_export:
         warnings.warn(
             "The computation has checks, and an exported program cannot raise. If one "
             "fails, its results are NaN, the largest integer or False.",
             stacklevel=1,
         )
-        return mlir.lower_fun(_passed, multiple_results=False)(context, verdicts)
+        return mlir.lower_fun(_passed, multiple_results=False)(context, codes)
 
     # Each device raises for itself, or the others would wait for it for ever.
     @functools.partial(
         jax.shard_map, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False
     )
-    def on_each(verdicts: Any) -> Any:
-        passed = _passed(verdicts)
+    def on_each(codes: Any) -> Any:
+        passed = _passed(codes)
         report = functools.partial(_run, check=check, mesh=mesh)
         shape = jax.ShapeDtypeStruct(passed.shape, bool)
         return lax.cond(
             passed.all(),
             lambda: passed,
-            lambda: jax.pure_callback(report, shape, verdicts),
+            lambda: jax.pure_callback(report, shape, codes),
         )
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.disable_jit(False):
         shape = context.avals_in[0].shape
-        context = context.replace(avals_in=[jax.core.ShapedArray(shape, np.uint32)])
-        return mlir.lower_fun(on_each, multiple_results=False)(context, verdicts)
+        context = context.replace(avals_in=[jax.core.ShapedArray(shape, np.int32)])
+        return mlir.lower_fun(on_each, multiple_results=False)(context, codes)
 
 
 def _batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int]:

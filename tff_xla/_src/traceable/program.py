@@ -12,7 +12,7 @@ import numpy as np
 from tff_xla._src import lowering, sequences, structures
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Plan, Var
-from tff_xla._src.lowering import calls, sealing
+from tff_xla._src.lowering import error_codes, sealing
 from tff_xla._src.traceable import packed, tensors
 
 
@@ -55,20 +55,17 @@ class Program:
             else env[var]
             for var in self.plan.inputs
         ]
-        made, verdicts = lowered(lowering.Inputs(values, roster, entropy))
+        made, codes = lowered(lowering.Inputs(values, roster, entropy))
         for var, value in zip(self.plan.outputs, made, strict=True):
             by_slot = roster is not None and var.per_client and hasattr(value, "shape")
             env[var] = value[roster.places] if by_slot else value  # type: ignore[union-attr]
         results = [self._result(out, env[out.var], after) for out in self.outputs]
-        verdicts = [
+        codes = [
             *(lowered.require(*check) for check in before),
-            *verdicts,
+            *codes,
             *(lowered.require(*check) for check in after),
         ]
-        if not verdicts:
-            return results, None
-        first = jnp.stack(verdicts)[jnp.argmax(jnp.stack(verdicts) != calls.PASSED)]
-        return results, jnp.stack(divmod(first, 2**32)).astype(np.uint32)
+        return results, error_codes.earliest(codes) if codes else None
 
     def _deal(self, atoms: Sequence[Any]) -> lowering.Roster:
         devices = self.options.mesh.shape[lowering.AXIS]
@@ -79,7 +76,7 @@ class Program:
         if lengths and not any(isinstance(s, plans.Aggregate) for s in self.plan.steps):
             # The longest first, in turns: even work, and chunks of similar length.
             ranks = ranks.reshape(slots, devices).T
-            order = jnp.argsort(-sum(lengths)).astype(np.int32)
+            _, order = jax.lax.sort_key_val(-sum(lengths), order)
         counts = (ranks < self.count).sum(1, np.int32)
         slot_of_rank = np.argsort(ranks.ravel())[: self.count].astype(np.int32)
         places = jnp.zeros_like(order).at[order].set(slot_of_rank)

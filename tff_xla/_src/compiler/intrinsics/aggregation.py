@@ -11,6 +11,7 @@ from tff_xla._src import structures
 from tff_xla._src.compiler import builder as building
 from tff_xla._src.compiler import plan, stacking
 from tff_xla._src.compiler.builder import Builder, Value
+from tff_xla._src.compiler.intrinsics import digits
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
 
 
@@ -45,14 +46,17 @@ def _weighted_mean(builder: Builder, spec: fl.Type, argument: Value) -> Value:
     types = [
         fl.TensorType(_at_least_single(v.type.dtype), v.type.shape) for v in members
     ]
-    total = np.int64 if weight.type.dtype.kind in "iu" else weight.type.dtype
-    types.append(fl.TensorType(_at_least_single(total)))
+    dtype = weight.type.dtype
+    in_digits = dtype.kind in "iu" and dtype.itemsize <= 4
+    total = fl.TensorType(_at_least_single(dtype))
 
     def weigh(*atoms: Any) -> list[Any]:
-        *xs, w = (jnp.asarray(x, t.dtype) for x, t in zip(atoms, types, strict=True))
-        return [*(x * w.astype(x.dtype) for x in xs), w]
+        *xs, w = map(jnp.asarray, atoms)
+        pairs = zip(xs, types, strict=True)
+        products = [x.astype(t.dtype) * w.astype(t.dtype) for x, t in pairs]
+        return [*products, digits.split(w) if in_digits else w.astype(total.dtype)]
 
-    result = fl.StructType(types)
+    result = fl.StructType([*types, digits.type_of(total) if in_digits else total])
     *products, weight = builder.apply("federated_mean", weigh, argument, result)
     return _divide_sums(builder, value, tuple(products), weight)
 
@@ -72,8 +76,9 @@ def _divide_sums(builder: Builder, value: Value, terms: Value, weight: Value) ->
         terms = builder.apply("federated_mean", widen, terms, fl.StructType(wide))
 
     def divide(total: Any, *sums: Any) -> list[Any]:
+        convert = digits.to_float if weight.type.shape else jnp.asarray
         return [
-            jnp.divide(x, jnp.asarray(total, x.dtype)).astype(spec.dtype)
+            jnp.divide(x, convert(total, x.dtype)).astype(spec.dtype)
             for x, spec in zip(sums, result, strict=True)
         ]
 

@@ -11,7 +11,7 @@ import numpy as np
 from tff_xla._src import effects
 from tff_xla._src.compiler import builder as building
 from tff_xla._src.compiler.builder import Builder, Value
-from tff_xla._src.compiler.intrinsics import aggregation
+from tff_xla._src.compiler.intrinsics import aggregation, digits
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
 
 _MAX_BITWIDTH = 62
@@ -23,24 +23,24 @@ def _each(
     function: Callable[[Any, Any], Any],
     value: Value,
     bounds: Value,
-    dtypes: list[Any] | None = None,
+    types: list[fl.TensorType] | None = None,
 ) -> Value:
     """Applies `function` to each tensor and its bound; one bound may serve several."""
     members = building.flat(value)
-    dtypes = dtypes or [var.type.dtype for var in members]
 
-    def apply(var: Value, bound: Value, dtype: Any) -> Value:
-        def wide(*operands: Any) -> list[Any]:
-            return [
-                function(*(jnp.asarray(x, np.int64) for x in operands)).astype(dtype)
-            ]
+    def apply(var: Value, bound: Value, spec: fl.TensorType) -> Value:
+        common = np.result_type(var.type.dtype, bound.type.dtype, np.int32)
+        common = common if common.kind == "i" else np.dtype(np.int64)
 
-        return builder.apply(
-            name, wide, (var, bound), fl.TensorType(dtype, var.type.shape)
-        )
+        def converted(*operands: Any) -> list[Any]:
+            result = function(*(jnp.asarray(x, common) for x in operands))
+            return [result.astype(spec.dtype)]
+
+        return builder.apply(name, converted, (var, bound), spec)
 
     each_bound = building.flat(jax.tree.broadcast(bounds, value))
-    return building.like(value, list(map(apply, members, each_bound, dtypes)))
+    types = types or [var.type for var in members]
+    return building.like(value, list(map(apply, members, each_bound, types)))
 
 
 @intrinsic("federated_secure_sum")
@@ -65,7 +65,7 @@ def _secure_sum_bitwidth(builder: Builder, spec: fl.Type, argument: Value) -> Va
             f"`federated_secure_sum_bitwidth` takes at most {_MAX_BITWIDTH} bits.",
         )
         effects.check(
-            x < jnp.left_shift(np.int64(1), bits),
+            (x < 0) | ((bits >= 0) & (jnp.right_shift(x, bits) == 0)),
             "`federated_secure_sum_bitwidth` got a value above 2**bitwidth - 1. Clip "
             "the value, or raise the bitwidth.",
         )
@@ -83,8 +83,19 @@ def _secure_modular_sum(builder: Builder, spec: fl.Type, argument: Value) -> Val
 
     name = "federated_secure_modular_sum"
     value, modulus = argument
-    dtypes = [var.type.dtype for var in building.flat(value)]
-    # In 64 bits, since a sum that wraps around has another remainder.
-    terms = _each(builder, name, remainder, value, modulus, [np.int64] * len(dtypes))
+    types = [var.type for var in building.flat(value)]
+    # A sum that wraps around has another remainder, so it needs more room.
+    if all(np.can_cast(var.type.dtype, np.int32) for var in building.flat(argument)):
+        roomy, split, join = (
+            list(map(digits.type_of, types)),
+            digits.split,
+            digits.remainder,
+        )
+    else:
+        roomy = [fl.TensorType(np.int64, spec.shape) for spec in types]
+        split, join = jnp.asarray, remainder
+    terms = _each(
+        builder, name, lambda x, m: split(remainder(x, m)), value, modulus, roomy
+    )
     total = aggregation.reduce("sum", builder, None, terms)
-    return _each(builder, name, remainder, total, modulus, dtypes)
+    return _each(builder, name, join, total, modulus, types)
