@@ -32,7 +32,7 @@ def test_a_column_of_ids_as_pandas_lists_or_rows():
     for population in (
         learning.population(data, frame.id),
         learning.population(lists, np.array(["b", "a", "b"])),
-        learning.population(data, {"a": frame.id == "a", "b": [0, 2]}),
+        learning.population(data, {"a": frame.id == "a", "b": np.array([0, 2])}),
     ):
         assert population.ids == ("a", "b")
         assert contents(population) == {"a": [(2, 5, 8)], "b": [(1, 4, 7), (3, 6, 9)]}
@@ -109,3 +109,105 @@ def test_a_store_keeps_its_own_copies_and_its_types():
         store.updated([0, 0], [given, given])
     with pytest.raises(TypeError, match="list of ids"):
         store["ann"]
+
+
+def frame(index):
+    columns = {"u": 0, "v": 0, "y": [1, 2, 3, 4], "id": list("abab")}
+    return pd.DataFrame(columns).set_axis(index)
+
+
+def held(data, clients):
+    data = {"x": data[["u", "v"]].to_numpy(), "y": data.y}  # An array beside a Series.
+    found = contents(learning.population(data, clients))
+    return {client: [row[2] for row in rows] for client, rows in found.items()}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "index",
+    [
+        range(4),
+        [3, 2, 1, 0],
+        [10, 0, -1, 7],
+        list("wxyz"),
+        list("abab"),
+        [1, 0, 1, 2],
+        pd.date_range("2020", periods=4)[::-1],
+        pd.MultiIndex.from_product([[1, 0], ["p", "q"]]),
+    ],
+)
+def test_groups_are_labels_and_indices_are_positions(index):
+    data = frame(index)
+    for clients in data.groupby("id").groups, data.groupby("id").indices, data.id:
+        assert held(data, clients) == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_labels_that_do_not_tell_the_rows_are_refused():
+    twice, data = frame([0, 1, 1, 0]), frame([3, 2, 1, 0])
+    with pytest.raises(ValueError, match=r"repeats labels.*indices"):
+        held(twice, twice.groupby("id").groups)
+    with pytest.raises(ValueError, match="label 0, which is not in the data's index"):
+        held(data[:3], data.groupby("id").groups)
+    with pytest.raises(ValueError, match="different indexes"), pytest.warns():
+        learning.population((data.y, twice.y), data.groupby("id").groups)
+    for index in list("wxyz"), [0, 1, 2, 9], [0, 1, 2, -1]:
+        with pytest.raises(ValueError, match="not positions among 4"):
+            learning.population(np.zeros(4), frame(index).groupby("id").groups)
+
+
+def test_rows_that_may_be_meant_otherwise_are_warned_of():
+    data = frame([3, 2, 1, 0])
+    groups = data.groupby("id").groups
+    with pytest.warns(UserWarning, match="the data have no index"):
+        learning.population(data.y.to_numpy(), groups)
+    with pytest.warns(UserWarning, match="also index labels of other rows"):
+        held(data, {client: list(labels) for client, labels in groups.items()})
+    for clients in data.id.sort_index(), {"a": data.id.sort_index() == "a"}:
+        with pytest.warns(UserWarning, match="paired by position"):
+            held(data, clients)
+    assert held(frame(list("wxyz")), {0: ["z", "w"]}) == {0: [4, 1]}
+
+
+class Dataset:
+    def __init__(self, noise):
+        self.noise, self.rng, self.reads = noise, np.random.default_rng(0), 0
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return {"x": 1 + self.noise * self.rng.normal(size=2), "y": index}
+
+
+def rounds_of(clients, count=3):
+    class Reading:
+        def initialize(self, seed):
+            return []
+
+        def next(self, state, cohort):
+            return [*state, contents(cohort)], {}
+
+    return learning.train(Reading(), clients, rounds=count, progress=False)[0]
+
+
+def test_a_random_data_set_is_read_in_each_round_and_another_is_not():
+    fixed = [{"x": np.ones(2), "y": 5}]
+    first, second, _ = rounds_of({"ann": Dataset(1), "bob": fixed})
+    assert first["ann"] != second["ann"] and first["bob"] == second["bob"] != []
+    few, many = Dataset(0), Dataset(0)
+    assert rounds_of([few, iter(fixed)], 1)[0] == rounds_of([many, iter(fixed)], 5)[4]
+    assert few.reads == many.reads
+
+
+def test_a_random_data_set_that_is_read_once_is_warned_of():
+    with pytest.warns(UserWarning, match="every round has the same draws"):
+        first, second, _ = rounds_of([Dataset(1), iter([{"x": np.ones(2), "y": 5}])])
+    assert first == second and first[1] == [(1, 1, 5)]
+    with pytest.warns(UserWarning, match="a population reads it once"):
+        learning.population(NoisyRows(1), [0, 1])
+
+
+class NoisyRows(Dataset):
+    def __getitem__(self, index):
+        return super().__getitem__(range(2)[index])["x"]

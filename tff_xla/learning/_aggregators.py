@@ -1,6 +1,7 @@
 """Ways to combine the clients' updates. Each `inner` is `mean()` by default."""
 
 import fractions
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,11 +10,17 @@ import jax
 import jax.numpy as jnp
 
 import tff_xla
-from tff_xla.learning import _checks
+from tff_xla.learning import _checks, _mechanisms
 from tff_xla.learning._federated import Keys, apply
 
 
-class Aggregator(NamedTuple):
+class _Fields(NamedTuple):
+    aggregate: Callable[[Any, Any, Any, Keys], tuple[Any, Any, dict[str, Any]]]
+    initialize: Callable[[Any], Any] = lambda update: None
+    noise_multiplier: float | None = None
+
+
+class Aggregator(_Fields):
     """A way to combine the clients' updates, with state of its own.
 
     Attributes:
@@ -21,12 +28,42 @@ class Aggregator(NamedTuple):
             returns `(state, result, metrics)`: two values at the server, and a dict
             of more. A client with the weight 0 has nothing to say.
         initialize: Returns the first state, given a pytree like an update.
-        noise_multiplier: `None`, unless the result is differentially private.
+        noise_multiplier: `None`, unless the result is differentially private. One
+            that calls a private aggregator need not repeat it.
     """
 
-    aggregate: Callable[[Any, Any, Any, Keys], tuple[Any, Any, dict[str, Any]]]
-    initialize: Callable[[Any], Any] = lambda update: None
-    noise_multiplier: float | None = None
+    __slots__ = ()
+
+    @property
+    def aggregate(self) -> Callable[..., tuple[Any, Any, dict[str, Any]]]:  # type: ignore[override]
+        return self._announcing(super().aggregate)
+
+    @property
+    def initialize(self) -> Callable[[Any], Any]:  # type: ignore[override]
+        return self._announcing(super().initialize)
+
+    def _announcing(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        if self.noise_multiplier is None:
+            return fn
+        return _mechanisms.announcing(fn, _mechanisms.Mechanism(self.noise_multiplier))
+
+
+def checked(name: str, value: Any) -> Aggregator:
+    """Returns the aggregator that an argument means: `median` stands for `median()`."""
+    made = value or mean()
+    if not hasattr(made, "aggregate"):
+        try:
+            inspect.signature(made).bind()
+        except (TypeError, ValueError):
+            pass
+        else:
+            made = made()
+    if isinstance(made, type) or not hasattr(made, "aggregate"):
+        raise TypeError(
+            f"`{name}` must be an aggregator, such as `learning.clip(1.0)` with its "
+            f"arguments or `learning.Aggregator(aggregate)`, got {value!r}."
+        )
+    return made
 
 
 def mean(*, weighted: bool = True) -> Aggregator:
@@ -86,7 +123,7 @@ def zero_non_finite(inner: Aggregator | None = None) -> Aggregator:
 
     The metric `non_finite` counts those.
     """
-    inner = inner or mean()
+    inner = checked("inner", inner)
 
     def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
         updates, weights, dropped = apply(drop_non_finite, updates, weights)
@@ -101,7 +138,7 @@ def quantize(bits: int, inner: Aggregator | None = None) -> Aggregator:
 
     The levels run evenly from its minimum to its maximum (Suresh et al., 2017).
     """
-    inner = inner or mean()
+    inner = checked("inner", inner)
     steps = 2 ** _checks.within("bits", _checks.count("bits", bits), 1, 25) - 1
 
     def tensor(x: jax.Array, key: jax.Array) -> jax.Array:

@@ -7,19 +7,18 @@ array, the ids in each client store, and the training loop's notes.
 import ast
 import json
 import os
-import pathlib
+import warnings
 import zlib
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from tff_xla.learning import _checks, _store
+from tff_xla.learning import _checks, _folders, _store
+from tff_xla.learning._folders import Directory
 
 VERSION = 1
 _KEPT = 2
-
-Directory = str | os.PathLike[str]
 
 
 class Checkpoint(NamedTuple):
@@ -32,7 +31,8 @@ def save_checkpoint(directory: Directory, number: int, state: Any) -> None:
     """Writes the state after round `number`, and keeps only the one before it too.
 
     `state` is a pytree of arrays, keys and `ClientStore`s. A write that is interrupted
-    leaves the earlier checkpoints as they were.
+    leaves the earlier checkpoints as they were. Nothing else in `directory` is ever
+    deleted. It may begin with `~` or `gs://`.
     """
     write(directory, Checkpoint(_checks.count("number", number, 0), state, {}))
 
@@ -42,7 +42,7 @@ def load_checkpoint(directory: Directory, like: Any) -> tuple[int, Any]:
 
     `like` gives the state's structure and devices, as `process.initialize()` does.
     """
-    found = read(directory, like) if os.path.isdir(directory) else None
+    found = read(directory, like) if _folders.resolve(directory).is_dir() else None
     if found is None:
         raise FileNotFoundError(f"There is no checkpoint in {directory}.")
     return found.round, found.state
@@ -66,12 +66,21 @@ def write(directory: Directory, checkpoint: Checkpoint) -> None:
         arrays=ocp.args.PyTreeSave(arrays | {"round": np.array(checkpoint.round)}),
     )
     with _manager(directory) as manager:
-        newest = manager.latest_step()
-        if newest is not None and newest >= checkpoint.round:
+        earlier = _rounds(manager)
+        if earlier and earlier[-1] >= checkpoint.round:
             raise FileExistsError(
-                f"{directory} already has round {newest}. Use another directory."
+                f"{directory} already has round {earlier[-1]}. Use another directory."
+            )
+        _folders.require_free(_folders.of_round(manager.directory, checkpoint.round))
+        if checkpoint.round in manager.all_steps():
+            raise FileExistsError(
+                f"{directory} already has a folder for round {checkpoint.round}, which "
+                "is no checkpoint. Move it, or use another directory."
             )
         manager.save(checkpoint.round, args=items, force=True)
+        for number in [*earlier, checkpoint.round][:-_KEPT]:
+            if _is_all_ours(_folders.of_round(manager.directory, number), number):
+                manager.delete(number)
 
 
 def read(directory: Directory, like: Any) -> Checkpoint | None:
@@ -79,9 +88,11 @@ def read(directory: Directory, like: Any) -> Checkpoint | None:
     import orbax.checkpoint as ocp
 
     with _manager(directory) as manager:
-        if (number := manager.latest_step()) is None:
+        if not (numbers := _rounds(manager)):
+            _warn_of_literal(directory)
             return None
-        path = pathlib.Path(directory, f"round_{number}")
+        number = numbers[-1]
+        path = _folders.of_round(manager.directory, number)
 
         def restore(item: str, args: Any) -> Any:
             try:
@@ -108,13 +119,44 @@ def read(directory: Directory, like: Any) -> Checkpoint | None:
 def _manager(directory: Directory) -> Any:
     import orbax.checkpoint as ocp
 
+    # With `max_to_keep`, Orbax would delete any folder that has such a name.
     options = ocp.CheckpointManagerOptions(
-        max_to_keep=_KEPT, step_prefix="round", enable_async_checkpointing=False
+        step_prefix=_folders.PREFIX, enable_async_checkpointing=False
     )
-    return ocp.CheckpointManager(os.path.abspath(directory), options=options)
+    return ocp.CheckpointManager(_folders.resolve(directory), options=options)
 
 
-def _verified(manifest: Any, path: pathlib.Path) -> Any:
+def _rounds(manager: Any) -> list[int]:
+    return sorted(
+        number
+        for number in manager.all_steps()
+        if _folders.is_checkpoint(_folders.of_round(manager.directory, number))
+    )
+
+
+def _is_all_ours(folder: Any, number: int) -> bool:
+    """A checkpoint that was added to, renamed or linked is now the user's."""
+    if _folders.foreign(folder):
+        return False
+    try:
+        manifest = json.loads((folder / "manifest" / "metadata").read_text())
+        return _verified(manifest, folder)["round"] == number
+    except (OSError, ValueError):
+        return False
+
+
+def _warn_of_literal(directory: Directory) -> None:
+    """Version 0.1.0 took `~` and `gs:` for the names of local folders."""
+    literal, meant = os.path.abspath(directory), _folders.resolve(directory)
+    if literal != os.fspath(meant) and os.path.isdir(literal):
+        warnings.warn(
+            f"There is no checkpoint in {meant}. To go on from those in {literal}, "
+            "move them there.",
+            stacklevel=4,
+        )
+
+
+def _verified(manifest: Any, path: Directory) -> Any:
     if not isinstance(manifest, dict) or "version" not in manifest:
         raise _damaged(path, "its manifest has no version")
     if manifest["version"] != VERSION:
@@ -127,14 +169,14 @@ def _verified(manifest: Any, path: pathlib.Path) -> Any:
     return manifest["body"]
 
 
-def _damaged(path: pathlib.Path, cause: str) -> ValueError:
+def _damaged(path: Directory, cause: str) -> ValueError:
     return ValueError(
         f"The checkpoint {path} is truncated or corrupt: {cause}. Move it away to go "
         "on from the one before."
     )
 
 
-def _require_same_arrays(path: pathlib.Path, body: Any, like: Any) -> None:
+def _require_same_arrays(path: Directory, body: Any, like: Any) -> None:
     found = {name: kind for name, kind, _ in body["arrays"] if not name.endswith("*")}
     named, _ = _flatten(like)
     wanted = {name: _describe(x) for name, x in named if not name.endswith("*")}

@@ -7,14 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import Aggregator, joined, mean
+from tff_xla.learning import _checks, _mechanisms
+from tff_xla.learning._aggregators import Aggregator, checked, joined
 from tff_xla.learning._federated import Keys, apply
+
+_LEAK = (
+    "`adaptive_clip` learns its norm without noise, which would leak through a private "
+    "aggregator. Use the `quantile` of `private_mean`."
+)
 
 
 def clip(norm: float, inner: Aggregator | None = None) -> Aggregator:
     """Scales each update down to at most `norm`. The metric `clipped` counts those."""
-    inner, norm = inner or mean(), _checks.positive("norm", norm)
+    inner, norm = checked("inner", inner), _checks.positive("norm", norm)
 
     def clip_update(update: Any) -> Any:
         return clipped(update, norm)
@@ -38,14 +43,12 @@ def adaptive_clip(
 
     The metrics are the round's `clip_norm`, and the count of updates `clipped`.
     """
-    inner, initial = inner or mean(), _checks.positive("initial_norm", initial_norm)
+    inner = checked("inner", inner)
+    initial = _checks.positive("initial_norm", initial_norm)
     quantile = _checks.within("quantile", quantile, 0, 1)
     learning_rate = _checks.positive("learning_rate", learning_rate)
     if inner.noise_multiplier is not None:
-        raise ValueError(
-            "`adaptive_clip` learns its norm without noise, which would leak through "
-            "a private aggregator. Use the `quantile` of `private_mean`."
-        )
+        raise ValueError(_LEAK)
 
     def clip_update(update: Any, weight: jax.Array, norm: jax.Array) -> Any:
         update, above = clipped(update, norm)
@@ -60,7 +63,8 @@ def adaptive_clip(
         shared = fl.federated_broadcast(norm)
         updates, counts = apply(clip_update, updates, weights, shared)
         above, count = fl.federated_sum(counts)
-        rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
+        with _mechanisms.listening(lambda _: _mechanisms.leak(_LEAK, declared=False)):
+            rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
         state = fl.federated_zip((apply(adapt, norm, above, count), rest))
         return state, result, joined({"clip_norm": norm, "clipped": above}, metrics)
 

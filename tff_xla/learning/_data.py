@@ -1,5 +1,6 @@
 """From arrays of examples to a `Population`."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 
 import tff_xla
-from tff_xla.learning import _checks, _ids
+from tff_xla.learning import _checks, _datasets, _ids, _rows
 
 Split = dict[Any, np.ndarray]  # For each client's id, the rows that it holds.
 
@@ -24,32 +25,40 @@ def population(data: Any, clients: Any) -> tff_xla.Population:
         data: An array with a row for each example, or a tuple or a dict of those.
         clients: A column with the client's id for each example, or a mapping from
             each id to its rows, as the `split_` functions return. The ids of a column
-            are sorted.
+            are sorted. Rows are positions, or index labels in a `pandas.Index`, so
+            both `indices` and `groups` of a `groupby` will do.
 
     >>> population((np.zeros((3, 8)), [0, 1, 1]), ["bob", "ann", "bob"]).ids
     ('ann', 'bob')
     """
-    parts, tree = columns(data)
-    parts = [part if isinstance(part, list) else np.asarray(part) for part in parts]
+    given, tree = columns(data)
+    parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
+    if _datasets.any_random(_datasets.within(data)):
+        warnings.warn(
+            "This data set is random, but a population reads it once, so every round "
+            "has the same draws. Give `train` a data set for each client instead, or "
+            "augment in the loss, with its `key`.",
+            stacklevel=2,
+        )
+    beside = clients.values() if isinstance(clients, Mapping) else [clients]
+    _rows.warn_if_reordered([*given, *beside])
     lengths = [len(part) for part in parts]
     if not isinstance(clients, Mapping):
         owners = _ids.listed(clients)
         lengths.append(len(owners))
-        clients = {client: [] for client in sorted(set(owners), key=_order)}
+        held: dict[Any, list[int]] = {c: [] for c in sorted(set(owners), key=_order)}
         for row, client in enumerate(owners):
-            clients[client].append(row)
+            held[client].append(row)
+        clients = {client: np.array(rows) for client, rows in held.items()}
     if len(set(lengths)) != 1:
         raise ValueError(
             f"Each column needs a row for each example, but they have {lengths}. Put "
             "several columns in a tuple or a dict; a list is one column."
         )
     examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
-    every = np.arange(len(examples))  # Indexing it also reads masks and slices.
+    split = _rows.positions(clients, given, len(examples))
     return tff_xla.Population(
-        {
-            client: [examples[i] for i in every[rows,]]
-            for client, rows in clients.items()
-        }
+        {client: [examples[i] for i in rows] for client, rows in split.items()}
     )
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla.learning import _aggregators, _checks, _clipping
+from tff_xla.learning import _aggregators, _checks, _clipping, _mechanisms
 from tff_xla.learning._federated import Keys, apply
 
 
@@ -72,7 +72,12 @@ def private_mean(
         new_norm, mean = apply(add_noise, fl.federated_sum(parts), norm, keys.server)
         return new_norm, mean, {} if quantile is None else {"clip_norm": norm}
 
-    return _aggregators.Aggregator(aggregate, lambda _: np.float32(initial), total)
+    mechanism = _mechanisms.Mechanism(total, cohort_size)
+    return _aggregators.Aggregator(
+        _mechanisms.announcing(aggregate, mechanism),
+        _mechanisms.announcing(lambda _: np.float32(initial), mechanism),
+        total,
+    )
 
 
 def _multiplier_of_sum(total: float, count_stddev: float) -> float:

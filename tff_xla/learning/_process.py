@@ -10,7 +10,16 @@ import numpy as np
 import optax
 
 import tff_xla
-from tff_xla.learning import _aggregators, _checks, _ids, _local, _model, _store
+from tff_xla.learning import (
+    _aggregators,
+    _checks,
+    _ids,
+    _local,
+    _mechanisms,
+    _model,
+    _sampling,
+    _store,
+)
 from tff_xla.learning._federated import apply, round_keys
 
 
@@ -73,29 +82,40 @@ class Process:
     ) -> None:
         if not jax.tree.leaves(model.params):
             raise ValueError("The model has no weights to train.")
-        private = aggregator.noise_multiplier is not None
-        if private and jax.tree.leaves((model.state, algorithm.shared)):
-            raise ValueError(
-                "A private aggregator adds noise to the updates alone, so the model's "
-                "state or the control variates would leak. Use an algorithm and a "
-                "model without them, such as FedAvg with group norm for batch norm."
-            )
         self._model, self._algorithm = model, algorithm
         self._optimizer = _checks.optimizer("server_optimizer", optimizer)
-        self._aggregator = aggregator
-        self.settings = algorithm.settings | {
-            "noise_multiplier": aggregator.noise_multiplier
-        }
-        state = jax.eval_shape(self._first_state, model.params, model.state)
+        self._aggregator = _aggregators.checked("aggregator", aggregator)
+        started: list[_mechanisms.Mechanism] = []
+        traced: list[_mechanisms.Mechanism] = []
+        with _mechanisms.listening(started.append):
+            state = jax.eval_shape(self._first_state, model.params, model.state)
         clients = {"tag": np.zeros(2, np.uint32), "own": algorithm.own}
-        data_type = model._data_type(batched=self.settings["batch_size"] is None)
-        self.round = fl.federated_computation(
-            self._round,
-            fl.FederatedType(tff_xla.type_of(state), fl.SERVER),
-            fl.FederatedType(tff_xla.type_of(model.frozen), fl.SERVER),
-            fl.FederatedType(data_type, fl.CLIENTS),
-            fl.FederatedType(tff_xla.type_of(clients), fl.CLIENTS),
-        )
+        data_type = model._data_type(batched=algorithm.settings["batch_size"] is None)
+        with _mechanisms.listening(traced.append):
+            self.round = fl.federated_computation(
+                self._round,
+                fl.FederatedType(tff_xla.type_of(state), fl.SERVER),
+                fl.FederatedType(tff_xla.type_of(model.frozen), fl.SERVER),
+                fl.FederatedType(data_type, fl.CLIENTS),
+                fl.FederatedType(tff_xla.type_of(clients), fl.CLIENTS),
+            )
+        # What was traced before, into a computation of its own, is only heard to start.
+        self._private = traced or started
+        sizes = {mechanism.cohort_size for mechanism in self._private}
+        self._tallies = [_sampling.Tally(size) for size in sizes if size is not None]
+        multiplier = self._aggregator.noise_multiplier
+        if multiplier is None:
+            multiplier = _mechanisms.noise_multiplier(self._private)
+        elif not self._private:
+            self._private = [_mechanisms.Mechanism(multiplier)]
+        self.settings = algorithm.settings | {"noise_multiplier": multiplier}
+        if self._private and jax.tree.leaves((model.state, algorithm.shared)):
+            _mechanisms.leak(
+                "A private aggregator adds noise to the updates alone, so the model's "
+                "state or the control variates would leak. Use an algorithm and a "
+                "model without them, such as FedAvg with group norm for batch norm.",
+                declared=self._aggregator.noise_multiplier is not None,
+            )
 
     def initialize(self, seed: int = 0) -> State:
         """Returns the state before the first round. All keys come from `seed`."""
@@ -117,16 +137,25 @@ class Process:
     def arguments(self, state: State, cohort: Any) -> tuple[Any, ...]:
         """Returns the arguments of `round`; the first is the state at the server."""
         cohort, ids = _ids.identify(cohort)
-        store, private = state.clients, self._aggregator.noise_multiplier is not None
+        store = state.clients
         if store is not None and isinstance(cohort, list):
             raise TypeError(
                 "Clients that keep state need ids. Pass `population[ids]`, or a dict."
             )
-        if (private or store is not None) and len(set(ids)) < len(ids):
-            raise ValueError(
+        if (self._private or store is not None) and len(set(ids)) < len(ids):
+            _mechanisms.leak(
                 "A client is in the cohort twice, which privacy and client state do "
-                "not allow. Sample without replacement."
+                "not allow. Sample without replacement.",
+                declared=store is not None
+                or self._aggregator.noise_multiplier is not None,
             )
+        heard = [
+            _mechanisms.announce(mechanism._replace(clients=len(ids)))
+            for mechanism in self._private
+        ]
+        if not any(heard):  # Otherwise `train` knows the size that it aims at.
+            for tally in self._tallies:
+                tally.add(ids)
         clients = {"tag": _ids.tags(ids), "own": store and store.stacked(ids)}
         frozen = self._model._resident_frozen()
         return state._replace(clients=None), frozen, cohort, clients

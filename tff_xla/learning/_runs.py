@@ -10,15 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
-from tff_xla.learning import _checkpoints, _checks, _history, _ids
+from tff_xla.learning import _checkpoints, _checks, _datasets, _history, _ids, _sampling
 
 
 class Run:
     """Draws the cohorts of a run, and tells its checkpoints from another run's."""
 
     def __init__(self, process: Any, population: Any, size: Any, seed: int) -> None:
-        if not isinstance(population, tff_xla.Population):
-            population = tff_xla.Population(population)
+        population, self._random_data = _datasets.read(population)
         size = _checks.count("cohort_size", len(population) if size is None else size)
         if size > len(population):
             raise ValueError(f"`cohort_size` is {size}, more than {population}.")
@@ -31,14 +30,22 @@ class Run:
         ):
             raise ValueError(f"`population_size` is {told}, but this is {population}.")
         self._first_step = math.nan
+        private = self._settings.get("noise_multiplier") is not None
+        self._sampler = _sampling.Sampler(len(population), size, seed, private)
+
+    def initialize(self) -> Any:
+        return self._sampler.start(self._process.initialize)
 
     def next(self, state: Any, number: int) -> Any:
-        rng, ids = np.random.default_rng([self._seed, number]), self._population.ids
-        size = self._size
-        if self._settings.get("noise_multiplier") is not None:
-            size = rng.binomial(len(ids), size / len(ids))  # Poisson sampling.
-        chosen = np.sort(rng.choice(len(ids), size, replace=False))
-        return self._process.next(state, self._population[[ids[i] for i in chosen]])
+        return self._sampler.run(
+            number, lambda chosen: self._process.next(state, self._cohort(chosen))
+        )
+
+    def _cohort(self, chosen: np.ndarray) -> Any:
+        ids = [self._population.ids[i] for i in chosen]
+        if self._random_data is None:
+            return self._population[ids]
+        return tff_xla.Population({i: self._random_data[i] for i in ids})[:]
 
     def first(self, initial: Any) -> Any:
         """Runs the first round, and notes how far it moves the weights."""
@@ -50,6 +57,7 @@ class Run:
         return {
             "run": self._identity(),
             "first_step": self._first_step,
+            "poisson": self._sampler.poisson,
             "history": history,
         }
 
@@ -68,8 +76,11 @@ class Run:
         """Refuses another run's checkpoint, or warns where it cannot be sure."""
         if "run" not in found.notes:
             raise ValueError(f"The checkpoint in {where} was not written by `train`.")
-        identity = self._identity()
-        for name, value in found.notes["run"].items():
+        identity, recorded = self._identity(), dict(found.notes["run"])
+        declared = recorded.get("noise_multiplier") is not None
+        if "poisson" not in found.notes and not declared:
+            recorded.pop("noise_multiplier", None)  # A wrapper may have hidden it.
+        for name, value in recorded.items():
             if identity.get(name) != value:
                 raise ValueError(
                     f"The checkpoint in {where} is of another run: its {name} is "
@@ -82,6 +93,15 @@ class Run:
             )
         # Functions cannot be compared, but what they do can. Devices round otherwise.
         self.first(initial)
+        if found.notes.get("poisson", declared):
+            self._sampler.poisson = True
+        elif self._sampler.poisson:
+            warnings.warn(
+                f"The rounds in {where} had cohorts of a fixed size, so `epsilon` does "
+                "not hold for them. Later ones use Poisson sampling. For a private "
+                "run, start again in another directory.",
+                stacklevel=3,
+            )
         again, self._first_step = self._first_step, found.notes["first_step"]
         if not np.isclose(again, self._first_step, rtol=0.01, atol=0, equal_nan=True):
             warnings.warn(

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla.learning import _checkpoints, _checks, _history, _runs
+from tff_xla.learning import _checkpoints, _checks, _folders, _history, _runs
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
 
@@ -21,7 +21,7 @@ def train(
     seed: int = 0,
     evaluate: Callable[[Any], Mapping[str, Any]] | None = None,
     evaluate_every: int = 10,
-    checkpoints: _checkpoints.Directory | None = None,
+    checkpoints: _folders.Directory | None = None,
     checkpoint_every: int = 50,
     progress: bool = True,
 ) -> tuple[Any, _history.History]:
@@ -30,7 +30,8 @@ def train(
     Args:
         process: A `Process`, or anything with `initialize(seed)` and `next(state,
             cohort)`, which returns the state and a dict of metrics.
-        population: A `tff_xla.Population`, or what one is made from.
+        population: A `tff_xla.Population`, or what one is made from. Data sets with
+            random examples are then read again in each round.
         rounds: How many rounds there are in all, those before a checkpoint included.
         cohort_size: The clients in a round, drawn without replacement; by default all.
             With a private aggregator it is their expected number: each client joins
@@ -48,7 +49,7 @@ def train(
     _checks.count("evaluate_every", evaluate_every)
     _checks.count("checkpoint_every", checkpoint_every)
     run = _runs.Run(process, population, cohort_size, seed)
-    done, state, history = 0, process.initialize(seed), _history.History()
+    done, state, history = 0, run.initialize(), _history.History()
     if checkpoints is not None and (found := _checkpoints.read(checkpoints, state)):
         run.require_same(found, state, rounds, checkpoints)
         done, state = found.round, found.state
