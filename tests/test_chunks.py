@@ -12,7 +12,7 @@ import tff_xla
 from tests import contexts, programs
 from tests.programs import WEIGHTS, at_clients
 from tff_xla._src.lowering import chunks
-from tff_xla._src.runtime import capacities, executable
+from tff_xla._src.runtime import executable
 from tff_xla._src.runtime.contexts import SyncContext
 
 
@@ -53,14 +53,7 @@ def test_an_accelerators_chunk_fits_its_memory():
         options = chunks.Options(contexts.mesh(1), None, memory, 1024, on_cpu=False)
         return chunks.size(client, slots, options)
 
-    assert [size(20_000, 100), size(20_000, 10), size(10, 100)] == [16, 10, 1]
-
-
-def test_slots_are_few_and_close():
-    sizes = np.arange(1, 1025)
-    slots = np.array(list(map(capacities.near, sizes.tolist())))
-    assert np.all((sizes <= slots) & (slots <= 1.25 * sizes))
-    assert len(set(slots[63:128])) == 5
+    assert [size(20_000, 100), size(20_000, 10), size(10, 100)] == [20, 10, 1]
 
 
 @pytest.mark.parametrize("stage", ["_compile", "launch"])

@@ -1,5 +1,6 @@
 """What the jaxpr interpreters share: the loop, and the layout of nested jaxprs."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from jax.interpreters import partial_eval
 
 # Both open and closed jaxprs: newer releases of JAX have one class for the two.
 Jaxpr = Any
+Atom = core.Var | core.Literal
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
 # Primitives that only call a jaxpr, once nothing will differentiate them again.
@@ -34,16 +36,39 @@ def interpret(
     consts = getattr(jaxpr, "consts", ()) if consts is None else consts
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    evaluate(jaxpr.eqns, env, rule)
+    return read(jaxpr.outvars, env)
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else env[atom]
 
-    for eqn in jaxpr.eqns:
-        source = source_info_util.user_context(eqn.source_info.traceback)
-        with source, eqn.ctx.manager:
-            results = rule(eqn, [read(atom) for atom in eqn.invars])
+def evaluate(
+    eqns: Sequence[core.JaxprEqn], env: dict[core.Var, Any], rule: Rule
+) -> None:
+    """Adds the results of `eqns` to `env`."""
+    for eqn in eqns:
+        with context_of(eqn):
+            results = rule(eqn, read(eqn.invars, env))
         env.update(zip(eqn.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+
+
+def read(atoms: Sequence[Atom], env: dict[core.Var, Any]) -> list[Any]:
+    """Returns the values of variables and literals."""
+    return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
+
+
+@contextlib.contextmanager
+def context_of(eqn: core.JaxprEqn) -> Iterator[None]:
+    """Gives new equations the source line and the settings of `eqn`."""
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        yield
+
+
+def last_uses(jaxpr: Jaxpr) -> dict[core.Var, int]:
+    """Returns the number of the last equation that reads each variable.
+
+    For an output it is one past the end.
+    """
+    reads = enumerate([*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars])
+    return {x: i for i, atoms in reads for x in atoms if isinstance(x, core.Var)}
 
 
 def walk(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from tff_xla._src import effects, jaxprs
+from tff_xla._src import batching, effects, jaxprs
 
 _TINY = 2**17  # Bytes. Below this, a CPU spends its time starting operations.
 
@@ -37,11 +37,11 @@ def size(client: jaxprs.Jaxpr, slots: int, options: Options) -> int:
         return min(options.chunk_size, most)
     if options.on_cpu:
         return most if _bytes_touched(client) < _TINY else 1
-    fitting = options.memory // _bytes_touched(client)
-    return min(1 << max(fitting.bit_length() - 1, 0), most)
+    fitting = options.memory // max(batching.peak_bytes(client, [True]), 1)
+    count = math.ceil(slots / max(min(fitting, most), 1))
+    return math.ceil(slots / count)  # Chunks of one size leave the fewest rows spare.
 
 
 def _bytes_touched(jaxpr: jaxprs.Jaxpr) -> int:
-    """Bounds one client's memory, as if XLA fused nothing and freed nothing."""
     avals: Any = (var.aval for eqn in jaxprs.walk(jaxpr) for var in eqn.outvars)
-    return 1 + sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

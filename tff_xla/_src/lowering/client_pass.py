@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import jaxprs, padding, rewrites
+from tff_xla._src import batching, jaxprs, padding, rewrites
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
@@ -130,12 +130,25 @@ class ClientPass:
                 error_codes.first(carry[2], code),
             )
 
+        def run_chunk(slots: jax.Array, real: jax.Array) -> Any:
+            if options.differentiable:  # Each leaf is a primitive that batches itself.
+                return jax.vmap(run)(slots)
+            jaxpr, own = client.jaxpr, consts
+            if tuned:
+                rewritten, own = jaxprs.trace(run, np.int32(0))
+                jaxpr = rewritten.jaxpr
+            accelerator = not options.on_cpu and len(options.mesh.axis_names) == 1
+            results = batching.vmap(
+                jaxpr, own, [slots], [True], active=real, accelerator=accelerator
+            )
+            return jax.tree.unflatten(jax.tree.structure(client.out_shape), results)
+
         def several(carry: Any, index: Any) -> Any:
             rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
-            # Spare rows repeat a real client, so they cannot fail or loop for ever.
-            repeated = jnp.minimum(rows, count - 1)
-            members, kept, codes = jax.vmap(run)(repeated)
-            where = [index * chunk, rows < count]
+            real = rows < count
+            members, kept, codes = run_chunk(jnp.minimum(rows, count - 1), real)
+            codes = jnp.where(real[:, None], codes, error_codes.PASSED[None])
+            where = [index * chunk, real]
             return (
                 each_fold("add_chunk", carry[0], members, where=where),
                 store.add_chunk(device, carry[1], kept, *where),
@@ -149,6 +162,8 @@ class ClientPass:
             error_codes.PASSED,
         )
         steps, most = (count + chunk - 1) // chunk, (slots + chunk - 1) // chunk
+        if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
+            return (one if chunk == 1 else several)(start, np.int32(0))
         return device.source.loop(one if chunk == 1 else several, start, steps, most)
 
 

@@ -16,9 +16,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+from jax.interpreters.batching import primitive_batchers
 
-from tff_xla._src import jaxprs
+from tff_xla._src import batching, jaxprs
 
 Indices = tuple[int, ...]
 
@@ -153,11 +154,20 @@ class _Mapped(Function):
         self._shared, self._summed = tuple(shared), tuple(summed)
 
     def value(self, *args: Any) -> Any:
-        def member(*args: Any) -> list[Any]:
-            return jaxprs.interpret(self._inner.trace(args)[0], args)
-
-        axes = tuple(None if shared else 0 for shared in self._shared)
-        results = jax.vmap(member, axes, axis_size=self._size)(*args)
+        pairs = zip(args, self._shared, strict=True)
+        closed, _ = self._inner.trace(
+            [
+                x if one else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+                for x, one in pairs
+            ]
+        )
+        if closed.effects or all(self._shared) or batching.is_plain(closed):
+            axes = [None if shared else 0 for shared in self._shared]
+            member = functools.partial(jaxprs.interpret, closed)
+            results = jax.vmap(member, [axes], axis_size=self._size)(list(args))
+        else:
+            batched = [not shared for shared in self._shared]
+            results = batching.vmap(closed, closed.consts, args, batched)
         pairs = zip(results, self._summed, strict=True)
         return [x.sum(0) if summed else x for x, summed in pairs]
 
@@ -264,5 +274,5 @@ _call_p.def_impl(_run)
 _call_p.def_effectful_abstract_eval(_abstract)
 ad.primitive_jvps[_call_p] = _jvp
 ad.primitive_transposes[_call_p] = _transpose
-batching.primitive_batchers[_call_p] = _batch
+primitive_batchers[_call_p] = _batch
 mlir.register_lowering(_call_p, _lower)

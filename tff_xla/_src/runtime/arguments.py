@@ -10,6 +10,7 @@ import numpy as np
 
 from tff_xla._src import structures
 from tff_xla._src.runtime import clients, population, results, snapshots, splitting
+from tff_xla._src.structures import foreign
 
 _COHORTS = (population.Population, population.Cohort)
 WHOLE = (*_COHORTS, results.ClientValues)
@@ -44,6 +45,8 @@ class _Reader:
         elif isinstance(spec, fl.FederatedType):
             (self.read if spec.all_equal else self._clients)(value, spec.member)
         elif isinstance(spec, fl.SequenceType):  # A function is part of the plan.
+            if _is_stacked_sequence(value, spec):
+                value = _unstacked(value, spec.element)
             [atom] = splitting.split([value], spec, lambda _: "")
             self.atoms.append(clients.copy_atom(atom.member(0)))
 
@@ -57,6 +60,9 @@ class _Reader:
         elif isinstance(spec, fl.StructType) and is_struct_of_stacks(value, spec):
             for child, field in stacks(value, spec):
                 self._clients(child, field)
+        elif _is_stacked_sequence(value, spec):
+            members = _unstacked(value, spec.element)
+            self._clients([_unstacked(x, spec.element) for x in members], spec)
         elif _is_stack_on_device(value, spec):
             if snapshots.may_be_a_view(value):
                 with jax.enable_x64(True):
@@ -139,6 +145,35 @@ def stacks(value: Any, spec: fl.Type) -> list[tuple[Any, fl.Type]]:
         return [(value, spec)]
     pairs = zip(structures.fields(value, spec), spec, strict=True)
     return [found for child, field in pairs for found in stacks(child, field)]
+
+
+def _is_stacked_sequence(value: Any, spec: fl.Type) -> bool:
+    """Tells a struct of arrays from a list of the structs that are the elements."""
+    element = spec.element if isinstance(spec, fl.SequenceType) else None
+    if not (isinstance(element, fl.StructType) and is_struct_of_stacks(value, element)):
+        return False
+    return not foreign.is_table(value) and all(
+        isinstance(x, jax.Array | np.ndarray) and not foreign.is_table(x)
+        for x, _ in stacks(value, element)
+    )
+
+
+def _unstacked(value: Any, spec: fl.StructType) -> list[tuple[Any, ...]]:
+    """Lists the rows of a struct of arrays, each as nested tuples."""
+    sizes = sorted({x.shape[:1] for x, _ in stacks(value, spec)})
+    if len(sizes) > 1 or sizes == [()]:
+        shapes = [x.shape for x, _ in stacks(value, spec)]
+        raise structures.MismatchError(
+            f"equally long arrays for {spec}", f"the shapes {shapes}"
+        )
+
+    def rows(part: Any, kind: fl.Type) -> Any:
+        if not isinstance(kind, fl.StructType):
+            return np.asanyarray(part)
+        columns = list(map(rows, structures.fields(part, kind), kind))
+        return list(zip(*columns, strict=True)) if columns else [()] * sizes[0][0]
+
+    return rows(value, spec)
 
 
 def _is_stack_on_device(value: Any, spec: fl.Type) -> bool:

@@ -28,19 +28,23 @@ class Packer:
         self._has_pass = any(map(plans.involves_clients, plan.steps))
         self.ordered = any(isinstance(step, plans.Aggregate) for step in plan.steps)
         self._stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
-        self._capacities = capacities.Capacities()
+        # Left to itself, an accelerator makes its chunks as large as the slots allow.
+        self._tight = not where.options.on_cpu and where.options.chunk_size is None
+        self._capacities = capacities.Capacities(self._tight)
 
-    def pack(self, atoms: list[Any], count: int) -> tuple[lowering.Inputs, Any]:
-        """Returns the inputs, and the slot of each client."""
+    def pack(
+        self, atoms: list[Any], count: int, chunk: int
+    ) -> tuple[lowering.Inputs, Any]:
+        """Returns the inputs, and the slot of each client, for chunks up to `chunk`."""
         atoms = loaders.loaded(atoms, self._devices.mesh)
         deal = self._deal(atoms, count)
         requests = self._requests(atoms, deal)
         most = max(map(len, deal.hands), default=0)
-        needs = [most, *(need for request in requests for need in request.needs)]
-        sizes = iter(self._capacities.cover(needs))
+        if self._has_pass and not self._tight:
+            most = max(most, chunk)  # Or earlier calls would bound it, and so the bits.
+        needs = [need for request in requests for need in request.needs]
+        sizes = iter(self._capacities.cover(most, needs))
         slots = next(sizes)
-        if self._devices.options.largest_chunk > 1:  # They bound it, so the bits.
-            slots = capacities.near(most)
         values = [
             r.make(slots, *itertools.islice(sizes, len(r.needs))) for r in requests
         ]

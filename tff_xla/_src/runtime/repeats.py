@@ -56,7 +56,7 @@ class Last:
 
 def _signature(atoms: Sequence[Any], count: int) -> Hashable | None:
     """Returns what packing depends on, or `None` if that is not quick to tell."""
-    parts: list[Hashable] = [count]
+    parts: list[Hashable] = [count, jax.default_matmul_precision.value]
     for atom in atoms:
         if isinstance(atom, np.ndarray | jax.Array) and atom.dtype != object:
             parts.append(atom.shape)

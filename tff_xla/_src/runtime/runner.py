@@ -13,6 +13,7 @@ from tff_xla._src.compiler.plan import Plan, Step, Var
 from tff_xla._src.lowering import sealing
 from tff_xla._src.runtime import (
     caches,
+    capacities,
     clients,
     devices,
     executable,
@@ -24,6 +25,7 @@ from tff_xla._src.runtime import (
 
 _EXECUTABLES = 16  # For each plan.
 _CROWD, _CPU_CHUNK = 64, 8  # Clients on a CPU device, and how many tiny ones at once.
+_SMALL_CHUNK = 8  # Fewer rows would not be worth compiling again.
 
 Causes = dict[Step, str]
 
@@ -77,8 +79,8 @@ class Runner:
         """Returns the executable for a call, its inputs, and each client's slot."""
         mesh, largest = self._devices.mesh, self._largest_chunk(count)
         atoms = [executable.on_mesh(env[var], mesh) for var in self.plan.inputs]
-        inputs, places = self._packer.pack(atoms, count)
-        key = largest, operands.layout(inputs, mesh)
+        inputs, places = self._packer.pack(atoms, count, largest)
+        key = largest, jax.default_matmul_precision.value, operands.layout(inputs, mesh)
         found = self._executables.get(key, lambda: self._compile(inputs, largest))
         if isinstance(found, dict):
             raise lowering.StepNotCompilableError(found)
@@ -111,9 +113,11 @@ class Runner:
         where = self._devices
         if self._fitting is not None:
             return self._fitting
+        if where.options.chunk_size is not None:
+            each = capacities.power_of_two(-(-count // where.count))
+            return min(where.options.chunk_size, max(each, _SMALL_CHUNK))
         if (
             where.options.on_cpu
-            and where.options.chunk_size is None
             and count >= _CROWD * where.count
             and not (where.fuses_loops or self._packer.ordered)
         ):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import effects, errors, jaxprs, padding
+from tff_xla._src import batching, effects, errors, jaxprs, padding
 from tff_xla._src.sequences import base, loops
 
 _serial = itertools.count()  # The last batches of two sequences may differ in size.
@@ -94,7 +94,9 @@ class Indexed(base.Sequence):
             return stack(lambda j: traced(consts, first + j), rows, size)
         # The rows past the end repeat the last, so no code runs on garbage.
         offsets = jnp.minimum(jnp.arange(size, dtype=np.int32), rows - 1)
-        return jax.vmap(lambda j: traced(consts, first + j))(offsets)
+        if batching.is_plain(jaxpr):
+            return jax.vmap(lambda j: traced(consts, first + j))(offsets)
+        return stack(lambda j: traced(consts, first + j), rows, size)
 
 
 def _shuffled(key: jax.Array, length: Any, capacity: Any) -> jax.Array:

@@ -1,0 +1,125 @@
+"""`while` for a chunk, whose clients may need different numbers of steps."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from tff_xla._src import jaxprs
+from tff_xla._src.batching import analysis, values
+from tff_xla._src.batching.values import Batched, Chunk, Run, Value
+
+_SHRINK, _MOST_SIZES = 4, 3
+_BUSY = 2**26  # Bytes in a step. With fewer, the time goes on starting kernels.
+
+# Which clients go on, and the carry. The first has more axes after a user's `vmap`.
+State = tuple[jax.Array, list[Value]]
+
+
+def while_loop(
+    eqn: core.JaxprEqn, chunk: Chunk, args: list[Value], run: Run
+) -> Sequence[Value]:
+    """Runs until all the active clients have finished."""
+    test_consts, body_consts, carry = jaxprs.while_operands(eqn, args)
+    flags, uneven = analysis.of_while(eqn, values.flags_of(args))
+    loop = _Loop(
+        eqn.params["cond_jaxpr"],
+        eqn.params["body_jaxpr"],
+        run,
+        test_consts,
+        body_consts,
+    )
+    if not uneven and loop.test.out_avals[0].shape == ():
+        return loop.together(chunk, chunk.matching(carry, flags), flags)
+    inner = dataclasses.replace(chunk, in_loop=True)
+    state = loop.goes_on(inner, carry), chunk.matching(carry, [True] * len(carry))
+    shrinks = chunk.accelerator and not chunk.in_loop
+    _, carry = loop.apart(inner, state, _sizes(chunk.size, loop.body) if shrinks else [])
+    # A result that is the same for all is right in any active client's row.
+    row = 0 if chunk.active is None else lax.argmax(chunk.active, 0, np.int32)
+    pairs = zip(carry, flags, strict=True)
+    return [x if flag or uneven else chunk.rows(x)[row] for x, flag in pairs]
+
+
+def _sizes(size: int, body: jaxprs.Jaxpr) -> list[int]:
+    """Returns the smaller chunks that the longest clients go on in."""
+    work, sizes = analysis.bytes_written(body), [size]
+    while len(sizes) < _MOST_SIZES and sizes[-1] > 1 and sizes[-1] * work >= _BUSY:
+        sizes.append(-(-sizes[-1] // _SHRINK))
+    return sizes[1:]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    test: jaxprs.Jaxpr
+    body: jaxprs.Jaxpr
+    run: Run
+    test_consts: list[Value]
+    body_consts: list[Value]
+
+    def together(
+        self, chunk: Chunk, carry: list[Value], flags: list[bool]
+    ) -> list[Value]:
+        """All the clients take the same steps."""
+
+        def test(carry: list[Value]) -> Value:
+            [again] = self.run(self.test, chunk, [*self.test_consts, *carry])
+            return again if chunk.active is None else chunk.active.any() & again
+
+        def body(carry: list[Value]) -> list[Value]:
+            results = self.run(self.body, chunk, [*self.body_consts, *carry])
+            return chunk.matching(results, flags)
+
+        return lax.while_loop(test, body, carry)
+
+    def goes_on(self, chunk: Chunk, carry: list[Value]) -> jax.Array:
+        again = chunk.rows(*self.run(self.test, chunk, [*self.test_consts, *carry]))
+        if chunk.active is None:
+            return again
+        return values.select(chunk.active, again, jnp.zeros_like(again))
+
+    def step(self, chunk: Chunk, state: State) -> State:
+        again, old = state
+        chunk = chunk.only(_by_client(again))
+        new = self.run(self.body, chunk, [*self.body_consts, *old])
+        carry: list[Value] = [
+            Batched(values.select(again, chunk.rows(a), chunk.rows(b)))
+            for a, b in zip(new, old, strict=True)
+        ]
+        return self.goes_on(chunk, carry), carry
+
+    def apart(self, chunk: Chunk, state: State, sizes: list[int]) -> State:
+        """Runs until the clients that go on fit the next size, and moves them to it."""
+        left = np.int32(sizes[0] if sizes else 0)
+        state = lax.while_loop(
+            lambda state: _by_client(state[0]).sum(dtype=np.int32) > left,
+            lambda state: self.step(chunk, state),
+            state,
+        )
+        if not sizes:
+            return state
+        order = lax.iota(np.int32, chunk.size)
+        rows = lax.sort_key_val(~_by_client(state[0]), order)[1][:left]
+
+        def taken(x: jax.Array) -> jax.Array:
+            return x.at[rows].get(mode="promise_in_bounds", unique_indices=True)
+
+        def put(x: jax.Array, own: jax.Array) -> jax.Array:
+            return x.at[rows].set(own, mode="promise_in_bounds", unique_indices=True)
+
+        rest = dataclasses.replace(
+            self,
+            test_consts=values.map_rows(taken, self.test_consts),
+            body_consts=values.map_rows(taken, self.body_consts),
+        )
+        part = jax.tree.map(taken, state)
+        part = rest.apart(chunk.only(_by_client(part[0])), part, sizes[1:])
+        return jax.tree.map(put, state, part)
+
+
+def _by_client(again: jax.Array) -> jax.Array:
+    return again.any(tuple(range(1, again.ndim)))
