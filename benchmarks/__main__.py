@@ -1,6 +1,7 @@
 """Times FedAvg on tff_xla, on hand-written JAX and on other simulators."""
 
 import argparse
+import dataclasses
 import json
 import os
 import pathlib
@@ -9,7 +10,7 @@ import sys
 
 from benchmarks import environments, results, tables
 from benchmarks.parts import CHOICES, PARTS
-from benchmarks.systems import SYSTEMS
+from benchmarks.systems import FORMS, SYSTEMS
 from benchmarks.trials import Arena, Record
 
 
@@ -23,7 +24,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--parts", nargs="+", choices=[*PARTS, "all"], default=["rounds"])
     add("--workloads", "--cases", nargs="+", choices=CHOICES)
-    add("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    add("--systems", nargs="+", choices=SYSTEMS)
     add("--rounds", type=int, default=20, help="after the first (default: 20)")
     add("--scale", type=float, default=1, help="multiplies cohorts and populations")
     add(
@@ -32,6 +33,23 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         type=int,
         default=[10**n for n in range(1, 6)],
         help="the sizes of the part `clients` (default: 10 to 100,000)",
+    )
+    add(
+        "--jobs",
+        type=int,
+        help="how many systems start at once (default: 1; on a GPU, one for each core)",
+    )
+    add(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="a system whose later rounds have taken so long gets no more turns",
+    )
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="a system fails if its set-up or one of its turns takes so long",
     )
     add("--install", action="store_true", help="first install the systems' packages")
     add(
@@ -59,6 +77,10 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if min(args.rounds, args.scale, *args.clients) <= 0:
         parser.error("--rounds, --scale and --clients must be positive")
+    if any(
+        n is not None and n <= 0 for n in (args.jobs, args.time_limit, args.timeout)
+    ):
+        parser.error("--jobs, --time-limit and --timeout must be positive")
     return args
 
 
@@ -76,21 +98,31 @@ def _interpreter(text: str) -> tuple[str, str]:
 def _run(args: argparse.Namespace) -> list[Record]:
     given = dict(args.python)
     if args.install:
-        for name in sorted({SYSTEMS[s].environment for s in args.systems} - set(given)):
+        needed = {SYSTEMS[key].environment for key in args.systems or SYSTEMS}
+        for name in sorted(needed - set(given)):
             environments.install(name)
     found = {name: environments.interpreter(name) for name in environments.NAMES}
     arena, trials = Arena.measure(found | given), []
+    platform = arena.machine["platform"]
+    jobs = args.jobs or (platform == "gpu" and os.cpu_count()) or 1
+    arena = dataclasses.replace(
+        arena, jobs=jobs, time_limit=args.time_limit, timeout=args.timeout
+    )
+    if args.systems is None:  # The best form of a convolution on a CPU is known.
+        args.systems = [key for key in SYSTEMS if platform != "cpu" or key not in FORMS]
+    facts = {"rounds": args.rounds, "jobs": jobs, "machine": arena.machine}
     for part in PARTS if "all" in args.parts else args.parts:
         for trial in PARTS[part](arena, args):
             print(f"Finished {part} of {trial['workload']}.", file=sys.stderr)
-            facts = {"part": part, "rounds": args.rounds, "machine": arena.machine}
-            trials.append(facts | trial)
+            trials.append({"part": part} | facts | trial)
             _save(trials, args.out)  # An interrupted run keeps what it has.
     return trials
 
 
 def _save(trials: list[Record], out: pathlib.Path) -> None:
-    pathlib.Path(f"{out}.json").write_text(json.dumps(trials, indent=1) + "\n", "utf-8")
+    draft = pathlib.Path(f"{out}.draft")  # So that the file is whole at all times.
+    draft.write_text(json.dumps(trials, indent=1) + "\n", "utf-8")
+    draft.replace(f"{out}.json")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -11,47 +11,40 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import models
 from benchmarks.models import Weights
-from benchmarks.workloads import LEARNING_RATE, Round, Workload
+from benchmarks.workloads import Round, Workload
 
 Sgd = Callable[..., Weights]
 
 
-def masked_sgd(workload: Workload, *, tuned: bool = True) -> Sgd:
-    """Returns a step on (weights, x, y, mask). Tuning by hand pays only on a CPU."""
-    if tuned and jax.default_backend() == "cpu":
-        losses = models.losses_of(workload, models.tuned_convolutions)
-    else:
-        losses = models.losses_of(workload)
+def masked_sgd(workload: Workload, form: str | None = None) -> Sgd:
+    """Returns a step on (weights, x, y, mask), with convolutions of this form."""
+    form = form or ("patches" if jax.default_backend() == "cpu" else "usual")
+    losses, rate = (
+        models.losses_of(workload, models.FORMS[form]),
+        workload.learning_rate,
+    )
 
     def step(weights: Weights, x: jax.Array, y: jax.Array, mask: jax.Array) -> Weights:
         def loss(w: Weights) -> jax.Array:
             return jnp.sum(losses(w, x, y) * mask) / jnp.maximum(mask.sum(), 1)
 
         grads = jax.grad(loss)(weights)
-        return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, weights, grads)
+        return jax.tree.map(lambda w, g: w - rate * g, weights, grads)
 
     return step
 
 
-def padded_clients(workload: Workload) -> list[list[np.ndarray]]:
-    """Returns each client's x, y and mask, with a leading axis of full batches."""
-    clients = []
-    for x, y in workload.clients():
-        pad = -len(y) % workload.batch
-        parts = (x, y, np.ones(len(y), np.float32))
-        padded = [np.pad(a, [(0, pad)] + [(0, 0)] * (a.ndim - 1)) for a in parts]
-        clients.append([a.reshape(-1, workload.batch, *a.shape[1:]) for a in padded])
-    return clients
-
-
-def loop(workload: Workload) -> Round:
+def loop(workload: Workload, form: str | None = None) -> Round:
     """Runs clients one after another on each device, with no wasted steps."""
-    return _sharded(workload, _one_by_one)
+    return _sharded(workload, form, _one_by_one)
 
 
-def vmap(workload: Workload) -> Round:
+def vmap(workload: Workload, form: str | None = None) -> Round:
     """Runs all of a device's clients at once, for as many steps as the longest has."""
-    return _sharded(workload, _all_at_once)
+    # A GPU runs a loop of known length without asking the host after each step.
+    steps = set((-(-workload.sizes() // workload.batch)).tolist())
+    length = steps.pop() if len(steps) == 1 else None
+    return _sharded(workload, form, functools.partial(_all_at_once, length))
 
 
 def _one_by_one(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights:
@@ -68,7 +61,9 @@ def _one_by_one(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights:
     return jax.lax.scan(client, jax.tree.map(jnp.zeros_like, weights), clients)[0]
 
 
-def _all_at_once(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights:
+def _all_at_once(
+    length: int | None, sgd: Sgd, weights: Weights, data: Any, clients: Any
+) -> Weights:
     starts, counts, sizes = clients
 
     def step(i: jax.Array, local: Weights) -> Weights:
@@ -76,24 +71,26 @@ def _all_at_once(sgd: Sgd, weights: Weights, data: Any, clients: Any) -> Weights
         return jax.vmap(sgd)(local, x, y, mask * (i < counts)[:, None])
 
     copies = jax.tree.map(lambda w: jnp.broadcast_to(w, sizes.shape + w.shape), weights)
-    local = jax.lax.fori_loop(0, counts.max(), step, copies)
+    local = jax.lax.fori_loop(0, length or counts.max(), step, copies)
     return jax.tree.map(
         lambda new, old: jnp.tensordot(sizes, new - old, 1), local, weights
     )
 
 
-def _sharded(workload: Workload, summed_changes: Callable[..., Weights]) -> Round:
+def _sharded(
+    workload: Workload, form: str | None, summed_changes: Callable[..., Weights]
+) -> Round:
     """Deals each cohort evenly to the devices, each of which holds the population."""
-    clients, devices = padded_clients(workload), jax.device_count()
+    clients, devices = workload.padded_clients(), jax.device_count()
     mesh = jax.sharding.Mesh(jax.devices(), ("clients",))
     replicated = jax.NamedSharding(mesh, P())
     parts = zip(*clients, strict=True)
     data = jax.device_put([np.concatenate(part) for part in parts], replicated)
     # An empty last client fills the cohort up to a multiple of the devices.
     steps = np.array([len(c[0]) for c in clients] + [0], np.int32)
-    starts = (np.cumsum(steps) - steps).astype(np.int32)
-    sizes = np.append(workload.sizes(), 0).astype(np.float32)
-    sgd = masked_sgd(workload)
+    columns = [np.cumsum(steps) - steps, steps, np.append(workload.sizes(), 0)]
+    table = np.stack(columns, 1).astype(np.int32)  # So that a round has one upload.
+    sgd = masked_sgd(workload, form)
 
     @jax.jit
     @functools.partial(
@@ -103,15 +100,17 @@ def _sharded(workload: Workload, summed_changes: Callable[..., Weights]) -> Roun
         out_specs=P(),
         check_vma=False,
     )
-    def run(weights: Weights, data: Any, clients: Any) -> Weights:
-        total = summed_changes(sgd, weights, data, clients)
-        total, n = jax.lax.psum((total, clients[2].sum()), "clients")
+    def run(weights: Weights, data: Any, rows: jax.Array) -> Weights:
+        sizes = rows[:, 2].astype(np.float32)
+        total = summed_changes(sgd, weights, data, (rows[:, 0], rows[:, 1], sizes))
+        total, n = jax.lax.psum((total, sizes.sum()), "clients")
         return jax.tree.map(lambda w, t: w + t / n, weights, total)
 
     def step(weights: Weights, ids: np.ndarray) -> Weights:
         ids = np.append(ids, np.full(-len(ids) % devices, -1))
         ids = ids[np.argsort(steps[ids])].reshape(-1, devices).T.ravel()
-        weights = jax.device_put(weights, replicated)
-        return run(weights, data, (starts[ids], steps[ids], sizes[ids]))
+        if isinstance(weights[0], np.ndarray):
+            weights = jax.device_put(weights, replicated)
+        return run(weights, data, table[ids])
 
     return step

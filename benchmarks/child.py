@@ -1,4 +1,4 @@
-"""A process that holds one system, and runs a round of it when it is asked to."""
+"""A process that holds one system, and runs rounds of it when it is asked to."""
 
 import contextlib
 import importlib.metadata
@@ -31,7 +31,10 @@ class Contestant:
         self._step = factory(workload, **system.options)
         return time.perf_counter() - start
 
-    def run_round(self, number: int) -> float:
+    def run_rounds(self, numbers: range) -> list[float]:
+        return [self._run_round(number) for number in numbers]
+
+    def _run_round(self, number: int) -> float:
         ids = self._workload.cohort_ids(number)
         start = time.perf_counter()
         self._weights = self._step(self._weights, ids)

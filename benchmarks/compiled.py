@@ -19,6 +19,7 @@ def fed_avg(
     losses: Losses = example_losses,
     *,
     text: bool = False,
+    rate: float = LEARNING_RATE,
 ) -> Callable[[Any, Any], Any]:
     """Returns the round for a model like `weights`."""
     model_type = tff_xla.type_of(weights)
@@ -31,7 +32,7 @@ def fed_avg(
         def step(state: Any, batch: Any) -> Any:
             model, seen = state
             grads = jax.grad(lambda w: losses(w, *batch).mean())(model)
-            model = jax.tree.map(lambda w, g: w - LEARNING_RATE * g, model, grads)
+            model = jax.tree.map(lambda w, g: w - rate * g, model, grads)
             return model, seen + batch[1].shape[0]
 
         return batches.reduce((model, jnp.float32(0)), step)
@@ -49,7 +50,11 @@ def fed_avg(
 def fed_avg_of(workload: Workload) -> Callable[[Any, Any], Any]:
     text = isinstance(workload, TextWorkload)
     return fed_avg(
-        workload.weights(), workload.features, losses_of(workload), text=text
+        workload.weights(),
+        workload.features,
+        losses_of(workload),
+        text=text,
+        rate=workload.learning_rate,
     )
 
 

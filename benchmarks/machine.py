@@ -1,6 +1,7 @@
 """Prints the hardware and its best matrix-product rate, as JSON."""
 
 import json
+import os
 import pathlib
 import platform
 import re
@@ -46,6 +47,7 @@ def describe() -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "system": platform.system(),
         "platform": jax.default_backend(),
+        "forced": os.environ.get("TFF_XLA_FORCE_ACCELERATOR") == "1",
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),
         "jax": jax.__version__,

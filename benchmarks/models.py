@@ -14,13 +14,13 @@ Losses = Callable[[Weights, jax.Array, jax.Array], jax.Array]
 
 def usual_convolutions(weights: Weights, x: jax.Array) -> jax.Array:
     """Two convolutions and a pool, as a user writes them."""
-    for kernel, bias in zip(weights[0:4:2], weights[1:4:2], strict=True):
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-        )
-        x = jax.nn.relu(x + bias)
-    window = (1, 2, 2, 1)
+    x, window = _convolved(weights, x), (1, 2, 2, 1)
     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
+
+
+def reshaping_convolutions(weights: Weights, x: jax.Array) -> jax.Array:
+    """The same with a pool whose gradient needs no scatter."""
+    return _pooled(_convolved(weights, x))
 
 
 def tuned_convolutions(weights: Weights, x: jax.Array) -> jax.Array:
@@ -30,7 +30,28 @@ def tuned_convolutions(weights: Weights, x: jax.Array) -> jax.Array:
         shifts = [x[:, i : i + side, j : j + side] for i in range(3) for j in range(3)]
         patches = jnp.concatenate(shifts, -1)
         x = jax.nn.relu(patches @ kernel.reshape(-1, kernel.shape[-1]) + bias)
-    return x.reshape(-1, side // 2, 2, side // 2, 2, x.shape[-1]).max((2, 4))
+    return _pooled(x)
+
+
+def _convolved(weights: Weights, x: jax.Array) -> jax.Array:
+    for kernel, bias in zip(weights[0:4:2], weights[1:4:2], strict=True):
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = jax.nn.relu(x + bias)
+    return x
+
+
+def _pooled(x: jax.Array) -> jax.Array:
+    half = x.shape[1] // 2
+    return x.reshape(-1, half, 2, half, 2, x.shape[-1]).max((2, 4))
+
+
+FORMS = {
+    "usual": usual_convolutions,
+    "reshape": reshaping_convolutions,
+    "patches": tuned_convolutions,
+}
 
 
 def example_losses(

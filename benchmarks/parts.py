@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from benchmarks.deep_workloads import DEEP
 from benchmarks.systems import SYSTEMS, System, applies
 from benchmarks.trials import Arena, Record
-from benchmarks.workloads import OVER_SQL, WORKLOADS, Workload
+from benchmarks.workloads import CIFAR10, OVER_SQL, WORKLOADS, Workload
 
-CHOICES = WORKLOADS | {OVER_SQL.name: OVER_SQL}
+CHOICES = WORKLOADS | {w.name: w for w in (CIFAR10, OVER_SQL)}
 
 
 def _workloads(args: Namespace, *default: str) -> list[Workload]:

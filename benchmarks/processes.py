@@ -20,7 +20,10 @@ class ChildError(Exception):
 
 
 class Child:
-    def __init__(self, python: str, variables: dict[str, str]) -> None:
+    def __init__(
+        self, python: str, variables: dict[str, str], timeout: float | None
+    ) -> None:
+        self._timeout = timeout
         self.peak_bytes = 0  # Of the child and its workers together.
         self._folder = tempfile.TemporaryDirectory()
         self._log = pathlib.Path(self._folder.name, "log")
@@ -42,6 +45,8 @@ class Child:
         self._each(psutil.Process.resume)
         try:
             self._connection.send((method, arguments))
+            if not self._connection.poll(self._timeout):
+                raise ChildError("failed", f"It gave no answer in {self._timeout:g} s.")
             status, answer = self._connection.recv()
         except (EOFError, ConnectionError):
             code = self._process.wait()

@@ -22,6 +22,7 @@ def hardware(trial: Record) -> str:
     machine = trial["machine"]
     if machine["platform"] == "cpu":
         devices = f"{machine['devices']} CPU devices on {machine['processor']}"
+        devices += ", on the accelerator's path" if machine.get("forced") else ""
     else:
         devices = f"{machine['devices']} x {machine['device']}"
         devices += f" at {machine['precision']} precision"
@@ -47,6 +48,13 @@ def quartiles(values: np.ndarray) -> np.ndarray:
     return np.percentile(values, [25, 50, 75])
 
 
+def paired(*entries: Record) -> list[np.ndarray]:
+    """Returns the times of the later rounds that all of these entries ran."""
+    count = min((len(later(entry)) for entry in entries), default=0)
+    return [later(entry)[:count] for entry in entries]
+
+
 def fastest(trial: Record, among: Iterable[str]) -> Record | None:
     entries = [entry for key, entry in finished(trial).items() if key in among]
-    return min(entries, key=lambda entry: np.median(later(entry)), default=None)
+    medians = [np.median(seconds) for seconds in paired(*entries)]
+    return entries[np.argmin(medians)] if entries else None

@@ -16,9 +16,22 @@ class System:
     variables: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
+def _by_hand(layout: str, form: str, title: str) -> System:
+    title = f"JAX by hand, {layout}, {title}"
+    return System(title, f"by_hand:{layout}", options={"form": form})
+
+
+# Other ways to write convolutions. Which is best on an accelerator is measured.
+FORMS = {
+    "loop-reshape": _by_hand("loop", "reshape", "pool by reshape"),
+    "vmap-reshape": _by_hand("vmap", "reshape", "pool by reshape"),
+    "vmap-patches": _by_hand("vmap", "patches", "patches"),
+}
+
 SYSTEMS = {
     "loop": System("JAX by hand, loop", "by_hand:loop"),
     "vmap": System("JAX by hand, vmap", "by_hand:vmap"),
+    **FORMS,
     "population": System("tff_xla, Population", "compiled:in_context"),
     "lists": System("tff_xla, lists", "compiled:in_context", options={"lists": True}),
     "bridge": System("TFF on the bridge", "peers.tff_fed_avg:bridged", "tff"),
@@ -27,12 +40,15 @@ SYSTEMS = {
     "drjax": System("DrJAX", "peers.drjax_map:fed_avg", "drjax"),
     "pfl": System("pfl-research", "peers.pfl_averaging:fed_avg", "torch"),
     "torch": System("PyTorch loop", "peers.torch_loop:fed_avg", "torch"),
+    "torch-vmap": System("PyTorch vmap", "peers.torch_vmap:fed_avg", "torch"),
 }
-BY_HAND = ("loop", "vmap")
-PEERS = ("tff", "fedjax", "drjax", "pfl", "torch")
+BY_HAND = ("loop", "vmap", *FORMS)
+PEERS = ("tff", "fedjax", "drjax", "pfl", "torch", "torch-vmap")
 
 
 def applies(system: System, workload: Workload) -> bool:
     if system.environment == "tff":
         return not isinstance(workload, TextWorkload)  # TFF 0.87 cannot run Flax.
+    if "form" in system.options:
+        return len(workload.features) == 3
     return not isinstance(workload, SqlWorkload)

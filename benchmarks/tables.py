@@ -33,13 +33,19 @@ def _method(trials: list[Record]) -> str:
     rates = sorted({round(t["machine"]["flops_rate"] / 1e9) for t in trials})
     rate = " to ".join(f"{r:,}" for r in sorted({rates[0], rates[-1]}))
     counts = sorted({t["rounds"] for t in trials})
-    alone = trials[0]["machine"]["platform"] == "tpu"
-    return (
+    machine = trials[0]["machine"]
+    alone = machine["platform"] == "tpu"
+    text = (
         f"The systems {'ran one after another' if alone else 'took turns'} on the same "
         f"cohorts, for {' or '.join(map(str, counts))} rounds after the first. Times "
         "and ratios are medians over those rounds, with quartiles. The best rate of a "
         f"matrix product was {rate} GFLOP/s."
     )
+    if machine["platform"] == "gpu" and machine["precision"] == "default":
+        text += " JAX and PyTorch alike use TF32 in products, if the card has it."
+    if any(t.get("jobs", 1) > 1 for t in trials):
+        text += " The systems were set up and ran their first rounds at the same time."
+    return text
 
 
 def _table(rows: list[Row]) -> str:
@@ -60,7 +66,7 @@ def _spread(values: np.ndarray, unit: str = "") -> str:
 
 
 def _ratio(entry: Record | None, other: Record | None) -> str:
-    return _spread(later(entry) / later(other)) if entry and other else ""
+    return _spread(np.divide(*results.paired(entry, other))) if entry and other else ""
 
 
 def _megabytes(count: float | None) -> str:
@@ -92,6 +98,7 @@ def _summary(trial: Record) -> Row:
         "Time over hand-written JAX's": _ratio(ours, fastest(trial, BY_HAND)),
         "Speed over the fastest other simulator": _ratio(peer, ours),
         "Which is": peer["title"] if peer and ours else "",
+        "Speed over pfl-research": _ratio(entries.get("pfl"), ours),
         "The bridge's speed over TFF native": _ratio(
             entries.get("tff"), entries.get("bridge")
         ),
@@ -118,11 +125,14 @@ def _costs(entry: Record) -> Row:
 def _rounds(trial: Record) -> Cells:
     machine, baseline = trial["machine"], fastest(trial, BY_HAND)
     for key, entry in finished(trial).items():
-        share = np.median(trial["flops"][1:] / later(entry)) / machine["flops_rate"]
+        count = len(later(entry))
+        rates = trial["flops"][1 : count + 1] / later(entry)
+        share = np.median(rates) / machine["flops_rate"]
         on_cpu = entry.get("device") == "cpu" and machine["platform"] != "cpu"
         cells = {
             "Over hand-written": _ratio(entry, baseline),
             "Share of the product rate": f"{_number(100 * share)}%",
+            "Stopped after": f"{count} rounds" if count < trial["rounds"] else "",
             "Ran on": "the CPU" if on_cpu else "",
         }
         yield key, _costs(entry) | cells

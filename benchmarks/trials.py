@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ Entries = dict[str, tuple[System, Workload]]
 class Arena:
     pythons: dict[str, str]  # By environment.
     machine: Record
+    jobs: int = 1  # How many systems are set up and run their first round at once.
+    time_limit: float | None = None  # For a system's later rounds together.
+    timeout: float | None = None  # For a system's set-up, and for each of its turns.
 
     @classmethod
     def measure(cls, pythons: dict[str, str]) -> "Arena":
@@ -34,17 +38,30 @@ class Arena:
     def trial(self, entries: Entries, rounds: int, *, compare: bool = True) -> Record:
         """Runs a first round and `rounds` more, and returns each entry's record."""
         records: Record = {key: {"title": entries[key][0].title} for key in entries}
-        weights: dict[str, np.ndarray] = {}
+        weights: dict[tuple[str, int], np.ndarray] = {}  # By entry and rounds run.
         # Only one process can hold a TPU, so there they run one after another.
         alone = self.machine["platform"] == "tpu"
         for group in [{k: e} for k, e in entries.items()] if alone else [entries]:
-            weights |= self._take_turns(group, rounds, records)
+            with contextlib.closing(_Turns(self, group, records, weights)) as turns:
+                turns.start()
+                turns.run(rounds)
         if compare and len(weights) > 1:
-            reference = next(iter(weights))
-            start = np.concatenate([w.ravel() for w in entries[reference][1].weights()])
-            for key, own in weights.items():
-                records[key] |= self.agreement(own, weights[reference], start)
+            self._compare(entries, records, weights)
         return records
+
+    def _compare(
+        self,
+        entries: Entries,
+        records: Record,
+        weights: dict[tuple[str, int], np.ndarray],
+    ) -> None:
+        """Compares each entry with the first whose weights were kept at its end."""
+        for key, record in records.items():
+            if record["status"] == "ok":
+                count = len(record["seconds"])
+                want = next(own for (_, n), own in weights.items() if n == count)
+                start = np.concatenate([w.ravel() for w in entries[key][1].weights()])
+                record |= self.agreement(weights[key, count], want, start)
 
     def agreement(self, got: np.ndarray, want: np.ndarray, start: np.ndarray) -> Record:
         """Compares with how far training moved the weights, so no lost step hides."""
@@ -58,46 +75,7 @@ class Arena:
         cause = f"Its weights are off by {difference:.1%} of their change."
         return {"status": "disagrees", "cause": cause}
 
-    def _take_turns(
-        self, entries: Entries, rounds: int, records: Record
-    ) -> dict[str, np.ndarray]:
-        children: dict[str, Child] = {}
-
-        @contextlib.contextmanager
-        def turn(key: str) -> Iterator[Record]:
-            try:
-                yield records[key]
-            except ChildError as error:
-                status, cause = error.args
-                records[key] |= {"status": status, "cause": cause}
-                print(f"{key}: {status}: {cause}", file=sys.stderr)
-                children.pop(key).close()
-
-        try:
-            for key, (system, workload) in entries.items():
-                with turn(key) as record:
-                    child = children[key] = self._start(system)
-                    record["setup_seconds"] = child.ask("set_up", system, workload)
-                    record["seconds"] = []
-            for number in range(rounds + 1):
-                # A new order each round, so that none always follows the same one.
-                order = np.random.default_rng(number).permutation(list(children))
-                for key in order.tolist():
-                    with turn(key) as record:
-                        record["seconds"].append(children[key].ask("run_round", number))
-                        children[key].note_memory()
-            weights = {}
-            for key, child in list(children.items()):
-                with turn(key) as record:
-                    record |= child.ask("facts") | {"host_bytes": child.peak_bytes}
-                    weights[key] = np.frombuffer(child.ask("weights"), np.float32)
-                    record["status"] = "ok"
-            return weights
-        finally:
-            for child in children.values():
-                child.close()
-
-    def _start(self, system: System) -> Child:
+    def start(self, system: System) -> Child:
         variables = {
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The systems share the GPU.
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -106,4 +84,90 @@ class Arena:
         }
         if system.environment == OURS and self.machine["platform"] == "cpu":
             variables["JAX_NUM_CPU_DEVICES"] = str(self.machine["devices"])
-        return Child(self.pythons[system.environment], variables | system.variables)
+        python = self.pythons[system.environment]
+        return Child(python, variables | system.variables, self.timeout)
+
+
+class _Turns:
+    """The processes of a trial. It fills in their records and their weights."""
+
+    def __init__(
+        self,
+        arena: Arena,
+        entries: Entries,
+        records: Record,
+        weights: dict[tuple[str, int], np.ndarray],
+    ) -> None:
+        self._arena, self._entries = arena, entries
+        self._records, self._weights = records, weights
+        self._children: dict[str, Child] = {}
+        self._pool = ThreadPoolExecutor(arena.jobs)
+
+    def start(self) -> None:
+        """Sets each system up, and runs the round that compiles."""
+
+        def start(key: str) -> None:
+            system, workload = self._entries[key]
+            with self._turn(key) as (child, record):
+                record["setup_seconds"] = child.ask("set_up", system, workload)
+                record["seconds"] = child.ask("run_rounds", range(1))
+                child.note_memory()
+
+        for key, (system, _) in self._entries.items():
+            self._children[key] = self._arena.start(system)
+        list(self._pool.map(start, self._entries))
+
+    def run(self, rounds: int) -> None:
+        # An accelerator's round is so short that waking its process would show in it.
+        length = 1 if self._arena.machine["platform"] == "cpu" else 4
+        for first in range(1, rounds + 1, length):
+            self._finish_the_slow()
+            numbers = range(first, min(first + length, rounds + 1))
+            # A new order each turn, so that none always follows the same one.
+            order = np.random.default_rng(first).permutation(list(self._children))
+            for key in order.tolist():
+                with self._turn(key) as (child, record):
+                    record["seconds"] += child.ask("run_rounds", numbers)
+                    child.note_memory()
+        for key in list(self._children):
+            self._finish(key)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        while self._children:
+            self._children.popitem()[1].close()
+
+    def _finish_the_slow(self) -> None:
+        limit = self._arena.time_limit
+        if limit is None or self._arena.machine["platform"] == "tpu":
+            return
+        spent = {key: sum(self._records[key]["seconds"][1:]) for key in self._children}
+        slow = [key for key in spent if spent[key] > limit]
+        if slow and len(slow) < len(spent):
+            # They are compared with one that goes on, and so with all the others.
+            fastest = min(spent, key=spent.__getitem__)
+            with self._turn(fastest):
+                self._keep_weights(fastest)
+        for key in slow:
+            self._finish(key)
+
+    def _keep_weights(self, key: str) -> None:
+        weights = np.frombuffer(self._children[key].ask("weights"), np.float32)
+        self._weights[key, len(self._records[key]["seconds"])] = weights
+
+    def _finish(self, key: str) -> None:
+        with self._turn(key) as (child, record):
+            record |= child.ask("facts") | {"host_bytes": child.peak_bytes}
+            self._keep_weights(key)
+            record["status"] = "ok"
+            self._children.pop(key).close()
+
+    @contextlib.contextmanager
+    def _turn(self, key: str) -> Iterator[tuple[Child, Record]]:
+        try:
+            yield self._children[key], self._records[key]
+        except ChildError as error:
+            status, cause = error.args
+            self._records[key] |= {"status": status, "cause": cause}
+            print(f"{key}: {status}: {cause}", file=sys.stderr)
+            self._children.pop(key).close()

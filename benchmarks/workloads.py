@@ -31,6 +31,7 @@ class Workload:
     cohort: int
     median_examples: int
     batch: int
+    learning_rate: float = dataclasses.field(default=LEARNING_RATE, kw_only=True)
 
     def scaled(self, factor: float) -> "Workload":
         """Returns the workload with `factor` times the cohort and the population."""
@@ -63,6 +64,18 @@ class Workload:
         x, y = client
         starts = range(0, len(y), self.batch)
         return [(x[i : i + self.batch], y[i : i + self.batch]) for i in starts]
+
+    def padded_clients(self) -> list[list[np.ndarray]]:
+        """Returns each client's x, y and mask, with a leading axis of full batches."""
+
+        def padded(a: np.ndarray) -> np.ndarray:
+            a = np.pad(a, [(0, -len(a) % self.batch)] + [(0, 0)] * (a.ndim - 1))
+            return a.reshape(-1, self.batch, *a.shape[1:])
+
+        return [
+            [padded(x), padded(y), padded(np.ones(len(y), np.float32))]
+            for x, y in self.each_client()
+        ]
 
     def cohort_ids(self, round_number: int) -> np.ndarray:
         rng = np.random.default_rng(round_number)
@@ -126,6 +139,28 @@ class SqlWorkload(Workload):
     """Its clients are read from SQLite and shuffled, as in TFF's standard data sets."""
 
 
+class CifarWorkload(Workload):
+    """Its clients are of one size and its weights Glorot's, as in pfl-research."""
+
+    def weights(self) -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+
+        def glorot(shape: Shape) -> np.ndarray:
+            fans = math.prod(shape[:-2]) * sum(shape[-2:])
+            return rng.uniform(-1, 1, shape) * math.sqrt(6 / fans) * (len(shape) > 1)
+
+        return [glorot(shape).astype(np.float32) for shape in self.weight_shapes]
+
+    def _sizes(self, rng: np.random.Generator) -> np.ndarray:
+        return np.full(self.population, self.median_examples)
+
+    def _examples(self, rng: np.random.Generator, n: int) -> Examples:
+        return (
+            rng.standard_normal((n, *self.features), np.float32),
+            rng.integers(self.classes, size=n).astype(np.int32),
+        )
+
+
 _CHARACTERS, _LENGTH = 90, 64
 
 
@@ -168,17 +203,14 @@ def _transformer(width: int, blocks: int) -> dict[str, Shape]:
     return shapes | _dense("head", width, _CHARACTERS)
 
 
+def _cnn(side: int, channels: int, classes: int) -> tuple[Shape, ...]:
+    pooled = 64 * ((side - 4) // 2) ** 2
+    kernels = [(3, 3, channels, 32), (3, 3, 32, 64), (pooled, 128), (128, classes)]
+    return tuple(shape for kernel in kernels for shape in (kernel, kernel[-1:]))
+
+
 _MLP = ((784, 200), (200,), (200, 200), (200,), (200, 10), (10,))
-_CNN = (
-    (3, 3, 1, 32),
-    (32,),
-    (3, 3, 32, 64),
-    (64,),
-    (9216, 128),
-    (128,),
-    (128, 62),
-    (62,),
-)
+_CNN = _cnn(side=28, channels=1, classes=62)
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -190,3 +222,16 @@ WORKLOADS = {
     )
 }
 OVER_SQL = SqlWorkload(**vars(WORKLOADS["mlp"]) | {"name": "mlp-sql"})
+# pfl-research's benchmarks/image_classification/configs/baseline.yaml. Its dropout is
+# left out, since the systems' weights could not be compared with it.
+CIFAR10 = CifarWorkload(
+    "cifar10",
+    (32, 32, 3),
+    10,
+    _cnn(side=32, channels=3, classes=10),
+    population=1000,
+    cohort=50,
+    median_examples=50,
+    batch=10,
+    learning_rate=0.1,
+)

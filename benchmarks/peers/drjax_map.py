@@ -12,7 +12,7 @@ from benchmarks.workloads import Round, Workload
 
 
 def fed_avg(workload: Workload) -> Round:
-    clients, sgd = by_hand.padded_clients(workload), by_hand.masked_sgd(workload)
+    clients, sgd = workload.padded_clients(), by_hand.masked_sgd(workload)
 
     def client(weights: Weights, data: Any) -> tuple[Weights, jax.Array]:
         local, _ = jax.lax.scan(lambda w, batch: (sgd(w, *batch), None), weights, data)

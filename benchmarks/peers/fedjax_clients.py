@@ -10,11 +10,11 @@ from benchmarks.workloads import Round, Workload
 
 
 def fed_avg(workload: Workload) -> Round:
-    padded = by_hand.padded_clients(workload)
+    padded = workload.padded_clients()
     clients = jax.device_put([list(zip(*parts, strict=True)) for parts in padded])
     sizes = workload.sizes().astype(float).tolist()
     # Outside XLA's loops the usual convolutions are fast.
-    sgd = by_hand.masked_sgd(workload, tuned=False)
+    sgd = by_hand.masked_sgd(workload, "usual")
     train = fedjax.for_each_client(
         lambda w, _: w, lambda w, batch: sgd(w, *batch), lambda _, w: w
     )

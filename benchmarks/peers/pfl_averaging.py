@@ -13,7 +13,7 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.model.pytorch import PyTorchModel
 
 from benchmarks.peers.torch_models import Weights, finished, loss, tensor
-from benchmarks.workloads import LEARNING_RATE, Round, Workload
+from benchmarks.workloads import Round, Workload
 
 
 class Net(torch.nn.Module):
@@ -44,7 +44,7 @@ def fed_avg(workload: Workload) -> Round:
     model = PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), 1.0))
     training = NNTrainHyperParams(
         local_num_epochs=1,
-        local_learning_rate=LEARNING_RATE,
+        local_learning_rate=workload.learning_rate,
         local_batch_size=workload.batch,
     )
 

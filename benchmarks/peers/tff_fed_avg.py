@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from benchmarks.workloads import LEARNING_RATE, Round, SqlWorkload, Workload
+from benchmarks.workloads import Round, SqlWorkload, Workload
 
 Cohort = Callable[[np.ndarray], list[tf.data.Dataset]]
 
@@ -82,7 +82,7 @@ def build_process(workload: Workload, element_spec: Any) -> Any:
             input_spec=element_spec,
         )
 
-    optimizer = tff.learning.optimizers.build_sgdm(LEARNING_RATE)
+    optimizer = tff.learning.optimizers.build_sgdm(workload.learning_rate)
     return tff.learning.algorithms.build_weighted_fed_avg(model_fn, optimizer)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from benchmarks.peers.torch_models import DEVICE, Weights, finished, loss, tensor
-from benchmarks.workloads import LEARNING_RATE, Round, Workload
+from benchmarks.workloads import Round, Workload
 
 
 def fed_avg(workload: Workload) -> Round:
@@ -24,7 +24,7 @@ def fed_avg(workload: Workload) -> Round:
             for x, y in clients[i]:
                 grads = torch.autograd.grad(loss(workload, local, x, y), local)
                 with torch.no_grad():
-                    torch._foreach_add_(local, grads, alpha=-LEARNING_RATE)
+                    torch._foreach_add_(local, grads, alpha=-workload.learning_rate)
             with torch.no_grad():
                 torch._foreach_add_(total, local, alpha=sizes[i])
         n = sum(sizes[i] for i in ids)

@@ -31,12 +31,19 @@ def finished(weights: Weights) -> Weights:
 def loss(
     workload: Workload, weights: Weights, x: torch.Tensor, y: torch.Tensor
 ) -> torch.Tensor:
+    return F.cross_entropy(logits(workload, weights, x).flatten(0, -2), y.flatten())
+
+
+def logits(
+    workload: Workload, weights: Weights, x: torch.Tensor, *, fused: bool = True
+) -> torch.Tensor:
+    """The `fused` kernels of the LSTM and of attention do not all run under `vmap`."""
     if not isinstance(workload, TextWorkload):
-        return F.cross_entropy(_stack(weights, x), y)
+        return _stack(weights, x)
     named = dict(zip(workload.weight_names, weights, strict=True))
     model = _lstm if "cell/ii/kernel" in named else _transformer
-    hidden = model(named, F.embedding(x, named["embed/embedding"]))
-    return F.cross_entropy(_dense(named, "head", hidden).flatten(0, 1), y.flatten())
+    hidden = model(named, F.embedding(x, named["embed/embedding"]), fused)
+    return _dense(named, "head", hidden)
 
 
 def _stack(weights: Weights, x: torch.Tensor) -> torch.Tensor:
@@ -54,14 +61,15 @@ def _dense(named: Named, path: str, x: torch.Tensor) -> torch.Tensor:
     return F.linear(x, named[f"{path}/kernel"].T, named[f"{path}/bias"])
 
 
-def _lstm(named: Named, x: torch.Tensor) -> torch.Tensor:
-    """Calls the fused kernel that `torch.nn.LSTM` does."""
+def _lstm(named: Named, x: torch.Tensor, fused: bool) -> torch.Tensor:
     inputs, hidden, bias = (
         torch.cat([named[path.format(gate)].t() for gate in "ifgo"])
         for path in ("cell/i{}/kernel", "cell/h{}/kernel", "cell/h{}/bias")
     )
+    if not fused:
+        return _recurrence(F.linear(x, inputs, bias), hidden.T)
     zeros = x.new_zeros(1, len(x), hidden.shape[1])
-    return torch.lstm(
+    return torch.lstm(  # As `torch.nn.LSTM` does.
         x,
         (zeros, zeros),
         (inputs, hidden, bias, torch.zeros_like(bias)),
@@ -74,7 +82,27 @@ def _lstm(named: Named, x: torch.Tensor) -> torch.Tensor:
     )[0]
 
 
-def _transformer(named: Named, x: torch.Tensor) -> torch.Tensor:
+def _recurrence(inputs: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
+    h = c = inputs.new_zeros(len(inputs), len(kernel))
+    outputs = []
+    for x in inputs.unbind(1):
+        i, f, g, o = (x + h @ kernel).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+        outputs.append(h)
+    return torch.stack(outputs, 1)
+
+
+def _attention(heads: torch.Tensor, fused: bool) -> torch.Tensor:
+    q, k, v = heads
+    if fused:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    length, depth = q.shape[-2:]
+    future = torch.full((length, length), -torch.inf, device=DEVICE).triu(1)
+    return (q @ k.mT * depth**-0.5 + future).softmax(-1) @ v
+
+
+def _transformer(named: Named, x: torch.Tensor, fused: bool) -> torch.Tensor:
     def norm(path: str, x: torch.Tensor) -> torch.Tensor:
         scale, bias = named[f"{path}/scale"], named[f"{path}/bias"]
         return F.layer_norm(x, scale.shape, scale, bias, eps=1e-6)
@@ -83,7 +111,7 @@ def _transformer(named: Named, x: torch.Tensor) -> torch.Tensor:
     for block in sorted({name.split("/")[0] for name in named if "block" in name}):
         qkv = _dense(named, f"{block}/qkv", norm(f"{block}/norm1", x))
         heads = qkv.unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(*heads, is_causal=True)
+        mixed = _attention(heads, fused)
         x = x + _dense(named, f"{block}/out", mixed.transpose(1, 2).flatten(2))
         wide = _dense(named, f"{block}/up", norm(f"{block}/norm2", x))
         x = x + _dense(named, f"{block}/down", F.gelu(wide, approximate="tanh"))
