@@ -7,7 +7,7 @@ from tff_xla import native
 from tff_xla._src.compiler import federated_stack
 from tff_xla._src.errors import FallbackWarning
 from tff_xla._src.explaining import explain
-from tff_xla._src.leaves.jax import computation
+from tff_xla._src.leaves.jax import capture, computation
 from tff_xla._src.runtime.asynchronous import (
     create_async_local_xla_execution_context,
     set_async_local_xla_execution_context,
@@ -24,6 +24,7 @@ from tff_xla._src.traceable import pack, to_jax
 __all__ = [
     "FallbackWarning",
     "Population",
+    "capture",
     "computation",
     "create_async_local_xla_execution_context",
     "create_sync_local_xla_execution_context",

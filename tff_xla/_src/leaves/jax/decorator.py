@@ -34,7 +34,7 @@ def computation(*args: Any) -> Any:
     """
     if not args or isinstance(args[0], type) or not callable(args[0]):
         return lambda fn: computation(fn, *args)
-    fn, *types = args
+    fn, *types = closures.capture(args[0]), *args[1:]
     parameters = inspect.signature(fn).parameters.values()
     positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     required = sum(p.default is p.empty for p in positional)
@@ -75,11 +75,10 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
 
 
 def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> Any:
-    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    name = fn.__name__
     _check_local(parameter, name)
     parameters = inspect.signature(fn).parameters.values()
     unnamed = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
-    fn = closures.frozen(fn)
 
     def body(atoms: Sequence[Any]) -> Any:
         if parameter is None:
@@ -111,6 +110,7 @@ def _locating(fn: Any) -> Iterator[None]:
     try:
         yield
     except TypeError as error:
+        fn = inspect.unwrap(fn)
         code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
         frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         if code is not None and all(frame.f_code is not code for frame in frames):

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, jaxprs, sequences, structures
-from tff_xla._src.leaves.jax import environment, specs
+from tff_xla._src.leaves.jax import closures, environment, specs
 
 # Each gives an unknown size, from the number of its tensor and of its axis.
 Sizes = Callable[[int, int], int]
@@ -137,8 +137,9 @@ def _trial(
                 )
             )
 
-    with jax.enable_x64(True), jax.disable_jit(False):
+    with jax.enable_x64(True), jax.disable_jit(False), closures.recording() as called:
         traced, consts = jaxprs.trace(run, np.int32(0))
+    closures.share_with_callbacks(called, traced.jaxpr)
     eqns = list(jaxprs.walk(traced.jaxpr))
     literals = [v.val for eqn in eqns for v in eqn.invars if hasattr(v, "val")]
     draws_bits = any(eqn.primitive.name == "random_bits" for eqn in eqns)
