@@ -40,7 +40,7 @@ def _kept(rows: jax.Array, keep: jax.Array, may_be_empty: bool) -> Any:
         raise errors.NotCompilableError("its size depends on the data")
     return ragged.wrap(
         _packed(rows, keep, bound),
-        [jnp.sum(keep), *rows.shape[1:]],
+        [jnp.sum(keep, dtype=np.int32), *rows.shape[1:]],
         [Dim(ragged.new_name(), bound, may_be_empty), *[None] * (rows.ndim - 1)],
     )
 

@@ -20,6 +20,7 @@ Shape = tuple[tensors.Size, ...]
 
 _MIN_UNIFORM = 1e-7  # Keeps the logarithm in the Box-Muller transform finite.
 _TRUNCATION = 2.0
+_COARSE_TURN = 3217 / 512  # The first 12 bits of 2 * pi.
 
 _compiled = functools.partial(jax.jit, static_argnames=("shape", "dtype"))
 
@@ -35,7 +36,7 @@ def _fill(
     width = _group_size(dtype)
     if not tensors.is_symbolic(*shape):
         count = math.prod(shape)
-        samples = group(lax.iota(np.uint64, -(-count // width)))
+        samples = group(lax.iota(np.uint32, -(-count // width)))
         return jnp.stack(samples, -1).ravel()[:count].reshape(shape)
     row = math.prod(shape[1:])
     if not tensors.is_symbolic(row) and row % width == 0:
@@ -48,8 +49,11 @@ def _fill(
 
 def unit(words: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     """Returns numbers in [0, 1), by filling the mantissa of a 1."""
-    if dtype.itemsize == 8:
-        words = [philox.join(words[1], words[0]), philox.join(words[3], words[2])]
+    if dtype.itemsize == 8:  # A TPU cannot reinterpret bits as a float64.
+        return [
+            (high & 0xFFFFF).astype(dtype) * 2.0**-20 + low.astype(dtype) * 2.0**-52
+            for high, low in (words[:2], words[2:])
+        ]
     unsigned = np.dtype(f"u{dtype.itemsize}")
     one = np.ones((), dtype).view(unsigned)
     mantissa = unsigned.type(2 ** jnp.finfo(dtype).nmant - 1)
@@ -59,13 +63,22 @@ def unit(words: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     ]
 
 
+def _angle(turns: jax.Array) -> jax.Array:
+    """Returns `2 * pi * turns`, rounded as if the product were taken in float64."""
+    if turns.dtype == np.float64:
+        return 2 * np.pi * turns
+    coarse = jnp.floor(turns * 4096) / 4096  # Products of 12 bits by 12 are exact.
+    rest = (turns - coarse) * _COARSE_TURN + turns * (2 * np.pi - _COARSE_TURN)
+    return coarse * _COARSE_TURN + rest
+
+
 def gaussian(words: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:
     """Returns normal numbers of at least 32 bits, by the Box-Muller transform."""
     units = unit(words, np.dtype(jnp.promote_types(dtype, np.float32)))
     samples = []
     for first, second in zip(units[::2], units[1::2], strict=True):
         radius = jnp.sqrt(-2 * jnp.log(jnp.maximum(first, _MIN_UNIFORM)))
-        angle = (2 * np.pi * second.astype(np.float64)).astype(second.dtype)
+        angle = _angle(second)
         samples += [jnp.sin(angle) * radius, jnp.cos(angle) * radius]
     return samples
 
@@ -103,7 +116,7 @@ def truncated_normal(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> ja
     width = _group_size(dtype)
 
     def group(number: jax.Array) -> list[jax.Array]:
-        start = stream.skip(number * (width * philox.BLOCKS_PER_SAMPLE // 4))
+        start = stream.skip(number, width * philox.BLOCKS_PER_SAMPLE // 4)
 
         def draw(state: Any) -> Any:
             attempt, count, kept = state
@@ -114,7 +127,7 @@ def truncated_normal(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> ja
             return attempt + 1, count, kept
 
         count = jnp.zeros(number.shape, np.int32)
-        state = (np.uint64(0), count, [count.astype(dtype)] * width)
+        state = (philox.ZERO, count, [count.astype(dtype)] * width)
         return lax.while_loop(lambda state: jnp.any(state[1] < width), draw, state)[2]
 
     return _fill(group, shape, dtype)
@@ -124,7 +137,7 @@ def truncated_normal(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> ja
 def permutation(stream: philox.Stream, count: tensors.Size) -> jax.Array:
     """Returns the order that a Fisher-Yates shuffle gives."""
     places = lax.iota(np.uint32, count)
-    left = jnp.asarray(count).astype(np.uint32) - places
+    left = tensors.scalar(count, np.uint32) - places
     partners = places + bits(stream, (count,), np.dtype(np.uint32)) % left
 
     def swap(order: jax.Array, pair: Any) -> Any:

@@ -105,7 +105,9 @@ def apply(node: graphs.Node, inputs: list[Any]) -> Outputs:
     if rule.inputs == "numpy":
         arrays = [tensors.static(x, "an input that XLA cannot take") for x in inputs]
         return _outputs(rule, rule.function(node, *arrays))
-    with tensors.as_jax(inputs) as converted:
+    # By default a TPU multiplies float32 in bfloat16, and a GPU in TensorFloat-32.
+    precision = jax.default_matmul_precision.value or "float32"
+    with tensors.as_jax(inputs) as converted, jax.default_matmul_precision(precision):
         outputs = _outputs(rule, rule.function(node, *converted))
         outputs = [list(map(tensors.origin, output)) for output in outputs]
     return _defer(node, inputs, outputs)

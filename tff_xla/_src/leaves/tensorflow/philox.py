@@ -1,6 +1,7 @@
 """Philox 4x32-10 (Salmon et al., 2011), the generator behind TensorFlow's random ops.
 
-Each value of a 128-bit counter gives one block of four 32-bit words.
+Each value of a 128-bit counter gives one block of four 32-bit words. All arithmetic is
+on such words, since accelerators emulate wider ones.
 """
 
 import math
@@ -15,25 +16,42 @@ from jax import lax
 from tff_xla._src import effects
 from tff_xla._src.leaves.tensorflow import tensors
 
-BLOCKS_PER_SAMPLE = 256  # What TensorFlow sets aside for a sample that may be redrawn.
+Words = Sequence[Any]  # The uint32s of one long number, the lowest first.
 
-_MULTIPLIERS = (np.uint64(0xD2511F53), np.uint64(0xCD9E8D57))
+BLOCKS_PER_SAMPLE = 256  # What TensorFlow sets aside for a sample that may be redrawn.
+ZERO = np.uint32(0)
+
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 _ROUNDS = 10
-_SCRAMBLING_KEY = np.uint64(0x02461E29_3EC8F720)
+_SCRAMBLING_KEY = (np.uint32(0x3EC8F720), np.uint32(0x02461E29))
 
 
 class Stream(NamedTuple):
-    """A key, and the halves of the counter of the first block: three uint64s."""
+    """A key of two words, and the four of the counter of the first block."""
 
-    key: Any
-    low: Any
-    high: Any
+    key: Words
+    counter: Words
 
-    def skip(self, count: Any) -> "Stream":
-        """Returns the stream that starts `count` blocks later."""
-        low = jnp.add(self.low, jnp.asarray(count).astype(np.uint64))
-        return Stream(self.key, low, self.high + (low < self.low).astype(np.uint64))
+    def skip(self, count: Any, times: int = 1) -> "Stream":
+        """Returns the stream that starts `count * times` blocks later."""
+        return Stream(self.key, add(self.counter, product(count, times)))
+
+
+def product(count: Any, times: int) -> Words:
+    """Returns `count * times`, for a count that fits a word."""
+    count, factor = jnp.asarray(count, np.uint32), np.uint32(times)
+    return [count] if times == 1 else [count * factor, lax.mulhi(count, factor)]
+
+
+def add(x: Words, y: Words) -> Words:
+    """Returns the sum, in as many words as `x` has."""
+    total: list[jax.Array] = []
+    carry: Any = np.False_
+    for i, word in enumerate(x):
+        total.append(jnp.add(word, y[i] if i < len(y) else ZERO) + carry)
+        carry = (total[-1] < word) | carry & (total[-1] == word)
+    return total
 
 
 def join(low: jax.Array, high: jax.Array) -> jax.Array:
@@ -41,8 +59,18 @@ def join(low: jax.Array, high: jax.Array) -> jax.Array:
     return low.astype(np.uint64) | (high.astype(np.uint64) << 32)
 
 
-def _halves(x: Any) -> tuple[jax.Array, jax.Array]:
-    return x.astype(np.uint32), (x >> 32).astype(np.uint32)
+def split(*numbers: Any) -> list[Any]:
+    """Returns two words for each integer, as its conversion to uint64 has them."""
+    words = []
+    for x in numbers:
+        high = x >> 16 >> 16  # For a narrow integer, this spreads the sign.
+        words += [x.astype(np.uint32), high.astype(np.uint32)]
+    return words
+
+
+def _seeded_by(words: Words) -> Stream:
+    a, b, c, d = words
+    return Stream([a, b], [ZERO, ZERO, c, d])
 
 
 @jax.jit
@@ -50,33 +78,34 @@ def scrambled(seed: jax.Array) -> Stream:
     """Returns the stream of a stateless op's two integers."""
     if seed.shape != (2,):
         raise ValueError(f"A seed must have shape [2], not {list(seed.shape)}.")
-    a, b, c, d = block(Stream(_SCRAMBLING_KEY, *seed.astype(np.uint64)))
-    return Stream(join(a, b), np.uint64(0), join(c, d))
+    return _seeded_by(block(Stream(_SCRAMBLING_KEY, split(*seed))))
 
 
 def fresh() -> Stream:
     """Returns a stream that differs between clients, steps and calls."""
-    a, b, c, d = effects.fresh_bits()
-    return Stream(join(a, b), np.uint64(0), join(c, d))
+    return _seeded_by(list(effects.fresh_bits()))
 
 
 @jax.jit
 def block(stream: Stream) -> list[jax.Array]:
     """Returns the four words of the first block; the counter may be an array."""
-    left, right = _halves(stream.key)
-    a, b, c, d = *_halves(stream.low), *_halves(stream.high)
-    for _ in range(_ROUNDS):
-        low_a, high_a = _halves(a.astype(np.uint64) * _MULTIPLIERS[0])
-        low_c, high_c = _halves(c.astype(np.uint64) * _MULTIPLIERS[1])
-        a, b, c, d = high_c ^ b ^ left, low_c, high_a ^ d ^ right, low_a
-        left, right = left + _KEY_STEPS[0], right + _KEY_STEPS[1]
-    return [a, b, c, d]
+
+    def mix(state: Words, _: None) -> tuple[Words, None]:
+        left, right, a, b, c, d = state
+        low_a, high_a = product(a, _MULTIPLIERS[0])
+        low_c, high_c = product(c, _MULTIPLIERS[1])
+        key = left + _KEY_STEPS[0], right + _KEY_STEPS[1]
+        return (*key, high_c ^ b ^ left, low_c, high_a ^ d ^ right, low_a), None
+
+    # Without a loop, XLA computes the block again for each element that needs a word.
+    start: Words = (*stream.key, *jnp.broadcast_arrays(*stream.counter))
+    return list(lax.scan(mix, start, length=_ROUNDS, unroll=_ROUNDS // 2)[0][2:])
 
 
 def positions(shape: Sequence[tensors.Size]) -> jax.Array:
-    """Returns each element's position in row-major order, as a uint64."""
-    total = jnp.zeros(shape, np.uint64)
+    """Returns each element's position in row-major order, as a uint32."""
+    total = jnp.zeros(shape, np.uint32)
     for axis in range(len(shape)):
-        stride = jnp.asarray(math.prod(shape[axis + 1 :])).astype(np.uint64)
-        total += lax.broadcasted_iota(np.uint64, tuple(shape), axis) * stride
+        stride = tensors.scalar(math.prod(shape[axis + 1 :]), np.uint32)
+        total += lax.broadcasted_iota(np.uint32, tuple(shape), axis) * stride
     return total

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.leaves.tensorflow import distributions, philox
+from tff_xla._src.leaves.tensorflow import distributions, philox, tensors
 
 _DOUBLE = np.dtype(np.float64)
 _STRETCH = philox.BLOCKS_PER_SAMPLE
@@ -26,7 +26,7 @@ _compiled = functools.partial(jax.jit, static_argnames="shape")
 def _numbers(shape: distributions.Shape, rank: int) -> jax.Array:
     """Numbers the samples, parameter by parameter. Those are the last `rank` axes."""
     draws, parameters = shape[: len(shape) - rank], shape[len(shape) - rank :]
-    count = jnp.asarray(math.prod(draws)).astype(np.uint64)
+    count = tensors.scalar(math.prod(draws), np.uint32)
     within = philox.positions(draws + (1,) * rank)
     return within + jnp.broadcast_to(philox.positions(parameters) * count, shape)
 
@@ -44,7 +44,7 @@ def _first_accepted(attempt: Callable[..., Any], state: Any, skip: jax.Array) ->
         ok, value, state = attempt(i, state)
         return i + 1, done | ok, jnp.where(done, kept, value), state
 
-    start = (np.uint64(0), skip, jnp.zeros(skip.shape, _DOUBLE), state)
+    start = (philox.ZERO, skip, jnp.zeros(skip.shape, _DOUBLE), state)
     return lax.while_loop(lambda carry: ~jnp.all(carry[1]), step, start)[2]
 
 
@@ -82,7 +82,7 @@ def _transformed(
 @_compiled
 def poisson(stream: philox.Stream, shape: distributions.Shape, rate: Any) -> jax.Array:
     """Returns Poisson numbers."""
-    start = stream.skip(_numbers(shape, rate.ndim) * _STRETCH)
+    start = stream.skip(_numbers(shape, rate.ndim), _STRETCH)
     rate = jnp.broadcast_to(rate.astype(_DOUBLE), shape)
     small, finite = rate < _SMALL_MEAN, jnp.isfinite(rate)
     few = _arrivals(start, lambda u: -jnp.log(u), rate, ~small)
@@ -108,7 +108,7 @@ def binomial(
     n, p = (jnp.broadcast_to(x.astype(_DOUBLE), shape) for x in (count, rarer))
     random = (n > 0) & (p > 0) & (n < 2.0**63)
     few = _arrivals(
-        stream.skip(numbers * _SHORT_STRETCH),
+        stream.skip(numbers, _SHORT_STRETCH),
         lambda u: jnp.ceil(jnp.log(u) / jnp.log1p(-p)),
         n,
         ~(random & small),
@@ -122,7 +122,7 @@ def binomial(
     hat = (0.0248 * b - 0.0873 + 0.01 * p, b, n * p + 0.5, 0.92 - 4.2 / b)
     peak = log_mass(jnp.floor((n + 1) * p))
     many = _transformed(
-        stream.skip(numbers * _STRETCH),
+        stream.skip(numbers, _STRETCH),
         (*hat, (2.83 + 5.1 / b) * spread),
         lambda k: log_mass(k) - peak,
         ~(random & ~small),
@@ -134,7 +134,7 @@ def binomial(
 @_compiled
 def gamma(stream: philox.Stream, shape: distributions.Shape, alpha: Any) -> jax.Array:
     """Returns gamma numbers, by the method of Marsaglia and Tsang (2000)."""
-    start = stream.skip(_numbers(shape, alpha.ndim) * _STRETCH)
+    start = stream.skip(_numbers(shape, alpha.ndim), _STRETCH)
     alpha = jnp.broadcast_to(alpha.astype(_DOUBLE), shape)
     d = alpha + jnp.where(alpha < 1, 2 / 3, -1 / 3)
     valid = (d > 0) & (d < np.inf)
@@ -159,6 +159,7 @@ def gamma(stream: philox.Stream, shape: distributions.Shape, alpha: Any) -> jax.
         return ok & (v > 0), value, (blocks, normals, units)
 
     nothing = jnp.full(shape, np.nan, _DOUBLE)
-    found = _first_accepted(attempt, (jnp.zeros(shape, int), nothing, nothing), ~valid)
+    unused = (jnp.zeros(shape, np.uint32), nothing, nothing)
+    found = _first_accepted(attempt, unused, ~valid)
     found = jnp.where(valid, found, np.nan)
     return jnp.where(alpha == 1, -jnp.log1p(-_pair(start)[0]), found)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import effects
@@ -17,7 +18,7 @@ from tff_xla._src.leaves.tensorflow import graphs, heap, philox, registry, tenso
 PHILOX = np.int32(1)
 _AUTOMATIC = np.int32(3)
 _STATEFUL: set[str] = set()
-_START = np.zeros((), np.uint64)
+_START = np.zeros(2, np.uint32)
 
 
 def rule(*ops: str, **defaults: Any) -> Callable[[Any], Any]:
@@ -56,22 +57,23 @@ def generators(function: graphs.Function) -> heap.Heap:
 
 
 def stream(
-    node: graphs.Node, seeds: Sequence[jax.Array], reserved: tensors.Size
+    node: graphs.Node, seeds: Sequence[jax.Array], count: tensors.Size, times: int = 1
 ) -> philox.Stream:
     """Returns the stream of a random op.
 
     Args:
       node: The op.
       seeds: Its inputs for that: none, a seed, or a key, a counter and an algorithm.
-      reserved: The number of blocks by which its generator advances, if it has one.
+      count: How many stretches its generator advances by, if it has one.
+      times: The number of blocks in a stretch.
     """
     if not seeds:
-        return _advance(node, reserved) if has_generator(node) else philox.fresh()
+        return _advance(node, count, times) if has_generator(node) else philox.fresh()
     if len(seeds) == 1:
         return philox.scrambled(seeds[0])
     key, counter, algorithm = seeds
     require_philox(algorithm)
-    return philox.Stream(key[0], counter[0], counter[1])
+    return philox.Stream(philox.split(key[0]), philox.split(counter[0], counter[1]))
 
 
 def require_philox(algorithm: Any) -> None:
@@ -81,11 +83,9 @@ def require_philox(algorithm: Any) -> None:
     effects.check((name == PHILOX) | (name == _AUTOMATIC), "Unsupported algorithm id")
 
 
-def _advance(node: graphs.Node, reserved: tensors.Size) -> philox.Stream:
-    xp, (used, count) = tensors.namespace(
-        heap.current().get(_handle(node), _START),
-        tensors.from_sizes(reserved, np.int64),
-    )
-    heap.write(_handle(node), xp.asarray(used + count.astype(np.uint64)))
-    key, high = np.array([node["seed"], node["seed2"]], np.int64).view(np.uint64)
-    return philox.Stream(key, used, high)
+def _advance(node: graphs.Node, count: tensors.Size, times: int) -> philox.Stream:
+    used = list(tensors.to_jax(heap.current().get(_handle(node), _START)))
+    blocks = philox.product(tensors.scalar(count, np.uint32), times)
+    heap.write(_handle(node), jnp.stack(philox.add(used, blocks)))
+    key, high = (philox.split(np.int64(node[name])) for name in ("seed", "seed2"))
+    return philox.Stream(key, [*used, *high])

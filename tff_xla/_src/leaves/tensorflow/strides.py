@@ -35,7 +35,9 @@ class Selection:
         return [jax.core.max_dim((n - 1) * step + 1, 0) for n, step in pairs]
 
     def _indices(self) -> list[jax.Array]:
-        return [jnp.asarray(start).astype(np.int64) for start in self.starts]
+        return [
+            x if isinstance(x, jax.Array) else tensors.scalar(x) for x in self.starts
+        ]
 
     def read(self, x: Any) -> Any:
         starts = self.starts
@@ -135,9 +137,11 @@ def _index(index: Any, size: tensors.Size) -> Any:
             return start
         if not tensors.is_symbolic(index, size):
             raise ValueError(message)
-    index, count = jnp.asarray(index).astype(np.int64), jnp.asarray(size)
+    if not isinstance(index, jax.Array):
+        index = tensors.scalar(index)
+    count = tensors.scalar(size)
     effects.check((index >= -count) & (index < count), message)
-    return jnp.where(index < 0, index + count, index)
+    return jnp.where(index < 0, index + count, index).astype(np.int32)
 
 
 def _range(

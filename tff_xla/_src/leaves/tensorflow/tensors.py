@@ -106,7 +106,7 @@ def to_jax(x: Any) -> jax.Array:
     if isinstance(x, Deferred):
         return x.tracer
     if isinstance(x, Sizes):
-        items = [jnp.asarray(item).astype(x.dtype) for item in x.items.flat]
+        items = [scalar(item, x.dtype) for item in x.items.flat]
         return jnp.stack(items).reshape(x.shape) if x.ndim else items[0]
     if not isinstance(x, np.ndarray | np.generic):
         raise TypeError(f"Expected a tensor, but got a {type(x).__name__}.")
@@ -115,6 +115,14 @@ def to_jax(x: Any) -> jax.Array:
     if x.size > 1 and not any(x.strides):  # Keeps a filled array out of the program.
         return jnp.full(x.shape, np.asarray(x.flat[0]))
     return jnp.asarray(x)
+
+
+def scalar(size: Size, dtype: Any = np.int32) -> jax.Array:
+    """Returns a size as a JAX array, made without 64 bits unless `dtype` has them."""
+    if not is_symbolic(size):
+        return jnp.asarray(np.array(size).astype(dtype))
+    with jax.enable_x64(np.dtype(dtype).itemsize >= 8):
+        return jnp.asarray(size).astype(dtype)
 
 
 def is_tracing() -> bool:

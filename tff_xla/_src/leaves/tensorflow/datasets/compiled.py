@@ -30,6 +30,12 @@ def wide(x: Any) -> jax.Array:
     return tensors.to_jax(x).astype(np.int64)
 
 
+def narrow(x: Any) -> jax.Array:
+    """Returns a count as an int32, cut off at `ENDLESS`."""
+    xp, (x,) = tensors.namespace(x)
+    return jnp.asarray(xp.clip(x, -ENDLESS, ENDLESS).astype(np.int32))
+
+
 def types(sequence: Indexed) -> Any:
     """Returns the shapes and dtypes of an element."""
     return jaxprs.trace(sequence.element, np.int32(0))[0].out_shape
@@ -79,27 +85,28 @@ def slices(components: dataset.Element) -> Indexed:
 
 def skip(source: Indexed, count: Any) -> Indexed:
     """All but the first `count` elements; none if `count` is negative."""
-    n = wide(count)
-    n = jnp.where(n < 0, source.length, jnp.minimum(n, source.length)).astype(np.int32)
+    n = narrow(count)
+    n = jnp.where(n < 0, source.length, jnp.minimum(n, source.length))
     return Indexed(source.length - n, source.capacity, lambda i: source.element(i + n))
 
 
 def stride(source: Indexed, step: Any, first: Any) -> Indexed:
     """Every `step`th element from `first` on."""
-    step, first = wide(step), wide(first)
+    step, first = narrow(step), narrow(first)
     return make(
         -((first - source.length) // step),
         source.capacity,
-        lambda i: source.element((first + i * step).astype(np.int32)),
+        lambda i: source.element(first + i * step),
     )
 
 
 def repeat(source: Indexed, count: Any) -> Indexed:
     """The same elements `count` times, or forever if that is negative."""
-    known, n = tensors.known(count), wide(count)
+    known, n = tensors.known(count), narrow(count)
     factor = None if known is None or known < 0 else int(known)
-    n = jnp.where(n < 0, ENDLESS, jnp.minimum(n, ENDLESS))
     period = jnp.maximum(source.length, 1)
+    enough = (ENDLESS - 1) // period + 1
+    n = jnp.where(n < 0, enough, jnp.minimum(n, enough))
     return make(
         source.length * n,
         _times(source.capacity, factor),
@@ -111,12 +118,13 @@ def _chain(
     lengths: jax.Array, capacity: Any, read: Callable[[Any, Any], Any]
 ) -> Indexed:
     """Runs of the given lengths, end to end; `read` takes a run and an index in it."""
-    ends = jnp.cumsum(lengths.astype(np.int64))
+    sums = jnp.cumsum(lengths, dtype=np.int32)
+    ends = lax.cummax(jnp.minimum(sums, ENDLESS))  # Beyond that, the sums may wrap.
 
     def element(i: Any) -> Any:
         run = jnp.searchsorted(ends, i, side="right", method="scan_unrolled")
         run = jnp.minimum(run, lengths.shape[0] - 1).astype(np.int32)
-        start = columns.row(ends, run) - columns.row(lengths, run)
+        start = columns.row(sums, run) - columns.row(lengths, run)
         return read(run, (i - start).astype(np.int32))
 
     return make(ends[-1], capacity, element)
@@ -183,9 +191,11 @@ def flat_map(source: Indexed, expand: dataset.Closure) -> Indexed:
 def filtered(source: Indexed, test: dataset.Closure) -> Indexed:
     """The elements that pass the test."""
     keep = _each(source, lambda element: test.pure(element)[0])
-    order = jnp.argsort(~keep, stable=True).astype(np.int32)
+    order = lax.sort((~keep, lax.iota(np.int32, keep.shape[0])), is_stable=True)[1]
     return Indexed(
-        jnp.sum(keep), source.capacity, lambda i: source.element(columns.row(order, i))
+        jnp.sum(keep, dtype=np.int32),
+        source.capacity,
+        lambda i: source.element(columns.row(order, i)),
     )
 
 
@@ -261,4 +271,5 @@ def concatenate(first: Indexed, second: Indexed) -> Indexed:
 
     bounded = first.capacity is not None and second.capacity is not None
     capacity = first.capacity + second.capacity if bounded else None
-    return make(wide(first.length) + second.length, capacity, element)
+    length = first.length + jnp.minimum(second.length, ENDLESS - first.length)
+    return make(length, capacity, element)

@@ -19,27 +19,27 @@ _CHUNK = 256
 
 @jax.jit
 def _words(seeds: jax.Array, positions: jax.Array) -> jax.Array:
-    """Returns the words at `positions` of the stream for two uint64s, as uint64s."""
-    counters = (positions // 4).astype(np.uint64)
-    block = philox.block(philox.Stream(seeds[0], counters, seeds[1]))
-    return lax.select_n((positions % 4).astype(np.int32), *block).astype(np.uint64)
+    """Returns the words at `positions` of the stream for the four words of two seeds."""
+    counter = [(positions >> 2).astype(np.uint32), philox.ZERO, *seeds[2:]]
+    block = philox.block(philox.Stream(list(seeds[:2]), counter))
+    return lax.select_n((positions & 3).astype(np.int32), *block)
 
 
 def _seeder(seed: Any, seed2: Any, reshuffle: bool) -> Callable[[], Any]:
     """Gives each iteration its seeds. Seeds that are both 0 ask for random ones."""
     xp, given = tensors.namespace(seed, seed2)
-    seeds = xp.stack(given).astype(np.uint64)
+    seeds = xp.stack(philox.split(*given))
     if xp is jnp or not seeds.any():
-        drawn = effects.fresh_bits()
-        seeds = jnp.where(seeds.any(), seeds, philox.join(drawn[:2], drawn[2:]))
-    iterations = heap.allocate(np.array(0, np.int64))
+        seeds = jnp.where(seeds.any(), seeds, effects.fresh_bits())
+    iterations = heap.allocate(np.array(0, np.int32))
 
     def next_seeds() -> Any:
         if not reshuffle:
             return seeds
-        xp, (count,) = tensors.namespace(heap.current().get(iterations, np.int64(0)))
-        heap.write(iterations, xp.asarray(count + 1))
-        return _words(seeds, 2 * count + xp.arange(2))
+        xp, (count,) = tensors.namespace(heap.current().get(iterations, np.int32(0)))
+        heap.write(iterations, xp.asarray(count + 1, np.int32))
+        pair = _words(seeds, 2 * count + xp.arange(2, dtype=np.int32))
+        return jnp.stack(philox.split(*pair))
 
     return next_seeds
 
@@ -73,7 +73,7 @@ def shuffle(
     """Returns the shuffled dataset."""
     next_seeds = _seeder(seed, seed2, reshuffle)
     return source.derive(
-        lambda: _compiled(source.indexed(), tensors.to_jax(size), next_seeds()),
+        lambda: _compiled(source.indexed(), compiled.narrow(size), next_seeds()),
         lambda: _streamed(source.stream(), int(size), np.asarray(next_seeds())),
         volatile=source.volatile or reshuffle,
     )
@@ -82,7 +82,7 @@ def shuffle(
 def _compiled(source: sequences.Indexed, size: Any, seeds: Any) -> sequences.Indexed:
     positions = lax.iota(np.int32, source.bounded_capacity())
     left = jnp.maximum(source.length - positions, 1)
-    filled = jnp.where(size < 0, left, jnp.minimum(left, size)).astype(np.uint64)
+    filled = jnp.where(size < 0, left, jnp.minimum(left, size)).astype(np.uint32)
     picks = positions + (_words(seeds, positions) % filled).astype(np.int32)
 
     def swap(i: Any, order: Any) -> Any:

@@ -26,7 +26,7 @@ _MAX_UNROLLED = 128
 def _truth(x: Any) -> Any:
     """Returns a NumPy bool if the condition is known, and else a tracer."""
     if x.ndim:
-        x = tensors.from_sizes(np.prod(np.array(x.shape, object)), np.int64)
+        x = tensors.from_sizes(np.prod(np.array(x.shape, object)), np.int32)
     if (value := tensors.known(x)) is not None:
         return np.array(bool(value.item()))
     return tensors.to_jax(x).astype(bool)

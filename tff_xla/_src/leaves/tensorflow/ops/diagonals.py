@@ -16,7 +16,7 @@ _ALIGN = {"align": "RIGHT_LEFT"}
 
 
 def _grid(*shape: tensors.Size) -> list[jax.Array]:
-    return [lax.broadcasted_iota(np.int64, shape, axis) for axis in range(2)]
+    return [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(2)]
 
 
 def _band(k: jax.Array | None) -> tuple[int, int]:

@@ -20,9 +20,9 @@ from tff_xla._src.leaves.tensorflow import (
 def _skip(node: graphs.Node, variable: heap.Handle, algorithm: Any, count: Any) -> Any:
     seeding.require_philox(algorithm)
     state = tensors.to_jax(heap.read(variable))
-    low, high, key = state[:3].astype(np.uint64)
     blocks = tensors.to_jax(count).astype(np.uint64) * philox.BLOCKS_PER_SAMPLE
-    _, *counter = philox.Stream(key, low, high).skip(blocks)
+    words = philox.add(philox.split(*state[:2]), philox.split(blocks))
+    counter = philox.join(*words[:2]), philox.join(*words[2:])
     heap.write(variable, state.at[:2].set(jnp.stack(counter).astype(state.dtype)))
     return state[:3] if node.op == "RngReadAndSkip" else None
 

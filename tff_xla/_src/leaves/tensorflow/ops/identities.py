@@ -44,9 +44,7 @@ def _ensure_shape(node: graphs.Node, x: Any) -> Any:
     effects.check(len(wanted) == x.ndim, message)
     for size, want in zip(x.shape, wanted, strict=False):
         if want is not None and size != want:
-            effects.check(
-                tensors.to_jax(tensors.from_sizes(size, int)) == want, message
-            )
+            effects.check(tensors.scalar(size) == want, message)
     return x
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.leaves.tensorflow import graphs, registry, windows
+from tff_xla._src.leaves.tensorflow import graphs, registry, tensors, windows
 
 _BATCH = {
     "epsilon": 1e-4,
@@ -24,7 +24,7 @@ _GRADIENTS = ("x_backprop", "scale_backprop", "offset_backprop")
 def _pooled_axes(node: graphs.Node, x: jax.Array) -> tuple[list[int], jax.Array]:
     """Returns all axes but the channels', and how many elements they hold."""
     axes = [a for a in range(x.ndim) if a != windows.channel_axis(node, x.ndim)]
-    return axes, jnp.asarray(math.prod(x.shape[a] for a in axes)).astype(np.float32)
+    return axes, tensors.scalar(math.prod(x.shape[a] for a in axes), np.float32)
 
 
 @registry.rule("FusedBatchNorm", "FusedBatchNormV2", outputs=_OUTPUTS, defaults=_BATCH)

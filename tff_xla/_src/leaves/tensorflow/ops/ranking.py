@@ -30,7 +30,7 @@ def _in_top_k(
 ) -> jax.Array:
     chosen = targets[:, None] == lax.broadcasted_iota(targets.dtype, scores.shape, 1)
     own = jnp.where(chosen, scores, 0).sum(1, keepdims=True)
-    fits = (scores > own).sum(1) < (node["k"] if k is None else k)
+    fits = (scores > own).sum(1, dtype=np.int32) < (node["k"] if k is None else k)
     return fits & chosen.any(1) & jnp.isfinite(scores).all(1)
 
 

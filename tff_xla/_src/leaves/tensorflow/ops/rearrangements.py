@@ -49,7 +49,8 @@ def _roll(
     for shift, axis in zip(
         shifts.ravel(), tensors.integers(axes, "the axis"), strict=True
     ):
-        sources = (lax.iota(np.int64, x.shape[axis]) - shift) % x.shape[axis]
+        size = tensors.scalar(x.shape[axis], shift.dtype)
+        sources = (lax.iota(shift.dtype, x.shape[axis]) - shift % size) % size
         x = jnp.take(x, sources, axis, mode="clip")
     return x
 

@@ -35,12 +35,12 @@ def _sum(x: jax.Array, axes: Axes) -> jax.Array:
 
 
 def _mean(x: jax.Array, axes: Axes) -> jax.Array:
-    count = jnp.asarray(math.prod(x.shape[axis] for axis in axes))
+    count = math.prod(x.shape[axis] for axis in axes)
     if x.dtype.kind in "iu":
         total = _sum(x.astype(f"{x.dtype.kind}8"), axes)
-        return lax.div(total, jnp.maximum(count, 1).astype(total.dtype))
+        return lax.div(total, jnp.maximum(tensors.scalar(count, total.dtype), 1))
     total = _sum(x, axes)
-    return total / count.astype(total.dtype)
+    return total / tensors.scalar(count, total.dtype)
 
 
 def _extreme(dtype: np.dtype, sign: int) -> Any:

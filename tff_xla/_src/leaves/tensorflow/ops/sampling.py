@@ -39,7 +39,7 @@ _FLOATS = {
 def _stream(
     node: graphs.Node, seeds: Sequence[jax.Array], shape: distributions.Shape
 ) -> philox.Stream:
-    return seeding.stream(node, seeds, math.prod(shape) * philox.BLOCKS_PER_SAMPLE)
+    return seeding.stream(node, seeds, math.prod(shape), philox.BLOCKS_PER_SAMPLE)
 
 
 @seeding.rule(*_FLOATS, dtype=np.dtype(np.float32))
@@ -118,14 +118,16 @@ def _shuffle(node: graphs.Node, x: Any, *seeds: jax.Array) -> Any:
     if seeds or seeding.has_generator(node):
         order = distributions.permutation(stream, count)
     else:  # Nobody knows which bits to expect, and a sort runs in parallel.
-        order = jnp.argsort(distributions.bits(stream, (count,), np.dtype(np.uint64)))
+        keys = distributions.bits(stream, (count, 2), np.dtype(np.uint32))
+        order = lax.sort((*keys.T, lax.iota(np.int32, count)), num_keys=2)[-1]
     return x[tensors.static(order, "the order") if x.dtype == object else order]
 
 
 @registry.rule("StatelessRandomGetKeyCounter", outputs=("key", "counter"))
 def _key_and_counter(node: graphs.Node, seed: jax.Array) -> Any:
-    key, low, high = philox.scrambled(seed)
-    return key[None], jnp.stack([low, high])
+    key, counter = philox.scrambled(seed)
+    halves = philox.join(*counter[:2]), philox.join(*counter[2:])
+    return philox.join(*key)[None], jnp.stack(halves)
 
 
 @registry.rule("StatelessRandomGetKeyCounterAlg", outputs=("key", "counter", "alg"))

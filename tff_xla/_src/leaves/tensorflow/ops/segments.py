@@ -22,7 +22,7 @@ def _reduce(kind: str, x: jax.Array, ids: jax.Array, count: tensors.Size) -> jax
     """Drops the rows whose id is negative."""
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"data.shape {x.shape} does not start with {ids.shape}.")
-    effects.check(ids < jnp.asarray(count), "segment_ids is out of range")
+    effects.check(ids < tensors.scalar(count), "segment_ids is out of range")
     shape = (count, *x.shape[ids.ndim :])
     if kind in ("Mean", "SqrtN"):
         return _reduce("Sum", x, ids, count) / _divisors(kind, x, ids, count)
@@ -59,7 +59,7 @@ def _count(ids: jax.Array, *given: jax.Array) -> tensors.Size:
 
 
 def _rows(x: jax.Array, indices: jax.Array) -> jax.Array:
-    inside = (indices >= 0) & (indices < jnp.asarray(x.shape[0]))
+    inside = (indices >= 0) & (indices < tensors.scalar(x.shape[0]))
     effects.check(inside, "An index of a sparse segment op is out of range")
     if x.shape[0] == 0:
         return jnp.zeros(indices.shape + x.shape[1:], x.dtype)
