@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.leaves.tensorflow import graphs, registry, windows
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, windows
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_FLOOR = 1.7580993408473768
@@ -13,7 +13,8 @@ _SELU_FLOOR = 1.7580993408473768
 @registry.rule("BiasAdd", "BiasAddV1", defaults={"data_format": "NHWC"})
 def _bias_add(node: graphs.Node, x: jax.Array, bias: jax.Array) -> jax.Array:
     axis = windows.channel_axis(node, x.ndim)
-    return x + lax.expand_dims(bias, [a for a in range(x.ndim) if a != axis])
+    others = [a for a in range(x.ndim) if a != axis]
+    return rounding.rounded(x + lax.expand_dims(bias, others))
 
 
 @registry.rule("BiasAddGrad", defaults={"data_format": "NHWC"})
@@ -90,7 +91,7 @@ def _softplus_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
 
 @registry.rule("Softsign")
 def _softsign(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return x / (jnp.abs(x) + 1)
+    return rounding.quotient(x, jnp.abs(x) + 1)
 
 
 @registry.rule("SoftsignGrad")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects, structures
-from tff_xla._src.leaves.tensorflow import graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors
 
 Binary = Callable[[Any, Any], Any]
 
@@ -31,12 +31,11 @@ def _squared_difference(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 _BINARY: dict[str, Binary] = {
-    "Sub": jnp.subtract,
     "Mul": jnp.multiply,
     "SquaredDifference": _squared_difference,
-    "DivNoNan": lambda x, y: jnp.where(y == 0, 0, x / y),
+    "DivNoNan": lambda x, y: jnp.where(y == 0, 0, rounding.quotient(x, y)),
     "MulNoNan": lambda x, y: jnp.where(y == 0, 0, x * y),
-    "Xdivy": lambda x, y: jnp.where(x == 0, 0, x / y),
+    "Xdivy": lambda x, y: jnp.where(x == 0, 0, rounding.quotient(x, y)),
     "Xlogy": lambda x, y: jnp.where(x == 0, 0, x * jnp.log(y)),
     "Xlog1py": lambda x, y: jnp.where(x == 0, 0, x * jnp.log1p(y)),
     "Atan2": jnp.arctan2,
@@ -46,35 +45,48 @@ _BINARY: dict[str, Binary] = {
 
 @registry.rule(*_BINARY)
 def _binary(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
-    return _BINARY[node.op](x, y)
+    return rounding.rounded(_BINARY[node.op](x, y))
+
+
+def _sum(x: jax.Array, y: jax.Array, subtract: bool = False) -> jax.Array:
+    total = x - y if subtract else x + y
+    origins = [tensors.origin(x), tensors.origin(y)]
+    if all(isinstance(origin, jax.Array) for origin in origins):
+        return total
+    if x.dtype.kind == "f" and not subtract and any(map(_is_zero, origins)):
+        return jnp.where(total == 0, 0, total)  # XLA drops the sum, and keeps a -0.
+    return rounding.rounded(total)  # XLA would add the constants of two sums first.
+
+
+def _is_zero(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and not x.any() and not np.signbit(x).any()
 
 
 @registry.rule("Add", "AddV2")
 def _add(node: graphs.Node, x: Any, y: Any) -> Any:
-    return np.add(x, y, dtype=object) if structures.is_text(x) else x + y
+    return np.add(x, y, dtype=object) if structures.is_text(x) else _sum(x, y)
+
+
+@registry.rule("Sub")
+def _subtract(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+    return _sum(x, y, subtract=True)
 
 
 @registry.rule("AddN", "AccumulateNV2")
 def _add_n(node: graphs.Node, *values: jax.Array) -> Any:
-    return functools.reduce(jnp.add, values)
+    return functools.reduce(_sum, values)
 
 
 def _truncated(x: jax.Array, y: jax.Array) -> jax.Array:
     return lax.div(*jnp.broadcast_arrays(x, y))
 
 
-def _exact_quotient(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Keeps XLA from multiplying by `1 / y`, by which `41.0 // 41.0` would be zero."""
-    x, y = jnp.broadcast_arrays(x, y)
-    return x / lax.optimization_barrier(y)
-
-
 # For integers, and for other numbers.
 _DIVISIONS: dict[str, tuple[Binary, Binary]] = {
-    "Div": (_truncated, jnp.divide),
-    "RealDiv": (_truncated, jnp.divide),
-    "TruncateDiv": (_truncated, lambda x, y: jnp.trunc(_exact_quotient(x, y))),
-    "FloorDiv": (jnp.floor_divide, lambda x, y: jnp.floor(_exact_quotient(x, y))),
+    "Div": (_truncated, rounding.quotient),
+    "RealDiv": (_truncated, rounding.quotient),
+    "TruncateDiv": (_truncated, lambda x, y: jnp.trunc(rounding.quotient(x, y))),
+    "FloorDiv": (jnp.floor_divide, lambda x, y: jnp.floor(rounding.quotient(x, y))),
     "FloorMod": (jnp.remainder, jnp.remainder),
     "Mod": (jnp.fmod, jnp.fmod),
     "TruncateMod": (jnp.fmod, jnp.fmod),
@@ -110,7 +122,7 @@ def _integer_power(x: jax.Array, y: jax.Array, bits: int) -> jax.Array:
 @registry.rule("Pow")
 def _pow(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
     if not _is_integer(x):
-        return jnp.power(x, y)
+        return rounding.rounded(jnp.power(x, y))
     exponent = _constant_or(y)
     largest = np.iinfo(y.dtype).max if exponent is y else exponent.max(initial=0)
     result = _integer_power(x, y, int(largest).bit_length())
@@ -121,4 +133,7 @@ def _pow(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
 
 @registry.rule("Cross")
 def _cross(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
-    return jnp.cross(x, y)
+    def term(i: int, j: int) -> jax.Array:
+        return rounding.product(jnp.roll(x, -i, -1), jnp.roll(y, -j, -1))
+
+    return term(1, 2) - term(2, 1)

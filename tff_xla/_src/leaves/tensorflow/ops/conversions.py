@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.leaves.tensorflow import graphs, registry
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding
 
 
 @registry.rule("Cast", defaults={"Truncate": False})
@@ -26,7 +26,8 @@ def _cast(node: graphs.Node, x: Any) -> Any:
             return _to_integer(x, dtype)
         if node["Truncate"] and dtype.kind != "b":
             raise NotImplementedError("Cast does not support `Truncate`.")
-    return x.astype(dtype)
+    # XLA would skip a narrow dtype, and take a product with a mask for a selection.
+    return rounding.rounded(x.astype(dtype))
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

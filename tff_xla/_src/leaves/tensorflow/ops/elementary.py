@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.leaves.tensorflow import graphs, registry
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
@@ -64,7 +64,7 @@ _GRADIENTS_WITH_POLES: dict[str, Callable[[Any, Any], Any]] = {
 
 @registry.rule(*_FUNCTIONS)
 def _function(node: graphs.Node, x: jax.Array) -> Any:
-    return _FUNCTIONS[node.op](x)
+    return rounding.rounded(_FUNCTIONS[node.op](x))
 
 
 @registry.rule(*_GRADIENTS)

@@ -8,7 +8,13 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, string_codes, tensors
+from tff_xla._src.leaves.tensorflow import (
+    graphs,
+    registry,
+    rounding,
+    string_codes,
+    tensors,
+)
 
 
 @registry.rule("OneHot", defaults={"axis": -1})
@@ -39,4 +45,8 @@ def _unravel_index(node: graphs.Node, indices: jax.Array, dims: jax.Array) -> ja
 def _lin_space(node: graphs.Node, start: jax.Array, stop: jax.Array, n: Any) -> Any:
     if (count := tensors.integer(n, "the count")) <= 0:
         raise ValueError(f"The count must be positive, not {count}.")
-    return jnp.linspace(start, stop, count, dtype=start.dtype)
+    if count == 1:
+        return start[None]
+    step = rounding.quotient(stop - start, count - 1)
+    offsets = rounding.product(step, lax.iota(start.dtype, count))
+    return (start + offsets).at[0].set(start).at[-1].set(stop)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors
 
 _BINARY = {"binary_output": False}
 _MAX_COMPARED = 64  # Beyond this many boundaries, bisection is quicker.
@@ -58,10 +58,8 @@ def _histogram(node: graphs.Node, x: jax.Array, limits: jax.Array, bins: Any) ->
     low, high = limits.astype(np.float64)
     effects.check(low < high, "value_range should satisfy value_range[0] < [1]")
     effects.check(~jnp.isnan(x), "Histogram values must not contain NaN")
-    # XLA would multiply by a constant's reciprocal, which moves values on an edge.
-    divisor = lax.optimization_barrier(jnp.float64(count))
-    step = lax.optimization_barrier(jnp.full(x.shape, high / divisor - low / divisor))
-    index = jnp.clip((x.astype(np.float64) - low) / step, 0, count - 1)
+    step = rounding.quotient(high, count) - rounding.quotient(low, count)
+    index = jnp.clip(rounding.quotient(x.astype(np.float64) - low, step), 0, count - 1)
     return jnp.zeros(count, node["dtype"]).at[index.astype(np.int32)].add(1)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, tensors, windows
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors, windows
 
 _TIE = 1e-5  # In 3D, all elements this close to the maximum get its whole gradient.
 
@@ -124,7 +124,7 @@ def _average_pool(node: graphs.Node, x: jax.Array) -> jax.Array:
     if any(border != (0, 0) for border in borders):  # The border does not count.
         shape = [1 if k == 1 else n for n, k in zip(x.shape, window, strict=True)]
         count = total(jnp.ones(shape, wide))
-    return (total(x.astype(wide)) / count).astype(x.dtype)
+    return rounding.quotient(total(x.astype(wide)), count).astype(x.dtype)
 
 
 @registry.rule("AvgPoolGrad", "AvgPool3DGrad")

@@ -8,7 +8,8 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, rounding
+from tff_xla._src.leaves.tensorflow import graphs, registry
+from tff_xla._src.leaves.tensorflow.rounding import product, quotient, rounded
 
 _FAKE = {"min": -6.0, "max": 6.0, "num_bits": 8, "narrow_range": False}
 _SYMMETRIC = {
@@ -23,14 +24,13 @@ _SYMMETRIC = {
 
 def _grid(node: graphs.Node, x: jax.Array, limits: Any) -> list[jax.Array]:
     """Returns the ends of a grid that holds zero, its step, and the step's inverse."""
-    single = rounding.single
-    low, high = map(single, limits or (node["min"], node["max"]))
+    low, high = limits or (jnp.float32(node["min"]), jnp.float32(node["max"]))
     first, last = int(node["narrow_range"]), 2 ** node["num_bits"] - 1
-    width = single(high - low)
-    step = single(width / (last - first))
-    zero = lax.round(jnp.clip(single(first - single(low / step)), first, last))
-    values = (first - zero) * step, (last - zero) * step, step, (last - first) / width
-    return [lax.broadcast_to_rank(v.astype(np.float32), x.ndim) for v in values]
+    step = quotient(high - low, float(last - first))
+    zero = lax.round(jnp.clip(first - quotient(low, step), first, last))
+    ends = [product(end - zero, step) for end in (first, last)]
+    inverse = quotient(float(last - first), high - low)
+    return [lax.broadcast_to_rank(v, x.ndim) for v in (*ends, step, inverse)]
 
 
 def _is_unset(x: jax.Array, limits: Any) -> Any:
@@ -47,9 +47,9 @@ def _is_unset(x: jax.Array, limits: Any) -> Any:
 )
 def _fake_quantize(node: graphs.Node, x: jax.Array, *limits: jax.Array) -> jax.Array:
     low, high, step, inverse = _grid(node, x, limits)
-    zero = jnp.floor(-low * inverse + 0.5)
-    scaled = rounding.single(rounding.single(jnp.clip(x, low, high) - low) * inverse)
-    level = jnp.floor(rounding.single(scaled - zero).astype(np.float32) + 0.5)
+    zero = jnp.floor(product(-low, inverse) + 0.5)
+    scaled = product(jnp.clip(x, low, high) - low, inverse)
+    level = jnp.floor(rounded(scaled - zero) + 0.5)
     return jnp.where(_is_unset(x, limits), 0, level * step)
 
 
@@ -88,26 +88,26 @@ def _per_slice(node: graphs.Node, x: jax.Array) -> tuple[int, ...]:
 def _quantize(node: graphs.Node, x: jax.Array, low: Any, high: Any) -> jax.Array:
     if x.dtype != np.float32:
         raise NotImplementedError("Only float32 can be quantised.")
-    axes, single = _per_slice(node, x), rounding.single
+    axes = _per_slice(node, x)
     if node["range_given"]:
         effects.check(low <= high, f"The range is empty, in {node}.")
     else:
         low, high = x.min(axes, initial=np.inf), x.max(axes, initial=-np.inf)
-    low, high = (single(lax.expand_dims(end, axes)) for end in (low, high))
+    low, high = (lax.expand_dims(end, axes) for end in (low, high))
     last = 2.0 ** (node["num_bits"] - node["signed_input"]) - 1
     first = -last - (not node["narrow_range"]) if node["signed_input"] else 0.0
-    ends = [(single(first), low), (single(last), high)]
+    ends = [(first, low), (last, high)]
     largest = np.finfo(np.float32).max
-    below, above = (jnp.where(q * v > 0, single(q / v), largest) for q, v in ends)
+    below, above = (jnp.where(q * v > 0, quotient(q, v), largest) for q, v in ends)
     by_low, scale = below < above, jnp.minimum(below, above)
-    step = single(jnp.where(by_low, *(v / q for q, v in ends)))
+    step = jnp.where(by_low, *(quotient(v, q) for q, v in ends))
     if node["range_given"]:
-        low = jnp.where(by_low, low, single(first * step))
-        x = jnp.clip(x, low, jnp.where(by_low, single(last * step), high))
-    scaled = single(x * scale).astype(np.float32)
+        low = jnp.where(by_low, low, first * step)
+        x = jnp.clip(x, low, jnp.where(by_low, last * step, high))
+    scaled = product(x, scale)
     is_up = node["round_mode"] == "HALF_UP"
     level = jnp.floor(scaled + 0.5) if is_up else jnp.round(scaled)
-    return level * step.astype(np.float32)
+    return product(level, step)
 
 
 @registry.rule(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors
 
 Axes = tuple[int, ...]
 
@@ -40,7 +40,7 @@ def _mean(x: jax.Array, axes: Axes) -> jax.Array:
         total = _sum(x.astype(f"{x.dtype.kind}8"), axes)
         return lax.div(total, jnp.maximum(tensors.scalar(count, total.dtype), 1))
     total = _sum(x, axes)
-    return total / tensors.scalar(count, total.dtype)
+    return rounding.quotient(total, tensors.scalar(count, total.dtype))
 
 
 def _extreme(dtype: np.dtype, sign: int) -> Any:
@@ -60,7 +60,7 @@ def _min(x: jax.Array, axes: Axes) -> jax.Array:
 _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
     "All": lax.reduce_and,
     "Any": lax.reduce_or,
-    "EuclideanNorm": lambda x, axes: jnp.sqrt(_sum(x * jnp.conj(x), axes)),
+    "EuclideanNorm": lambda x, axes: jnp.sqrt(_sum(rounding.product(x, jnp.conj(x)), axes)),
     "Max": _max,
     "Mean": _mean,
     "Min": _min,
@@ -74,7 +74,7 @@ def _reduce(node: graphs.Node, x: jax.Array, axis: jax.Array) -> Any:
     axes = distinct_axes(axis, x.ndim)
     if not axes and node.op != "EuclideanNorm":
         return x
-    result = _REDUCTIONS[node.op](x, axes).astype(x.dtype)
+    result = rounding.rounded(_REDUCTIONS[node.op](x, axes).astype(x.dtype))
     return jnp.expand_dims(result, axes) if node["keep_dims"] else result
 
 

@@ -118,7 +118,10 @@ def _resample(
             taps = find(node, old, new)
         sources, weights = taps[0].astype(np.int32), taps[1].astype(x.dtype)
         others = [a for a in range(5) if a not in (axis, axis + 1)]
-        x = jnp.take(x, sources, axis, mode="clip") * np.expand_dims(weights, others)
+        weights = np.expand_dims(weights, others)
+        x = jnp.take(x, sources, axis, mode="clip") * weights
+        if values or node.op == "ResizeArea":  # These read no pixel without weight.
+            x = jnp.where(weights == 0, 0, x)
         x = x.sum(axis + 1)
     return x
 

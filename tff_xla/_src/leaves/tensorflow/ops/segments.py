@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors
 
 _KINDS = ("Sum", "Prod", "Max", "Min")
 _SPARSE_KINDS = ("Sum", "Mean", "SqrtN")
@@ -18,18 +18,21 @@ def _kind(node: graphs.Node) -> str:
     return next(kind for kind in (*_KINDS, *_SPARSE_KINDS) if kind in node.op)
 
 
-def _reduce(kind: str, x: jax.Array, ids: jax.Array, count: tensors.Size) -> jax.Array:
+def _reduce(
+    kind: str, x: jax.Array, ids: jax.Array, count: tensors.Size, start: Any = None
+) -> jax.Array:
     """Drops the rows whose id is negative."""
     if x.shape[: ids.ndim] != ids.shape:
         raise ValueError(f"data.shape {x.shape} does not start with {ids.shape}.")
     effects.check(ids < tensors.scalar(count), "segment_ids is out of range")
     shape = (count, *x.shape[ids.ndim :])
     if kind in ("Mean", "SqrtN"):
-        return _reduce("Sum", x, ids, count) / _divisors(kind, x, ids, count)
-    if kind in ("Max", "Min"):
+        total = _reduce("Sum", x, ids, count)
+        return rounding.quotient(total, _divisors(kind, x, ids, count))
+    if start is None and kind in ("Max", "Min"):
         limits: Any = (jnp.iinfo if x.dtype.kind in "iu" else jnp.finfo)(x.dtype)
         start = limits.min if kind == "Max" else limits.max
-    else:
+    elif start is None:
         start = kind == "Prod"
     method = {"Sum": "add", "Prod": "multiply"}.get(kind, kind.lower())
     update = getattr(jnp.full(shape, start, x.dtype).at[ids], method)
@@ -77,10 +80,11 @@ def _sorted(node: graphs.Node, x: jax.Array, ids: jax.Array) -> Any:
     if kind == "Mean" and x.dtype.kind in "iu":
         total = _reduce("Sum", x, ids, count)
         return lax.div(*jnp.broadcast_arrays(total, _divisors(kind, x, ids, count)))
-    result = _reduce(kind, x, ids, count)
-    if kind in ("Max", "Min"):
-        return jnp.where(_sizes(x, ids, count) > 0, result, 0)
-    return result
+    if kind not in ("Max", "Min"):
+        return _reduce(kind, x, ids, count)
+    # Unlike the unsorted ops, these do not start from the worst finite number.
+    start = None if x.dtype.kind in "iu" else -np.inf if kind == "Max" else np.inf
+    return jnp.where(_sizes(x, ids, count) > 0, _reduce(kind, x, ids, count, start), 0)
 
 
 @registry.rule(

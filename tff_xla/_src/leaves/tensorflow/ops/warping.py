@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import graphs, registry, rounding, tensors
+from tff_xla._src.leaves.tensorflow import graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow.rounding import product, quotient, rounded
 
 _CROP = {"method": "bilinear", "extrapolation_value": 0.0}
 
@@ -44,7 +45,7 @@ def _fold(mode: str, x: jax.Array, size: int) -> jax.Array:
         after = jnp.where(rest >= size, 2 * size - rest - 1, rest)
         x = jnp.where(x < 0, before, after)
     elif mode == "WRAP" and size > 1:
-        laps = jnp.trunc(rounding.single(x.astype(np.float64) / (size - 1)))
+        laps = jnp.trunc(quotient(x, size - 1))
         laps = jnp.where(x < 0, laps - 1, jnp.where(x > size - 1, laps, 0))
         x -= size * laps.astype(x.dtype)
     return jnp.clip(x, 0, size - 1)
@@ -62,15 +63,14 @@ def _project(
     shape = (count, *tensors.shape(size))
     if images.size == 0:
         return jnp.full((*shape, images.shape[3]), fill, images.dtype)
-    image, row, column = (lax.broadcasted_iota(np.float64, shape, a) for a in range(3))
+    image, row, column = (lax.broadcasted_iota(np.float32, shape, a) for a in range(3))
     terms = [maps[:, i, None, None] for i in range(8)] + [1]
 
     def affine(a: Any, b: Any, c: Any) -> jax.Array:
-        single = rounding.single
-        return single(single(single(a * column) + single(b * row)) + c)
+        return rounded(product(a, column) + product(b, row)) + c
 
     depth = affine(*terms[6:])
-    x, y = ((affine(*terms[i : i + 3]) / depth).astype(np.float32) for i in (0, 3))
+    x, y = (quotient(affine(*terms[i : i + 3]), depth) for i in (0, 3))
     x, y = _fold(node["fill_mode"], x, width), _fold(node["fill_mode"], y, height)
     fill = jnp.asarray(fill).astype(images.dtype)
 
@@ -85,13 +85,12 @@ def _project(
 
 def _spaced(start: jax.Array, stop: jax.Array, size: int, count: int) -> jax.Array:
     """Returns [boxes, count] places. The last bit decides if the last is inside."""
-    single = rounding.single
-    start, stop = single(start[:, None]), single(stop[:, None])
+    start, stop = start[:, None], stop[:, None]
     if count == 1:
-        return (single(start + stop) * 0.5 * (size - 1)).astype(np.float32)
-    step = single(single(single(stop - start) * (size - 1)) / (count - 1))
-    offsets = single(step * np.arange(count)[None])
-    return (single(start * (size - 1)) + offsets).astype(np.float32)
+        return product(start + stop, 0.5 * (size - 1))
+    step = quotient(product(stop - start, size - 1), count - 1)
+    offsets = product(step, np.arange(count, dtype=np.float32)[None])
+    return product(start, size - 1) + offsets
 
 
 def _crop(
