@@ -29,6 +29,7 @@ class Settings:
     x64: bool = False
     feed: str = "lists"  # Or "population", or "to_jax".
     jax_first: bool = False  # Whether JAX starts before a context can set its flags.
+    accelerator: bool = False  # Whether a CPU takes an accelerator's path.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,5 +56,6 @@ def settings(**fixed):
         "x64": st.sampled_from([False, False, False, True]),
         "feed": st.sampled_from(["lists", "lists", "population", "to_jax"]),
         "jax_first": st.sampled_from([False, False, False, True]),
+        "accelerator": st.sampled_from([False, False, False, True]),
     }
     return st.builds(Settings, **fields | fixed)

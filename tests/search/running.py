@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from unittest import mock
 
 import federated_language as fl
 import jax
@@ -21,6 +22,12 @@ def start(jax_first):
         jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def start_oracle():
+    """Starts JAX on the CPU, where single operations compile fastest unoptimised."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 def expected(module, settings):
     """Returns the oracle's result for each call, and the tolerance."""
     with jax.enable_x64(settings.x64), jax.disable_jit():
@@ -32,9 +39,11 @@ def expected(module, settings):
 def compiled(module, settings):
     """Returns the result of each call, and why a part ran stepwise, if one did."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), ("clients",))
-    context = tff_xla.create_sync_local_xla_execution_context(
-        mesh=mesh, chunk_size=settings.chunk_size
-    )
+    forced = {"TFF_XLA_FORCE_ACCELERATOR": "1"} if settings.accelerator else {}
+    with mock.patch.dict(os.environ, forced):
+        context = tff_xla.create_sync_local_xla_execution_context(
+            mesh=mesh, chunk_size=settings.chunk_size
+        )
     with (
         jax.enable_x64(settings.x64),
         fl.framework.get_context_stack().install(context),

@@ -73,7 +73,10 @@ def _serve(pipe, function, jax_first):
         os.sched_setaffinity(0, random.sample(cores, min(2, len(cores))))
     from tests.search import running  # Only workers import JAX.
 
-    running.start(jax_first)
+    if function == "expected":
+        running.start_oracle()
+    else:
+        running.start(jax_first)
     while True:
         program, module = pipe.recv(), {"__name__": "program"}
         # Tracebacks then show the program's lines.
