@@ -38,12 +38,16 @@ def compare(fn, shared, rows, accelerator, active=None):
 
 
 def nested_loops(w, n):
-    return lax.fori_loop(0, n, lambda i, w: lax.fori_loop(0, i, lambda j, w: w + j, w), w)
+    return lax.fori_loop(
+        0, n, lambda i, w: lax.fori_loop(0, i, lambda j, w: w + j, w), w
+    )
 
 
 def halved(n):
     """It would never end for 0."""
-    return lax.while_loop(lambda s: s[0] != 1, lambda s: (s[0] // 2, s[1] + 1), (n, 0))[1]
+    return lax.while_loop(lambda s: s[0] != 1, lambda s: (s[0] // 2, s[1] + 1), (n, 0))[
+        1
+    ]
 
 
 def untaken_branch(w, n):
@@ -59,7 +63,9 @@ def loop_after_its_end(w, n):
 
 
 def shared_loop_in_a_branch(w, n):
-    return lax.cond(n > 1, lambda: lax.fori_loop(0, w[2], lambda _, x: 2 * x, w), lambda: -w)
+    return lax.cond(
+        n > 1, lambda: lax.fori_loop(0, w[2], lambda _, x: 2 * x, w), lambda: -w
+    )
 
 
 def scan_of_switches(w, n):
@@ -75,7 +81,9 @@ def vmapped_loop(w, n):
 
 
 def key_in_the_carry(w, n):
-    key = lax.fori_loop(0, n, lambda i, key: jax.random.fold_in(key, i), jax.random.key(1))
+    key = lax.fori_loop(
+        0, n, lambda i, key: jax.random.fold_in(key, i), jax.random.key(1)
+    )
     return jax.random.bits(key)
 
 
@@ -159,11 +167,15 @@ def test_convolutions_with_a_kernel_for_each_client(data):
     kernel = np.array([4, channels, *each(1, 3)])[np.argsort(orders[1])]
 
     def with_gradients(_, args):
-        value, backward = jax.vjp(lambda *a: lax.conv_general_dilated(*a, **options), *args)
+        value, backward = jax.vjp(
+            lambda *a: lax.conv_general_dilated(*a, **options), *args
+        )
         return value, backward(jnp.arange(value.size).reshape(value.shape) % 3 - 1.0)
 
     # Small integers make sums that are exact in any order.
-    rows = [RNG.integers(-2, 3, (2, *shape)).astype(np.float32) for shape in (x, kernel)]
+    rows = [
+        RNG.integers(-2, 3, (2, *shape)).astype(np.float32) for shape in (x, kernel)
+    ]
     compare(with_gradients, (), rows, True)
 
 

@@ -135,7 +135,11 @@ class _Round:
         compiled, eager = choices.pick(_AGGREGATIONS)
         if choices.chance(15):
             term = self._plain_leaf()
-            parts = [f"lambda t, c: t + {term}(c)", "lambda t, u: t + u", "jnp.negative"]
+            parts = [
+                f"lambda t, c: t + {term}(c)",
+                "lambda t, u: t + u",
+                "jnp.negative",
+            ]
             parts = ", ".join(f"leaf({part})" for part in parts)
             compiled = f"fl.federated_aggregate({{c}}, INT(0), {parts})"
             eager = f"-sum(map({term}, {{c}}))"
@@ -227,4 +231,6 @@ def _client(rng, shapes, fields):
         flat = rng.choices(range(1, 10), k=int(np.prod(shape)))
         return str(np.reshape(flat, shape).tolist())
 
-    return "{" + ", ".join(f'"{name}": {numbers(shapes[name])}' for name in fields) + "}"
+    return (
+        "{" + ", ".join(f'"{name}": {numbers(shapes[name])}' for name in fields) + "}"
+    )

@@ -185,7 +185,9 @@ def _cond(scope):
 def _switch(scope):
     lines = scope.draft.lines
     (state, carry), n = _carried(scope), lines.bind("n", bound(scope))
-    first, last = (_branch(scope, state, carry, p) for p in (f"(1 - {n})", f"({n} - 1)"))
+    first, last = (
+        _branch(scope, state, carry, p) for p in (f"(1 - {n})", f"({n} - 1)")
+    )
     branches = f"[{first}, lambda same: same, {last}]"
     lines.add(f"{carry} = lax.switch({n}, {branches}, {carry})")
 
@@ -210,7 +212,9 @@ def _reduce_sequence(scope):
             case "map":
                 sequence += f".map(lambda e: e + ({integer(scope)} & 3))"
             case "repeat":
-                sequence += fill(scope, choices.pick([".repeat(2)", ".repeat({i} & 1)"]))
+                sequence += fill(
+                    scope, choices.pick([".repeat(2)", ".repeat({i} & 1)"])
+                )
             case "batch" if least is None:
                 sequence, least = f"{sequence}.batch({choices.number(2, 3)})", 1
     sequence, e, i = lines.bind("q", sequence), lines.name("e"), lines.name("i")

@@ -183,7 +183,9 @@ _EXAMPLES = {
 
 
 def source(choices, settings):
-    kind = choices.weighted({"rows": 4, "text": 4, "signals": 4, "images": 7, "heavy": 1})
+    kind = choices.weighted(
+        {"rows": 4, "text": 4, "signals": 4, "images": 7, "heavy": 1}
+    )
     whole, lines = kind != "heavy" and choices.chance(60), Lines()
     model = _Model(choices, whole, lines)
     with lines.function("loss", "w, x, y"):

@@ -38,7 +38,9 @@ def while_loop(
     inner = dataclasses.replace(chunk, in_loop=True)
     state = loop.goes_on(inner, carry), chunk.matching(carry, [True] * len(carry))
     shrinks = chunk.accelerator and not chunk.in_loop
-    _, carry = loop.apart(inner, state, _sizes(chunk.size, loop.body) if shrinks else [])
+    _, carry = loop.apart(
+        inner, state, _sizes(chunk.size, loop.body) if shrinks else []
+    )
     # A result that is the same for all is right in any active client's row.
     row = 0 if chunk.active is None else lax.argmax(chunk.active, 0, np.int32)
     pairs = zip(carry, flags, strict=True)

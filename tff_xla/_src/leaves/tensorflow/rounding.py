@@ -35,7 +35,9 @@ def product(x: Any, y: Any) -> jax.Array:
 @jax.jit
 def quotient(x: Any, y: Any) -> jax.Array:
     """Returns `x / y`, correctly rounded."""
-    x, y = jnp.broadcast_arrays(*(jnp.asarray(z, jnp.result_type(x, y)) for z in (x, y)))
+    x, y = jnp.broadcast_arrays(
+        *(jnp.asarray(z, jnp.result_type(x, y)) for z in (x, y))
+    )
     # To XLA the divisor must seem to differ for each element. If the sum is NaN, so is
     # the quotient.
     undefined = jnp.isnan(x + y)

@@ -60,7 +60,9 @@ def _min(x: jax.Array, axes: Axes) -> jax.Array:
 _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
     "All": lax.reduce_and,
     "Any": lax.reduce_or,
-    "EuclideanNorm": lambda x, axes: jnp.sqrt(_sum(rounding.product(x, jnp.conj(x)), axes)),
+    "EuclideanNorm": lambda x, axes: jnp.sqrt(
+        _sum(rounding.product(x, jnp.conj(x)), axes)
+    ),
     "Max": _max,
     "Mean": _mean,
     "Min": _min,
