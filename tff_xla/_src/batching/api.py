@@ -1,10 +1,9 @@
 """The interpreter: `jax.vmap` for straight code, and rules for the rest."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 

@@ -1,6 +1,5 @@
 """`cond` and `scan` for a chunk."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
