@@ -214,7 +214,7 @@ def test_a_dropped_computation_frees_its_executables(compiled):
 def test_bad_contexts_are_refused():
     create = tff_xla.create_sync_local_xla_execution_context
     with pytest.raises(ValueError, match="axis named 'clients'"):
-        create(mesh=jax.make_mesh((2,), ("x",)))
+        create(mesh=jax.make_mesh((1,), ("x",)))
     with pytest.raises(ValueError, match="default_num_clients"):
         create(-1)
     with pytest.raises(ValueError, match="chunk_size"):

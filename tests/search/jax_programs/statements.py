@@ -117,7 +117,7 @@ def _fori_loop(scope):
 
 def _while_loop(scope):
     choices, lines = scope.draft.choices, scope.draft.lines
-    (state, carry), i = _carried(scope), lines.name("i")
+    (state, _), i = _carried(scope), lines.name("i")
     steps = lines.bind("n", bound(scope))
     tests = [f"c[0] < {steps}", f"c[0] < {steps} - (c[1] & 1)"]
     test = choices.pick([*tests, f"c[0] != jnp.maximum({steps}, 0)"])

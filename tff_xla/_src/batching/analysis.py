@@ -7,6 +7,7 @@ import jax
 from jax.extend import core
 
 from tff_xla._src import jaxprs
+from tff_xla._src.batching import convolutions
 
 
 def is_batched(atoms: Iterable[jaxprs.Atom], batched: set[core.Var]) -> list[bool]:
@@ -67,7 +68,7 @@ def _fixed_point(
 
 
 def draws_otherwise(eqn: core.JaxprEqn) -> bool:
-    """Under `jax.vmap`, only Threefry gives each key the numbers that it gives alone."""
+    """Under `jax.vmap`, only Threefry gives a key the numbers that it gives alone."""
     name = eqn.primitive.name
     if not name.startswith("random_") or name in ("random_wrap", "random_unwrap"):
         return name == "rng_bit_generator"
@@ -87,8 +88,9 @@ def is_plain(jaxpr: jaxprs.Jaxpr) -> bool:
 def size_in_bytes(var: jaxprs.Atom) -> int:
     """Returns 0 for what is no array."""
     aval = var.aval
-    is_array = isinstance(aval, jax.core.ShapedArray)
-    return math.prod(aval.shape) * aval.dtype.itemsize if is_array else 0
+    if not isinstance(aval, jax.core.ShapedArray):
+        return 0
+    return math.prod(aval.shape) * aval.dtype.itemsize
 
 
 def bytes_written(jaxpr: jaxprs.Jaxpr) -> int:
@@ -116,7 +118,7 @@ def peak_bytes(jaxpr: jaxprs.Jaxpr, inputs: Sequence[bool]) -> int:
         live.update((var, size_in_bytes(var)) for var in made)
         total += sum(map(size_in_bytes, made))
         inner = [peak_bytes(*pair) for pair in _nested(eqn, flags, results)]
-        peak = max(peak, total + max(inner, default=0))
+        peak = max(peak, total + max(inner, default=convolutions.scratch_bytes(eqn)))
         for var in (*eqn.invars, *made):
             if isinstance(var, core.Var) and last_use.get(var, number) == number:
                 total -= live.pop(var, 0)

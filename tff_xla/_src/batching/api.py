@@ -131,7 +131,7 @@ def _apply(eqn: core.JaxprEqn, chunk: Chunk, args: list[Value]) -> Sequence[Valu
     if not any(values.flags_of(args)):
         return jaxprs.bind(eqn, args)
 
-    def one(rows: list[Value]) -> list[jax.Array]:
+    def one(rows: list[Batched | None]) -> list[jax.Array]:
         own = (
             row.rows if row is not None else x
             for row, x in zip(rows, args, strict=True)

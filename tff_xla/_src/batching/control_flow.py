@@ -42,8 +42,8 @@ def cond(
         return jax.tree.map(functools.partial(values.select, taken), own, others)
 
     results: list[Value] = [
-        Batched(jnp.zeros((chunk.size, *var.aval.shape), var.aval.dtype))
-        for var in eqn.outvars
+        Batched(jnp.zeros((chunk.size, *aval.shape), aval.dtype))
+        for aval in branches[0].out_avals
     ]
     for number, branch in enumerate(branches):
         taken = index.rows == np.int32(number)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from tff_xla._src.batching import analysis, values
 from tff_xla._src.batching.values import Batched, Chunk, Run, Value
 
 _SHRINK, _MOST_SIZES = 4, 3
+_STEPS, _UNROLL, _FEW_EQUATIONS = 4, 4, 400
 _BUSY = 2**26  # Bytes in a step. With fewer, the time goes on starting kernels.
 
 # Which clients go on, and the carry. The first has more axes after a user's `vmap`.
@@ -32,6 +34,7 @@ def while_loop(
         run,
         test_consts,
         body_consts,
+        may_repeat=chunk.accelerator and not chunk.in_loop,
     )
     if not uneven and loop.test.out_avals[0].shape == ():
         return loop.together(chunk, chunk.matching(carry, flags), flags)
@@ -55,6 +58,15 @@ def _sizes(size: int, body: jaxprs.Jaxpr) -> list[int]:
     return sizes[1:]
 
 
+def _is_light(body: jaxprs.Jaxpr, size: int) -> bool:
+    names = [eqn.primitive.name for eqn in jaxprs.walk(body)]
+    return (
+        analysis.bytes_written(body) * size < _BUSY
+        and len(names) < _FEW_EQUATIONS
+        and not {"while", "scan"}.intersection(names)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class _Loop:
     test: jaxprs.Jaxpr
@@ -62,14 +74,15 @@ class _Loop:
     run: Run
     test_consts: list[Value]
     body_consts: list[Value]
+    may_repeat: bool
 
     def together(
         self, chunk: Chunk, carry: list[Value], flags: list[bool]
     ) -> list[Value]:
         """All the clients take the same steps."""
 
-        def test(carry: list[Value]) -> Value:
-            [again] = self.run(self.test, chunk, [*self.test_consts, *carry])
+        def test(carry: list[Value]) -> Any:
+            again: Any = self.run(self.test, chunk, [*self.test_consts, *carry])[0]
             return again if chunk.active is None else chunk.active.any() & again
 
         def body(carry: list[Value]) -> list[Value]:
@@ -94,12 +107,23 @@ class _Loop:
         ]
         return self.goes_on(chunk, carry), carry
 
+    def steps(self, chunk: Chunk, state: State) -> State:
+        """A GPU waits for the host at each test, so light steps go several to one."""
+        if not (self.may_repeat and _is_light(self.body, chunk.size)):
+            return self.step(chunk, state)
+        return lax.scan(
+            lambda state, _: (self.step(chunk, state), None),
+            state,
+            length=_STEPS,
+            unroll=_UNROLL,
+        )[0]
+
     def apart(self, chunk: Chunk, state: State, sizes: list[int]) -> State:
         """Runs until the clients that go on fit the next size, and moves them to it."""
         left = np.int32(sizes[0] if sizes else 0)
         state = lax.while_loop(
             lambda state: _by_client(state[0]).sum(dtype=np.int32) > left,
-            lambda state: self.step(chunk, state),
+            lambda state: self.steps(chunk, state),
             state,
         )
         if not sizes:

@@ -134,10 +134,12 @@ class ClientPass:
             if options.differentiable:  # Each leaf is a primitive that batches itself.
                 return jax.vmap(run)(slots)
             jaxpr, own = client.jaxpr, consts
-            if tuned:
-                rewritten, own = jaxprs.trace(run, np.int32(0))
-                jaxpr = rewritten.jaxpr
             accelerator = not options.on_cpu and len(options.mesh.axis_names) == 1
+            if tuned or accelerator:
+                rule = rewrites.evaluate if tuned else rewrites.on_accelerator
+                one = functools.partial(client, consts, rule=rule)
+                rewritten, own = jaxprs.trace(one, np.int32(0))
+                jaxpr = rewritten.jaxpr
             results = batching.vmap(
                 jaxpr, own, [slots], [True], active=real, accelerator=accelerator
             )

@@ -1,6 +1,17 @@
-"""Replaces operations that XLA's CPU back end runs slowly inside a loop."""
+"""Replaces operations that XLA runs slowly inside a loop, most of all on a CPU."""
+
+import functools
 
 from tff_xla._src.rewrites import convolutions, pools, products, scatters
 from tff_xla._src.rewrites.table import evaluate
 
-__all__ = ["convolutions", "evaluate", "pools", "products", "scatters"]
+on_accelerator = functools.partial(evaluate, rules=pools.FOR_ACCELERATORS)
+
+__all__ = [
+    "convolutions",
+    "evaluate",
+    "on_accelerator",
+    "pools",
+    "products",
+    "scatters",
+]

@@ -47,7 +47,9 @@ def _maximum(x: Any, *, base_dilation: Any, window_dilation: Any, **window: Any)
 
 
 @table.rule("select_and_scatter_add")
-def _gradient(g: Any, x: Any, *, select_prim: Any, **window: Any) -> Any:
+def _gradient(
+    g: Any, x: Any, *, select_prim: Any, store: Any = table.laid_out, **window: Any
+) -> Any:
     """All of the gradient goes to the first maximum, with XLA's own comparisons."""
     if select_prim is not lax.ge_p or (tiles := _tiles(x, **window)) is None:
         return None
@@ -59,8 +61,8 @@ def _gradient(g: Any, x: Any, *, select_prim: Any, **window: Any) -> Any:
             jnp.where(stays, best, other),
             jnp.where(stays, winner, np.int32(place)),
         )
-    # XLA would repeat all of this, unvectorised, in each use of the result.
-    winner, g = table.laid_out(winner), table.laid_out(g)
+    # On a CPU, XLA would repeat all of this, unvectorised, in each use of the result.
+    winner, g = store(winner), store(g)
     inner = tuple(range(1, tiles.ndim, 2))
     places = np.arange(len(others) + 1, dtype=np.int32).reshape(tiles.shape[1::2])
     chosen = jnp.expand_dims(winner, inner) == np.expand_dims(
@@ -69,7 +71,14 @@ def _gradient(g: Any, x: Any, *, select_prim: Any, **window: Any) -> Any:
     covered = np.multiply(tiles.shape[::2], tiles.shape[1::2]).tolist()
     zero = jnp.zeros((), g.dtype)
     spread = jnp.where(chosen, jnp.expand_dims(g, inner), zero)
-    spread = table.laid_out(spread).reshape(covered)
+    spread = store(spread).reshape(covered)
     return lax.pad(
         spread, zero, [(0, n - c, 0) for n, c in zip(x.shape, covered, strict=True)]
     )
+
+
+# A GPU fuses these with their neighbours, which it cannot do with a scatter.
+FOR_ACCELERATORS: dict[str, table.Rule] = {
+    "reduce_window_max": _maximum,
+    "select_and_scatter_add": functools.partial(_gradient, store=lambda x: x),
+}

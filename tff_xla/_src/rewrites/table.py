@@ -1,7 +1,7 @@
 """The table of rewrites, and the walk that applies it at any depth."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -39,21 +39,27 @@ def accumulator(dtype: Any) -> Any:
     return np.dtype(np.float32) if floating and dtype.itemsize < 4 else dtype
 
 
-def evaluate(eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+def evaluate(
+    eqn: core.JaxprEqn, args: list[Any], rules: Mapping[str, Rule] = RULES
+) -> Sequence[Any]:
     """Evaluates an equation, rewritten. It is a rule for `jaxprs.interpret`."""
     name, params = eqn.primitive.name, eqn.params
-    if name in RULES and all(np.size(arg) for arg in args):
+
+    def run(jaxpr: jaxprs.Jaxpr, *args: Any) -> list[Any]:
+        return jaxprs.interpret(jaxpr, args, functools.partial(evaluate, rules=rules))
+
+    if name in rules and all(np.size(arg) for arg in args):
         # Strict promotion is for the user's code. A literal may be a Python number.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            result = RULES[name](*map(jnp.asarray, args), **params)
+            result = rules[name](*map(jnp.asarray, args), **params)
         return jaxprs.bind(eqn, args) if result is None else [result]
     nested = (e for j in core.jaxprs_in_params(params) for e in jaxprs.walk(j))
-    if not any(inner.primitive.name in RULES for inner in nested):
+    if not any(inner.primitive.name in rules for inner in nested):
         return jaxprs.bind(eqn, args)
     if (callee := jaxprs.callee(eqn)) is not None:
-        return _run(callee, *args)
+        return run(callee, *args)
     if name == "cond":
-        branches = [functools.partial(_run, branch) for branch in params["branches"]]
+        branches = [functools.partial(run, branch) for branch in params["branches"]]
         # A choice of platform must stay one.
         by_platform = params.get("branches_platforms") is not None
         return (
@@ -65,14 +71,10 @@ def evaluate(eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         test, body, carry = jaxprs.while_operands(eqn, args)
         if params["cond_jaxpr"].out_avals[0].shape == ():  # It is not, after `vmap`.
             return lax.while_loop(
-                lambda carry: _run(params["cond_jaxpr"], *test, *carry)[0],
-                lambda carry: _run(params["body_jaxpr"], *body, *carry),
+                lambda carry: run(params["cond_jaxpr"], *test, *carry)[0],
+                lambda carry: run(params["body_jaxpr"], *body, *carry),
                 carry,
             )
     if name == "scan":
-        return jaxprs.rescan(eqn, args, lambda j, _, *xs: (None, _run(j, *xs)))[1]
+        return jaxprs.rescan(eqn, args, lambda j, _, *xs: (None, run(j, *xs)))[1]
     return jaxprs.bind(eqn, args)
-
-
-def _run(jaxpr: jaxprs.Jaxpr, *args: Any) -> list[Any]:
-    return jaxprs.interpret(jaxpr, args, evaluate)

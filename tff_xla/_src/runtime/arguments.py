@@ -76,8 +76,8 @@ class _Reader:
             )
         else:
             members = splitting.as_list(value, fl.FederatedType(spec, fl.CLIENTS))
-            atoms = splitting.split(members, spec, lambda i: f", client {i}")
-            self._add(atoms, len(members))
+            own = splitting.split(members, spec, lambda i: f", client {i}")
+            self._add(own, len(members))
 
     def _add(self, atoms: Sequence[Any], count: int) -> None:
         self.count = agreed(self.count, count)

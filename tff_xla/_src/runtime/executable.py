@@ -1,6 +1,7 @@
 """A plan compiled for inputs of one layout."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -114,12 +115,18 @@ def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
     """Gives every client's device a shared array. Sharding over other axes is kept."""
     if not isinstance(array, jax.Array):
         return array
-    sharding, spec = array.sharding, P()
+    if (target := _target(array.sharding, mesh)) is None:
+        return array
+    with launching.exclusive(mesh):
+        return hosts.place(array, target)
+
+
+@functools.lru_cache
+def _target(sharding: Any, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:
+    """Returns `None` for an array that can stay where it is."""
     if isinstance(sharding, jax.NamedSharding):
         used = set(jax.tree.leaves(tuple(sharding.spec)))
         if used <= set(mesh.axis_names) - {lowering.AXIS}:
-            if sharding.mesh == mesh:
-                return array
-            spec = sharding.spec
-    with launching.exclusive(mesh):
-        return hosts.place(array, jax.NamedSharding(mesh, spec))
+            same = sharding.mesh == mesh
+            return None if same else jax.NamedSharding(mesh, sharding.spec)
+    return jax.NamedSharding(mesh, P())

@@ -39,8 +39,8 @@ def private(array: Any) -> Any:
 def may_be_a_view(array: Any) -> bool:
     """On a CPU, `jnp.asarray` and `device_put` can share a NumPy array's memory."""
     return (
-        isinstance(getattr(array, "device", None), jax.Device)
-        and not isinstance(array.sharding, jax.NamedSharding)
+        not isinstance(getattr(array, "sharding", None), jax.NamedSharding)
+        and isinstance(getattr(array, "device", None), jax.Device)
         and array.device.platform == "cpu"
         and isinstance(array.dtype, np.dtype)
         and array.is_ready()  # Otherwise it is being computed.

@@ -76,7 +76,7 @@ class Program:
         if lengths and not any(isinstance(s, plans.Aggregate) for s in self.plan.steps):
             # The longest first, in turns: even work, and chunks of similar length.
             ranks = ranks.reshape(slots, devices).T
-            _, order = jax.lax.sort_key_val(-sum(lengths), order)
+            _, order = jax.lax.sort_key_val(-jnp.asarray(sum(lengths)), order)
         counts = (ranks < self.count).sum(1, np.int32)
         slot_of_rank = np.argsort(ranks.ravel())[: self.count].astype(np.int32)
         places = jnp.zeros_like(order).at[order].set(slot_of_rank)

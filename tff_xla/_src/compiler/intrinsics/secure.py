@@ -85,12 +85,11 @@ def _secure_modular_sum(builder: Builder, spec: fl.Type, argument: Value) -> Val
     value, modulus = argument
     types = [var.type for var in building.flat(value)]
     # A sum that wraps around has another remainder, so it needs more room.
+    split: Callable[..., Any]
+    join: Callable[..., Any]
     if all(np.can_cast(var.type.dtype, np.int32) for var in building.flat(argument)):
-        roomy, split, join = (
-            list(map(digits.type_of, types)),
-            digits.split,
-            digits.remainder,
-        )
+        roomy = list(map(digits.type_of, types))
+        split, join = digits.split, digits.remainder
     else:
         roomy = [fl.TensorType(np.int64, spec.shape) for spec in types]
         split, join = jnp.asarray, remainder
