@@ -55,5 +55,6 @@ def _disguised(x: jax.Array) -> jax.Array:
 _rounded_p.def_impl(lambda x: x)
 _rounded_p.def_abstract_eval(lambda x: x)
 ad.primitive_jvps[_rounded_p] = lambda xs, tangents: (rounded(*xs), *tangents)
+ad.primitive_transposes[_rounded_p] = lambda cotangent, _: [cotangent]
 batching.primitive_batchers[_rounded_p] = lambda xs, axes: (rounded(*xs), *axes)
 mlir.register_lowering(_rounded_p, mlir.lower_fun(_disguised, multiple_results=False))

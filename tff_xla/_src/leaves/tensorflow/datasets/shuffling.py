@@ -19,7 +19,7 @@ _CHUNK = 256
 
 @jax.jit
 def _words(seeds: jax.Array, positions: jax.Array) -> jax.Array:
-    """Returns the words at `positions` of the stream for the four words of two seeds."""
+    """Returns the words at `positions` of the stream of two seeds, as four words."""
     counter = [(positions >> 2).astype(np.uint32), philox.ZERO, *seeds[2:]]
     block = philox.block(philox.Stream(list(seeds[:2]), counter))
     return lax.select_n((positions & 3).astype(np.int32), *block)

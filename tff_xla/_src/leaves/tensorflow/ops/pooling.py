@@ -110,23 +110,31 @@ def _max_pool_grad_with_argmax(
     return jnp.zeros(x.size, g.dtype).at[places].add(g).reshape(x.shape)
 
 
-@registry.rule("AvgPool", "AvgPool3D")
-def _average_pool(node: graphs.Node, x: jax.Array) -> jax.Array:
+def _totals(node: graphs.Node, x: jax.Array) -> jax.Array:
     window, strides = _window(node)
     borders = windows.borders(node, x.shape, window, strides)
+    zero = np.zeros((), x.dtype)
+    return lax.reduce_window(x, zero, lax.add, window, strides, borders)
 
-    def total(x: jax.Array) -> jax.Array:
-        zero = np.zeros((), x.dtype)
-        return lax.reduce_window(x, zero, lax.add, window, strides, borders)
 
-    wide = jnp.promote_types(x.dtype, np.float32)
+def _averaged(node: graphs.Node, totals: jax.Array, shape: Any) -> jax.Array:
+    """Divides by how many elements of an input of `shape` are in each window."""
+    window, strides = _window(node)
     count: Any = math.prod(window)
-    if any(border != (0, 0) for border in borders):  # The border does not count.
-        shape = [1 if k == 1 else n for n, k in zip(x.shape, window, strict=True)]
-        count = total(jnp.ones(shape, wide))
-    return rounding.quotient(total(x.astype(wide)), count).astype(x.dtype)
+    if any(ends != (0, 0) for ends in windows.borders(node, shape, window, strides)):
+        shape = [1 if k == 1 else n for n, k in zip(shape, window, strict=True)]
+        count = _totals(node, jnp.ones(shape, totals.dtype))
+    return rounding.quotient(totals, count)
+
+
+@registry.rule("AvgPool", "AvgPool3D")
+def _average_pool(node: graphs.Node, x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.promote_types(x.dtype, np.float32))
+    return _averaged(node, _totals(node, wide), x.shape).astype(x.dtype)
 
 
 @registry.rule("AvgPoolGrad", "AvgPool3DGrad")
 def _average_pool_grad(node: graphs.Node, sizes: jax.Array, g: jax.Array) -> jax.Array:
-    return windows.transposed(lambda x: _average_pool(node, x), tensors.shape(sizes), g)
+    shape, wide = tensors.shape(sizes), g.astype(jnp.promote_types(g.dtype, np.float32))
+    shares = _averaged(node, wide, shape)  # An exact quotient cannot be transposed.
+    return windows.transposed(lambda x: _totals(node, x), shape, shares).astype(g.dtype)

@@ -100,7 +100,7 @@ def _quantize(node: graphs.Node, x: jax.Array, low: Any, high: Any) -> jax.Array
     largest = np.finfo(np.float32).max
     below, above = (jnp.where(q * v > 0, quotient(q, v), largest) for q, v in ends)
     by_low, scale = below < above, jnp.minimum(below, above)
-    step = jnp.where(by_low, *(quotient(v, q) for q, v in ends))
+    step = jnp.where(by_low, quotient(low, first), quotient(high, last))
     if node["range_given"]:
         low = jnp.where(by_low, low, first * step)
         x = jnp.clip(x, low, jnp.where(by_low, last * step, high))
