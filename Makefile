@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 
-.PHONY: demo test test-bridge test-notebooks test-packaging search lint benchmark
+.PHONY: demo test test-bridge test-notebooks test-packaging search lint benchmark accelerator
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -30,6 +30,10 @@ lint: $(VENV)/has-lint
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it needs no network.
+accelerator:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.accelerator $(ARGS)
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

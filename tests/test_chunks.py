@@ -34,7 +34,8 @@ def install(**changes):
     return fl.framework.get_context_stack().install(context)
 
 
-def test_a_crowd_of_tiny_clients_is_vectorised_on_a_cpu(chosen):
+def test_a_crowd_of_tiny_clients_is_vectorised_on_a_cpu(chosen, monkeypatch):
+    monkeypatch.delenv("TFF_XLA_FORCE_ACCELERATOR", raising=False)
     clients = programs.make_clients(np.arange(150) % 11)
     fed_avg = programs.make_fed_avg()
     large = programs.on_each(lambda x: jnp.sin(x * jnp.ones(2**16)).sum(), np.float32)

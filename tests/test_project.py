@@ -57,7 +57,8 @@ def test_every_page_with_python_has_a_test():
 
 
 @pytest.mark.parametrize(
-    "name", ["Population", "capture", "computation", "federated_stack", "type_of"]
+    "name",
+    ["Population", "capture", "computation", "federated_stack", "type_of", "verify"],
 )
 def test_docstrings(name):
     module = importlib.import_module(getattr(tff_xla, name).__module__)

@@ -16,10 +16,12 @@ from tff_xla._src.runtime.contexts import (
     create_sync_local_xla_execution_context,
     set_sync_local_xla_execution_context,
 )
+from tff_xla._src.runtime.deferring import deferred_checks
 from tff_xla._src.runtime.loading import load
 from tff_xla._src.runtime.population import Population
 from tff_xla._src.structures import type_of
 from tff_xla._src.traceable import pack, to_jax
+from tff_xla._src.verifying import verify
 
 __all__ = [
     "FallbackWarning",
@@ -28,6 +30,7 @@ __all__ = [
     "computation",
     "create_async_local_xla_execution_context",
     "create_sync_local_xla_execution_context",
+    "deferred_checks",
     "explain",
     "federated_stack",
     "load",
@@ -37,6 +40,7 @@ __all__ = [
     "set_sync_local_xla_execution_context",
     "to_jax",
     "type_of",
+    "verify",
 ]
 
 if TYPE_CHECKING:

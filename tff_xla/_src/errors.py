@@ -15,5 +15,9 @@ class CheckError(ValueError):
         return CheckError(f"On client {client}: {self}")
 
 
+class DisagreementError(AssertionError):
+    """`verify` found that compiled code and eager code give different numbers."""
+
+
 class FallbackWarning(UserWarning):
     """A part of a computation runs stepwise. The answer is the same, but slower."""

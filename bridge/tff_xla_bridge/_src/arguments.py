@@ -38,7 +38,7 @@ class _Reader:
         if isinstance(value, tff.framework.Ingestable):
             raise errors.NeedsNativeError("its argument is a data descriptor")
         if isinstance(spec, tff.StructType):
-            fields = zip(_fields(value, spec, check_names=True), spec)
+            fields = zip(fields_of(value, spec, check_names=True), spec)
             return [atom for pair in fields for atom in self.read(*pair)]
         if not isinstance(spec, tff.FederatedType) or spec.all_equal:
             member = getattr(spec, "member", spec)
@@ -65,7 +65,7 @@ def _split(values: list[Any], spec: Any, in_sequence: bool = False) -> list[list
         return [[convert(value, spec) for value in values]]
     if isinstance(spec, tff.SequenceType):
         return [_parcels(values, spec)]
-    rows = [_by_name(v, spec) if in_sequence else _fields(v, spec) for v in values]
+    rows = [_by_name(v, spec) if in_sequence else fields_of(v, spec) for v in values]
     return [
         column
         for i, field in enumerate(spec)
@@ -73,7 +73,7 @@ def _split(values: list[Any], spec: Any, in_sequence: bool = False) -> list[list
     ]
 
 
-def _fields(value: Any, spec: Any, check_names: bool = False) -> Sequence[Any]:
+def fields_of(value: Any, spec: Any, check_names: bool = False) -> Sequence[Any]:
     """Goes by position, as native does, which checks names only outside placements."""
     if type(value) not in (tuple, list):
         value = tff.structure.from_container(value)
@@ -87,11 +87,11 @@ def _fields(value: Any, spec: Any, check_names: bool = False) -> Sequence[Any]:
 
 def _by_name(value: Any, spec: Any) -> Sequence[Any]:
     if type(value) in (tuple, list):
-        return _fields(value, spec)
+        return fields_of(value, spec)
     if not isinstance(value, Mapping):
         struct = tff.structure.from_container(value)
         if not tff.structure.name_list(struct) or not tff.structure.name_list(spec):
-            return _fields(struct, spec)
+            return fields_of(struct, spec)
         value = tff.structure.to_odict(struct)
     names = tff.structure.name_list_with_nones(spec)
     if len(value) != len(names) or set(value) != set(names):

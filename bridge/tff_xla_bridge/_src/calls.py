@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import os
 import sys
 import threading
@@ -12,13 +14,17 @@ from typing import Any
 
 import tensorflow_federated as tff
 
-from tff_xla_bridge._src import arguments, errors, results, waiting, worker
+from tff_xla_bridge._src import arguments, errors, results, verifying, waiting, worker
 
 
 class Caller:
     """Shares one worker among threads, and replaces it when it has gone."""
 
-    def __init__(self, default_num_clients: int, options: worker.Options) -> None:
+    def __init__(
+        self, default_num_clients: int, options: worker.Options, verify: int
+    ) -> None:
+        self._verify = verify
+        self._verified: collections.Counter[str] = collections.Counter()
         self._default_num_clients, self._options = default_num_clients, options
         self._worker = worker.Worker(options)
         self._turn = threading.Lock()
@@ -31,22 +37,31 @@ class Caller:
         self, comp: Any, arg: Any, patience: waiting.Patience
     ) -> tuple[Any, list[Warning]]:
         """Returns the result, and the warnings for `show`."""
-        computation = self._computation(comp)
+        computation, signature = self._computation(comp), comp.type_signature
         try:
-            return self._on_worker(computation, comp.type_signature, arg, patience)
+            result, found = self._on_worker(computation, signature, arg, patience)
         except errors.NeedsNativeError as error:
             cause = f"tff_xla cannot run this computation: {error}."
+        else:
+            if self._verified[computation.key] < self._verify:
+                self._verified[computation.key] += 1
+                on_native = functools.partial(self._on_native, comp, arg)
+                found += verifying.compare(result, on_native, signature)
+            return result, found
         remedy = "all of it runs on TFF's native runtime"
         if self._options.strict:
             raise NotImplementedError(f"{cause} Without `strict=True`, {remedy}.")
+        result = self._on_native(comp, arg)
+        return result, self._once(computation, "native", f"{cause} So {remedy}.")
+
+    def _on_native(self, comp: Any, arg: Any) -> Any:
         self._native = (
             self._native
             or tff.backends.native.create_sync_local_cpp_execution_context(
                 self._default_num_clients
             )
         )
-        result = self._native.invoke(comp, arg)
-        return result, self._once(computation, "native", f"{cause} So {remedy}.")
+        return self._native.invoke(comp, arg)
 
     def _on_worker(
         self,

@@ -54,15 +54,20 @@ def _caller(
     python: str | os.PathLike[str] | None,
     strict: bool,
     cache_bytes: int,
+    verify: int,
 ) -> calls.Caller:
-    sizes = {"default_num_clients": default_num_clients, "cache_bytes": cache_bytes}
+    sizes = {
+        "default_num_clients": default_num_clients,
+        "cache_bytes": cache_bytes,
+        "verify": verify,
+    }
     for name, size in sizes.items():
         if operator.index(size) < 0:
             raise ValueError(f"`{name}` must be at least 0, got {size}.")
     threads = operator.index(max_concurrent_computation_calls)
     threads = threads if threads > 0 else worker.default_threads()
     options = worker.Options(interpreter.find(python), threads, strict, cache_bytes)
-    return calls.Caller(operator.index(default_num_clients), options)
+    return calls.Caller(operator.index(default_num_clients), options, verify)
 
 
 def create_sync_local_cpp_execution_context(
@@ -73,6 +78,7 @@ def create_sync_local_cpp_execution_context(
     python: str | os.PathLike[str] | None = None,
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
+    verify: int = 0,
 ) -> tff.framework.SyncContext:
     """Returns a context that runs each computation on `tff_xla`, in a child process.
 
@@ -85,10 +91,12 @@ def create_sync_local_cpp_execution_context(
         strict: Raise `NotImplementedError`, instead of warning, where the worker
             cannot run a leaf or a computation. Leaves that open data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
+        verify: How many of each computation's first calls also run on native. A
+            difference gives a `RuntimeWarning`.
     """
     limit = max_concurrent_computation_calls
     return _SyncContext(
-        _caller(default_num_clients, limit, python, strict, cache_bytes)
+        _caller(default_num_clients, limit, python, strict, cache_bytes, verify)
     )
 
 
@@ -100,11 +108,12 @@ def create_async_local_cpp_execution_context(
     python: str | os.PathLike[str] | None = None,
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
+    verify: int = 0,
 ) -> tff.framework.AsyncContext:
     """As `create_sync_local_cpp_execution_context`, but calls are awaited."""
     limit = max_concurrent_computation_calls
     return _AsyncContext(
-        _caller(default_num_clients, limit, python, strict, cache_bytes)
+        _caller(default_num_clients, limit, python, strict, cache_bytes, verify)
     )
 
 
@@ -116,6 +125,7 @@ def set_sync_local_cpp_execution_context(
     python: str | os.PathLike[str] | None = None,
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
+    verify: int = 0,
 ) -> None:
     """Makes a new sync context the default of this thread."""
     context = create_sync_local_cpp_execution_context(
@@ -125,6 +135,7 @@ def set_sync_local_cpp_execution_context(
         python=python,
         strict=strict,
         cache_bytes=cache_bytes,
+        verify=verify,
     )
     tff.framework.set_default_context(context)
 
@@ -137,6 +148,7 @@ def set_async_local_cpp_execution_context(
     python: str | os.PathLike[str] | None = None,
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
+    verify: int = 0,
 ) -> None:
     """Makes a new async context the default of this thread."""
     context = create_async_local_cpp_execution_context(
@@ -146,5 +158,6 @@ def set_async_local_cpp_execution_context(
         python=python,
         strict=strict,
         cache_bytes=cache_bytes,
+        verify=verify,
     )
     tff.framework.set_default_context(context)

@@ -14,6 +14,6 @@ Beside it:
 
     Clients' values     clients; population, with compact, joined and loaders
     Where it runs       devices, hosts, threads
-    Errors              naming, nans
-    The rest            caches; capturing, for `to_jax` and `explain`; loading
+    Errors              naming, nans, deferring
+    The rest            caches; capturing, for `to_jax`, `explain` and `verify`; loading
 """

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from tff_xla._src import effects, lowering
 from tff_xla._src.compiler.plan import Plan
-from tff_xla._src.runtime import devices, hosts, launching, operands, tuning
+from tff_xla._src.runtime import deferring, devices, hosts, launching, operands, tuning
 from tff_xla._src.sequences import columns
 
 
@@ -93,7 +93,8 @@ class Executable:
             for program in self.programs:
                 made.append(program(flat, made and jax.block_until_ready(made)))
         outputs, codes = made[-1]
-        self.lowered.check(codes)
+        if codes:
+            deferring.now_or_later(functools.partial(self.lowered.check, codes))
         return outputs
 
     def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:

@@ -10,6 +10,7 @@ from tff_xla._src import errors, structures
 from tff_xla._src.compiler import subrounds
 
 _CLIENT = re.compile(r"^(On|,|It was raised by .* on) client (\d+)")
+_WITH_CLIENT = errors.CheckError, errors.DisagreementError, FloatingPointError
 
 
 def add_id(error: Exception, ids: Sequence[object] | None) -> None:
@@ -29,7 +30,7 @@ def _rename(error: Exception, name: Callable[[int], object]) -> None:
 
     if isinstance(error, structures.MismatchError):
         error.path = list(map(renamed, error.path))
-    elif isinstance(error, errors.CheckError | FloatingPointError):
+    elif isinstance(error, _WITH_CLIENT):
         error.args = tuple(renamed(str(arg)) for arg in error.args)
     if hasattr(error, "__notes__"):
         error.__notes__ = list(map(renamed, error.__notes__))

@@ -15,12 +15,16 @@ from tff_xla._src import compiler, errors, leaves
 from tff_xla._src.runtime import (
     arguments,
     clients,
+    deferring,
     devices,
     naming,
     nans,
     results,
     runner,
 )
+
+# Is given the inputs of a plan, what its steps made, and the number of clients.
+Inspect = Callable[[dict[Any, Any], dict[Any, Any], int], None]
 
 
 class Program:
@@ -40,21 +44,28 @@ class Program:
         self._given = None if where.given_mesh == where.mesh else where.given_mesh
         self.runner = runner.Runner(self.plan, where, _WarnOnce())
 
-    def __call__(self, argument: Any, default_num_clients: int) -> Any:
-        atoms, count = self.atoms(argument, default_num_clients)
+    def __call__(
+        self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
+    ) -> Any:
+        atoms, count = self.atoms(argument, default_num_clients, inspect)
         return results.to_python(atoms, self.signature.result, count)
 
-    def atoms(self, argument: Any, default_num_clients: int) -> tuple[list[Any], int]:
+    def atoms(
+        self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
+    ) -> tuple[list[Any], int]:
         """Returns the atoms of the result, and the number of clients."""
         atoms, count = arguments.to_atoms(argument, self.signature.parameter)
         count = default_num_clients if count is None else count
-        try:
-            return self.run(atoms, count), count
-        except Exception as error:
-            naming.add_id(error, arguments.ids_of(argument, self.signature.parameter))
-            raise
 
-    def run(self, atoms: list[Any], count: int) -> list[Any]:
+        def add_id(error: Exception) -> None:
+            naming.add_id(error, arguments.ids_of(argument, self.signature.parameter))
+
+        with deferring.one_call(add_id):
+            return self.run(atoms, count, inspect), count
+
+    def run(
+        self, atoms: list[Any], count: int, inspect: Inspect | None = None
+    ) -> list[Any]:
         """Returns the atoms of the result."""
         env = dict(zip(self.plan.inputs, atoms, strict=True))
         with jax.enable_x64(True), self._mesh_scope():
@@ -62,6 +73,8 @@ class Program:
                 made = nans.run(self.runner, self._devices, env, count)
             else:
                 made = self.runner.run(env, count)
+            if inspect is not None:
+                inspect(env, made, count)
             if self._given is not None:
                 made = {var: _on(self._given, atom) for var, atom in made.items()}
         return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]

@@ -65,12 +65,12 @@ def _on_client(client: int, leaf: Leaf, atoms: list[Any]) -> list[Any]:
 def call(leaf: Leaf, atoms: list[Any]) -> list[Any]:
     """Runs a leaf once, on concrete atoms."""
     try:
-        return [_concrete(atom) for atom in leaf.function(list(map(_local, atoms)))]
+        return [_concrete(atom) for atom in leaf.function(list(map(local, atoms)))]
     except errors.NotCompilableError as error:
         raise NotImplementedError(f"{leaf.name} cannot run: {error}.") from error
 
 
-def _local(atom: Any) -> Any:
+def local(atom: Any) -> Any:
     """Takes an array off the mesh, so that each operation runs once."""
     return hosts.fetch(atom) if isinstance(atom, jax.Array | np.generic) else atom
 
