@@ -156,7 +156,7 @@ def test_a_stream_that_a_linen_scan_splits_differs_in_each_step(stream):
 
     def loss(net, batch):
         _, (first, second) = net(0, None)
-        return 0.0, {"differ": first != second}
+        return 0.0, {"differ": jnp.mean(first != second)}
 
     splits = {"params": False, stream: True}
     net = linen.scan(Cell, variable_broadcast="params", split_rngs=splits, length=2)()
@@ -295,7 +295,8 @@ def test_a_client_that_diverges_spoils_neither_state_nor_variates_in_bfloat16():
         batch_size=1,
         aggregator=learning.zero_non_finite(),
     )
-    state, _ = process.next(process.initialize(), {"good": [3], "bad": [np.nan]})
+    with pytest.warns(RuntimeWarning, match="client .bad."):
+        state, _ = process.next(process.initialize(), {"good": [3], "bad": [np.nan]})
     assert (state.params, state.model_state, state.shared) == (-3, 3, 1.5)
     assert state.params.dtype == jnp.bfloat16
     assert state.clients[["good", "bad"]] == [3, 0]

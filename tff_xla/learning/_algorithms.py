@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tff_xla.learning import _aggregators, _checks, _local, _model
+from tff_xla.learning import (
+    _aggregators,
+    _checks,
+    _local,
+    _metrics,
+    _model,
+    _optimizers,
+)
 from tff_xla.learning._aggregators import Aggregator
 from tff_xla.learning._model import Model
 from tff_xla.learning._process import (
@@ -40,8 +47,9 @@ def fed_avg(
 
     Args:
         model: What to train.
-        client_optimizer: It starts afresh on each client in each round. For a schedule
-            over rounds, pass a function from the round, from 0 on, to an optimizer.
+        client_optimizer: It starts afresh on each client in each round, with new keys
+            if it has any. For a schedule over rounds, pass a function from the round,
+            from 0 on, to an optimizer.
         server_optimizer: Its gradient is the aggregate of the clients' changes,
             negated. With momentum this is FedAvgM; with Adam, FedAdam; and so on.
         batch_size: The last batch of an epoch may be short. `None` says that the
@@ -142,7 +150,7 @@ def fed_sgd(
     aggregator: Aggregator | None = None,
 ) -> Process:
     """FedSGD: each client sends the gradient of its mean loss, taken batch by batch."""
-    passes, names = _local.Epochs(batch_size), model._metric_names(training=True)
+    passes, layouts = _local.Epochs(batch_size), model._metric_layouts(training=True)
 
     def gradient(task: Task, data: Any, key: jax.Array, own: None) -> Report:
         def step(carry: Any, batch: Any, key: jax.Array) -> Any:
@@ -150,10 +158,10 @@ def fed_sgd(
             weights, size = task.weights._replace(state=state), _local.size_of(batch)
             grads, (metrics, state) = _gradient(model, weights, batch, key)
             total = jax.tree.map(lambda t, g: t + g * size, total, widened(grads))
-            return total, state, totals.add(metrics, size)
+            return total, state, totals.add(_metrics.means(metrics, layouts), size)
 
         zeros = jax.tree.map(jnp.zeros_like, widened(task.weights.params))
-        start = zeros, task.weights.state, _local.Totals.zero(names)
+        start = zeros, task.weights.state, _local.Totals.zero(layouts)
         (total, state, totals), _ = passes.reduce(data, key, start, step)
         mean = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
         return Report(mean, totals.examples.astype(float), state, totals)
@@ -171,7 +179,7 @@ def _descent(
 
     Beside its report it returns, with `keep_mean`, the mean of the plain gradients.
     """
-    names = model._metric_names(training=True)
+    layouts = model._metric_layouts(training=True)
     scheduled: Any = (
         optimizer if _checks.takes_round(optimizer) else lambda _: optimizer
     )
@@ -184,15 +192,22 @@ def _descent(
         def step(carry: Any, batch: Any, key: jax.Array) -> Any:
             params, state, moments, totals, total = carry
             weights = task.weights._replace(params=params, state=state)
-            grads, (metrics, state) = _gradient(model, weights, batch, key)
-            change, moments = local.update(adjust(grads, params), moments, params)
+            if _optimizers.takes_examples(moments):
+                given, metrics = _example_gradients(model, weights, batch, key, layouts)
+                grads, metrics = jax.tree.map(lambda x: x.mean(0), (given, metrics))
+            else:
+                grads, (metrics, state) = _gradient(model, weights, batch, key)
+                given, metrics = grads, _metrics.means(metrics, layouts)
+            change, moments = local.update(adjust(given, params), moments, params)
             total = jax.tree.map(jnp.add, total, grads) if keep_mean else None
             totals = totals.add(metrics, _local.size_of(batch))
             return optax.apply_updates(params, change), state, moments, totals, total
 
         first, state, _ = task.weights
         total = jax.tree.map(jnp.zeros_like, widened(first)) if keep_mean else None
-        start = first, state, local.init(first), _local.Totals.zero(names), total
+        # The steps and evaluation take the streams up to 2.
+        moments = _optimizers.start(local, first, jax.random.fold_in(key, 3))
+        start = first, state, moments, _local.Totals.zero(layouts), total
         (last, state, _, totals, total), steps = passes.reduce(data, key, start, step)
         weight = (totals.examples // passes.epochs).astype(float)
         mean = jax.tree.map(lambda x: x / jnp.maximum(steps, 1), total)
@@ -207,6 +222,29 @@ def _gradient(model: Model, weights: _model.Weights, batch: Any, key: jax.Array)
 
     grads, rest = jax.grad(loss, has_aux=True)(weights.params)
     return jax.tree.map(jnp.conj, grads), rest  # Complex weights descend along this.
+
+
+def _example_gradients(
+    model: Model,
+    weights: _model.Weights,
+    batch: Any,
+    key: jax.Array,
+    layouts: dict[str, _metrics.Layout],
+) -> Any:
+    """Returns the gradient and the metrics of each example, as a batch of its own."""
+    if jax.tree.leaves(weights.state):
+        raise ValueError(
+            "`client_optimizer` takes a gradient for each example, so the model can "
+            "have no state. Use group norm or layer norm for batch norm."
+        )
+
+    def one(example: Any, place: jax.Array) -> Any:
+        alone = jax.tree.map(lambda x: x[None], example)
+        own = jax.random.fold_in(key, place)
+        grads, (metrics, _) = _gradient(model, weights, alone, own)
+        return grads, _metrics.means(metrics, layouts)
+
+    return jax.vmap(one)(batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0]))
 
 
 def _settings(name: str, passes: _local.Epochs, **more: Any) -> dict[str, Any]:

@@ -7,7 +7,15 @@ import jax
 import numpy as np
 
 import tff_xla
-from tff_xla.learning import _ids, _local, _model, _process
+from tff_xla.learning import (
+    _finiteness,
+    _ids,
+    _lifetimes,
+    _local,
+    _metrics,
+    _model,
+    _process,
+)
 from tff_xla.learning._federated import apply, round_keys
 
 
@@ -23,18 +31,21 @@ class Evaluation:
 
     def __init__(self, model: _model.Model, *, batch_size: int | None = 64) -> None:
         self._model, self._passes = model, _local.Epochs(batch_size)
-        self._names = model._metric_names(training=False)
+        self._layouts = model._metric_layouts(training=False)
+        self._data = model._data(batched=batch_size is None)
+        owner = _lifetimes.Owner()
+        evaluate = owner.lend(self._evaluate)
         weights = _model.Weights(model.params, model.state, model.frozen)
         types = (
             fl.FederatedType(tff_xla.type_of(weights), fl.SERVER),
             fl.FederatedType(tff_xla.type_of((np.uint32(0), np.int32(0))), fl.SERVER),
-            fl.FederatedType(model._data_type(batch_size is None), fl.CLIENTS),
+            fl.FederatedType(self._data.spec, fl.CLIENTS),
             fl.FederatedType(fl.TensorType(np.uint32, [2]), fl.CLIENTS),
         )
 
         def totals(weights: Any, clock: Any, data: Any, tags: Any) -> Any:
             keys = round_keys(clock[0], clock[1], tags).clients
-            return apply(self._evaluate, fl.federated_broadcast(weights), data, keys)
+            return apply(evaluate, fl.federated_broadcast(weights), data, keys)
 
         @fl.federated_computation(*types)
         def overall(weights: Any, clock: Any, data: Any, tags: Any) -> Any:
@@ -46,11 +57,14 @@ class Evaluation:
             means = apply(_local.Totals.means, totals(weights, clock, data, tags))
             return tff_xla.federated_stack(means)
 
-        self.round, self._per_client = overall, per_client
+        self.round, self._per_client = owner.attach(overall), owner.attach(per_client)
 
     def __call__(self, state: _process.State, cohort: Any) -> _model.Metrics:
         """Returns the means over all the examples of a cohort or a population."""
-        return self.round(*self.arguments(state, cohort))
+        cohort, _ = _ids.identify(cohort)
+        metrics = self.round(*self.arguments(state, cohort))
+        _finiteness.check_evaluation(metrics, state, self._data, cohort)
+        return metrics
 
     def per_client(self, state: _process.State, cohort: Any) -> Any:
         """Returns a `pandas.DataFrame` with each client's metrics, indexed by id."""
@@ -58,8 +72,10 @@ class Evaluation:
 
         cohort, ids = _ids.identify(cohort)
         metrics = jax.device_get(self._per_client(*self.arguments(state, cohort)))
+        _finiteness.check_evaluation(metrics, state, self._data, cohort)
+        columns = {name: list(x) if x.ndim > 1 else x for name, x in metrics.items()}
         index = pd.Index(list(ids), name="client", tupleize_cols=False)
-        return pd.DataFrame(metrics, index)
+        return pd.DataFrame(columns, index)
 
     def arguments(self, state: _process.State, cohort: Any) -> tuple[Any, ...]:
         """Returns the arguments of `round`."""
@@ -71,8 +87,9 @@ class Evaluation:
     def _evaluate(self, weights: Any, data: Any, key: jax.Array) -> _local.Totals:
         def step(totals: _local.Totals, batch: Any, key: jax.Array) -> _local.Totals:
             _, (metrics, _) = self._model._forward(weights, batch, key, False)
+            metrics = _metrics.means(metrics, self._layouts)
             return totals.add(metrics, _local.size_of(batch))
 
-        start = _local.Totals.zero(self._names)
+        start = _local.Totals.zero(self._layouts)
         # Training splits the same key, so the two draw different bits.
         return self._passes.reduce(data, jax.random.fold_in(key, 2), start, step)[0]

@@ -7,7 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import tff_xla
 from tff_xla.learning import _model
+
+_MODES = ("deterministic", "use_running_average")  # What `nnx.Module.train` clears.
 
 
 def from_linen(
@@ -34,6 +37,7 @@ def from_linen(
     """
     from flax import core, linen, traverse_util
 
+    loss = tff_xla.capture(loss)
     names = [rngs] if isinstance(rngs, str) else list(rngs)
     state = core.unfreeze(dict(variables))
     if "params" not in state:
@@ -112,11 +116,13 @@ def from_nnx(
         module: The module. Variables that are not parameters are the model's state.
         loss: `loss(module, batch)`, as for `Model`. The module is in training or in
             evaluation mode, and has fresh keys. It may also take `key` and `training`.
+            A layer that is in evaluation mode now stays so in training.
         batch: As for `Model`.
         trainable: A filter, such as `nnx.LoRAParam`. Other parameters are frozen.
     """
     from flax import nnx
 
+    loss = tff_xla.capture(loss)
     chosen = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
     other = type("Other", (nnx.Variable,), {})(jnp.zeros(()))
 
@@ -133,7 +139,7 @@ def from_nnx(
     ) -> Any:
         own, key = jax.random.split(key)
         merged = nnx.merge(graph, _reseeded(streams, own), params, frozen, state)
-        merged.train() if training else merged.eval()
+        _train(merged) if training else merged.eval()
         result = _model.call(loss, merged, batch, key=key, training=training)
         # What the call has sown is left out.
         after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
@@ -141,6 +147,21 @@ def from_nnx(
         return *_model.with_metrics(result), state
 
     return _model.Model(forward, params, batch, state=state, frozen=frozen)
+
+
+def _train(module: Any) -> None:
+    """Puts a module in training mode, apart from the layers that the user froze."""
+    from flax import nnx
+
+    frozen = [
+        (layer, name)
+        for _, layer in nnx.iter_graph(module)
+        for name in _MODES
+        if isinstance(layer, nnx.Module) and vars(layer).get(name) is True
+    ]
+    module.train()
+    for layer, name in frozen:
+        setattr(layer, name, True)
 
 
 def _reseeded(streams: Any, key: jax.Array) -> Any:

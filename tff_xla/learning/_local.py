@@ -8,24 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla.learning import _checks, _model
+from tff_xla.learning import _checks, _metrics
 
 
 class Totals(NamedTuple):
     """Sums over examples, which add up over batches and over clients."""
 
     examples: Any
-    sums: _model.Metrics
+    sums: _metrics.Metrics
 
     @classmethod
-    def zero(cls, names: list[str]) -> "Totals":
-        return cls(jnp.int32(0), {name: jnp.zeros(()) for name in names})
+    def zero(cls, layouts: dict[str, _metrics.Layout]) -> "Totals":
+        sums = {name: jnp.zeros(_metrics.kept(x)) for name, x in layouts.items()}
+        return cls(jnp.int32(0), sums)
 
-    def add(self, metrics: _model.Metrics, size: Any) -> "Totals":
+    def add(self, metrics: _metrics.Metrics, size: Any) -> "Totals":
         sums = {name: x + metrics[name] * size for name, x in self.sums.items()}
         return Totals(self.examples + size, sums)
 
-    def means(self) -> _model.Metrics:
+    def means(self) -> _metrics.Metrics:
         """Returns the metrics, which are NaN if there were no examples."""
         count = jnp.maximum(self.examples, 1)  # Keeps derivatives finite.
         means = {

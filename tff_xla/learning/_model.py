@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
-from tff_xla.learning import _data
-
-Metrics = dict[str, Any]
+from tff_xla.learning import _data, _equinox, _finiteness, _metrics
+from tff_xla.learning._metrics import Metrics
 
 
 class Weights(NamedTuple):
@@ -29,9 +28,11 @@ class Model:
 
     Args:
         loss: `loss(params, batch)` returns the loss, or `(loss, metrics)` with a dict
-            of metrics. Each is a mean over the batch, or an array to take the mean of.
-            It also gets those of `key`, `training`, `state` and `frozen` that it has
-            parameters for. With `state` it returns `(loss, metrics, new_state)`.
+            of metrics. Each is a mean over the batch, or has a row for each example. A
+            metric keeps its other axes, unless they vary or it has the loss's shape.
+            The loss also gets those of `key`, `training`, `state` and `frozen` that it
+            has parameters for. With `state` it returns `(loss, metrics, new_state)`.
+            It sees its Python variables as they are when the model is made.
         params: The initial weights to train, a pytree.
         batch: Any batch, or all the data. Only the dtypes and the shapes after the
             first axis matter. An `fl.TensorType` can stand for an array.
@@ -51,7 +52,7 @@ class Model:
         for name, value in {"state": state, "frozen": frozen}.items():
             if value is not None and name not in inspect.signature(loss).parameters:
                 raise TypeError(f"The model has `{name}`, so its loss must take it.")
-        self._loss = loss
+        self._loss = tff_xla.capture(loss)
         self.params, self.state = jax.tree.map(jnp.array, (params, state))
         self.frozen = jax.tree.map(jnp.asarray, frozen)
         parts, tree = _data.columns(batch)
@@ -65,12 +66,29 @@ class Model:
 
         return fl.SequenceType(tff_xla.type_of(jax.tree.map(element, self._batch)))
 
+    def _data(self, batched: bool) -> _finiteness.Data:
+        return _finiteness.Data(
+            self._data_type(batched), jax.tree.structure(self._batch)
+        )
+
     def _forward(
         self, weights: Weights, batch: Any, key: jax.Array, training: bool
     ) -> tuple[jax.Array, tuple[Metrics, Any]]:
-        """Returns the loss, with the metrics and the new state beside it."""
+        """Returns the loss, with the unreduced metrics and the new state beside it."""
+
+        def run(state: Any, params: Any, frozen: Any, batch: Any, key: Any) -> Any:
+            return self._call(Weights(params, state, frozen), batch, key, training)
+
+        rest = weights.params, weights.frozen, batch, key
+        if _equinox.has_state(weights.state):
+            return _equinox.call(run, weights.state, self.state, *rest)
+        return run(weights.state, *rest)
+
+    def _call(self, weights: Weights, batch: Any, key: Any, training: bool) -> Any:
         params, state, frozen = weights
-        offered = {"key": key, "training": training, "state": state, "frozen": frozen}
+        # The loss may change its state in place, as Equinox does, so it gets a copy.
+        given = jax.tree.map(lambda x: x, state)
+        offered = {"key": key, "training": training, "state": given, "frozen": frozen}
         result = call(self._loss, params, batch, **offered)
         if state is not None:
             if not isinstance(result, tuple) or len(result) != 3:
@@ -78,21 +96,24 @@ class Model:
             *rest, new = result
             result, state = tuple(rest), jax.tree.map(_like, state, new)
         loss, metrics = with_metrics(result)
-        means = {name: _mean(x) for name, x in {"loss": loss, **metrics}.items()}
-        return means["loss"], (means, state)
+        metrics = {name: _floats(x) for name, x in {"loss": loss, **metrics}.items()}
+        return jnp.mean(metrics["loss"]), (metrics, state)
 
-    def _metric_names(self, training: bool) -> list[str]:
-        def sample(spec: fl.TensorType) -> jax.ShapeDtypeStruct:
-            shape = [2, *(8 if size is None else size for size in spec.shape[1:])]
-            return jax.ShapeDtypeStruct(shape, spec.dtype)
+    def _metric_layouts(self, training: bool) -> dict[str, _metrics.Layout]:
+        def trace(rows: int, varying: int) -> Metrics:
+            def sample(spec: fl.TensorType) -> jax.ShapeDtypeStruct:
+                rest = (varying if size is None else size for size in spec.shape[1:])
+                return jax.ShapeDtypeStruct([rows, *rest], spec.dtype)
 
-        _, (metrics, _) = jax.eval_shape(
-            functools.partial(self._forward, training=training),
-            Weights(self.params, self.state, self.frozen),
-            jax.tree.map(sample, self._batch),
-            jax.random.key(0, impl="threefry2x32"),
-        )
-        return list(metrics)
+            _, (metrics, _) = jax.eval_shape(
+                functools.partial(self._forward, training=training),
+                Weights(self.params, self.state, self.frozen),
+                jax.tree.map(sample, self._batch),
+                jax.random.key(0, impl="threefry2x32"),
+            )
+            return metrics
+
+        return _metrics.layouts(trace)
 
     def _resident_frozen(self) -> Any:
         """Moves the frozen weights to the context's devices, so that no round does."""
@@ -119,8 +140,8 @@ def with_metrics(result: Any) -> tuple[Any, Metrics]:
     return result[0], dict(result[1])
 
 
-def _mean(value: Any) -> jax.Array:
-    return jnp.mean(jnp.asarray(value).astype(float))
+def _floats(value: Any) -> jax.Array:
+    return jnp.asarray(value).astype(float)
 
 
 def _like(old: jax.Array, new: Any) -> jax.Array:

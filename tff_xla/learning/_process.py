@@ -13,10 +13,13 @@ import tff_xla
 from tff_xla.learning import (
     _aggregators,
     _checks,
+    _finiteness,
     _ids,
+    _lifetimes,
     _local,
     _mechanisms,
     _model,
+    _optimizers,
     _sampling,
     _store,
 )
@@ -83,22 +86,26 @@ class Process:
         if not jax.tree.leaves(model.params):
             raise ValueError("The model has no weights to train.")
         self._model, self._algorithm = model, algorithm
-        self._optimizer = _checks.optimizer("server_optimizer", optimizer)
+        self._optimizer = _optimizers.for_server(optimizer, model.params)
         self._aggregator = _aggregators.checked("aggregator", aggregator)
+        self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
+        self._owner = _lifetimes.Owner()
         started: list[_mechanisms.Mechanism] = []
         traced: list[_mechanisms.Mechanism] = []
         with _mechanisms.listening(started.append):
             state = jax.eval_shape(self._first_state, model.params, model.state)
         clients = {"tag": np.zeros(2, np.uint32), "own": algorithm.own}
-        data_type = model._data_type(batched=algorithm.settings["batch_size"] is None)
+        data = model._data(batched=algorithm.settings["batch_size"] is None)
+        self._watch = _finiteness.Watch(data)
         with _mechanisms.listening(traced.append):
-            self.round = fl.federated_computation(
+            computation = fl.federated_computation(
                 self._round,
                 fl.FederatedType(tff_xla.type_of(state), fl.SERVER),
                 fl.FederatedType(tff_xla.type_of(model.frozen), fl.SERVER),
-                fl.FederatedType(data_type, fl.CLIENTS),
+                fl.FederatedType(data.spec, fl.CLIENTS),
                 fl.FederatedType(tff_xla.type_of(clients), fl.CLIENTS),
             )
+        self.round = self._owner.attach(computation)
         # What was traced before, into a computation of its own, is only heard to start.
         self._private = traced or started
         sizes = {mechanism.cohort_size for mechanism in self._private}
@@ -119,6 +126,7 @@ class Process:
 
     def initialize(self, seed: int = 0) -> State:
         """Returns the state before the first round. All keys come from `seed`."""
+        self._watch.restart()
         state = self._first_state(self._model.params, self._model.state)
         own = self._algorithm.own
         return state._replace(
@@ -132,6 +140,7 @@ class Process:
         new, metrics, own = self.round(*self.arguments(state, cohort))
         if state.clients is not None:
             new = new._replace(clients=state.clients.updated(ids, own))
+        self._watch.add(new, metrics, cohort)
         return new, metrics
 
     def arguments(self, state: State, cohort: Any) -> tuple[Any, ...]:
@@ -167,7 +176,7 @@ class Process:
             params=params,
             model_state=model_state,
             optimizer=self._optimizer.init(params),
-            aggregator=self._aggregator.initialize(widened(params)),
+            aggregator=self._start_aggregator(widened(params)),
             shared=self._algorithm.shared,
             clients=None,
         )
@@ -177,7 +186,8 @@ class Process:
             state.seed, state.round, clients.tag
         ).split()
         task = fl.federated_broadcast(apply(_task, state, frozen))
-        report = apply(self._algorithm.work, task, data, keys.clients, clients.own)
+        work = self._owner.lend(self._algorithm.work)
+        report = apply(work, task, data, keys.clients, clients.own)
         aggregator, gradient, measured = self._aggregator.aggregate(
             state.aggregator, report.update, report.weight, aggregation_keys
         )
@@ -187,7 +197,8 @@ class Process:
             own = dict(zip(measured, values, strict=True))
             return _aggregators.joined(sums[0].means(), own)
 
-        state = apply(self._server_step, state, aggregator, gradient, sums)
+        server_step = self._owner.lend(self._server_step)
+        state = apply(server_step, state, aggregator, gradient, sums)
         return state, apply(metrics, sums, *measured.values()), report.own
 
     def _server_step(
@@ -197,6 +208,8 @@ class Process:
 
         def averaged(old: jax.Array, change: jax.Array) -> jax.Array:
             change = change / jnp.maximum(weight, 1)
+            if old.dtype == bool:
+                return old + change > 0.5
             if jnp.issubdtype(old.dtype, jnp.integer):
                 change = jnp.round(change).astype(old.dtype)
             return (old + change).astype(old.dtype)

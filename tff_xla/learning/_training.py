@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla.learning import _checkpoints, _checks, _folders, _history, _runs
+from tff_xla.learning import _checkpoints, _checks, _folders, _history, _process, _runs
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
 
@@ -82,6 +82,8 @@ def train(
                 checkpoint = _checkpoints.Checkpoint(number, state, run.notes(history))
                 _checkpoints.write(checkpoints, checkpoint)
         record(0)
+    if isinstance(process, _process.Process):
+        process._watch.finish(state)
     return state, history
 
 

@@ -86,6 +86,11 @@ class Snapshot:
                 self._has_run = True
                 self._note_writes(used)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets what holds it be copied or pickled, as it could with the function."""
+        root = self._current().root
+        return capture, (root if self._changed else self.__wrapped__,)
+
     def share(self, callbacks: list[Any]) -> None:
         """Leaves live the objects that `callbacks` reach."""
         with self._lock:
