@@ -1,6 +1,7 @@
 """What a GPU or a TPU needs. Without one, a CPU takes its path."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import re
@@ -13,13 +14,20 @@ import numpy as np
 import pytest
 
 import tff_xla
-from benchmarks import accelerator
+from benchmarks import accelerator, compiled
+from benchmarks.workloads import WORKLOADS
 from tests import contexts, programs
 from tests.conformance import replay
 from tests.programs import WEIGHTS, at_clients
 from tff_xla._src.runtime import executable
 
 WIDE = re.compile(r"tensor<(?:\d+x)*(?:u?i64|f64)>")
+INTRINSICS = [
+    name
+    for name, case in replay.CASES.items()
+    if not {"tf-leaf", "xla-leaf"} & set(case["needs"])
+    and "64" not in str(replay.load(name).type_signature)
+]
 
 
 @pytest.fixture
@@ -36,33 +44,63 @@ def forced(create):
         yield
 
 
-def wide_values(text):
-    """Lists the operations with a 64-bit operand or result; attributes do not count."""
-    lines = (
-        re.sub(r"dense<[^>]*> : tensor<\S*>(?!$)", "", x) for x in text.splitlines()
-    )
-    return [line.strip() for line in lines if WIDE.search(line)]
+class Lowered(BaseException):
+    """Ends a call before it compiles, with its text for a GPU and for a TPU."""
 
 
-def names_64_bits(name):
-    case = replay.CASES[name]
-    return "64" in str(case)
+@pytest.fixture
+def lines(monkeypatch):
+    """Returns the operations of a call's program that have a 64-bit value."""
+
+    def stop(self, traced):
+        class For:
+            jaxpr = traced.jaxpr
+
+            def lower(self):
+                platforms = ("cuda",), ("tpu",)
+                return [traced.lower(lowering_platforms=p).as_text() for p in platforms]
+
+        raise Lowered(*self._lower(For()))
+
+    def of(call, *args):
+        try:
+            call(*args)
+        except Lowered as lowered:
+            texts = lowered.args
+        else:
+            pytest.skip("It only passes values on, so it has no program.")
+        # The attributes of an operation are 64-bit, and are no values.
+        text = re.sub(r"= dense<[^>]*> : tensor<\w*>", "", "\n".join(texts))
+        return [line.strip() for line in text.splitlines() if WIDE.search(line)]
+
+    monkeypatch.setattr(executable.Executable, "_compile", stop)
+    return of
 
 
-@pytest.mark.parametrize("name", [n for n in replay.CASES if not names_64_bits(n)])
-def test_no_program_has_64_bits_unasked(name, create, monkeypatch):
-    found, original = [], executable.Executable._compile
+@pytest.mark.parametrize("name", INTRINSICS)
+def test_intrinsics_have_no_64_bits(name, create, lines):
+    assert lines(replay.replay, name, functools.partial(create, 2)) == []
 
-    def lowered(self, traced):
-        for platform in ("cuda", "tpu"):
-            found.extend(
-                wide_values(traced.lower(lowering_platforms=[platform]).as_text())
-            )
-        return original(self, traced)
 
-    monkeypatch.setattr(executable.Executable, "_compile", lowered)
-    replay.replay(name, lambda count: create(2, count))
-    assert found[:3] == []
+@pytest.mark.parametrize("name", ["logreg", "cnn"])
+def test_training_has_no_64_bits(name, create, lines):
+    workload = WORKLOADS[name].scaled(0.4)
+    with fl.framework.get_context_stack().install(create(2)):
+        step = compiled.from_population(workload)
+        assert lines(step, workload.weights(), workload.cohort_ids(0)) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "learning/fed_avg_cnn_next",
+        "tf_leaves/asserts_fire",
+        "tf_leaves/stateless_uniform",
+    ],
+)
+def test_tensorflows_own_64_bits_are_neither_sent_nor_bit_cast(name, create, lines):
+    found = lines(replay.replay, name, functools.partial(create, 2))
+    assert not [x for x in found if re.search("bitcast|all_reduce|all_gather", x)]
 
 
 def test_poisson_cohorts_compile_three_times_at_most(forced):

@@ -110,7 +110,7 @@ class Elementwise(Accumulator):
             return extreme
         # Whether a collective passes NaN on depends on the platform.
         nan = over_devices(lax.pmax, jnp.isnan(x).astype(np.int32))
-        return jnp.where(nan > 0, jnp.nan, extreme)
+        return jnp.where(nan > 0, np.array(np.nan, x.dtype), extreme)
 
 
 class Store(Accumulator):

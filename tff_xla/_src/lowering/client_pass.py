@@ -163,7 +163,7 @@ class ClientPass:
             store.start(device, kept),
             error_codes.PASSED,
         )
-        steps, most = (count + chunk - 1) // chunk, (slots + chunk - 1) // chunk
+        steps, most = (count + chunk - 1) // np.int32(chunk), -(-slots // chunk)
         if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
             return (one if chunk == 1 else several)(start, np.int32(0))
         return device.source.loop(one if chunk == 1 else several, start, steps, most)

@@ -9,10 +9,12 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import effects, lowering
+from tff_xla._src import effects, jaxprs, lowering
 from tff_xla._src.compiler.plan import Plan
 from tff_xla._src.runtime import deferring, devices, hosts, launching, operands, tuning
 from tff_xla._src.sequences import columns
+
+_WIDE = "int64", "uint64", "float64", "complex128"
 
 
 class ChunkTooLargeError(Exception):
@@ -53,8 +55,15 @@ class Executable:
         earlier = [program.out_info for program in self.programs]
         return jax.jit(federated).trace(self.operands.shapes, earlier)
 
+    def _lower(self, traced: Any) -> Any:
+        """In 64-bit mode, JAX would count the steps of each `scan` in 64 bits."""
+        if self._devices.options.on_cpu or _has_64_bits(traced.jaxpr):
+            return traced.lower()
+        with jax.enable_x64(False):
+            return traced.lower()
+
     def _compile(self, traced: Any) -> None:
-        module, options = traced.lower(), {}
+        module, options = self._lower(traced), {}
         if self.lowered.passes:
             options = tuning.compiler_options(traced.jaxpr, self._devices)
         self.programs.append(module.compile(options))
@@ -110,6 +119,13 @@ class Executable:
             self._mesh, subject, inputs.entropy.tolist()
         ).values()
         return inputs._replace(entropy=np.array(entropy, np.uint32))
+
+
+def _has_64_bits(jaxpr: Any) -> bool:
+    variables = (v for e in jaxprs.walk(jaxpr) for v in (*e.invars, *e.outvars))
+    avals = (*jaxpr.in_avals, *jaxpr.out_avals, *(var.aval for var in variables))
+    dtypes = {getattr(aval, "dtype", None) for aval in avals}
+    return any(str(dtype) in _WIDE for dtype in dtypes)
 
 
 def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:

@@ -49,6 +49,7 @@ class Column:
 
 def row(array: Any, index: Any) -> Any:
     """Returns `array[index]`, without the arithmetic for negative indices."""
+    index = np.int32(index) if isinstance(index, int) else index
     return lax.dynamic_index_in_dim(
         array, index, keepdims=False, allow_negative_indices=False
     )
