@@ -176,3 +176,19 @@ def test_a_shuffle_does_not_depend_on_the_longest_client(compiled):
     got = [tuple(map(int, x)) for x in run(tff_xla.Population(clients))]
     assert [total for total, _ in got] == [client.sum() for client in clients]
     assert got[:4] == [tuple(map(int, x)) for x in run(clients[:4])]
+
+
+@pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
+@pytest.mark.parametrize("epochs", [1, 100])
+@pytest.mark.parametrize("lengths", [(200, 70), (9, 4)])
+def test_len_of_large_shuffled_batches(compiled, lengths, epochs):
+    def total(data):
+        def epoch(number, state):
+            batches = data.shuffle(jax.random.key(number)).repeat(epochs).batch(128)
+            return batches.reduce(state, lambda t, x: t + x.sum() / len(x))
+
+        return jax.lax.fori_loop(0, 2, epoch, 0.0)
+
+    run = programs.on_each(total, fl.SequenceType(np.float32))
+    got = run([np.ones(n, np.float32) for n in lengths])
+    programs.assert_close(got, [2 * -(-n * epochs // 128) for n in lengths])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import effects, padding
-from tff_xla._src.padding import cases, exact
+from tff_xla._src.padding import cases, exact, ranges
 
 B = padding.Dim("rows [0]", 5)
 T = padding.Dim("time", 4)
@@ -67,15 +67,24 @@ def assert_same(actual, expected, tolerance=2e-5):
 def expect_route(route):
     """Checks the slowest route taken: "rules", "equation" or "function"."""
     exact_cases = cases.Function._exact_cases
+    pieces, real_cut = [], ranges.cut
+
+    def cut(*args):
+        pieces.append(len(found := real_cut(*args)))
+        return found
+
     with (
         mock.patch.object(exact, "switch", side_effect=exact.switch) as equation,
         mock.patch.object(
             cases.Function, "_exact_cases", autospec=True, side_effect=exact_cases
         ) as function,
+        mock.patch.object(ranges, "cut", side_effect=cut),
     ):
         yield
     if function.called:
         assert route == "function", function.call_args.args[1]
+    elif max(pieces, default=1) > 1:
+        assert route == "function"
     elif equation.called:
         assert route == "equation", equation.call_args.args[0].name
     else:

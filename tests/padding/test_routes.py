@@ -51,7 +51,7 @@ def test_python_may_use_the_size(name):
 
 def test_questions_with_one_answer_keep_the_rules():
     def fn(x, y):
-        assert x.shape == y.shape and len({x.shape[0], y.shape[0]}) == 1
+        assert x.shape == y.shape and x.size >= y.size
         assert x.shape[0] and x.shape[0] != 6 and x.shape[0] <= 5
         return x + y
 

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
 from tff_xla._src import errors, jaxprs
@@ -39,6 +40,8 @@ def free_symbols(jaxpr: jaxprs.Jaxpr) -> frozenset[str]:
 def require_supported(jaxpr: jaxprs.Jaxpr) -> None:
     """Raises if an equation has no rule and cannot be bound at exact sizes either."""
     for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "dim_as_value":
+            _require_fit(eqn.params["dim"], eqn.outvars[0].aval)
         if eqn.primitive.name in registry.RULES:
             for inner in inner_jaxprs(eqn):
                 require_supported(inner)
@@ -49,6 +52,16 @@ def require_supported(jaxpr: jaxprs.Jaxpr) -> None:
             not arrays_only and summarize_equation(eqn).free
         ):
             raise errors.NotCompilableError(f"`{eqn.primitive}` needs exact sizes")
+
+
+def _require_fit(size: symbols.Size, aval: Any) -> None:
+    limits = np.iinfo(aval.dtype)
+    if symbols.names_in(size) and symbols.magnitude(size) > limits.max:
+        low, high = symbols.extremes(size)
+        if low < limits.min or high > limits.max:
+            raise errors.NotCompilableError(
+                f"a number made of sizes may not fit in {aval.dtype}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)

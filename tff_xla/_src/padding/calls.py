@@ -17,6 +17,7 @@ from tff_xla._src.padding import (
     guards,
     interpreter,
     nesting,
+    reals,
     results,
     rules,  # noqa: F401  (Importing them registers them.)
     symbols,
@@ -93,13 +94,9 @@ def _function(
         remaining = iter(contents)
         filled = [next(remaining) if is_padded(x) else x for x in leaves]
         result = fn(*(jax.tree.unflatten(tree, filled) if contents else args))
-        return jax.tree.map(_size_to_array, result)
+        return jax.tree.map(reals.to_array, result)
 
     return cases.Function(of_contents, list(filter(is_padded, leaves)), scope)
-
-
-def _size_to_array(x: Any) -> Any:
-    return x.dimension_as_value() if symbols.is_symbolic(x) else x
 
 
 def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any:
@@ -109,7 +106,7 @@ def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any
     def branch(case: cases.Case | Exception) -> list[Any]:
         if isinstance(case, Exception):
             return [arrays.zeros(each.aval.shape, each.aval) for each in layouts]
-        outputs = _evaluate(function, case, sizes, defer=defer)
+        outputs = _evaluate(function, case, defer=defer)
         return [
             arrays.cast(arrays.fit(x, a.shape), a.dtype, a.weak_type)
             for x, a in zip(outputs, (each.aval for each in layouts), strict=True)
@@ -125,8 +122,15 @@ def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any
 
 
 def _evaluate(
-    function: cases.Function, case: cases.Case, sizes: Sizes, *, defer: bool
+    function: cases.Function, case: cases.Case, *, defer: bool
 ) -> Sequence[Any]:
+    sizes = Sizes(
+        {
+            name: function.sizes[dim]
+            for dim, size in case.sizes.items()
+            for name in symbols.names_in(size)
+        }
+    )
     args = [
         arrays.fit(jnp.asarray(x.data), sizes.bounds(shape))
         for x, shape in zip(function.inputs, function.shapes(case.sizes), strict=True)

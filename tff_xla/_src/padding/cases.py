@@ -1,8 +1,6 @@
-"""Traces a function: with symbolic sizes if it allows, or else for each exact size."""
+"""Traces a function: once, for each of some ranges of sizes, or for each size."""
 
 import dataclasses
-import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, jaxprs
-from tff_xla._src.padding import analysis, exact, symbols
+from tff_xla._src.padding import analysis, questions, ranges, symbols
 from tff_xla._src.padding.values import Dim, Padded
 
 MAX_CASES = 64
+_MOST_PROBES = 1024  # Traces that fail are quick, and are not compiled.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +34,7 @@ class Cases:
     """Traces that cover all sizes between them."""
 
     outcomes: Sequence[Case | Exception]
+    boxes: Sequence[ranges.Box]  # The sizes that each is for.
     index: Any  # Which of them applies, at run time.
     dims: Mapping[str, Dim]  # What each symbol stands for.
 
@@ -69,7 +69,7 @@ class Function:
     def trace(self, try_symbols: bool) -> Cases:
         """Returns the traces, or raises if there would be too many."""
         if not self.sizes:
-            return Cases([self._trace({})], np.int32(0), {})
+            return self._cases([({}, self._trace({}))])
         cause: Exception = errors.NotCompilableError("its derivative needs them")
         if try_symbols:
             try:
@@ -101,53 +101,107 @@ class Function:
                 raise  # Another call's symbols may be to blame.
             return error
 
-    def _symbolic_cases(self) -> Cases:
-        fresh = {dim: self.scope.new_size(dim.bound) for dim in self.sizes}
-        # JAX takes a symbol to be at least 1, so 0 is a case of its own.
-        choices = [
-            (size, 0) if dim.may_be_empty else (size,)
-            for dim, (_, size) in fresh.items()
-        ]
-        if math.prod(map(len, choices)) > MAX_CASES:
-            raise errors.NotCompilableError("too many of its axes may be empty")
-        first, *others = self._combinations(choices)
-        outcomes = [self._trace(first), *map(self._attempt_empty, others)]
-        digits = [_int32(n == 0) for dim, n in self.sizes.items() if dim.may_be_empty]
-        index = exact.case_index(digits, [2] * len(digits))
-        return Cases(outcomes, index, {name: dim for dim, (name, _) in fresh.items()})
+    def _cases(self, found: Sequence[tuple[ranges.Box, Case | Exception]]) -> Cases:
+        boxes, outcomes = zip(*found, strict=True)
+        traces = [outcome for outcome in outcomes if isinstance(outcome, Case)]
+        if not traces:
+            raise outcomes[-1]
+        dims = {
+            name: dim
+            for case in traces
+            for dim, size in case.sizes.items()
+            for name in symbols.names_in(size)
+        }
+        return Cases(outcomes, boxes, ranges.index(boxes, self.sizes), dims)
 
-    def _attempt_empty(self, sizes: Mapping[Dim, symbols.Size]) -> Case | Exception:
-        largest = {dim: symbols.padded_size(size) for dim, size in sizes.items()}
-        if largest == sizes:
-            return self._attempt(sizes)
-        try:
-            return self._trace(sizes)
-        except Exception:
-            if isinstance(outcome := self._attempt(largest), Exception):
-                return outcome
-            raise
+    def _symbolic_cases(self) -> Cases:
+        """Cuts the ranges of sizes until the code's questions have one answer."""
+        choices = {
+            dim: [ranges.whole(dim), *[ranges.single(0)] * dim.may_be_empty]
+            for dim in self.sizes
+        }
+        if ranges.count(choices) > MAX_CASES:
+            raise errors.NotCompilableError("too many of its axes may be empty")
+        pending = list(ranges.combinations(choices))
+        everything = pending[0]
+        found: list[tuple[ranges.Box, Case | Exception]] = []
+        while pending:
+            box = pending.pop(0)
+            sizes = {
+                dim: self.scope.new_size(span)
+                if len(span) > 1 or box is everything
+                else span[0]
+                for dim, span in box.items()
+            }
+            if not symbols.names_in(list(sizes.values())):
+                found.append((box, self._attempt(sizes)))
+                continue
+            known = len(self.scope.doubts)
+            try:
+                found.append((box, self._trace(sizes)))
+            except Exception as error:
+                pieces = self._pieces(box, sizes, error, self.scope.doubts[known:])
+                if 1 < ranges.count(pieces) <= MAX_CASES - len(found) - len(pending):
+                    pending[:0] = ranges.combinations(pieces)
+                elif box is not everything and (failure := self._failure(box)):
+                    found.append((box, failure))
+                else:
+                    raise
+        return self._cases(found)
+
+    def _pieces(
+        self,
+        box: ranges.Box,
+        sizes: Mapping[Dim, symbols.Size],
+        error: Exception,
+        doubts: Sequence[symbols.Size],
+    ) -> dict[Dim, list[range]]:
+        """Cuts each range where that may help a trace that failed."""
+        cuts = self.scope.tested
+        if symbols.names_in(list(sizes.values())).isdisjoint(cuts):
+            cuts = questions.suspects(doubts, error)
+        return {
+            dim: ranges.cut(
+                span, [p for n in symbols.names_in(sizes[dim]) for p in cuts.get(n, ())]
+            )
+            for dim, span in box.items()
+        }
+
+    def _failure(self, box: ranges.Box) -> Exception | None:
+        """Returns the error, if the code rejects the sizes that the box was cut to."""
+        probes = {
+            dim: sorted({span[0], span[-1]}) if span == ranges.whole(dim) else span
+            for dim, span in box.items()
+        }
+        if ranges.count(probes) > _MOST_PROBES:
+            return None
+        failure = None
+        for sizes in ranges.combinations(probes):
+            if isinstance(outcome := self._attempt(sizes), Case):
+                return None
+            failure = failure or outcome
+        return failure
 
     def _exact_cases(self, cause: Exception) -> Cases:
-        choices = [range(0 if d.may_be_empty else 1, d.bound + 1) for d in self.sizes]
-        counts = list(map(len, choices))
-        if math.prod(counts) > MAX_CASES:
+        choices: dict[Dim, Sequence[int]] = {
+            dim: range(0 if dim.may_be_empty else 1, dim.bound + 1)
+            for dim in self.sizes
+        }
+        if ranges.count(choices) > MAX_CASES:
+            choices = {dim: dim.only or sizes for dim, sizes in choices.items()}
+        if ranges.count(choices) > MAX_CASES:
             self._trace({dim: dim.bound for dim in self.sizes})  # The user's own error.
             raise errors.NotCompilableError(
                 f"it needs its exact sizes ({_first_line(cause)}), and they have "
-                f"{math.prod(counts)} combinations, more than {MAX_CASES}. Use "
-                "`x.shape[0]` for `len(x)`, and `jnp.where` or `lax.cond` on "
-                "`jnp.asarray(x.shape[0])` for an `if` on a size"
+                f"{ranges.count(choices)} combinations, more than {MAX_CASES}. Use "
+                "`x.shape[0]` for `len(x)`, and `size * 4 // 5` for `int(0.8 * size)`"
             ) from cause
-        outcomes = list(map(self._attempt, self._combinations(choices)))
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-        if len(failures) == len(outcomes):
-            raise failures[-1]
-        digits = [n - c[0] for n, c in zip(self.sizes.values(), choices, strict=True)]
-        return Cases(outcomes, exact.case_index(digits, counts), {})
-
-    def _combinations(self, choices: Sequence[Any]) -> list[dict[Dim, symbols.Size]]:
-        combinations = itertools.product(*choices)
-        return [dict(zip(self.sizes, sizes, strict=True)) for sizes in combinations]
+        return self._cases(
+            [
+                ({d: ranges.single(n) for d, n in sizes.items()}, self._attempt(sizes))
+                for sizes in ranges.combinations(choices)
+            ]
+        )
 
 
 def _int32(x: Any) -> Any:

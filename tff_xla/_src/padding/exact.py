@@ -28,11 +28,11 @@ def switch(op: registry.Op) -> list[Any]:
         functools.partial(_branch, op, dict(zip(names, case, strict=True)))
         for case in itertools.product(*(range(1, count + 1) for count in counts))
     ]
-    index = case_index([op.sizes.values[name] - 1 for name in names], counts)
+    index = _case_index([op.sizes.values[name] - 1 for name in names], counts)
     return lax.switch(index, branches, *op.args)
 
 
-def case_index(digits: Sequence[Any], counts: Sequence[int]) -> Any:
+def _case_index(digits: Sequence[Any], counts: Sequence[int]) -> Any:
     """Returns the position of a combination in `itertools.product`."""
     index: Any = np.int32(0)
     for digit, count in zip(digits, counts, strict=True):

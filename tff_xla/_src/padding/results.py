@@ -46,7 +46,7 @@ def layouts(
         for dim, size in inputs.items():
             if list(lengths) == [case.sizes[dim] for case in traces]:
                 return dim.bound, dim, size
-        dim = _derived_dim(lengths, found.dims, list(inputs))
+        dim = _derived_dim(lengths, found)
         remaining = iter(lengths)
         values = [
             sizes.value(next(remaining) if isinstance(case, cases.Case) else 0)
@@ -64,19 +64,22 @@ def layouts(
     return trees[0], result
 
 
-def _derived_dim(
-    lengths: Sequence[symbols.Size], dims: Mapping[str, Dim], inputs: Sequence[Dim]
-) -> Dim:
+def _derived_dim(lengths: Sequence[symbols.Size], found: cases.Cases) -> Dim:
     """Names a size so that equal names mean equal sizes."""
 
     def label(symbol: str) -> str:
-        return repr(dims[symbol].name) if symbol in dims else symbol
+        return repr(found.dims[symbol].name) if symbol in found.dims else symbol
 
     name = " | ".join(symbols.describe(length, label) for length in lengths)
+    if len(found.boxes) > 1:
+        boxes = [
+            {dim.name: sizes for dim, sizes in box.items()}
+            for box, case in zip(found.boxes, found.outcomes, strict=True)
+            if isinstance(case, cases.Case)
+        ]
+        name += f" by {boxes}"
     if len(name) > _LONGEST_NAME:
         name = hashlib.sha256(name.encode()).hexdigest()[:16]
-    if len(lengths) > 1:
-        name += f" by {[dim.name for dim in inputs]}"
     lows, highs = zip(*map(symbols.extremes, lengths), strict=True)
     return Dim(name, max(*highs, 1), may_be_empty=min(lows) < 1)
 

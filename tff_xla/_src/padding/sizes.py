@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.padding import arrays, symbols
+from tff_xla._src.padding import arrays, symbols, tables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Sizes:
     def bounds(self, shape: symbols.Shape) -> symbols.Shape:
         return tuple(map(self.bound, shape))
 
-    def value(self, size: symbols.Size) -> Any:
-        """Returns the true size, as an int32 scalar."""
+    def value(self, size: symbols.Size, dtype: Any = np.int32) -> Any:
+        """Returns the true size as a scalar: an int32, or a `dtype` if it needs one."""
         if not symbols.is_symbolic(size):
             return np.int32(size)
 
@@ -41,7 +41,9 @@ class Sizes:
                 return self.values[name]
             return jnp.asarray(size.scope.symbol(name), np.int32)
 
-        return symbols.evaluate(size, lookup, jnp)
+        if symbols.magnitude(size) < 2**31:
+            return symbols.evaluate(size, lookup, jnp)
+        return tables.of(size).read(lookup, dtype)
 
     def contents(self, shape: symbols.Shape, axes: Iterable[int] | None = None) -> Any:
         """Tells which elements are not padding along `axes`; None if all of them."""

@@ -16,6 +16,8 @@ from jax.extend import core
 Size = Any  # An int, or one of JAX's symbolic expressions.
 Shape = tuple[Size, ...]
 
+TESTED = "Python code needs the value of a size"
+
 _NAME = re.compile(r"n\d{9}_\d+")
 _LARGEST_GRID = 2**20
 _serial = itertools.count()
@@ -31,20 +33,23 @@ class Scope(export.SymbolicScope):
 
     def restart(self) -> None:
         self._drawn = 0
-        self.tested: set[str] = set()  # Symbols whose value Python code asked for.
+        # The symbols that Python code asked about, and where the answers change.
+        self.tested: dict[str, set[int]] = {}
+        self.doubts: list[Size] = []  # JAX could not tell whether these are negative.
         self.depth = 0  # How many traces with symbols are open.
         self.late_failure = False  # Transforming an inner call's jaxpr has failed.
         self.exact_inner_calls = False
 
-    def new_size(self, bound: int) -> tuple[str, Size]:
-        """Returns a fresh symbol, and a size that JAX knows to be at most `bound`."""
+    def new_size(self, sizes: range) -> Size:
+        """Returns a size with a fresh symbol, which JAX knows to be among `sizes`."""
         if self._drawn == len(self._serials):
             self._serials.append(next(_serial))
-        name = f"n{self._serials[self._drawn]:09}_{bound}"
+        name = f"n{self._serials[self._drawn]:09}_{sizes[-1]}"
         self._drawn += 1
         # A scope's constraints are fixed when it is made, but inner calls come later.
         # So the bound is in the expression; a bound of 1 would fold the symbol away.
-        return name, jax.core.min_dim(self.symbol(name), max(bound, 2))
+        size = jax.core.min_dim(self.symbol(name), max(sizes[-1], 2))
+        return jax.core.max_dim(size, sizes[0])
 
     def symbol(self, name: str) -> Size:
         return export.symbolic_shape(name, scope=self)[0]
@@ -57,8 +62,8 @@ class Scope(export.SymbolicScope):
             yield
         finally:
             self.depth -= bool(names)
-        if self.tested.intersection(names):
-            raise core.InconclusiveDimensionOperation("Python code tests a size")
+        if not self.tested.keys().isdisjoint(names):
+            raise core.InconclusiveDimensionOperation(TESTED)
 
 
 _spare: list[Scope] = []
@@ -149,20 +154,47 @@ def evaluate(size: Size, lookup: Callable[[str], Any], xp: Any = np) -> Any:
     return total
 
 
+def magnitude(size: Size) -> int:
+    """Bounds the absolute value of `size`, and of each step in computing it."""
+    if not is_symbolic(size):
+        return abs(int(size))
+
+    def of_factor(factor: Any) -> int:
+        if factor.var is not None:
+            return bound_of(factor.var)
+        return max(1, *map(magnitude, factor.operands))
+
+    return sum(
+        abs(coefficient) * math.prod(of_factor(f) ** p for f, p in term._factors)
+        for term, coefficient in size._sorted_terms
+    )
+
+
+def all_values(size: Size, limit: int | None = None) -> np.ndarray:
+    """Returns an array with an axis for each symbol, in the order of their names."""
+    names = sorted(names_in(size))
+    dtype = np.int64 if magnitude(size) < 2**63 else object
+    axes = [np.arange(1, (limit or bound_of(n)) + 1).astype(dtype) for n in names]
+    with np.errstate(divide="ignore"):
+        return evaluate(size, dict(zip(names, np.ix_(*axes), strict=True)).__getitem__)
+
+
+def is_enumerable(size: Size) -> bool:
+    """Tells whether `extremes` is exact, and not only a bound."""
+    return math.prod(map(bound_of, names_in(size))) <= _LARGEST_GRID
+
+
 @functools.lru_cache(maxsize=1024)
 def extremes(size: Size, limit: int | None = None) -> tuple[int, int]:
     """Returns the least and the greatest value. They need not be at the bounds."""
-    names = sorted(names_in(size))
-    if math.prod(map(bound_of, names)) > _LARGEST_GRID:
+    if not is_enumerable(size):
         return -_proven_bound(-size), _proven_bound(size)
-    grid = np.ix_(*(np.arange(1, (limit or bound_of(name)) + 1) for name in names))
-    with np.errstate(divide="ignore"):
-        values = evaluate(size, dict(zip(names, grid, strict=True)).__getitem__)
+    values = all_values(size, limit)
     return int(np.min(values)), int(np.max(values))
 
 
 def _proven_bound(size: Size) -> int:
-    low, high = -(2**62), 2**62
+    low, high = -magnitude(size), magnitude(size)
     while low < high:
         middle = (low + high) // 2
         try:

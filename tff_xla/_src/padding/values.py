@@ -13,6 +13,7 @@ class Dim:
     name: str
     bound: int  # The padded size, at least 1.
     may_be_empty: bool = False
+    only: tuple[int, ...] = ()  # If any are given, no other size occurs.
 
 
 @jax.tree_util.register_dataclass

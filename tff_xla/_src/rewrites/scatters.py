@@ -13,6 +13,8 @@ from tff_xla._src.rewrites import table
 def _scatter_add(x: Any, indices: Any, updates: Any, **params: Any) -> Any:
     if indices.dtype.kind != "i" or indices.dtype.itemsize < 4 or x.dtype == bool:
         return None
+    # Weakly typed indices would widen to 64 bits where they meet a Python int.
+    indices = lax.convert_element_type(indices, indices.dtype)
     rewrite = _one_window if indices.ndim == 1 else _one_for_each_row
     return rewrite(x, indices, updates, **params)
 

@@ -25,6 +25,10 @@ class Indexed(base.Sequence):
     def __init__(
         self, length: Any, capacity: Any, element: Callable[[Any], Any]
     ) -> None:
+        # A Python int stays one, so that `batch` can tell which sizes occur.
+        self._count = (
+            length if isinstance(length, int) else jnp.asarray(length, np.int32)
+        )
         self._length = jnp.asarray(length, np.int32)
         self.capacity = capacity
         self.element = element
@@ -43,7 +47,7 @@ class Indexed(base.Sequence):
         return self.restructure(lambda element: padding.call(fn, element))
 
     def restructure(self, fn: Callable[[Any], Any]) -> "Indexed":
-        return Indexed(self.length, self.capacity, lambda i: fn(self.element(i)))
+        return Indexed(self._count, self.capacity, lambda i: fn(self.element(i)))
 
     def bounded_capacity(self) -> Any:
         """Returns the capacity, for code that needs a place for each element."""
@@ -55,26 +59,28 @@ class Indexed(base.Sequence):
 
     def shuffle(self, key: jax.Array) -> "Indexed":
         order = _shuffled(key, self.length, self.bounded_capacity())
-        return Indexed(self.length, self.capacity, lambda i: self.element(order[i]))
+        return Indexed(self._count, self.capacity, lambda i: self.element(order[i]))
 
     def repeat(self, n: Any) -> "Indexed":
         effects.check(n >= 0, base.NEGATIVE_REPEAT)
         known = self.capacity is not None and not isinstance(n, jax.core.Tracer)
         capacity = self.capacity * max(int(n), 0) if known else None
         period = jnp.maximum(self.length, 1)
-        return Indexed(self.length * n, capacity, lambda i: self.element(i % period))
+        return Indexed(self._count * n, capacity, lambda i: self.element(i % period))
 
     def take(self, n: Any) -> "Indexed":
         capacity = self.capacity
         if not isinstance(n, jax.core.Tracer) and n >= 0:
             n = min(int(n), 2**31 - 1)
             capacity = n if capacity is None else jax.core.min_dim(capacity, n)
+            if isinstance(self._count, int):
+                return Indexed(min(self._count, n), capacity, self.element)
         length = jnp.where(n < 0, self.length, jnp.minimum(self.length, n))
         return Indexed(length, capacity, self.element)
 
     def batch(self, size: int) -> "Indexed":
         size = base.batch_size(size)
-        dim = padding.Dim(f"batch/{next(_serial)}", size)
+        dim = padding.Dim(f"batch/{next(_serial)}", size, only=self._batch_sizes(size))
 
         def element(i: Any) -> Any:
             rows = jnp.clip(self.length - i * size, 1, size).astype(np.int32)
@@ -84,7 +90,15 @@ class Indexed(base.Sequence):
             )
 
         capacity = None if self.capacity is None else (self.capacity + size - 1) // size
-        return Indexed((self.length + size - 1) // size, capacity, element)
+        return Indexed((self._count + size - 1) // size, capacity, element)
+
+    def _batch_sizes(self, size: int) -> tuple[int, ...]:
+        """Returns the sizes that batches can have, if that is not all up to `size`."""
+        if isinstance(self._count, int) and self._count > 0:
+            return tuple(sorted({min(self._count, size), self._count % size or size}))
+        if isinstance(self.capacity, int) and self.capacity < size:
+            return tuple(range(1, self.capacity + 1))
+        return ()
 
     def _stack(self, first: Any, rows: Any, size: int) -> Any:
         """Stacks `rows` elements from `first` on, in arrays of `size` rows."""

@@ -1,5 +1,6 @@
 """A sequence as a Python list: the stepwise interpreter's, and the empty one."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -85,7 +86,12 @@ def _pad_and_stack(arrays: Any, dims: columns.Dims) -> Any:
         return jnp.pad(_to_jax(x), widths) if widths else _to_jax(x)
 
     data = jnp.stack(list(map(pad, arrays)))
-    varying = tuple(None if isinstance(axis, int) else axis for axis in axes)
+    varying = tuple(
+        None
+        if isinstance(axis, int)
+        else dataclasses.replace(axis, only=tuple(np.unique(m).tolist()))
+        for axis, m in zip(axes, measured, strict=True)
+    )
     sizes = tuple(
         dim and jnp.asarray(m) for dim, m in zip(varying, measured, strict=True)
     )

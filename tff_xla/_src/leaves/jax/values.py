@@ -37,7 +37,7 @@ def _to_atom(value: Any, spec: fl.Type) -> Any:
         return value.restructure(lambda x: tuple(to_atoms(x, spec.element)))
     if padding.is_padded(value):
         return value
-    if not isinstance(value, jax.Array) and not jax.export.is_symbolic_dim(value):
+    if not isinstance(value, jax.Array) and not hasattr(value, "dimension_as_value"):
         if np.ndim(value) == 0 and not structures.fits((), spec):
             value = np.full(structures.empty_shape(spec), value)
         return structures.to_tensor(value, spec)

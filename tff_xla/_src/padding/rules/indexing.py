@@ -95,6 +95,8 @@ def _gather(op: Op) -> list[Any] | None:
 @rule("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul")
 @rule("scatter-sub")
 def _scatter(op: Op) -> list[Any] | None:
+    if 0 in (*op.shapes[0], *op.shapes[2]):
+        return [op.args[0]]
     numbers = op.params["dimension_numbers"]
     indexed = numbers.scatter_dims_to_operand_dims
     # For each axis of the operand that a window spans, its axis in the updates.

@@ -17,7 +17,7 @@ def _whole_axes(op: Op) -> list[Any]:
 
 @rule("dim_as_value")
 def _true_size(op: Op) -> list[Any]:
-    return [op.sizes.value(op.params["dim"])]
+    return [op.sizes.value(op.params["dim"], op.out_avals[0].dtype)]
 
 
 @rule("concatenate")

@@ -1,0 +1,41 @@
+"""Tells whose code is using a symbolic size, since they expect different things."""
+
+import enum
+import sys
+from types import FrameType
+
+
+class Caller(enum.Enum):
+    """Who runs a frame."""
+
+    AWARE = enum.auto()  # Knows that `==` on sizes means "certainly equal".
+    LIBRARY = enum.auto()  # Hashes and prints sizes only to cache and to check them.
+    USER = enum.auto()
+
+
+_AWARE = frozenset({"jax", "jaxlib", "opt_einsum", "tff_xla"})
+_LIBRARIES = frozenset(
+    {"chex", "einops", "equinox", "flax", "haiku", "jaxtyping", "keras", "optax"}
+)
+# These functions of JAX's compute something else when `==` cannot tell.
+_CARELESS = frozenset(
+    {"_logpdf", "_spectral_helper", "_squeeze", "array_equal", "cov", "cross"}
+)
+
+
+def of(frame: FrameType | None) -> Caller:
+    """Looks through the standard library and NumPy, which work for their callers."""
+    trusting = Caller.AWARE
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package in _AWARE:
+            careless = package == "jax" and frame.f_code.co_name in _CARELESS
+            return Caller.LIBRARY if careless else trusting
+        if package in _LIBRARIES:
+            return Caller.LIBRARY
+        if package == "numpy":
+            trusting = Caller.LIBRARY
+        elif package not in sys.stdlib_module_names:
+            return Caller.USER
+        frame = frame.f_back
+    return trusting
