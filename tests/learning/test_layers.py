@@ -68,17 +68,19 @@ def test_equinox_batch_norm(mode, inference, chunk):
         y, state = jax.vmap(net, (0, None), (0, None), axis_name="batch")(x, state)
         return jnp.mean((y - x) ** 2), {}, state
 
-    first, _, middle = jax.jit(loss)(params, ROWS[:4], start)
-    second, _, last = jax.jit(loss)(params, ROWS[4:], middle)
+    first, _, middle = jax.jit(loss)(params, ROWS[:2], start)
+    second, _, last = jax.jit(loss)(params, ROWS[2:3], middle)
     model = learning.Model(loss, params, ROWS, state=start)
     with contexts.compiled(2, chunk):
-        state, metrics = one_round(model, [ROWS] * 3, batch_size=4)
-        measured = learning.Evaluation(model)(state, [ROWS])
+        state, metrics = one_round(model, [ROWS[:3]] * 3, batch_size=2)
+        measured = learning.Evaluation(model, batch_size=2)(state, [ROWS[:2]])
     np.testing.assert_allclose(metrics["loss"], (2 * first + second) / 3, rtol=1e-4)
     leaves = map(jax.tree.leaves, (state.model_state, last))
     for got, want in zip(*leaves, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-4)
-    np.testing.assert_allclose(measured["loss"], loss(params, ROWS, last)[0], rtol=1e-4)
+    np.testing.assert_allclose(
+        measured["loss"], loss(params, ROWS[:2], last)[0], rtol=1e-4
+    )
 
 
 def test_equinox_state_set_to_constants_comes_back_from_a_checkpoint(tmp_path):

@@ -50,7 +50,7 @@ class Aggregator(_Fields):
 
 def checked(name: str, value: Any) -> Aggregator:
     """Returns the aggregator that an argument means: `median` stands for `median()`."""
-    made = value or mean()
+    made: Any = value or mean()
     if not hasattr(made, "aggregate"):
         try:
             inspect.signature(made).bind()

@@ -80,7 +80,7 @@ def _is_spent(dataset: Any) -> bool:
 
 def _head(dataset: Any) -> list[bytes | str]:
     if not isinstance(dataset, Iterable) and isinstance(dataset, Sized):
-        dataset = map(dataset.__getitem__, range(len(dataset)))  # type: ignore[attr-defined]
+        dataset = map(dataset.__getitem__, range(len(dataset)))  # type: ignore[index]
     return [
         _contents(x)
         for element in itertools.islice(dataset, _HEAD)

@@ -70,7 +70,7 @@ class Watch:
 
     def _is_ready(self) -> bool:
         loss = self._unread[0].metrics["loss"]
-        return not isinstance(loss, jax.Array) or loss.is_ready()
+        return not hasattr(loss, "is_ready") or loss.is_ready()
 
     def _read(self) -> None:
         number, metrics, cohort = self._unread.popleft()
@@ -127,7 +127,7 @@ def _blame(data: Data, cohorts: Sequence[Any]) -> str | None:
             places |= {
                 f"`batch{jax.tree_util.keystr(path)}` of client {ids[i]!r}": None
                 for path, found in parts
-                for i in np.flatnonzero(found)
+                for i in np.flatnonzero(found).tolist()
             }
     if not places:
         return None

@@ -45,7 +45,7 @@ def start(optimizer: optax.GradientTransformation, params: Any, key: jax.Array) 
 
     def with_keys(keys: list[Any]) -> Any:
         new = dict(zip(places, keys, strict=True))
-        return tree.unflatten(new.get(i, leaf) for i, leaf in enumerate(leaves))
+        return jax.tree.unflatten(tree, [new.get(i, x) for i, x in enumerate(leaves)])
 
     def update(keys: list[Any]) -> None:
         grads = params

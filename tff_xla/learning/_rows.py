@@ -1,7 +1,7 @@
 """Finds the rows that a client holds, from positions or from pandas' index labels."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -89,7 +89,7 @@ def _indexes(columns: Sequence[Any]) -> list[Any]:
 def _are_labels(rows: Any) -> bool:
     import pandas as pd
 
-    if not np.iterable(rows) or not len(rows):
+    if not np.iterable(rows) or not isinstance(rows, Sized) or not len(rows):
         return False
     if isinstance(rows, pd.Index):
         return rows.dtype != bool

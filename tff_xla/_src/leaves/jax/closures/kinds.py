@@ -261,7 +261,8 @@ class Instance(Kind):
         return copy
 
     def fill(self, copy: Any, parts: Parts) -> None:
-        items, slots = _items(parts), _slots(type(copy))
+        cls: Any = type(copy)
+        items, slots = _items(parts), _slots(cls)
         if issubclass(self.base, dict):
             for key, item in zip(items[::2], items[1::2], strict=True):
                 self.base.__setitem__(copy, key, item)
@@ -362,7 +363,8 @@ def attributes(value: Any) -> Parts:
     with contextlib.suppress(AttributeError):
         if (own := object.__getattribute__(value, "__dict__")) is not value:
             found |= own
-    for name, slot in _slots(type(value)).items():
+    cls: Any = type(value)
+    for name, slot in _slots(cls).items():
         with contextlib.suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
