@@ -35,7 +35,7 @@ UNUSED = """
 
 def test_the_programs_use_every_other_rule():
     scope = symbols.Scope()
-    sizes = {dim: scope.new_size(dim.bound)[1] for dim in (B, T)}
+    sizes = {dim: scope.new_size(range(1, dim.bound + 1)) for dim in (B, T)}
     used = set(UNUSED.split())
     for fn, *specs in programs.PROGRAMS.values():
         args = [jax.ShapeDtypeStruct([sizes.get(d, d) for d in s], t) for s, t in specs]
@@ -52,7 +52,7 @@ def test_a_second_rule_is_refused():
 
 def test_bounds_of_sizes_with_too_many_values_to_try():
     scope = symbols.Scope()
-    (_, b), (_, t) = scope.new_size(2000), scope.new_size(3000)
+    b, t = scope.new_size(range(1, 2001)), scope.new_size(range(1, 3001))
     assert symbols.extremes(b * t + 1) == (2, 6_000_001)
 
 

@@ -55,7 +55,7 @@ def attention(table, t):
 
 def recurrent(table, t):
     def step(state, token):
-        return (jnp.tanh(state @ table + table[token]),) * 2
+        return (jnp.tanh(state @ table / 8 + table[token]),) * 2
 
     _, logits = jax.lax.scan(step, jnp.zeros((t.shape[0], 5)), t[:, :-1].T)
     return cross_entropy(logits, t[:, 1:].T).sum()
