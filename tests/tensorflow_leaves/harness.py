@@ -101,18 +101,23 @@ def to_proto(fn, args, batched=()):
 
 def graph_to_proto(graph, inputs, outputs, initialize_op=""):
     """Returns the `Computation` of a graph, between two lists of its tensors."""
-    meta = tf.compat.v1.MetaGraphDef(graph_def=graph.as_graph_def())
-    meta_graph.strip_graph_default_valued_attrs(meta)
     signature = fl.FunctionType(_type_of(inputs), _type_of(outputs))
     proto = computation_pb2.Computation(type=signature.to_proto())
     body = proto.tensorflow
-    body.graph_def.Pack(meta.graph_def)
+    body.graph_def.Pack(without_defaults(graph))
     body.initialize_op = initialize_op
     for binding, values in ((body.parameter, inputs), (body.result, outputs)):
         binding.struct.SetInParent()
         for x in values:
             binding.struct.element.add().tensor.tensor_name = x.name
     return proto
+
+
+def without_defaults(graph):
+    """Returns the `GraphDef`, without the attributes that have their default."""
+    meta = tf.compat.v1.MetaGraphDef(graph_def=graph.as_graph_def())
+    meta_graph.strip_graph_default_valued_attrs(meta)
+    return meta.graph_def
 
 
 def _type_of(values):

@@ -23,6 +23,7 @@ ZERO = np.uint32(0)
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
+_HALF = np.uint32(0xFFFF)
 _ROUNDS = 10
 _SCRAMBLING_KEY = (np.uint32(0x3EC8F720), np.uint32(0x02461E29))
 
@@ -40,8 +41,14 @@ class Stream(NamedTuple):
 
 def product(count: Any, times: int) -> Words:
     """Returns `count * times`, for a count that fits a word."""
-    count, factor = jnp.asarray(count, np.uint32), np.uint32(times)
-    return [count] if times == 1 else [count * factor, lax.mulhi(count, factor)]
+    count = jnp.asarray(count, np.uint32)
+    if times == 1:
+        return [count]
+    # By half words: JAX 0.10 cannot compile `lax.mulhi` for several devices.
+    (a, b), (c, d) = (count >> 16, count & _HALF), map(np.uint32, divmod(times, 2**16))
+    middle = a * d + (b * d >> 16)
+    high = a * c + (middle >> 16) + (b * c + (middle & _HALF) >> 16)
+    return [count * np.uint32(times), high]
 
 
 def add(x: Words, y: Words) -> Words:
