@@ -164,3 +164,9 @@ def test_bitcasts():
         return narrow, tf.bitcast(x, tf.complex64), tf.bitcast(z, tf.float32)
 
     harness.check(fn, harness.floats(3, 2), COMPLEX, batched=[0])
+
+
+@pytest.mark.parametrize("op", ["Igamma", "Igammac", "IgammaGradA"])
+def test_incomplete_gamma_functions_at_their_ends(op):
+    a, x = np.meshgrid(*[np.float32([-np.inf, -1, 0, 1, 2, np.inf, np.nan])] * 2)
+    harness.check(lambda a, x: getattr(tf.raw_ops, op)(a=a, x=x), a, x, rtol=1e-4)

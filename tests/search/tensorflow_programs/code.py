@@ -49,6 +49,10 @@ class Writer:
                 self._hole(hole, depth, bound)
         return template.format(**bound)
 
+    def _rules(self, kind):
+        tables = (grammar.TOPICS.get(topic, {}) for topic in self._topics)
+        return [rule for table in tables for rule in table.get(kind, ())]
+
     def _hole(self, hole, depth, bound):
         choices, kind = self._choices, _TWINS.get(hole, hole)
         if hole in bound:
@@ -57,12 +61,7 @@ class Writer:
             self.fields.add(hole)
             bound[hole] = f'data["{hole}"]'
             return
-        rules = [
-            rule
-            for topic in self._topics
-            for rule in grammar.TOPICS.get(topic, {}).get(kind, ())
-        ]
-        shared = {}
+        rules, shared = self._rules(kind), {}
         if base := {"w": "v", "g": "f"}.get(kind):
             self._hole(base, depth, bound)
             shared[base] = bound[base]
@@ -74,11 +73,11 @@ class Writer:
             text = choices.pick(self._local[kind])
         else:
             text = self._fill(choices.pick(grammar.ATOMS[kind]), 0)
-        plain = text.isidentifier() or text.endswith('"]') and " " not in text
+        plain = text.isidentifier() or (text.endswith('"]') and " " not in text)
         bound[hole] = text if plain else self.lines.bind(kind, text)
 
     def _block(self):
-        self._choices.several(self._statement, 40 if self._statements > 0 else 0, 3)
+        self._choices.several(self._statement, 40, 1 + (self._statements > 1))
 
     def _statement(self):
         self._statements -= 1
@@ -92,8 +91,7 @@ class Writer:
             update = self._choices.pick(grammar.UPDATES)
             self.lines.add(f"v = {self._fill(update, v='v')}")
         else:
-            rules = [grammar.TOPICS[t]["i"] for t in self._topics if t in grammar.TOPICS]
-            term = self._choices.pick(sum(rules, []) or ["{i}", "{k}"])
+            term = self._choices.pick(self._rules("i") or ["{i}", "{k}"])
             self.lines.add(f"a = 3 * a + {self._fill(term, 2 - bool(self._depth))}")
 
     def _function(self, parameters, result, first=(), **local):
@@ -111,7 +109,9 @@ class Writer:
     def _loop(self, test, start, step, **more):
         n, state = self.lines.name("n"), self._state
         start, test = self._fill(start), self._fill(test, n=n)
-        body = self._function(f"{n}, {state}", f"{n} {step}, {state}", i=n, k=f"{n} % 5")
+        body = self._function(
+            f"{n}, {state}", f"{n} {step}, {state}", i=n, k=f"{n} % 5"
+        )
         options = "".join(f", {key}={value}" for key, value in more.items())
         self.lines.add(
             f"{n}, {state} = tf.while_loop(lambda {n}, {state}: {test}, {body}, "

@@ -38,7 +38,7 @@ ATOMS = {
 DERIVED = {
     "V": ["tf.concat([{v}, [{i}]], 0)", "tf.pad({v}, [[1, 0]], constant_values=4)"],
     "o": ["tf.where(tf.math.is_nan({f}), 1.0, {f})"],
-    "O": ["tf.concat([{o}, [{c}]], 0)"],
+    "O": ["tf.concat([{o}, [floats({k})]], 0)"],
     "h": ["floats({V} % 7 - 3) / 2"],
     "w": ["{v}[::-1]", "{v} % 3", "tf.range(tf.size({v}))", "tf.roll({v}, {i}, 0)"],
     "g": ["{f}[::-1]", "tf.roll({f}, 1, 0)", "tf.fill(tf.shape({f}), {c})", "-{f}"],
@@ -104,7 +104,7 @@ _INTEGERS = {
         {v}[1:] - {v}[:-1]
         tf.concat([{v}, {y}], 0)
         tf.tile({v}, [2])
-        tf.range(1, tf.size({v}), 2)
+        tf.range(1, tf.size({v}) + 1, 2)
         tf.boolean_mask({v}, {w} % 2 > 0)
         ints(tf.where({v} > 4)[:, 0])
         tf.unique({v} % 4).y
@@ -252,16 +252,17 @@ _UNARY = """
     cosh asin acos atan asinh acosh atanh erf erfc erfinv ndtri lgamma digamma
     bessel_i0e bessel_i1e l2_normalize softmax log_softmax reduce_logsumexp
     reduce_sum reduce_mean reduce_prod reduce_std reduce_euclidean_norm cumsum cumprod
-    cumulative_logsumexp
 """
 _BINARY = "pow atan2 xlogy xlog1py igamma igammac"
 
 # These get a field itself: rounding before a pole or a cancellation would grow.
+# Whether a NaN survives `cumulative_logsumexp` depends on Eigen's order of operands.
 INEXACT = [
     *(f"tf.math.{name}({{u}})" for name in _UNARY.split()),
     *(f"tf.math.{name}({{u}}[:, None], {{u}})" for name in _BINARY.split()),
     *_lines("""
         tf.nn.elu({u}) + tf.nn.selu({u}) + tf.nn.gelu({u})
+        tf.math.cumulative_logsumexp(tf.where(tf.math.is_nan({u}), 1.0, {u}))
         tf.clip_by_norm({u}, 2.0)
         tf.nn.sigmoid_cross_entropy_with_logits(tf.ones_like({u}), {u})
         tf.nn.sparse_softmax_cross_entropy_with_logits([0], {h}[None])

@@ -28,7 +28,7 @@ _FIELDS = {
     "numbers": "fl.SequenceType(np.int32)",
     "batches": f"fl.SequenceType({_VECTOR})",
 }
-_FLOATS = "nan inf -inf 0. 0. -0. 1. 1. -1. .5 -2.5 .1 .3 .7 2. 3. 6. -7. 21.".split()
+_FLOATS = "nan inf -inf 0. 0. -0. 1. 1. -1. .5 -2.5 .1 .3 .7 2. 3. 6. -7. 21."
 
 # From integers `c` at the clients to one at the server: the intrinsic and the oracle.
 _AGGREGATIONS = [
@@ -121,7 +121,7 @@ def _calls(choices, fields):
             "m": rng.randrange(10),
             "x": numbers(n),
             "z": numbers(other),
-            "u": f"[{', '.join(rng.choices(_FLOATS, k=n))}]",
+            "u": f"[{', '.join(rng.choices(_FLOATS.split(), k=n))}]",
             "table": table if n * other else f"np.ones(({n}, {other}), np.int32)",
             "numbers": numbers(rng.randrange(6)),
             "batches": [numbers(rng.choice(sizes)) for _ in range(rng.randrange(4))],

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
 
 from tff_xla._src import effects
 from tff_xla._src.leaves.tensorflow import tensors
@@ -44,11 +46,22 @@ def product(count: Any, times: int) -> Words:
     count = jnp.asarray(count, np.uint32)
     if times == 1:
         return [count]
-    # By half words: JAX 0.10 cannot compile `lax.mulhi` for several devices.
-    (a, b), (c, d) = (count >> 16, count & _HALF), map(np.uint32, divmod(times, 2**16))
+    return [count * np.uint32(times), _high_word_p.bind(count, times=times)]
+
+
+def _high_word(x: jax.Array, *, times: int) -> jax.Array:
+    """By half words: JAX 0.10 cannot compile `lax.mulhi` for several devices."""
+    (a, b), (c, d) = (x >> 16, x & _HALF), map(np.uint32, divmod(times, 2**16))
     middle = a * d + (b * d >> 16)
-    high = a * c + (middle >> 16) + (b * c + (middle & _HALF) >> 16)
-    return [count * np.uint32(times), high]
+    return a * c + (middle >> 16) + (b * c + (middle & _HALF) >> 16)
+
+
+# One equation, since padding and batching trace the bodies of loops many times.
+_high_word_p = core.Primitive("tff_xla_high_word")
+_high_word_p.def_impl(_high_word)
+_high_word_p.def_abstract_eval(lambda x, *, times: x)
+batching.defvectorized(_high_word_p)
+mlir.register_lowering(_high_word_p, mlir.lower_fun(_high_word, multiple_results=False))
 
 
 def add(x: Words, y: Words) -> Words:
@@ -101,7 +114,7 @@ def block(stream: Stream) -> list[jax.Array]:
         left, right, a, b, c, d = state
         low_a, high_a = product(a, _MULTIPLIERS[0])
         low_c, high_c = product(c, _MULTIPLIERS[1])
-        key = left + _KEY_STEPS[0], right + _KEY_STEPS[1]
+        key = jnp.add(left, _KEY_STEPS[0]), jnp.add(right, _KEY_STEPS[1])
         return (*key, high_c ^ b ^ left, low_c, high_a ^ d ^ right, low_a), None
 
     # Without a loop, XLA computes the block again for each element that needs a word.

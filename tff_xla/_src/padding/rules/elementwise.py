@@ -21,6 +21,7 @@ _LOGICAL = """
 _COPIES = """
     bitcast_convert_type convert_element_type copy device_put name optimization_barrier
     reduce_precision sharding_constraint stage stop_gradient tff_xla_rounded
+    tff_xla_high_word
 """
 
 

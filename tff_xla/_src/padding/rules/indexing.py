@@ -39,8 +39,9 @@ def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> Any:
 
 
 def _starts(op: Op, starts: Sequence[Any], window: Shape) -> list[Any]:
+    # JAX cannot batch a `clamp` of scalars in which only the upper limit is batched.
     return [
-        lax.clamp(np.int32(0), _int32(start), op.sizes.value(size - length))
+        lax.min(lax.max(np.int32(0), _int32(start)), op.sizes.value(size - length))
         for start, size, length in zip(starts, op.shapes[0], window, strict=True)
     ]
 

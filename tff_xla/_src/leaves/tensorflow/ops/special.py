@@ -12,6 +12,16 @@ from jax.scipy import special
 
 from tff_xla._src.leaves.tensorflow import graphs, registry
 
+
+def _incomplete(fn: Any, a: jax.Array, x: jax.Array, first: int, last: int) -> Any:
+    """An incomplete gamma function, with its values where `x` is 0 and infinite."""
+    valid = (a > 0) & (x >= 0)
+    inside = valid & (x > 0) & (a < np.inf) & (x < np.inf)
+    ends = jnp.where(x < np.inf, first, jnp.where(a < np.inf, last, 0))
+    values = fn(jnp.where(inside, a, 1), jnp.where(inside, x, 1))
+    return jnp.where(valid, jnp.where(inside, values, ends), np.nan)
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "BesselI0": special.i0,
     "BesselI0e": lax.bessel_i0e,
@@ -22,9 +32,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Erf": lax.erf,
     "Erfc": lax.erfc,
     "Erfinv": lax.erf_inv,
-    "Igamma": lax.igamma,
-    "IgammaGradA": lax.igamma_grad_a,
-    "Igammac": lax.igammac,
+    "Igamma": lambda a, x: jnp.where(x == 0, 0, _incomplete(lax.igamma, a, x, 0, 1)),
+    "IgammaGradA": lambda a, x: jnp.where(
+        x == 0, 0, _incomplete(lax.igamma_grad_a, a, x, 0, 0)
+    ),
+    "Igammac": lambda a, x: _incomplete(lax.igammac, a, x, 1, 0),
     "Lgamma": lax.lgamma,
     "Ndtri": special.ndtri,
     "Polygamma": lax.polygamma,
