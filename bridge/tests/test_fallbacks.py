@@ -105,6 +105,34 @@ def test_a_second_pass_gets_natives_second_order(lenient, native):
     warns_once(lenient, native, comp, shuffled, "more than once")
 
 
+def distinct_in_two_epochs(data):
+    both = data.repeat(2).batch(20).enumerate().map(lambda i, x: (2 * i - 1) * x)
+    change = both.reduce(np.zeros(20, np.int64), lambda s, x: tf.reshape(s + x, [20]))
+    return tf.cast(tf.reduce_any(tf.not_equal(change, 0)), tf.int32)
+
+
+@pytest.mark.parametrize(
+    "randomise",
+    [
+        lambda d: d.shuffle(20),
+        lambda d: d.map(lambda x: x + tf.random.uniform([], 0, 99, tf.int64)),
+    ],
+)
+def test_a_second_pass_draws_anew(lenient, native, randomise):
+    comp = mapped(distinct_in_two_epochs, NUMBERS)
+    data = [randomise(tf.data.Dataset.range(20))]
+    warns_once(lenient, native, comp, data, "more than once")
+
+
+def test_a_second_pass_reshuffles_what_another_leaf_shuffled(lenient, native):
+    shuffle = tff.tensorflow.computation(lambda d: d.shuffle(20), NUMBERS)
+    rest = mapped(distinct_in_two_epochs, NUMBERS)
+    comp = tff.federated_computation(
+        lambda x: rest(tff.federated_map(shuffle, x)), at_clients(NUMBERS)
+    )
+    warns_once(lenient, native, comp, [tf.data.Dataset.range(20)], "more than once")
+
+
 def test_the_workers_warning_shows_even_when_strict(bridge, native):
     comp = mapped(lambda x: tf.strings.length(x), np.str_)
     warns_once(bridge, native, comp, ["ab", "c"], "is not compiled")

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from tff_xla_bridge._src import elements
-from tff_xla_bridge._src.data import graphs
+from tff_xla_bridge._src.data import graphs, ops
 
 _ITERATE = {"DatasetToSingleElement", "MakeIterator", "ReduceDataset"}
 _REPEAT = {"RepeatDataset", "ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"}
@@ -22,13 +22,41 @@ _CALL_ONCE = {
 
 def rereads(proto: Any) -> bool:
     """Looks at each leaf alone, since native opens a dataset anew for each."""
-    if not proto.HasField("tensorflow"):
-        return any(map(rereads, _children(proto)))
+    return any(map(_rereads, _leaves(proto)))
+
+
+def rereads_its_own(proto: Any) -> bool:
+    """Tells whether one leaf may reread a random dataset that another one returns."""
+    leaves = _leaves(proto)
+    makers = [leaf for leaf in leaves if _returns_random_dataset(leaf)]
+    return any(
+        any(maker != leaf for maker in makers) and _rereads(leaf) for leaf in leaves
+    )
+
+
+def _leaves(proto: Any) -> list[Any]:
+    if proto.HasField("tensorflow"):
+        return [proto]
+    return [leaf for child in _children(proto) for leaf in _leaves(child)]
+
+
+def _graph(leaf: Any) -> Any:
+    return tf.compat.v1.GraphDef.FromString(leaf.tensorflow.graph_def.value)
+
+
+def _returns_random_dataset(leaf: Any) -> bool:
+    results = elements.atom_types(tff.types.deserialize_type(leaf.type).result)
+    return any(isinstance(t, tff.SequenceType) for t in results) and any(
+        map(ops.draws, graphs.all_nodes(_graph(leaf)))
+    )
+
+
+def _rereads(proto: Any) -> bool:
     parameter = tff.types.deserialize_type(proto.type).parameter
     given = sum(isinstance(t, tff.SequenceType) for t in elements.atom_types(parameter))
     if not given:
         return False
-    graph = tf.compat.v1.GraphDef.FromString(proto.tensorflow.graph_def.value)
+    graph = _graph(proto)
     bodies = {f.signature.name: f.node_def for f in graph.library.function}
 
     @functools.cache

@@ -39,6 +39,10 @@ class Computation:
     def rereads(self) -> bool:
         return passes.rereads(self.proto)
 
+    @functools.cached_property
+    def rereads_its_own(self) -> bool:
+        return passes.rereads_its_own(self.proto)
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -136,10 +140,10 @@ class Worker:
         self, comp: Computation, atoms: list[Any], patience: waiting.Patience
     ) -> shipping.Shipment:
         shipment = self._shipper.read(atoms, patience, self._options.threads)
-        if shipment.has_seeded_shuffle and comp.rereads:
+        if (shipment.redraws and comp.rereads) or comp.rereads_its_own:
             raise errors.NeedsNativeError(
-                "a leaf goes over a dataset with a seeded shuffle more than once, and "
-                "would get one order each time; repeat it in the input pipeline instead"
+                "a leaf goes over a shuffled or random dataset more than once, and "
+                "would get the same each time; repeat it in the input pipeline instead"
             )
         return shipment
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 from tensorflow.python.framework import op_def_registry
 
@@ -58,6 +59,17 @@ _REPEATABLE = UNARY | _named(
 )
 # TensorFlow calls them stateless, though they read files, run Python or draw numbers.
 _IMPURE = ("File", "PyFunc", "Fractional", "Immutable", "Restore", "Dataset", ">")
+_RANDOM = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "SampleDistorted")
+
+
+def draws(node: Any) -> bool:
+    """Tells whether a `NodeDef` draws anew in each pass over its dataset."""
+    for switch in ("reshuffle_each_iteration", "rerandomize_each_iteration"):
+        if switch in node.attr:
+            return bool(node.attr[switch].b)
+    if node.op.startswith(("Stateless", "RandomDataset")):
+        return False
+    return any(word in node.op for word in _RANDOM)
 
 
 @functools.cache

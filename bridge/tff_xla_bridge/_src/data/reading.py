@@ -29,7 +29,7 @@ class Reading:
     table: tables.Table | None  # `None` if the worker has it.
     batch: tuple[int, bool] | None = None
     picks: orders.Picks | None = None
-    has_seeded_shuffle: bool = False
+    redraws: bool = False
 
 
 class Reader:
@@ -49,7 +49,7 @@ class Reader:
         key = recipe.rows.key()
         if key is None or held(key) is None:
             return None
-        return Reading(key, None, recipe.batch, None, recipe.has_seeded_shuffle)
+        return Reading(key, None, recipe.batch, None, recipe.redraws)
 
     def read(
         self, dataset: Any, specs: Specs, held: Held, patience: waiting.Patience
@@ -94,7 +94,7 @@ class Reader:
                 if not split.stops_early and not split.recipe.rows.repeatable:
                     raise
         whole = fingerprints.Fingerprinter(graph.library)(graph.output)
-        recipe = recipes.Recipe(whole, has_seeded_shuffle=recipe.has_seeded_shuffle)
+        recipe = recipes.Recipe(whole, redraws=recipe.redraws)
         key = whole.key()
         if key and (length := held(key)) is not None:
             return _serve(recipe, key, None, length, patience), recipe
@@ -139,4 +139,4 @@ def _serve(
     patience: waiting.Patience,
 ) -> Reading:
     picks = recipe.order.picks(length, patience) if recipe.order else None
-    return Reading(key, table, recipe.batch, picks, recipe.has_seeded_shuffle)
+    return Reading(key, table, recipe.batch, picks, recipe.redraws)

@@ -15,7 +15,7 @@ class Recipe:
     rows: fingerprints.Fingerprint
     batch: tuple[int, bool] | None = None  # The size, and whether to drop a short one.
     order: orders.Order | None = None
-    has_seeded_shuffle: bool = False
+    redraws: bool = False  # Whether a second pass may give other elements.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ def split(graph: graphs.Graph) -> Split:
     """Returns the split that leaves least to read, and to send, next time."""
     fingerprint = fingerprints.Fingerprinter(graph.library)
     source, stages = _unchain(graph.output)
-    seeded = any(map(_reshuffles_by_seed, graphs.ancestors(graph.output)))
+    redraws = _redraws(graph)
     while stages and stages[0].op != "RepeatDataset":
         if not _is_steady(fingerprint(stages[0])) or _only_batches(stages):
             break
@@ -42,17 +42,17 @@ def split(graph: graphs.Graph) -> Split:
     stages = [stage for stage in stages if stage.op not in ops.TRANSPARENT]
     if _only_batches(stages):
         batch = _batch(stages[0]) if stages else None
-        return Split(Recipe(fingerprint(source), batch, None, seeded), source, [])
+        return Split(Recipe(fingerprint(source), batch, None, redraws), source, [])
     stops = any(stage.op in ops.STOPS for stage in stages)
     # A pure map gives the same elements before a shuffle as after it.
     maps = [stage for stage in _before_batch(stages) if stage.op in ops.MAPS]
     rest = [stage for stage in stages if stage not in maps]
     rows = orders.chained(source, maps)
     if all(map(_picks, rest)) and _is_steady(fingerprint(rows)):
-        recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), seeded)
+        recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), redraws)
         return Split(recipe, rows, [], None, stops)
     worth = _is_steady(fingerprint(source)) and source.op != "TensorSliceDataset"
-    recipe = Recipe(fingerprint(graph.output), None, None, seeded)
+    recipe = Recipe(fingerprint(graph.output), None, None, redraws)
     return Split(recipe, source, stages, fingerprint(source) if worth else None, stops)
 
 
@@ -97,10 +97,10 @@ def _is_steady(fingerprint: fingerprints.Fingerprint) -> bool:
     return fingerprint.repeatable and not fingerprint.shuffles
 
 
-def _reshuffles_by_seed(node: graphs.Node) -> bool:
-    if node.op not in ops.SHUFFLES or not fingerprints.is_seeded(node):
-        return False
-    return node.proto.attr["reshuffle_each_iteration"].b
+def _redraws(graph: graphs.Graph) -> bool:
+    nodes = [node.proto for node in graphs.ancestors(graph.output)]
+    nodes += [node for f in graph.library.function for node in f.node_def]
+    return any(map(ops.draws, nodes))
 
 
 def _only_batches(stages: list[graphs.Node]) -> bool:

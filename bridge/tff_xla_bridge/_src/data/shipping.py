@@ -32,8 +32,8 @@ class Shipment:
     readings: dict[Parcel, reading.Reading]
 
     @property
-    def has_seeded_shuffle(self) -> bool:
-        return any(r.has_seeded_shuffle for r in self.readings.values())
+    def redraws(self) -> bool:
+        return any(r.redraws for r in self.readings.values())
 
 
 class Shipper:
