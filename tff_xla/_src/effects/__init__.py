@@ -1,10 +1,11 @@
 """Checks, unseeded randomness, the clock and callbacks, inside pure compiled code.
 
-Leaves use the three primitives anywhere. `discharge` then threads a `State`
+Leaves use the primitives anywhere. `discharge` then threads a `State`
 through the traced code, which also orders the user's callbacks. On concrete values
 the primitives act at once.
 """
 
+from tff_xla._src.effects import turns
 from tff_xla._src.effects.callbacks import calls_host
 from tff_xla._src.effects.discharge import Failures, State, discharge, initial_state
 from tff_xla._src.effects.lines import of_error as message_of
@@ -28,4 +29,5 @@ __all__ = [
     "initial_state",
     "message_of",
     "now",
+    "turns",
 ]

@@ -21,15 +21,26 @@ class State(NamedTuple):
     draws: Any  # How often it has drawn bits or read the clock. It orders callbacks.
     seed: Any  # uint32[2], different for each thread.
     start: Any  # uint32[2]: the time of the call, in seconds and microseconds.
+    before: Any  # How many clients, or for the server calls, the program had before.
+    runs: Any  # How many turns the current step has taken.
 
 
-def initial_state(entropy: Any, stream: int, client: Any) -> State:
-    """Starts a thread. `entropy` is two random words, then seconds and microseconds."""
+def initial_state(
+    entropy: Any, stream: int, client: Any, on_server: bool = False
+) -> State:
+    """Starts a thread.
+
+    `entropy` is two random words, then seconds and microseconds, and then, unless this
+    is the first call, the two counts of `turns.earlier`.
+    """
     key = jax.random.wrap_key_data(entropy[:2], impl="threefry2x32")
     key = jax.random.fold_in(jax.random.fold_in(key, np.uint32(stream)), client)
     # TFF makes seeds from the clock, so no two clients may read the same time.
     start = jnp.stack([entropy[2], entropy[3] + jnp.asarray(client, np.uint32)])
-    return State(np.int32(0), np.uint32(0), jax.random.key_data(key), start)
+    zero = np.uint32(0)
+    calls, clients = (entropy[4], entropy[5]) if len(entropy) > 4 else (zero, zero)
+    before = calls if on_server else clients + jnp.asarray(client, np.uint32)
+    return State(np.int32(0), zero, jax.random.key_data(key), start, before, zero)
 
 
 class Failures:
@@ -53,7 +64,7 @@ def discharge(
 ) -> tuple[State, Any]:
     """Traces `fn`; returns the state after it, and its result."""
     traced, consts = jaxprs.trace(fn)
-    thread = _Thread(state, failures)
+    thread = _Thread(state._replace(runs=np.uint32(0)), failures)
     result = traced(consts, rule=thread.step)
     return thread.state, result
 
@@ -75,6 +86,10 @@ class _Thread:
         if eqn.primitive is primitives.now_p:
             seconds, microseconds = self.state.start.astype(np.float64)
             return [seconds + 1e-6 * microseconds + 1e-2 * self._draw().astype(float)]
+        if eqn.primitive is primitives.turn_p:
+            before, runs = self.state.before, jnp.asarray(self.state.runs)
+            self.state = self.state._replace(runs=runs + 1)
+            return [jnp.stack([before, np.uint32(eqn.params["step"]), runs])]
         if eqn.primitive.name in callbacks.NAMES:
             draws, results = callbacks.bind(eqn, args, self.state.draws)
             self.state = self.state._replace(draws=draws)

@@ -17,7 +17,8 @@ from tff_xla._src import errors, jaxprs
 check_p = core.Primitive("tff_xla_check")
 fresh_bits_p = core.Primitive("tff_xla_fresh_bits")
 now_p = core.Primitive("tff_xla_now")
-PRIMITIVES = frozenset({check_p, fresh_bits_p, now_p})
+turn_p = core.Primitive("tff_xla_turn")  # See `turns`.
+PRIMITIVES = frozenset({check_p, fresh_bits_p, now_p, turn_p})
 
 
 def check(ok: Any, message: str) -> None:
@@ -78,6 +79,8 @@ ad.primitive_jvps[check_p] = lambda args, _, **kw: (check_p.bind(*args, **kw), [
 
 fresh_bits_p.def_impl(lambda: jnp.asarray(np.frombuffer(os.urandom(16), np.uint32)))
 fresh_bits_p.def_abstract_eval(lambda: jax.core.ShapedArray((4,), np.uint32))
+
+turn_p.def_abstract_eval(lambda *, step: jax.core.ShapedArray((3,), np.uint32))
 
 now_p.def_impl(lambda: jnp.asarray(time.time(), np.float64))
 now_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.float64))

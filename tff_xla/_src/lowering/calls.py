@@ -50,7 +50,8 @@ class Source:
         return self.late_rule is not None
 
     def thread(self, client: Any = error_codes.SERVER, draw: Any = 0) -> "Thread":
-        state = effects.initial_state(self.entropy, next(self.streams), client)
+        stream, on_server = next(self.streams), client is error_codes.SERVER
+        state = effects.initial_state(self.entropy, stream, client, on_server)
         # Threads that one traced loop starts anew must not repeat their draws.
         state = state._replace(draws=jnp.asarray(draw, np.uint32) << 16)
         return Thread(state, self, client)
@@ -72,19 +73,21 @@ class Thread:
         """Adds the sealed results of `calls` to `env`."""
         for call in calls:
             with blame(call):
-                results = self.call(call.leaf, [env[var] for var in call.inputs])
+                inputs = [env[var] for var in call.inputs]
+                results = self.call(call.leaf, inputs, call.outputs)
             env.update(zip(call.outputs, results, strict=True))
 
-    def call(self, leaf: Leaf, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the sealed results of `leaf` on sealed inputs."""
+    def call(self, leaf: Leaf, inputs: Sequence[Any], step: Any = None) -> list[Any]:
+        """Returns the sealed results of `leaf` on sealed inputs. `step` is any key."""
         # What depends on a symbolic size cannot outlive the trace as it is.
         whole = not any(map(padding.is_padded, inputs))
 
         def body(*opened: Any) -> list[Any]:
-            return [
-                sealing.seal(atom, lazy=whole, keep_known=whole)
-                for atom in leaf.function(list(map(sealing.unseal, opened)))
-            ]
+            with effects.turns.in_step(step):
+                return [
+                    sealing.seal(atom, lazy=whole, keep_known=whole)
+                    for atom in leaf.function(list(map(sealing.unseal, opened)))
+                ]
 
         return self._apply(leaf.name, body, inputs)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_xla._src import errors, lowering
+from tff_xla._src import effects, errors, lowering
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.runtime import (
     capacities,
@@ -89,7 +89,9 @@ class Packer:
 
 
 def entropy() -> np.ndarray:
-    """Returns a call's own random bits, and the time."""
+    """Returns a call's own random bits, the time, and what came before it."""
     seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
     words = np.frombuffer(os.urandom(8), np.uint32)
-    return np.array([*words, seconds, microseconds], np.uint32)
+    return np.array(
+        [*words, seconds, microseconds, *effects.turns.earlier()], np.uint32
+    )

@@ -11,7 +11,7 @@ from typing import Any
 import federated_language as fl
 import jax
 
-from tff_xla._src import compiler, errors, leaves
+from tff_xla._src import compiler, effects, errors, leaves
 from tff_xla._src.runtime import (
     arguments,
     clients,
@@ -43,6 +43,7 @@ class Program:
         self._mesh = where.mesh if len(where.mesh.shape) > 1 else None
         self._given = None if where.given_mesh == where.mesh else where.given_mesh
         self.runner = runner.Runner(self.plan, where, _WarnOnce())
+        self._tally = effects.turns.Tally()
 
     def __call__(
         self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
@@ -68,7 +69,7 @@ class Program:
     ) -> list[Any]:
         """Returns the atoms of the result."""
         env = dict(zip(self.plan.inputs, atoms, strict=True))
-        with jax.enable_x64(True), self._mesh_scope():
+        with jax.enable_x64(True), self._mesh_scope(), self._tally.call(count):
             if nans.wanted():
                 made = nans.run(self.runner, self._devices, env, count)
             else:

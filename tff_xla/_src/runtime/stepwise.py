@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla._src import errors, padding, sequences, structures
+from tff_xla._src import effects, errors, padding, sequences, structures
 from tff_xla._src.compiler import identities
 from tff_xla._src.compiler.plan import Aggregate, Call, Reduce, Step, Var
 from tff_xla._src.leaves import Leaf
@@ -29,11 +29,10 @@ def run(step: Step, env: dict[Var, Any], count: int) -> list[Any]:
             rest = own(step.members + step.accumulate_captured, env, client)
             state = _on_client(client, step.accumulate, [*state, *rest])
         return state
-    return (
-        _map(step, env, count)
-        if step.per_client
-        else call(step.leaf, own(step.inputs, env))
-    )
+    with effects.turns.in_step(step.outputs):
+        if step.per_client:
+            return _map(step, env, count)
+        return call(step.leaf, own(step.inputs, env))
 
 
 def _map(step: Call, env: dict[Var, Any], count: int) -> list[Any]:
@@ -54,7 +53,8 @@ def own(inputs: Sequence[Var], env: dict[Var, Any], client: int = 0) -> list[Any
 
 def _on_client(client: int, leaf: Leaf, atoms: list[Any]) -> list[Any]:
     try:
-        return call(leaf, atoms)
+        with effects.turns.on_client(client):
+            return call(leaf, atoms)
     except errors.CheckError as error:
         raise error.on_client(client).with_traceback(error.__traceback__) from None
     except Exception as error:

@@ -88,7 +88,7 @@ def _call(mesh: Any, entropy: Any, computation: Any, argument: Any) -> Any:
     layout = tree, count, jax.enable_x64.value, *((x.shape, x.dtype) for x in flat)
     whole = _kept.setdefault(source, caches.Recent(_LAYOUTS)).get(layout, make)
     if whole.drawing:
-        flat[-1] = packing.entropy() if entropy is None else entropy
+        flat[-1] = packing.entropy()[:4] if entropy is None else entropy
     results, code = whole.function(*map(_unsharded, flat))
     if whole.drawing and entropy is None and tensors.is_traced(results):
         raise TypeError(

@@ -127,7 +127,9 @@ class _Comparison:
             env = {var: _nudged(var, atom, rng) for var, atom in env.items()}
         with jax.disable_jit():
             if isinstance(step, Call):
-                atoms = stepwise.call(step.leaf, stepwise.own(step.inputs, env))
+                turns = effects.turns
+                with turns.in_step(step.outputs), turns.on_client(client):
+                    atoms = stepwise.call(step.leaf, stepwise.own(step.inputs, env))
             else:
                 atoms = stepwise.run(step, env, count)
         return dict(zip(step.outputs, atoms, strict=True))

@@ -51,20 +51,26 @@ def from_proto(proto: Any) -> leaf.Leaf:
             f"parameters and {bound[1]} results."
         )
     needs_token = bool(token) and len(specs) in function.used
-    generators = seeding.generators(function)
+    generators = seeding.Generators(function, all(map(_is_fixed, specs)))
 
     def run(atoms: Sequence[Any]) -> list[Any]:
         args = [_argument(x, spec) for x, spec in zip(atoms, specs, strict=True)]
         if needs_token and tensors.is_tracing():
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
-        with heap.using(dict(generators)):
+        with heap.using(generators.start()), heap.at():
             made = map(_declared, evaluator.call(function, args), result_specs)
             results = map(_result, made)
             return list(map(_in_field_order, results, result_specs))
 
     unsupported = function.ops.difference(registry.RULES)
     return leaf.Leaf(_describe(function, signature), signature, run, unsupported)
+
+
+def _is_fixed(spec: fl.Type) -> bool:
+    return isinstance(spec, fl.TensorType) and fl.array_shape_is_fully_defined(
+        spec.shape
+    )
 
 
 def _names(binding: Any) -> list[str]:

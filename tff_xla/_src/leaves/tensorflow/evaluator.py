@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from tff_xla._src import effects, errors, jaxprs, padding
-from tff_xla._src.leaves.tensorflow import crossing, graphs, registry, tensors
+from tff_xla._src.leaves.tensorflow import crossing, graphs, heap, registry, tensors
 
 Outputs = list[list[Any]]  # For each named output of an op, its tensors.
 Values = dict[str, Outputs]  # By the name of the node.
@@ -31,7 +31,8 @@ def call(function: graphs.Function, args: Sequence[Any]) -> list[Any]:
         [row] = given.setdefault(edge.node, [[]])
         row += [None] * (edge.position + 1 - len(row))
         row[edge.position] = x
-    return _resume(function, list(function.nodes.values()), given)
+    with heap.at(*heap.path(), function.name):
+        return _resume(function, list(function.nodes.values()), given)
 
 
 def _resume(
@@ -68,7 +69,10 @@ def _resume(
 def _run(node: graphs.Node, inputs: list[Any]) -> Outputs:
     """Applies the node's rule, and says in any error which node it was."""
     try:
-        return apply(node, inputs)
+        if not node.callees:
+            return apply(node, inputs)
+        with heap.at(*heap.path(), node.name):
+            return apply(node, inputs)
     except NotImplementedError as error:
         error.add_note(f"In {node}.")
         raise

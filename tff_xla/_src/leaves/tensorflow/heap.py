@@ -40,6 +40,7 @@ class Handle:
 
 Heap = dict[Handle, Any]
 _current: contextvars.ContextVar[Heap] = contextvars.ContextVar("heap")
+_path = contextvars.ContextVar[tuple[str, ...]]("path", default=())
 
 
 def current() -> Heap:
@@ -55,6 +56,21 @@ def using(heap: Heap) -> Iterator[Heap]:
         yield heap
     finally:
         _current.reset(token)
+
+
+def path() -> tuple[str, ...]:
+    """Returns the names of the running functions, and of the nodes that called them."""
+    return _path.get()
+
+
+@contextlib.contextmanager
+def at(*names: str) -> Iterator[None]:
+    """Makes `names` the path."""
+    token = _path.set(names)
+    try:
+        yield
+    finally:
+        _path.reset(token)
 
 
 def allocate(state: Any = None, node: graphs.Node | None = None) -> Handle:
@@ -83,10 +99,6 @@ def may_write(function: graphs.Function) -> bool:
         node.op.startswith(_WRITERS)
         or any(key in node and node[key] for key in ("seed", "seed2"))
         for node in function.walk()
-    ) or any(
-        key in node and node[key]  # A seeded random op advances its generator.
-        for node in function.walk()
-        for key in ("seed", "seed2")
     )
 
 

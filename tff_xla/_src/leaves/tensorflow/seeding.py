@@ -1,11 +1,17 @@
 """Where a random op's stream comes from: its inputs, its attributes, or entropy.
 
-An op with `seed` attributes has a generator, which advances each time the op runs. It
-is on the heap, so it starts afresh in each call of the leaf, as in a new session.
+An op with `seed` attributes has a generator for each path of calls that leads to it,
+since TensorFlow inlines functions. It is on the heap, and advances as the op runs.
+Where it starts in a run of the leaf depends on its kind:
+
+* *Steady*: every run draws equally many numbers, so it skips those of the earlier runs.
+* *Varying*: each later run gets a stream of its own.
+* *Restarting*: TensorFlow makes a dataset's functions anew for each iteration.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +22,10 @@ from tff_xla._src import effects
 from tff_xla._src.leaves.tensorflow import graphs, heap, philox, registry, tensors
 
 PHILOX = np.int32(1)
+DATASETS = "a dataset"  # The path to a dataset's function, whoever iterates.
 _AUTOMATIC = np.int32(3)
 _STATEFUL: set[str] = set()
-_START = np.zeros(2, np.uint32)
+_START = np.zeros(5, np.uint32)
 
 
 def rule(*ops: str, **defaults: Any) -> Callable[[Any], Any]:
@@ -47,13 +54,77 @@ def has_generator(node: graphs.Node) -> bool:
     return node.op in _STATEFUL and bool(node["seed"] or node["seed2"])
 
 
-def _handle(node: graphs.Node) -> heap.Handle:
-    return heap.Handle(f"{node.name} with seeds {node['seed']}, {node['seed2']}")
+def _handle(path: Sequence[str], node: graphs.Node) -> heap.Handle:
+    return heap.Handle(" > ".join([*path, node.name]))
 
 
-def generators(function: graphs.Function) -> heap.Heap:
-    """Returns the generators that must exist before any loop can carry them."""
-    return {_handle(node): _START for node in function.walk() if has_generator(node)}
+class Generators:
+    """Those of one leaf. Each is five words: the blocks that this run has used (two),
+    the runs to skip, and what is added to each of the two seeds."""
+
+    def __init__(self, main: graphs.Function, fixed_shapes: bool) -> None:
+        self._turns, self._fixed_shapes = effects.turns.Turns(), fixed_shapes
+        self._seeded = functools.cache(lambda f: any(map(has_generator, f.walk())))
+        self._kinds: dict[heap.Handle, str] = {}
+        self._find(main, (), "steady")
+
+    def _find(self, function: graphs.Function, path: Sequence[str], kind: str) -> None:
+        if not self._seeded(function):
+            return
+        path = [*path, function.name]
+        for node in function.nodes.values():
+            if has_generator(node):
+                varies = kind == "steady" and not self._is_steady(function, node)
+                self._kinds[_handle(path, node)] = "varying" if varies else kind
+            once = node.op in node.library or node.op.endswith("PartitionedCall")
+            inner = "varying" if kind == "steady" and not once else kind
+            for callee in map(node.library.__getitem__, node.callees):
+                if "Dataset" in node.op:
+                    self._find(callee, [DATASETS], "restarting")
+                else:
+                    self._find(callee, [*path, node.name], inner)
+
+    def _is_steady(self, function: graphs.Function, node: graphs.Node) -> bool:
+        """Tells whether the op draws equally many numbers each time."""
+        if node.op in ("Multinomial", "RandomShuffle"):
+            return self._fixed_shapes
+        shape = function.source(node.inputs[0])
+        return isinstance(shape, graphs.Node) and shape.op == "Const"
+
+    def start(self) -> heap.Heap:
+        """Returns them for a run. They must exist before any loop can carry them."""
+        states: dict[str, Any] = {"restarting": _START}
+        if set(self._kinds.values()) - set(states):
+            before, step, run = self._turns.take()
+            zero, other = philox.ZERO, (step << 24) + run
+            states["steady"] = jnp.stack([zero, zero, before, other, zero])
+            states["varying"] = jnp.stack([zero, zero, zero, other, before])
+        return {handle: states[kind] for handle, kind in self._kinds.items()}
+
+
+def _of_datasets() -> heap.Heap:
+    states = heap.current().items()
+    return {h: x for h, x in states if str(h.name).startswith(f"{DATASETS} > ")}
+
+
+@contextlib.contextmanager
+def iteration() -> Iterator[None]:
+    """Leaves the generators of datasets' functions as they were, for the next one."""
+    before = _of_datasets()
+    yield
+    heap.current().update(before)
+
+
+def apart(elements: Iterator[Any]) -> Iterator[Any]:
+    """Yields the elements, made with generators that no other iterator advances."""
+    own: heap.Heap = {}
+    while True:
+        with iteration():
+            heap.current().update(own)
+            element, own = next(elements, None), _of_datasets()
+        if element is None:
+            return
+        yield element
 
 
 def stream(
@@ -84,8 +155,14 @@ def require_philox(algorithm: Any) -> None:
 
 
 def _advance(node: graphs.Node, count: tensors.Size, times: int) -> philox.Stream:
-    used = list(tensors.to_jax(heap.current().get(_handle(node), _START)))
+    handle = _handle(heap.path(), node)
+    state = tensors.to_jax(heap.current().get(handle, _START))
+    *used, skipped, to_seed, to_seed2 = state
     blocks = philox.product(tensors.scalar(count, np.uint32), times)
-    heap.write(_handle(node), jnp.stack(philox.add(used, blocks)))
-    key, high = (philox.split(np.int64(node[name])) for name in ("seed", "seed2"))
-    return philox.Stream(key, [*used, *high])
+    heap.write(handle, jnp.stack([*philox.add(used, blocks), *state[2:]]))
+    if tensors.is_symbolic(count) or count * times >= 2**32:
+        to_seed2 += skipped
+    else:
+        used = list(philox.add(used, philox.product(skipped, int(count * times))))
+    (a, b), (c, d) = (philox.split(np.int64(node[name])) for name in ("seed", "seed2"))
+    return philox.Stream([a, b + to_seed], [*used, c, d + to_seed2])

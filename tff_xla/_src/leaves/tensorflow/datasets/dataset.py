@@ -8,7 +8,14 @@ from typing import Any
 import jax.numpy as jnp
 
 from tff_xla._src import effects, errors, padding, sequences
-from tff_xla._src.leaves.tensorflow import crossing, evaluator, graphs, heap, tensors
+from tff_xla._src.leaves.tensorflow import (
+    crossing,
+    evaluator,
+    graphs,
+    heap,
+    seeding,
+    tensors,
+)
 
 Element = Sequence[Any]  # Flat, as TensorFlow's ops have it.
 
@@ -117,7 +124,8 @@ class Closure:
         self.random = any(map(_is_random, function.ops))
 
     def __call__(self, *args: Any) -> list[Any]:
-        return evaluator.call(self._function, [*args, *self._captured])
+        with heap.at(seeding.DATASETS):
+            return evaluator.call(self._function, [*args, *self._captured])
 
     def pure(self, args: Any, finish: Callable[[list[Any]], Any] | None = None) -> Any:
         """Calls it on arrays that may be padded, where the heap cannot be carried."""

@@ -16,6 +16,7 @@ from tff_xla._src.leaves.tensorflow import (
     graphs,
     heap,
     lists,
+    seeding,
     tensors,
 )
 from tff_xla._src.leaves.tensorflow.datasets import dataset, ragged
@@ -38,7 +39,7 @@ class _EarlyExitError(Exception):
 def start(handle: heap.Handle, source: dataset.Dataset) -> None:
     """Puts the iterator before the first element of `source`."""
     if not tensors.is_tracing():
-        heap.write(handle, source.stream())
+        heap.write(handle, seeding.apart(source.stream()))
         return
     sequence = source.indexed()
     has_next = False if sequence.capacity == 0 else None

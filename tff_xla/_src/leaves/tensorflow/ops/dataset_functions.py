@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import effects
-from tff_xla._src.leaves.tensorflow import crossing, graphs, heap, registry, tensors
+from tff_xla._src.leaves.tensorflow import (
+    crossing,
+    graphs,
+    heap,
+    registry,
+    seeding,
+    tensors,
+)
 from tff_xla._src.leaves.tensorflow.datasets import (
     compiled,
     dataset,
@@ -183,7 +190,8 @@ def _reduce(node: graphs.Node, source: Dataset, *inputs: Any) -> Any:
         fn.writes,
         node.function("f").unchanged,
     )
-    return source.reduce(consumer, list(inputs[:count]))
+    with seeding.iteration():
+        return source.reduce(consumer, list(inputs[:count]))
 
 
 @_rule("DatasetCardinality")
@@ -200,7 +208,7 @@ def _cardinality(node: graphs.Node, source: Dataset) -> Any:
 def _single_element(node: graphs.Node, source: Dataset) -> Any:
     message = "The dataset must have exactly one element."
     if not tensors.is_tracing():
-        elements = list(itertools.islice(source.stream(), 2))
+        elements = list(itertools.islice(seeding.apart(source.stream()), 2))
         effects.check(len(elements) == 1, message)
         return list(elements[0])
     sequence = source.indexed()
