@@ -26,6 +26,8 @@ _SIZES = [
     "({s} != {k}) + 0",
     "({s} < {t}) + 0",
     "jnp.arange({n}).size",
+    "(0.1 * {s} - {s} / 10 > 0) + 0",
+    "(({n} + 1) ** 0.5 * (1 / ({n} + 1)) >= 0.5) + 0",
 ]
 # These need the value of a size, so the leaf is traced for each.
 _EXACT_SIZES = [
@@ -63,6 +65,8 @@ _VECTORS = {
     "{u}[1:]": (0, _SHORTER),
     "{u}[:-1]": (0, _SHORTER),
     "{u}[1:] * {u}[:-1]": (0, _SHORTER),
+    "jnp.arange(99)[: {n}]": (0, _SAME),
+    "({u}[1:] if {n} > {k} else -{u})": (0, lambda n: min(n, 1)),
     "{u}[::-1]": (0, _SAME),
     "{u}[::2]": (0, lambda n: (n + 1) // 2),
     "{u}[:{k}]": (0, lambda n: min(n, 1)),
@@ -128,6 +132,7 @@ _REDUCTIONS = {
     "(jnp.arange({n}) < 0.6 * {n}).sum()": 0,
     "jnp.trace({M})": 0,
     "(-{u}).max()": 1,
+    "{u}[1:].max(initial=-99)": 0,
     "{u}.argmin()": 1,
     "{u}[-1]": 1,
     "{u}[({i} & 7) - 3]": 1,
@@ -149,6 +154,7 @@ _MEASURES = [
     "jnp.tanh(jnp.outer({z}, {z})).mean()",
     "lax.scan(lambda h, e: (jnp.sin(h / 2 + 1 / e), h), {z}[0], {z})[1].mean()",
     "lax.cond({i} & 1, jnp.mean, lambda z: jnp.log(z).mean(), {z})",
+    "jnp.sin(jnp.outer({z}, {z})[:, :-1].at[:, jnp.arange({z}.size - 1)].get()).sum()",
     "jax.checkpoint(lambda z: jnp.sin(z - z.mean()) ** 2)({z}).mean()",
 ]
 

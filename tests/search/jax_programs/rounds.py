@@ -188,7 +188,7 @@ class _Round:
 def _calls(draft, fields):
     """Later calls have new values, and mostly the same sizes, which reuses more."""
     choices = draft.choices
-    most = choices.pick([3, 3, 4] if draft.small else [3, 5, 7, 25])
+    most = choices.pick([3, 3, 4] if draft.small else [3, 5, 7, 25, 70])
     sizes = [*range(draft.least, min(most, 5)), most]
     if draft.small and len({"x", "y", "table", "batches"} & set(fields)) > 1:
         sizes = sizes[:2] if draft.least else sizes[:3]

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 
 @st.composite
-def _part(_, write):
+def _part(draw, write):
+    draw(st.none())  # `write` draws the rest, which Hypothesis cannot tell.
     return write()
 
 
