@@ -116,6 +116,12 @@ def test_poisson_cohorts_compile_three_times_at_most(forced):
     programs.assert_close(got, want)
 
 
+def test_a_device_need_not_tell_its_memory(create, monkeypatch):
+    monkeypatch.setattr(jax.Device, "memory_stats", lambda self: None)
+    with fl.framework.get_context_stack().install(create()):
+        assert bounded_sum()([1, 2]) == 3
+
+
 def bounded_sum():
     return fl.federated_computation(
         lambda x: fl.federated_secure_sum(x, 9), at_clients(np.int32)

@@ -177,3 +177,12 @@ def test_stacked_pytrees_with_empty_parts():
 def test_huge_integers_in_a_list():
     same = tff_xla.computation(lambda x: x, fl.TensorType(np.uint64, [2]))
     assert same([2**63 + 1, 1]).tolist() == [2**63 + 1, 1]
+
+
+def test_a_dict_of_stacked_arrays_gives_each_client_a_sequence(compiled):
+    member = fl.SequenceType(fl.to_type({"x": np.float32, "y": np.float32}))
+    dot = programs.on_each(
+        lambda data: data.reduce(0.0, lambda t, e: t + e["x"] * e["y"]), member
+    )
+    x = np.arange(12).reshape(3, 4)
+    assert dot({"y": x + 1, "x": x}) == (x * (x + 1)).sum(1).tolist()

@@ -217,5 +217,6 @@ def test_bad_contexts_are_refused():
         create(mesh=jax.make_mesh((1,), ("x",)))
     with pytest.raises(ValueError, match="default_num_clients"):
         create(-1)
-    with pytest.raises(ValueError, match="chunk_size"):
-        create(chunk_size=0)
+    for size in (0, 2.5):
+        with pytest.raises(ValueError, match="chunk_size"):
+            create(chunk_size=size)

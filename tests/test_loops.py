@@ -1,0 +1,45 @@
+"""Loops whose bounds differ by step or by client, in every way of running them."""
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tests.programs import ROWS, on_each
+
+
+def test_an_inner_loop_runs_as_often_as_the_outer_counter(every_way):
+    def doubled(x):
+        return lax.fori_loop(
+            0, 4, lambda i, x: lax.fori_loop(0, i, lambda _, x: 2 * x, x), x
+        )
+
+    assert on_each(doubled, np.int32)([1, 3]) == [64, 192]
+
+
+def test_a_step_of_reduce_loops_as_often_as_its_counter(every_way):
+    def weighted_sum(data):
+        def step(state, x):
+            n, total = state
+            return n + 1, lax.fori_loop(0, n, lambda _, t: t + x, total)
+
+        return data.reduce((jnp.int32(0), jnp.int32(0)), step)[1]
+
+    run = on_each(weighted_sum, fl.SequenceType(np.int32))
+    assert run([[1, 2, 3, 4, 5], [3, 1]]) == [40, 1]
+
+
+def test_a_loop_ends_for_each_exact_size(every_way):
+    def steps(x):  # With another client's `len`, it would never end.
+        return lax.while_loop(lambda t: t != x.sum(), lambda t: t + len(x), 0.0)
+
+    sizes = [2, 3, 4, 3, 1]
+    assert on_each(steps, ROWS)([np.ones(n) for n in sizes]) == sizes
+
+
+def test_rbg_keys_draw_as_they_do_alone(every_way):
+    def draw(seed):
+        return jax.random.bits(jax.random.key(seed, impl="rbg"))
+
+    assert on_each(draw, np.int32)(range(5)) == [draw(seed) for seed in range(5)]
