@@ -29,7 +29,9 @@ class Deal:
 
 def by_work(work: np.ndarray, devices: int) -> Deal:
     """Gives each client, the longest first, to the device that has least to do."""
-    order = np.argsort(-work, kind="stable")
+    longest = work.max(initial=0)  # NumPy sorts small integers by radix, far faster.
+    shortfall = (longest - work).astype(np.min_scalar_type(longest))
+    order = np.argsort(shortfall, kind="stable")
     if devices == 1:
         return Deal([order])
     loads = [(0, device) for device in range(devices)]

@@ -90,7 +90,8 @@ class Feeder:
             measured = [m if isinstance(m, int) else m[atom.clients] for m in whole]
             axes = self._dims.axes(_collapsed(measured))
             return lowering.Pool(resident.columns, starts, None, 1, axes, True)
-        renamed = _renamed(resident.columns, name)
+        if (renamed := resident.renamed.get(name)) is None:
+            renamed = resident.renamed[name] = _renamed(resident.columns, name)
         lengths = self._deal.by_slot(slots, atom.lengths)
         return lowering.Pool(renamed, starts, lengths, resident.longest, (), True)
 

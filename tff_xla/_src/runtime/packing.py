@@ -65,6 +65,8 @@ class Packer:
             if isinstance(atom, clients.PerClient) and atom.lengths is not None:
                 work += atom.lengths
         deal = dealing.in_order if self.ordered else dealing.by_work
+        if not self._devices.mesh.is_multi_process:
+            return deal(work, self._devices.count)
         # A host's clients are fixed first, since only it may have loaded them.
         return dealing.Deal(
             [

@@ -83,6 +83,7 @@ class Resident:
     columns: tuple[columns.Column, ...]
     starts: np.ndarray
     longest: int
+    renamed: dict[str, Any] = dataclasses.field(default_factory=dict)  # By input.
 
 
 _residents: weakref.WeakKeyDictionary[clients.OnHost, dict[Any, Resident | None]]
