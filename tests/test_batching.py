@@ -95,6 +95,10 @@ def rbg_keys(w, n):
     return draw("rbg"), draw("unsafe_rbg")
 
 
+def own_upper_limit(w, n):
+    return jax.jit(lax.clamp)(np.int32(0), w[2], n), lax.clamp(np.int32(0), w, n)
+
+
 def by_platform(w, n):
     return lax.platform_dependent(w * n, cpu=lambda x: x + 1, default=lambda x: x - 1)
 
@@ -117,6 +121,7 @@ PROGRAMS = [
     vmapped_loop,
     key_in_the_carry,
     rbg_keys,
+    own_upper_limit,
     by_platform,
     checkpointed_gradient,
 ]

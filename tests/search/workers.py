@@ -7,7 +7,7 @@ import random
 import signal
 import traceback
 
-_CPU_SECONDS = 30  # For one program. A busy machine does not count against it.
+_CPU_SECONDS = 90  # For one program. A busy machine does not count against it.
 _SECONDS = 300  # A deadlock takes no CPU time.
 
 

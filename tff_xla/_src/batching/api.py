@@ -79,7 +79,7 @@ def _needs_rule(eqn: core.JaxprEqn, batched_results: list[bool]) -> bool:
     if (callee := jaxprs.callee(eqn)) is None:
         return eqn.primitive.name in _CONTROL_FLOW or analysis.draws_otherwise(eqn)
     return len(set(batched_results)) > 1 or any(
-        inner.primitive.name in (*_CONTROL_FLOW, "conv_general_dilated")
+        inner.primitive.name in (*_CONTROL_FLOW, "clamp", "conv_general_dilated")
         or analysis.draws_otherwise(inner)
         for inner in jaxprs.walk(callee)
     )
@@ -105,6 +105,8 @@ def _straight(
             and all(analysis.is_batched(eqn.invars, batched))
         ):
             return convolutions.of_one_client(eqn, args)
+        if eqn.primitive.name == "clamp":  # JAX cannot batch only its upper limit.
+            return [lax.min(lax.max(args[0], args[1]), args[2])]
         return jaxprs.bind(eqn, args)
 
     def one(*rows: jax.Array) -> list[jax.Array]:

@@ -61,8 +61,8 @@ class _Reader:
             for child, field in stacks(value, spec):
                 self._clients(child, field)
         elif _is_stacked_sequence(value, spec):
-            members = _unstacked(value, spec.element)
-            self._clients([_unstacked(x, spec.element) for x in members], spec)
+            rows = _unstacked(value, spec.element)
+            self._clients([_unstacked(x, spec.element) for x in rows], spec)
         elif _is_stack_on_device(value, spec):
             if snapshots.may_be_a_view(value):
                 with jax.enable_x64(True):
