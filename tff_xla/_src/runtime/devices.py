@@ -108,9 +108,6 @@ def _start_jax() -> None:
             jax.config.update("jax_num_cpu_devices", _cores())
         # XLA reads its flags once. A child process with an older XLA must not see ours.
         os.environ["XLA_FLAGS"] = f"{_FLAGS} {flags}"
-        # A GPU's loops hold the thread that launched them, which then cannot send
-        # the next cohort.
-        os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
         try:
             jax.devices()
         finally:
