@@ -1,0 +1,70 @@
+"""Compiles the corpus for an H100 without one. It needs the extra `cuda12` or `cuda13`."""
+
+import dataclasses
+import importlib.util
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import tff_xla
+from tests import contexts
+from tests.conformance import replay
+from tff_xla._src.runtime import executable
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu"
+    or not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)),
+    reason="It needs XLA's CUDA plug-in, and no GPU.",
+)
+
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_block_limit: 1024 threads_per_core_limit: 2048 threads_per_warp: 32
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472 l2_cache_size: 52428800
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  device_memory_size: 84978434048 memory_bandwidth: 3352320000000
+}
+"""
+
+
+class Compiled(BaseException):
+    """Ends a call at its first program, which cannot run here."""
+
+
+@pytest.mark.parametrize("name", replay.SAMPLE)
+def test_the_first_program_compiles_for_two_gpus(name, monkeypatch):
+    monkeypatch.setenv("TFF_XLA_FORCE_ACCELERATOR", "1")
+    cards = topologies.get_topology_desc(
+        "", "cuda", target_config=H100, topology="1x1x2"
+    )
+    mesh = jax.sharding.Mesh(np.array(cards.devices), ("clients",))
+    original = executable.Executable.__init__
+
+    def for_the_cards(self, plan, where, inputs):
+        options = dataclasses.replace(where.options, mesh=mesh)
+        original(self, plan, dataclasses.replace(where, options=options), inputs)
+        raise Compiled(self.programs[0].as_text())
+
+    def create(count):
+        return tff_xla.create_sync_local_xla_execution_context(
+            count, mesh=contexts.mesh(2)
+        )
+
+    monkeypatch.setattr(executable.Executable, "__init__", for_the_cards)
+    try:
+        with warnings.catch_warnings(action="ignore", category=tff_xla.FallbackWarning):
+            replay.replay(name, create)
+    except Compiled as compiled:
+        assert "is_scheduled=true" in compiled.args[0]
+    else:
+        pytest.skip("It has no program.")
