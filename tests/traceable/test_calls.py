@@ -226,3 +226,15 @@ def test_an_exported_check_spoils_the_result_and_says_so():
     call = jax.export.deserialize(exported.serialize()).call
     assert call(np.array([3, 4])) == 7
     assert call(np.array([3, 11])) == np.iinfo(np.int32).max
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn])
+def test_an_operation_that_jax_expands_late(wrap):
+    def rank(x):
+        return jnp.searchsorted(jnp.sort(x), x[0]) * x[1]
+
+    ranks = tff_xla.to_jax(programs.on_each(rank, fl.TensorType(np.float32, [3])))
+    x = np.array([[3, 1, 2], [4, 5, 0]], np.float32)
+    assert wrap(ranks)(x).tolist() == [2, 5]
+    gradient = wrap(jax.grad(lambda x: ranks(x).sum()))(x)
+    assert gradient.tolist() == [[0, 2, 0], [0, 1, 0]]

@@ -270,6 +270,8 @@ def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
 # With the jaxpr among the parameters, `jit` finds the devices that it names.
 _call_p = core.Primitive("tff_xla_call")
 _call_p.multiple_results = True
+# `_lower` expands the high-level primitives in the jaxpr, such as `searchsorted`.
+_call_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _call_p.def_impl(_run)
 _call_p.def_effectful_abstract_eval(_abstract)
 ad.primitive_jvps[_call_p] = _jvp
