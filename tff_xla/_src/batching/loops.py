@@ -15,7 +15,7 @@ from tff_xla._src.batching import analysis, values
 from tff_xla._src.batching.values import Batched, Chunk, Run, Value
 
 _SHRINK, _MOST_SIZES = 4, 3
-_STEPS, _UNROLL, _FEW_EQUATIONS = 4, 4, 400
+_STEPS, _FEW_EQUATIONS = 4, 400  # Of a light loop: for each test, and in its body.
 _BUSY = 2**26  # Bytes in a step. With fewer, the time goes on starting kernels.
 
 # Which clients go on, and the carry. The first has more axes after a user's `vmap`.
@@ -34,15 +34,14 @@ def while_loop(
         run,
         test_consts,
         body_consts,
-        may_repeat=chunk.accelerator and not chunk.in_loop,
+        tuned=chunk.accelerator and not chunk.in_loop,
     )
     if not uneven and loop.test.out_avals[0].shape == ():
         return loop.together(chunk, chunk.matching(carry, flags), flags)
     inner = dataclasses.replace(chunk, in_loop=True)
     state = loop.goes_on(inner, carry), chunk.matching(carry, [True] * len(carry))
-    shrinks = chunk.accelerator and not chunk.in_loop
     _, carry = loop.apart(
-        inner, state, _sizes(chunk.size, loop.body) if shrinks else []
+        inner, state, _sizes(chunk.size, loop.body) if loop.tuned else []
     )
     # A result that is the same for all is right in any active client's row.
     row = 0 if chunk.active is None else lax.argmax(chunk.active, 0, np.int32)
@@ -74,7 +73,7 @@ class _Loop:
     run: Run
     test_consts: list[Value]
     body_consts: list[Value]
-    may_repeat: bool
+    tuned: bool  # Whether it is an outermost loop on an accelerator.
 
     def together(
         self, chunk: Chunk, carry: list[Value], flags: list[bool]
@@ -109,13 +108,13 @@ class _Loop:
 
     def steps(self, chunk: Chunk, state: State) -> State:
         """A GPU waits for the host at each test, so light steps go several to one."""
-        if not (self.may_repeat and _is_light(self.body, chunk.size)):
+        if not (self.tuned and _is_light(self.body, chunk.size)):
             return self.step(chunk, state)
         return lax.scan(
             lambda state, _: (self.step(chunk, state), None),
             state,
             length=_STEPS,
-            unroll=_UNROLL,
+            unroll=True,
         )[0]
 
     def apart(self, chunk: Chunk, state: State, sizes: list[int]) -> State:
