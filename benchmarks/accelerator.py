@@ -48,7 +48,7 @@ def stages(machine: Record, folder: pathlib.Path) -> list[Stage]:
     if small:
         tests += ["-k", "test_chunks or poisson or (test_corpus and fed_avg_cnn)"]
         timing += ["--workloads", "logreg", "--systems", "vmap", "population"]
-        timing += ["--scale=0.05", "--rounds=2"]
+        timing += ["--scale=0.05", "--rounds=12"]
     else:
         timing += ["--workloads", "cifar10", *WORKLOADS, "--systems", *_SYSTEMS]
         timing += ["--time-limit=1.5"]

@@ -1,4 +1,4 @@
-"""Compiles the corpus for an H100 without one. It needs the extra `cuda12` or `cuda13`."""
+"""Compiles the corpus for an H100 without one, given the extra `cuda12` or `cuda13`."""
 
 import dataclasses
 import importlib.util
