@@ -1,5 +1,7 @@
 """Leaves on clients of different sizes equal plain JAX on each client's own data."""
 
+import operator
+
 import federated_language as fl
 import flax.linen as nn
 import jax
@@ -129,3 +131,14 @@ def test_attention_and_an_rnn_on_tokens_of_any_shape(chunk_size):
         for tokens in batches:
             want = jax.jit(step)(want, tokens)
         programs.assert_close(params, want, atol=1e-4)
+
+
+def test_sizes_in_tree_maps_and_beside_numpy_arrays(compiled):
+    weights = np.array([1, 2, 3], np.float32)
+
+    def scaled(x):
+        [single] = jax.tree.map(operator.eq, x.shape, (1,))
+        return x.sum() * (weights / x.shape[0]) + single
+
+    got = programs.on_each(scaled, programs.ROWS)([np.ones(n) for n in (1, 3, 100)])
+    programs.assert_close(got, [weights + 1, weights, weights])

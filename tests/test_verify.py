@@ -68,6 +68,17 @@ def test_cancellation_and_nans_are_no_faults(compiled):
     data = [rng.normal(100, size=n).astype(np.float32) for n in (70, 300, 513)]
     got = tff_xla.verify(programs.on_each(centred, ROWS), data)
     assert all(abs(total) < 0.1 for total, _, _ in got)
+    pixels = [rng.integers(256, size=n) for n in (37, 100, 75)]
+    got = tff_xla.verify(programs.on_each(centred, ROWS), pixels)
+    assert all(abs(total) < 0.1 for total, _, _ in got)
+
+
+def test_a_leaf_that_jax_can_only_trace_is_checked(compiled):
+    def total(x):
+        start = jax.lax.fori_loop(0, 3, lambda i, t: t + i.astype(np.float32), 0.0)
+        return jax.lax.scan(lambda t, e: (t + e, None), start, x)[0]
+
+    assert tff_xla.verify(programs.on_each(total, ROWS), [[], [1, 2]]) == [3, 6]
 
 
 def test_unseeded_randomness_is_left_out_with_a_warning(compiled):

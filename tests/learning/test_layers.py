@@ -43,6 +43,13 @@ def test_frozen_nnx_layers_stay_frozen_beside_others_that_train():
     assert metrics["off"] == pytest.approx(1) and 0.4 < metrics["undecided"] < 0.6
 
 
+def test_a_module_wholly_in_evaluation_mode_gets_a_warning():
+    net = nnx.Sequential(nnx.BatchNorm(1, rngs=nnx.Rngs(0)))
+    net.eval()
+    with pytest.warns(UserWarning, match="module.train"):
+        learning.from_nnx(net, lambda net, x: net(x), ROWS)
+
+
 def test_frozen_linen_layers_stay_frozen():
     dropout = linen.Dropout(0.5, deterministic=True)
     net = linen.Sequential([linen.BatchNorm(use_running_average=True), dropout])

@@ -115,3 +115,9 @@ def test_evaluation_names_non_finite_data_but_not_empty_clients(
     evaluation.per_client(state, [client(), [], client(np.nan, 0)])
     evaluation(state, [client(), client(np.nan)])
     assert "`batch['x']` of client 1" in only_warning(recwarn)
+
+
+def test_a_column_of_errors_is_a_number():
+    model = learning.Model(lambda w, x: ((w * x).mean(), {"size": 2 * x}), 0.0, ROWS)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=2)
+    assert f"{process.next(process.initialize(), [ROWS])[1]['size']:.1f}" == "2.0"

@@ -2,12 +2,15 @@
 
 import collections
 
+import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from matplotlib import pyplot
 
+import tff_xla
 from tff_xla import learning
 
 CLIENTS = dict.fromkeys("abcdefghij", 0)
@@ -72,3 +75,25 @@ def test_the_history_goes_into_pandas_and_a_plot(capsys):
     pyplot.close(figure)
     with pytest.raises(ValueError, match="the metrics are"):
         history.plot("accuracy")
+
+
+@pytest.mark.parametrize("value", [1.0, np.nan])
+def test_a_round_that_fails_a_deferred_check_is_not_saved(value, tmp_path, compiled):
+    mean = learning.mean()
+
+    def aggregate(state, updates, weights, keys):
+        counts = fl.federated_map(tff_xla.computation(lambda w: jnp.int32(w)), weights)
+        state, update, _ = mean.aggregate(state, updates, weights, keys)
+        return state, update, {"count": fl.federated_secure_sum(counts, 3)}
+
+    x = np.full((4, 2), value, np.float32)
+    process = learning.fed_avg(
+        learning.Model(lambda w, x: (x @ w) ** 2, np.ones(2, np.float32), x),
+        optax.sgd(0.1),
+        batch_size=2,
+        aggregator=learning.Aggregator(initialize=mean.initialize, aggregate=aggregate),
+    )
+    options = {"checkpoints": tmp_path, "checkpoint_every": 1, "progress": False}
+    with pytest.raises(ValueError, match="On client 0"), tff_xla.deferred_checks():
+        learning.train(process, [x], rounds=2, **options)
+    assert not list(tmp_path.glob("round_*"))

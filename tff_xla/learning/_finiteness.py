@@ -122,7 +122,8 @@ def _blame(data: Data, cohorts: Sequence[Any]) -> str | None:
     for cohort in cohorts:
         cohort, ids = _ids.identify(cohort)
         # An iterator cannot be read again, and that must not end a run.
-        with contextlib.suppress(TypeError, ValueError):
+        # The round's own failed check must, so it is raised on entering the block.
+        with tff_xla.deferred_checks(), contextlib.suppress(TypeError, ValueError):
             parts = jax.tree.leaves_with_path(jax.device_get(_search(data)(cohort)))
             places |= {
                 f"`batch{jax.tree_util.keystr(path)}` of client {ids[i]!r}": None

@@ -1,6 +1,7 @@
 """Models from Flax modules."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -133,6 +134,13 @@ def from_nnx(
     graph, *parts = nnx.split(module, nnx.RngState, is_trained, nnx.Param, ...)
     streams, params, frozen, state = map(nnx.to_pure_dict, parts)
     streams = jax.eval_shape(lambda: streams)
+    if {evaluates for _, _, evaluates in _modes(module)} == {True}:
+        warnings.warn(
+            "Every batch norm and dropout layer of the module is in evaluation mode, "
+            "and stays so in training. Unless you mean to freeze them, call "
+            "`module.train()` before `from_nnx`.",
+            stacklevel=2,
+        )
 
     def forward(
         params: Any, batch: Any, *, key: Any, training: bool, state: Any, frozen: Any
@@ -149,19 +157,26 @@ def from_nnx(
     return _model.Model(forward, params, batch, state=state, frozen=frozen)
 
 
-def _train(module: Any) -> None:
-    """Puts a module in training mode, apart from the layers that the user froze."""
+def _modes(module: Any) -> list[tuple[Any, str, bool]]:
+    """Lists each layer's attribute that tells whether it is in evaluation mode."""
     from flax import nnx
 
-    frozen = [
-        (layer, name)
+    return [
+        (layer, name, mode)
         for _, layer in nnx.iter_graph(module)
         for name in _MODES
-        if isinstance(layer, nnx.Module) and vars(layer).get(name) is True
+        if isinstance(layer, nnx.Module)
+        and isinstance(mode := vars(layer).get(name), bool)
     ]
+
+
+def _train(module: Any) -> None:
+    """Puts a module in training mode, apart from the layers that the user froze."""
+    modes = _modes(module)
     module.train()
-    for layer, name in frozen:
-        setattr(layer, name, True)
+    for layer, name, evaluates in modes:
+        if evaluates:
+            setattr(layer, name, True)
 
 
 def _reseeded(streams: Any, key: jax.Array) -> Any:

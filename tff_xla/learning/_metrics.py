@@ -40,7 +40,8 @@ def _layout(name: str, trials: list[Metrics]) -> Layout:
 
 def kept(layout: Layout) -> tuple[int, ...]:
     """Returns the shape in which a metric is reported."""
-    return tuple(size for size in layout if size is not None)
+    shape = tuple(size for size in layout if size is not None)
+    return () if math.prod(shape) == 1 else shape
 
 
 def means(metrics: Metrics, layouts: Mapping[str, Layout]) -> Metrics:

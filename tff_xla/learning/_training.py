@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import tff_xla
 from tff_xla.learning import _checkpoints, _checks, _folders, _history, _process, _runs
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
@@ -80,7 +81,8 @@ def train(
             if checkpoints is not None and due:
                 record(0)
                 checkpoint = _checkpoints.Checkpoint(number, state, run.notes(history))
-                _checkpoints.write(checkpoints, checkpoint)
+                with tff_xla.deferred_checks():  # Raises first if the round failed one.
+                    _checkpoints.write(checkpoints, checkpoint)
         record(0)
     if isinstance(process, _process.Process):
         process._watch.finish(state)

@@ -17,6 +17,7 @@ _AWARE = frozenset({"jax", "jaxlib", "opt_einsum", "tff_xla"})
 _LIBRARIES = frozenset(
     {"chex", "einops", "equinox", "flax", "haiku", "jaxtyping", "keras", "optax"}
 )
+_TREES = frozenset({"jax._src.tree", "jax._src.tree_util"})  # Only names: no import.
 # These functions of JAX's compute something else when `==` cannot tell.
 _CARELESS = frozenset(
     {"_logpdf", "_spectral_helper", "_squeeze", "array_equal", "cov", "cross"}
@@ -24,10 +25,11 @@ _CARELESS = frozenset(
 
 
 def of(frame: FrameType | None) -> Caller:
-    """Looks through the standard library and NumPy, which work for their callers."""
+    """Looks through the standard library, NumPy and `jax.tree`, which serve others."""
     trusting = Caller.AWARE
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        module = frame.f_globals.get("__name__", "")
+        package = "builtins" if module in _TREES else module.partition(".")[0]
         if package in _AWARE:
             careless = package == "jax" and frame.f_code.co_name in _CARELESS
             return Caller.LIBRARY if careless else trusting

@@ -28,6 +28,9 @@ COMPARISONS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 
+# NumPy and JAX round these alike in float32.
+_ROUNDED = operator.add, operator.sub, operator.mul, operator.truediv
+
 
 class Real:
     """A float such as `0.6 * size`. It is rounded only when it meets a JAX array."""
@@ -69,7 +72,9 @@ def calculate(scope: symbols.Scope, fn: Callable[..., Any], *operands: Any) -> A
     if any(isinstance(x, jax.Array) for x in operands):
         return fn(*map(to_array, operands))
     parts = [x.table if isinstance(x, Real) else x for x in operands]
-    if any(isinstance(x, np.ndarray) and x.ndim for x in parts):
+    if vectors := [x for x in parts if isinstance(x, np.ndarray) and x.ndim]:
+        if fn in _ROUNDED and all(x.dtype == np.float32 for x in vectors):
+            return fn(*(jnp.asarray(to_array(x)) for x in operands))
         raise questions.refuse(scope, *parts)
     table = questions.compute(scope, fn, *parts)
     kinds = set(map(type, table.values.flat))

@@ -19,9 +19,13 @@ def deferred_checks() -> Iterator[None]:
     """Inside the block, a failed check is raised by the next call or at its end.
 
     A call with checks, such as a secure sum's bounds, otherwise waits for the devices.
-    With this, the next cohort is packed and sent while they work.
+    With this, the next cohort is packed and sent while they work. A block inside
+    another begins by making the checks that the outer one has put off.
     """
-    outer, _thread.waiting = _thread.waiting, []
+    outer = _thread.waiting
+    while outer:
+        outer.pop(0)()
+    _thread.waiting = []
     try:
         yield
     finally:

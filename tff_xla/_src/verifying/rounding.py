@@ -38,14 +38,15 @@ def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
 
 
 def nudged(atom: Any, rng: np.random.Generator) -> Any:
-    """Changes the last bits. Whole numbers stay, since they may be labels or counts."""
+    """Changes the last bits, but not of 0 and 1, nor so that a label rounds down."""
     if isinstance(atom, sequences.Listed):
         return atom.restructure(lambda row: tuple(nudged(x, rng) for x in row))
     [x] = tensors(atom)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
-    factors = 1 + _NUDGE * _epsilon(x.dtype) * rng.choice([-1, 1], x.shape)
-    return np.where(x == np.round(x), x, (x * factors).astype(x.dtype))
+    steps = rng.integers(-_NUDGE, _NUDGE + 1, x.shape)
+    steps = np.where(x == np.round(x), abs(steps) * (abs(x) > 1), steps)
+    return np.asarray(x * (1 + steps * _epsilon(x.dtype)), x.dtype)
 
 
 def _wrong(got: np.ndarray, want: np.ndarray, nearby: list[np.ndarray]) -> np.ndarray:

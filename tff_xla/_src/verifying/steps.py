@@ -125,13 +125,18 @@ class _Comparison:
             env, count = dict(zip(step.inputs, atoms, strict=True)), 1
         if rng is not None:
             env = {var: _nudged(var, atom, rng) for var, atom in env.items()}
-        with jax.disable_jit():
-            if isinstance(step, Call):
-                turns = effects.turns
-                with turns.in_step(step.outputs), turns.on_client(client):
-                    atoms = stepwise.call(step.leaf, stepwise.own(step.inputs, env))
-            else:
-                atoms = stepwise.run(step, env, count)
+
+        def run() -> list[Any]:
+            if not isinstance(step, Call):
+                return stepwise.run(step, env, count)
+            with effects.turns.in_step(step.outputs), effects.turns.on_client(client):
+                return stepwise.call(step.leaf, stepwise.own(step.inputs, env))
+
+        try:
+            with jax.disable_jit():
+                atoms = run()
+        except Exception:  # Such as a `scan` of no steps, which JAX can only trace.
+            atoms = run()
         return dict(zip(step.outputs, atoms, strict=True))
 
     def _draws_anywhere(self, step: Step) -> bool:
@@ -179,7 +184,8 @@ def _first_difference(
 def _error(step: Step, client: int | None, fault: str, other: str) -> Exception:
     message = (
         f"{step.name} gives other numbers in the compiled call than {other}: {fault}. "
-        "Unless it has side effects in Python, such as a draw from `np.random`, "
+        "Unless that is the rounding of a sum that cancels, or it has side effects in "
+        "Python, such as a draw from `np.random`, "
         "this is a fault in tff_xla. Under `jax.disable_jit()` the call runs eagerly."
     )
     place = "" if client is None else f"On client {client}: "
