@@ -52,9 +52,10 @@ def test_a_second_rule_is_refused():
 
 
 def test_bounds_of_sizes_with_too_many_values_to_try():
+    extremes = symbols.extremes.__wrapped__  # Here a cache would hash as a user does.
     scope = symbols.Scope()
     b, t = scope.new_size(range(1, 2001)), scope.new_size(range(1, 3001))
-    assert symbols.extremes(b * t + 1) == (2, 6_000_001)
+    assert extremes(b * t + 1) == (2, 6_000_001)
 
 
 # Steps from a matrix to a matrix. Later ones work on derived sizes.

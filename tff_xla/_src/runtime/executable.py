@@ -102,8 +102,7 @@ class Executable:
             for program in self.programs:
                 made.append(program(flat, made and jax.block_until_ready(made)))
         outputs, codes = made[-1]
-        if codes:
-            deferring.now_or_later(functools.partial(self.lowered.check, codes))
+        deferring.now_or_later(functools.partial(self.lowered.check, codes))
         return outputs
 
     def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:
