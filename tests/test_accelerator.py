@@ -5,6 +5,7 @@ import functools
 import os
 import pathlib
 import re
+import signal
 import subprocess
 import sys
 
@@ -173,7 +174,10 @@ def test_a_chunk_that_overflows_the_card_is_halved():
     subprocess.run(command, cwd=root, env=os.environ | share, check=True)
 
 
-def test_the_report_keeps_what_a_stopped_run_has(tmp_path, monkeypatch):
+def test_the_report_keeps_what_a_stopped_run_has(tmp_path, monkeypatch, request):
+    # A shell starts a background job with Ctrl-C ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     monkeypatch.setattr(accelerator, "_GRACE", 0)
     ready = "print('half'); import os, signal; os.kill(os.getppid(), signal.SIGINT)"
     stages = [
