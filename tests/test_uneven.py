@@ -142,3 +142,14 @@ def test_sizes_in_tree_maps_and_beside_numpy_arrays(compiled):
 
     got = programs.on_each(scaled, programs.ROWS)([np.ones(n) for n in (1, 3, 100)])
     programs.assert_close(got, [weights + 1, weights, weights])
+
+
+def test_an_index_past_a_dynamic_slice_is_clamped_to_it(every_way):
+    def last(x):
+        return jax.lax.dynamic_slice(x, [x.argmin()], [2])[x.argmax() + 2]
+
+    assert programs.on_each(last, ROWS)([[1, 2], [1, 3, 5, 7, 4], [2, 8, 6]]) == [
+        2,
+        3,
+        8,
+    ]
