@@ -8,6 +8,8 @@ import pytest
 from hypothesis import strategies as st
 from jax import lax
 
+import tff_xla
+from tests import programs
 from tff_xla._src import jaxprs, rewrites
 
 RNG = np.random.default_rng(0)
@@ -154,3 +156,28 @@ def test_picking_one_window(index, mode):
         traced, consts = jaxprs.trace(jax.grad(lambda x: pick(x).sum()), x)
         got = jax.eval_shape(lambda x: traced(consts, x, rule=rewrites.evaluate), x)
     assert (got.shape, got.dtype) == (x.shape, x.dtype)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(16, 9), (32, 20)])
+def test_the_gradient_of_a_convolution_with_wide_padding(channels, side, compiled):
+    """It has negative padding, for which JAX 0.10 gives garbage on a CPU."""
+    rng, numbers = np.random.default_rng(0), ("NHWC", "HWIO", "NHWC")
+    x = rng.integers(-2, 3, (2, side, side, channels)).astype(np.float32)
+    kernel = rng.integers(-2, 3, (2, 2, channels, channels)).astype(np.float32)
+
+    def backward(cotangent):
+        def convolve(x):
+            return lax.conv_general_dilated(
+                x, kernel, (1, 1), [(2, 0)] * 2, dimension_numbers=numbers
+            )
+
+        return jax.vjp(convolve, x)[1](cotangent)[0]
+
+    g = rng.integers(-2, 3, (2, side + 1, side + 1, channels)).astype(np.float32)
+    padded = np.pad(g, [(0, 0), (0, 1), (0, 1), (0, 0)])
+    want = sum(
+        padded[:, 2 - i :, 2 - j :][:, :side, :side] @ kernel[i, j].T
+        for i, j in np.ndindex(2, 2)
+    )
+    got = programs.on_each(backward, tff_xla.type_of(g))([g] * 3)
+    np.testing.assert_array_equal([*got, tff_xla.computation(backward)(g)], [want] * 4)

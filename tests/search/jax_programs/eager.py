@@ -47,6 +47,16 @@ def value(given, spec):
     return jax.device_put(np.asarray(given, spec.dtype))
 
 
+def convolve(x, kernel, strides, padding, spread, *rest):
+    """The oracle pads first: JAX 0.10 is wrong on negative padding, as in gradients."""
+    if jax.config.jax_disable_jit:
+        space = [(*pair, step - 1) for pair, step in zip(padding, spread, strict=True)]
+        config = [(0, 0, 0) if axis in "NC" else space.pop(0) for axis in rest[1][0]]
+        x = jax.lax.pad(x, jnp.zeros((), x.dtype), config)
+        padding, spread = "VALID", None
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, spread, *rest)
+
+
 def digest(vector):
     """An integer that depends on each element and on its place."""
     return vector @ jnp.arange(1, vector.shape[0] + 1)

@@ -105,7 +105,7 @@ class _Model:
         layout = f"NC{axes}" if first else f"N{axes}C"
         self._lines.add(
             *["h = jnp.moveaxis(h, -1, 1)"] * first,
-            f"h = lax.conv_general_dilated(h, {kernel}, {[stride] * rank}, "
+            f"h = eager.convolve(h, {kernel}, {[stride] * rank}, "
             f"{[borders] * rank}, {[spread] * rank}, {[dilation] * rank}, "
             f"{(layout, f'{axes}IO', layout)}, {groups})",
             *["h = jnp.moveaxis(h, 1, -1)"] * first,

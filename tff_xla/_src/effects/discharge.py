@@ -60,11 +60,17 @@ class Failures:
 
 
 def discharge(
-    fn: Callable[[], Any], state: State, failures: Failures
+    fn: Callable[[], Any],
+    state: State,
+    failures: Failures,
+    rule: jaxprs.Rule = jaxprs.bind,
 ) -> tuple[State, Any]:
-    """Traces `fn`; returns the state after it, and its result."""
+    """Traces `fn`; returns the state after it, and its result.
+
+    `rule` evaluates the equations that have no effects.
+    """
     traced, consts = jaxprs.trace(fn)
-    thread = _Thread(state._replace(runs=np.uint32(0)), failures)
+    thread = _Thread(state._replace(runs=np.uint32(0)), failures, rule)
     result = traced(consts, rule=thread.step)
     return thread.state, result
 
@@ -72,9 +78,9 @@ def discharge(
 class _Thread:
     """Evaluates equations in order, and holds the state between them."""
 
-    def __init__(self, state: State, failures: Failures) -> None:
+    def __init__(self, state: State, failures: Failures, rule: jaxprs.Rule) -> None:
         self.state = state
-        self._failures = failures
+        self._failures, self._rule = failures, rule
 
     def step(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if eqn.primitive is primitives.check_p:
@@ -97,7 +103,7 @@ class _Thread:
         inner = list(core.jaxprs_in_params(eqn.params))
         stateful = any(map(primitives.has_effects, inner))
         if not stateful and not any(map(callbacks.calls_host, inner)):
-            return jaxprs.bind(eqn, args)
+            return self._rule(eqn, args)
         if (callee := jaxprs.callee(eqn)) is not None:
             return jaxprs.interpret(callee, args, self.step)
         rules = {"cond": self._cond, "scan": self._scan, "while": self._while}
@@ -121,7 +127,7 @@ class _Thread:
         return draws
 
     def _run(self, jaxpr: jaxprs.Jaxpr, state: State, *args: Any) -> tuple[State, Any]:
-        thread = _Thread(state, self._failures)
+        thread = _Thread(state, self._failures, self._rule)
         results = jaxprs.interpret(jaxpr, args, thread.step)
         return thread.state, results
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src import effects, errors, jaxprs, padding, sequences
+from tff_xla._src import effects, errors, jaxprs, padding, rewrites, sequences
 from tff_xla._src.compiler.plan import Call, Step, Var
 from tff_xla._src.leaves import Leaf
 from tff_xla._src.lowering import derivatives, error_codes, sealing
@@ -110,7 +110,7 @@ class Thread:
             if drawing is not None:
                 fn, draws = effects.find_draws(fn)
                 drawing.extend([name] * draws)
-            return effects.discharge(fn, state, failures)
+            return effects.discharge(fn, state, failures, rewrites.repaired)
 
         if (rule := self._source.late_rule) is not None:
             pure = functools.partial(derivatives.call, name, pure, body, rule)

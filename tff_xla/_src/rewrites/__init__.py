@@ -3,6 +3,7 @@
 import functools
 
 from tff_xla._src.rewrites import convolutions, pools, products, scatters
+from tff_xla._src.rewrites.repairs import repaired
 from tff_xla._src.rewrites.table import evaluate
 
 on_accelerator = functools.partial(evaluate, rules=pools.FOR_ACCELERATORS)
@@ -13,5 +14,6 @@ __all__ = [
     "on_accelerator",
     "pools",
     "products",
+    "repaired",
     "scatters",
 ]
