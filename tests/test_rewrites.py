@@ -165,12 +165,12 @@ def test_the_gradient_of_a_convolution_with_wide_padding(channels, side, compile
     x = rng.integers(-2, 3, (2, side, side, channels)).astype(np.float32)
     kernel = rng.integers(-2, 3, (2, 2, channels, channels)).astype(np.float32)
 
-    def backward(cotangent):
-        def convolve(x):
-            return lax.conv_general_dilated(
-                x, kernel, (1, 1), [(2, 0)] * 2, dimension_numbers=numbers
-            )
+    def convolve(x):
+        return lax.conv_general_dilated(
+            x, kernel, (1, 1), [(2, 0)] * 2, dimension_numbers=numbers
+        )
 
+    def backward(cotangent):
         return jax.vjp(convolve, x)[1](cotangent)[0]
 
     g = rng.integers(-2, 3, (2, side + 1, side + 1, channels)).astype(np.float32)
@@ -181,3 +181,8 @@ def test_the_gradient_of_a_convolution_with_wide_padding(channels, side, compile
     )
     got = programs.on_each(backward, tff_xla.type_of(g))([g] * 3)
     np.testing.assert_array_equal([*got, tff_xla.computation(backward)(g)], [want] * 4)
+    each = tff_xla.to_jax(programs.on_each(convolve, tff_xla.type_of(x)))
+    [got] = jax.vjp(each, np.stack([x] * 3))[1](np.stack([g] * 3))
+    np.testing.assert_array_equal(got, [want] * 3)
+    [got] = jax.vjp(tff_xla.to_jax(tff_xla.computation(convolve)), x)[1](g)
+    np.testing.assert_array_equal(got, want)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from tff_xla._src import effects, errors, jaxprs, padding
+from tff_xla._src import effects, errors, jaxprs, padding, rewrites
 from tff_xla._src.leaves.jax import environment
 from tff_xla._src.lowering import opaque, sealing
 from tff_xla._src.padding import arrays
@@ -67,7 +67,9 @@ def call(
                     "its derivative depends on unseeded random numbers. Draw them "
                     "from a seed or a key that it takes as an argument"
                 )
-            return effects.discharge(fn, state, effects.Failures())[1]
+            return effects.discharge(fn, state, effects.Failures(), rewrites.repaired)[
+                1
+            ]
 
     primal: opaque.Function = opaque.Defined(value, smooth, finish, opaque.Home(), rule)
     return primal(*flat)
