@@ -62,6 +62,12 @@ ANY_BOUND = {
     "floats": lambda n: [n / 41, 1 / n, n**0.5, n**-2, 0.1 * n - n / 10, -(n / 3) % 2],
     "float functions": lambda n: [n // 0.1, round(n / 7, 2), abs(2.5 - n), 0.9**n],
     "numpy": lambda n: [np.sqrt(2) * n, np.ceil(0.7 * n), np.float32(0.1) * n],
+    "numpy arrays": lambda n: [
+        np.array([0.6, 0.7]) * n * 10,
+        n // np.array([[2], [3]]) + np.arange(2),
+        np.sqrt(np.array([0.1, 7.0]) / n) * jnp.ones(2),
+        jnp.where(np.arange(30) < n, 1, 0),
+    ],
     "floats in jax": lambda n: [
         jnp.maximum(n / 3, 1),
         jnp.full(2, n / 3),
@@ -107,6 +113,12 @@ EACH_SIZE = {
     "bits": lambda n: [n ^ 1, n | 2, 1 << n, n.bit_length()],
     "text": lambda n: [int(str(n)), int(f"{n:03d}"), len(f"{n / 3}")],
     "numpy array": lambda n: (np.array([0.6, 0.7]) * n * 10).astype(np.int32),
+    "numpy functions": lambda n: [
+        np.shape(np.ones(3) * n),
+        np.asarray(np.ones(2) * n).size,
+        np.sum(np.arange(4) < n),
+        (np.arange(4) * n)[2],
+    ],
     "slice": lambda n: jnp.arange(n)[: int(0.8 * n)],
 }
 

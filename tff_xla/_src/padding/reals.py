@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,12 @@ class Real:
 
     def __init__(self, scope: symbols.Scope, table: tables.Table) -> None:
         self.scope, self.table = scope, table
-        self._kind = type(table.values.flat[0])
-        self.dtype = jax.dtypes.canonicalize_dtype(np.dtype(self._kind))
-        self.aval = jax.core.ShapedArray((), self.dtype, weak_type=self._kind is float)
+        entry = table.values.flat[0]
+        self._kind = type(entry)
+        self.dtype = jax.dtypes.canonicalize_dtype(np.asarray(entry).dtype)
+        self.aval = jax.core.ShapedArray(
+            np.shape(entry), self.dtype, weak_type=self._kind is float
+        )
 
     def dimension_as_value(self) -> Any:
         """Returns it as a JAX array. A trace looks for a method of this name."""
@@ -61,10 +64,17 @@ class Real:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         user = callers.of(sys._getframe(1)) is callers.Caller.USER
-        return self._kind if user else Real
+        return self._kind if user else type(self)
 
     def __deepcopy__(self, memo: Any) -> "Real":
         return self
+
+
+class _RealArray(Real):
+    """A NumPy array such as `np.arange(9) < size`. Only operators keep it a table."""
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise questions.refuse(self.scope, self.table)
 
 
 def calculate(scope: symbols.Scope, fn: Callable[..., Any], *operands: Any) -> Any:
@@ -72,22 +82,25 @@ def calculate(scope: symbols.Scope, fn: Callable[..., Any], *operands: Any) -> A
     if any(isinstance(x, jax.Array) for x in operands):
         return fn(*map(to_array, operands))
     parts = [x.table if isinstance(x, Real) else x for x in operands]
-    if vectors := [x for x in parts if isinstance(x, np.ndarray) and x.ndim]:
-        if fn in _ROUNDED and all(x.dtype == np.float32 for x in vectors):
-            return fn(*(jnp.asarray(to_array(x)) for x in operands))
-        raise questions.refuse(scope, *parts)
+    vectors = [x for x in parts if isinstance(x, np.ndarray) and x.ndim]
+    float32 = vectors and all(x.dtype == np.float32 for x in vectors)
+    if float32 and fn in _ROUNDED and _RealArray not in map(type, operands):
+        return fn(*(jnp.asarray(to_array(x)) for x in operands))
     table = questions.compute(scope, fn, *parts)
     kinds = set(map(type, table.values.flat))
     if len(kinds) > 1:
         questions.ask(scope, lambda x: type(x).__name__, table)
-    if issubclass(kinds.pop(), float | np.floating):
+    if issubclass(kind := kinds.pop(), np.ndarray):
+        return _RealArray(scope, table)
+    if issubclass(kind, float | np.floating):
         return Real(scope, table)
     return questions.answer(scope, table)
 
 
 def to_array(x: Any) -> Any:
     """Turns a size or a `Real` into a JAX array, and leaves anything else."""
-    return x.dimension_as_value() if symbols.is_symbolic(x) or type(x) is Real else x
+    is_number = symbols.is_symbolic(x) or isinstance(x, Real)
+    return x.dimension_as_value() if is_number else x
 
 
 def swapped(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,5 +127,6 @@ for _fn in (bool, int, float, hash, str, format):
     _define_question(f"__{_fn.__name__}__", _fn)
 _define_question("is_integer", lambda x: x.is_integer())
 
-core.pytype_aval_mappings[Real] = lambda x: x.aval
-dtypes.register_canonicalize_value_handler(Real, None)
+for _cls in (Real, _RealArray):
+    core.pytype_aval_mappings[_cls] = lambda x: x.aval
+    dtypes.register_canonicalize_value_handler(_cls, None)

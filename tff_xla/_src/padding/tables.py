@@ -20,7 +20,10 @@ _LARGEST = 2**22
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Has an axis for each symbol, whose first entry is for the value 1."""
+    """Has an axis for each symbol, whose first entry is for the value 1.
+
+    The entries are Python objects: numbers, or NumPy arrays of one shape.
+    """
 
     names: tuple[str, ...]
     values: np.ndarray
@@ -37,16 +40,20 @@ class Table:
     def read(self, value_of: Callable[[str], Any], dtype: Any) -> Any:
         """Returns the entry for the symbols' run-time values, which are int32."""
         with np.errstate(over="ignore"):
-            values = self.values.astype(dtype)
+            if shape := np.shape(self.values.flat[0]):
+                values = np.array(self.values.tolist()).astype(dtype)
+            else:
+                values = self.values.astype(dtype)
         starts = [value_of(name) - np.int32(1) for name in self.names]
-        window = (1,) * len(starts)
+        window = (1,) * len(starts) + shape
+        starts += [np.int32(0)] * len(shape)
         entry = lax.dynamic_slice(values, starts, window, allow_negative_indices=False)
-        return lax.reshape(entry, ())
+        return lax.reshape(entry, shape)
 
 
-def fits(names: frozenset[str]) -> bool:
+def fits(names: frozenset[str], entry_size: int = 1) -> bool:
     """Tells whether a table over these symbols is small enough to make."""
-    return math.prod(map(symbols.bound_of, names)) <= _LARGEST
+    return math.prod(map(symbols.bound_of, names)) * entry_size <= _LARGEST
 
 
 def of(size: symbols.Size) -> Table:
@@ -57,19 +64,23 @@ def of(size: symbols.Size) -> Table:
 def apply(fn: Callable[..., Any], *operands: Any) -> Table:
     """Calls `fn` on each entry of tables and sizes. Other operands are constants."""
     parts = [of(x) if symbols.is_symbolic(x) else x for x in operands]
-    names = _axes(frozenset(n for x in parts if isinstance(x, Table) for n in x.names))
+    entries = [x.values.flat[0] if isinstance(x, Table) else x for x in parts]
+    names = _axes(
+        frozenset(n for x in parts if isinstance(x, Table) for n in x.names),
+        math.prod(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in entries))),
+    )
 
     def spread(x: Any) -> np.ndarray:
         if not isinstance(x, Table):
-            return np.array([x], object)
+            return np.fromiter([x], object)
         shape = [symbols.bound_of(name) if name in x.names else 1 for name in names]
         return x.values.reshape(shape)
 
     return Table(names, np.frompyfunc(fn, len(parts), 1)(*map(spread, parts)))
 
 
-def _axes(names: frozenset[str]) -> tuple[str, ...]:
-    if not fits(names):
+def _axes(names: frozenset[str], entry_size: int = 1) -> tuple[str, ...]:
+    if not fits(names, entry_size):
         raise errors.NotCompilableError(
             f"it computes with sizes that have more than {_LARGEST} combinations"
         )
