@@ -7,6 +7,8 @@ The source is a module with these names:
     build()     Returns the computation.
     expected()  Takes a call's arguments, and returns its result without `tff_xla`:
                 tuples, dicts and arrays, and lists for clients and sequences.
+    GRADIENT    Optional: whether to differentiate the result, a scalar, through
+                `to_jax`, with respect to the first argument.
     TOLERANCE   Optional: a dict like `comparison.TOLERANCE`, which it overrides.
 
 A kind of program is a module whose `programs()` is a strategy for `Program`s.

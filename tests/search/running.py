@@ -31,7 +31,8 @@ def start_oracle():
 def expected(module, settings):
     """Returns the oracle's result for each call, and the tolerance."""
     with jax.enable_x64(settings.x64), jax.disable_jit():
-        results = [module["expected"](*arguments) for arguments in module["CALLS"]]
+        oracle = _differentiated(module, module["expected"])
+        results = [oracle(*arguments) for arguments in module["CALLS"]]
         tolerance = comparison.TOLERANCE | module.get("TOLERANCE", {})
         return comparison.on_host(results), tolerance
 
@@ -50,7 +51,7 @@ def compiled(module, settings):
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", tff_xla.FallbackWarning)
-        call = _FEEDS[settings.feed](module["build"]())
+        call = _differentiated(module, _FEEDS[settings.feed](module["build"]()))
         results = [comparison.on_host(call(*args)) for args in module["CALLS"]]
     causes = (w.message for w in caught if w.category is tff_xla.FallbackWarning)
     return results, str(next(causes, ""))
@@ -63,6 +64,10 @@ def reproduce(module, settings):
     got, _ = compiled(module, settings)
     difference = comparison.difference(got, want, tolerance, "calls")
     assert difference is None, difference
+
+
+def _differentiated(module, function):
+    return jax.value_and_grad(function) if module.get("GRADIENT") else function
 
 
 def _converted(computation, arguments, convert):

@@ -130,6 +130,7 @@ _REDUCTIONS = {
     "{u} @ {u}[::-1]": 0,
     "jnp.array_equal({u} > 0, {w} > 0)": 0,
     "(jnp.arange({n}) < 0.6 * {n}).sum()": 0,
+    "jnp.sum(np.arange(80) < np.array([[0.6], [0.7]]) * {n})": 0,
     "jnp.trace({M})": 0,
     "(-{u}).max()": 1,
     "{u}[1:].max(initial=-99)": 0,

@@ -30,6 +30,8 @@ CALLS = [(weights, [[batch(*sizes) for sizes in client] for client in {sizes}])]
 
 
 {loss}
+"""
+_TRAINING = """\
 def train(weights, batches):
     def step(state, batch):
         value, gradients = jax.value_and_grad(loss1)(state[0], batch["x"], batch["y"])
@@ -56,6 +58,29 @@ def expected(weights, data):
     trained = [train(jax.device_put(weights), eager.value(d, DATA)) for d in data]
     models, losses = zip(*trained)
     return [np.mean(w, 0) for w in zip(*models)], losses
+"""
+_GRADIENT = """\
+GRADIENT = True
+
+
+def total(weights, batches):
+    return batches.reduce(FLOAT(0), lambda t, b: t + loss1(weights, b["x"], b["y"]))
+
+
+def build():
+    @fl.federated_computation(
+        fl.FederatedType(tff_xla.type_of(weights), fl.SERVER),
+        fl.FederatedType(DATA, fl.CLIENTS),
+    )
+    def program(weights, data):
+        arguments = fl.federated_broadcast(weights), data
+        return fl.federated_sum(fl.federated_map(tff_xla.computation(total), arguments))
+
+    return program
+
+
+def expected(weights, data):
+    return sum(total(jax.device_put(weights), eager.value(d, DATA)) for d in data)
 """
 
 
@@ -203,7 +228,8 @@ def source(choices, settings):
 
     fixed = tuple(n for n in example if n)
     dtype = "np.int32" if kind == "text" else "FLOAT"
-    return _SOURCE.format(
+    differentiated = settings.feed == "to_jax" and choices.chance(60)
+    return (_SOURCE + (_GRADIENT if differentiated else _TRAINING)).format(
         dtype="float64" if settings.x64 and choices.chance(50) else "float32",
         weights=model.weights,
         x=f"fl.TensorType({dtype}, {[None, *example]})",
