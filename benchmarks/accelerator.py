@@ -16,7 +16,15 @@ from benchmarks.systems import BY_HAND
 from benchmarks.trials import Arena, Record
 from benchmarks.workloads import WORKLOADS
 
-_TESTS = ("accelerator", "batching", "chunks", "fed_avg", "intrinsics", "verify")
+_TESTS = (
+    "tests/conformance",
+    "tests/batching/test_batching.py",
+    "tests/compiler/test_intrinsics.py",
+    "tests/execution/test_accelerator.py",
+    "tests/execution/test_fed_avg.py",
+    "tests/lowering/test_chunks.py",
+    "tests/verify",
+)
 _SYSTEMS = (*BY_HAND, "population", "pfl", "torch", "torch-vmap")
 _GRACE = 10  # Seconds in which a stage that is stopped ends its own processes.
 
@@ -39,8 +47,7 @@ def stages(machine: Record, folder: pathlib.Path) -> list[Stage]:
     cores, small = min(os.cpu_count() or 1, 14), machine["platform"] == "cpu"
     processes = 1 if machine["platform"] == "tpu" else cores  # One holds a TPU.
     tests = ["-m", "pytest", "-q", "--tb=short", "-rfE", "--dist=worksteal"]
-    tests += [f"-n{processes}", "tests/conformance"]
-    tests += [f"tests/test_{name}.py" for name in _TESTS]
+    tests += [f"-n{processes}", *_TESTS]
     search = ["-m", "tests.search", "--keep-going"]
     search += ["--programs=5" if small else "--minutes=0.5"]
     searches = [[*search, f"--seed={i}"] for i in range(max(processes // 2, 1))]

@@ -64,7 +64,7 @@ def tensors(count: int) -> Program:
 
 def nodes(count: int) -> Program:
     """One TensorFlow leaf: a chain of `count` additions, which needs no TensorFlow."""
-    from tff_xla._src.leaves.tensorflow import schema
+    from tff_xla._src.tensorflow.graph import schema
 
     graph = schema.parse_graph(b"")
     graph.node.add(name="n0", op="Placeholder")

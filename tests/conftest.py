@@ -5,7 +5,7 @@ import jax
 import pytest
 
 import tff_xla
-from tests import contexts
+from tests import ways
 
 jax.config.update("jax_num_cpu_devices", 8)
 # The workers share one GPU's memory.
@@ -28,11 +28,11 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture
 def compiled():
-    with contexts.compiled():
+    with ways.compiled():
         yield
 
 
-@pytest.fixture(params=contexts.WAYS)
+@pytest.fixture(params=ways.WAYS)
 def every_way(request):
-    with contexts.WAYS[request.param]():
+    with ways.WAYS[request.param]():
         yield

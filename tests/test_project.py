@@ -20,7 +20,7 @@ RUNNERS = {
     "README.md": "tests/test_project.py",
     "docs/bridge.md": "bridge/tests/test_manual.py",
     "docs/guide.md": "tests/test_project.py",
-    "docs/jax.md": "tests/traceable/test_calls.py",
+    "docs/jax.md": "tests/to_jax/test_calls.py",
     "docs/learning.md": "tests/learning/test_manual.py",
     "docs/scaling.md": "tests/test_project.py",
 }

@@ -4,24 +4,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tff_xla import native
+from tff_xla._src.client_data.population import Population
 from tff_xla._src.compiler import federated_stack
-from tff_xla._src.errors import FallbackWarning
-from tff_xla._src.explaining import explain
-from tff_xla._src.leaves.jax import capture, computation
-from tff_xla._src.runtime.asynchronous import (
+from tff_xla._src.compiler.load import load
+from tff_xla._src.contexts.async_context import (
     create_async_local_xla_execution_context,
     set_async_local_xla_execution_context,
 )
-from tff_xla._src.runtime.contexts import (
+from tff_xla._src.contexts.sync_context import (
     create_sync_local_xla_execution_context,
     set_sync_local_xla_execution_context,
 )
-from tff_xla._src.runtime.deferring import deferred_checks
-from tff_xla._src.runtime.loading import load
-from tff_xla._src.runtime.population import Population
+from tff_xla._src.errors import FallbackWarning
+from tff_xla._src.execution.deferred_checks import deferred_checks
+from tff_xla._src.explain import explain
+from tff_xla._src.frontends.jax import capture, computation
 from tff_xla._src.structures import type_of
-from tff_xla._src.traceable import pack, to_jax
-from tff_xla._src.verifying import verify
+from tff_xla._src.to_jax import pack, to_jax
+from tff_xla._src.verify import verify
 
 __all__ = [
     "FallbackWarning",

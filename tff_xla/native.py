@@ -1,6 +1,6 @@
 """The nine functions of `tff.backends.native`."""
 
-from tff_xla._src.compiler.merging import compile_to_mergeable_comp_form
+from tff_xla._src.compiler.mergeable_form import compile_to_mergeable_comp_form
 from tff_xla._src.native import (
     create_async_local_cpp_execution_context,
     create_mergeable_comp_execution_context,

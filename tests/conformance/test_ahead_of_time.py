@@ -10,9 +10,9 @@ import pytest
 from jax.experimental import topologies
 
 import tff_xla
-from tests import contexts
+from tests import ways
 from tests.conformance import replay
-from tff_xla._src.runtime import executable
+from tff_xla._src.execution import executable
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu"
@@ -56,9 +56,7 @@ def test_the_first_program_compiles_for_two_gpus(name, monkeypatch):
         raise Compiled(self.programs[0].as_text())
 
     def create(count):
-        return tff_xla.create_sync_local_xla_execution_context(
-            count, mesh=contexts.mesh(2)
-        )
+        return tff_xla.create_sync_local_xla_execution_context(count, mesh=ways.mesh(2))
 
     monkeypatch.setattr(executable.Executable, "__init__", for_the_cards)
     try:

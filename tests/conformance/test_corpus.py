@@ -4,7 +4,7 @@ import warnings
 import pytest
 
 import tff_xla
-from tests import contexts
+from tests import ways
 from tests.conformance import replay
 
 WITHOUT_LEAVES = [
@@ -17,13 +17,13 @@ WITHOUT_LEAVES = [
 @pytest.mark.parametrize(("devices", "chunk_size"), [(1, 1), (2, 3), (8, 1)])
 @pytest.mark.parametrize("name", WITHOUT_LEAVES)
 def test_intrinsics_compile_whole(name, devices, chunk_size):
-    replay.replay(name, functools.partial(contexts.create, devices, chunk_size))
+    replay.replay(name, functools.partial(ways.create, devices, chunk_size))
 
 
 @pytest.mark.parametrize("name", WITHOUT_LEAVES)
 def test_intrinsics_stepwise(name):
-    with contexts.stepwise():
-        replay.replay(name, functools.partial(contexts.create, 1, 1))
+    with ways.stepwise():
+        replay.replay(name, functools.partial(ways.create, 1, 1))
 
 
 def must_compile_whole(name):
@@ -38,7 +38,7 @@ def test_programs_with_leaves(name):
     action = "error" if must_compile_whole(name) else "ignore"
     devices, chunk_size = [(1, 1), (4, 1), (2, 2)][len(name) % 3]
     with warnings.catch_warnings(action=action, category=tff_xla.FallbackWarning):
-        replay.replay(name, functools.partial(contexts.create, devices, chunk_size))
+        replay.replay(name, functools.partial(ways.create, devices, chunk_size))
 
 
 @pytest.mark.parametrize("contents", [b"", b"text", b"\x1f\x8b\x08", "truncated"])

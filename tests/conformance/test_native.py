@@ -6,7 +6,7 @@ import federated_language as fl
 import pytest
 
 import tff_xla
-from tests import contexts
+from tests import ways
 from tests.conformance import replay
 from tff_xla import native
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
 
 @functools.cache
 def mergeable(subrounds, default_num_clients):
-    meshes = [contexts.mesh(1), contexts.mesh(2, start=1)]
+    meshes = [ways.mesh(1), ways.mesh(2, start=1)]
     workers = [
         tff_xla.create_async_local_xla_execution_context(default_num_clients, mesh=mesh)
         for mesh in meshes[: 1 if subrounds == 1 else 2]
@@ -51,7 +51,7 @@ def test_the_parts_of_the_mergeable_form_make_up_the_whole(name):
         return form.after_merge(*args, form.up_to_merge(*args))
 
     whole.type_signature = signature
-    replay.replay(name, functools.partial(contexts.create, 1, 1), whole)
+    replay.replay(name, functools.partial(ways.create, 1, 1), whole)
 
 
 @pytest.mark.parametrize("name", replay.SAMPLE)
@@ -63,4 +63,4 @@ def test_transforms(name):
         assert computation.type_signature == original.type_signature
         tree = computation.to_building_block()  # This checks all the types in it.
         fl.framework.check_has_unique_names(tree)
-        replay.replay(name, functools.partial(contexts.create, 1, 1), computation)
+        replay.replay(name, functools.partial(ways.create, 1, 1), computation)

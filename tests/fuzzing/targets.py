@@ -19,8 +19,9 @@ from federated_language.proto import computation_pb2
 
 import tff_xla
 from tests.fuzzing import mutations
-from tff_xla._src import compiler, errors, leaves, sequences, structures
-from tff_xla._src.leaves.tensorflow import schema
+from tff_xla._src import compiler, errors, sequences, structures
+from tff_xla._src.frontends import protos
+from tff_xla._src.tensorflow.graph import schema
 from tff_xla._src.worker import server, wire
 
 CASES = pathlib.Path(__file__).parents[1] / "conformance" / "cases"
@@ -99,7 +100,7 @@ def hlo(rng):
 
 def _try_leaf(proto, run):
     try:
-        leaf = leaves.from_proto(proto)
+        leaf = protos.from_proto(proto)
         if leaf.unsupported:
             return False
         with jax.enable_x64(True):

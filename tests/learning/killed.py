@@ -9,7 +9,7 @@ import sys
 import jax
 import optax
 
-from tests import contexts
+from tests import ways
 from tests.learning import regression
 from tff_xla import learning
 
@@ -53,7 +53,7 @@ def main(directory, when):
 
     sys.addaudithook(while_writing)
     jax.config.update("jax_num_cpu_devices", 8)
-    with contexts.compiled():
+    with ways.compiled():
         train(directory, evaluate=between_checkpoints, evaluate_every=1)
 
 

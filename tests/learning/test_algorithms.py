@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests import contexts
+from tests import ways
 from tests.learning import regression
 from tests.learning.regression import (
     COHORTS,
@@ -49,7 +49,7 @@ def fed_avg():
 
 @pytest.mark.parametrize("devices, chunk_size", [(2, 1), (1, 3)])
 def test_fed_avg_is_algorithm_1_of_mcmahan(fed_avg, devices, chunk_size):
-    with contexts.compiled(devices, chunk_size):
+    with ways.compiled(devices, chunk_size):
         results = list(rounds(fed_avg))
     w = START
     for cohort, state, _ in results:
@@ -81,7 +81,7 @@ def test_a_round_without_examples_leaves_the_weights(fed_avg, cohort):
 def test_no_round_after_the_first_compiles(fed_avg):
     run = rounds(fed_avg, COHORTS * 2)
     next(run)
-    with contexts.counting_compilations() as compilations:
+    with ways.counting_compilations() as compilations:
         list(run)
     assert not compilations
 

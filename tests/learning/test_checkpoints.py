@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests import contexts
+from tests import ways
 from tests.learning import killed, regression
 from tff_xla import learning
 
@@ -28,7 +28,7 @@ def arrays(state):
 
 @pytest.fixture(scope="module")
 def whole():
-    with contexts.compiled():
+    with ways.compiled():
         return killed.train(None)
 
 
@@ -48,7 +48,7 @@ def test_a_run_that_is_killed_twice_ends_with_the_same_bits(whole, tmp_path):
 
 def test_a_run_goes_on_with_another_number_of_devices(whole, tmp_path):
     killed.train(tmp_path, rounds=4)
-    with contexts.compiled(1):
+    with ways.compiled(1):
         state, _ = killed.train(tmp_path)
     chex.assert_trees_all_close(arrays(state), arrays(whole[0]), atol=1e-5)
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import linen, nnx
 
-from tests import contexts
+from tests import ways
 from tff_xla import learning
 
 ROWS = np.arange(1, 7, dtype=np.float32)[:, None]
@@ -78,7 +78,7 @@ def test_equinox_batch_norm(mode, inference, chunk):
     first, _, middle = jax.jit(loss)(params, ROWS[:2], start)
     second, _, last = jax.jit(loss)(params, ROWS[2:3], middle)
     model = learning.Model(loss, params, ROWS, state=start)
-    with contexts.compiled(2, chunk):
+    with ways.compiled(2, chunk):
         state, metrics = one_round(model, [ROWS[:3]] * 3, batch_size=2)
         measured = learning.Evaluation(model, batch_size=2)(state, [ROWS[:2]])
     np.testing.assert_allclose(metrics["loss"], (2 * first + second) / 3, rtol=1e-4)

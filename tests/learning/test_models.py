@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx
 
 import tff_xla
-from tests import contexts
+from tests import ways
 from tests.learning import regression
 from tests.learning.regression import DATA, batches
 from tff_xla import learning
@@ -231,7 +231,7 @@ def test_a_key_depends_on_the_seed_the_round_and_the_id_alone():
         return evaluation.per_client(state, cohort)["loss"].to_dict()
 
     want = draws(["ann", 5, "dan"])
-    with contexts.compiled(1, 3):
+    with ways.compiled(1, 3):
         assert draws(["dan", "ann"]).items() < want.items()
     others = [draws(want, first._replace(**{name: 1})) for name in ("round", "seed")]
     assert len({x for found in (want, *others) for x in found.values()}) == 9
@@ -278,7 +278,7 @@ def test_frozen_weights_are_an_argument_that_is_placed_once():
     (_, placed, *rest), (_, again, *_) = (
         process.arguments(state, cohort) for _ in "12"
     )
-    assert placed is again and placed.devices() == set(contexts.mesh(2).devices)
+    assert placed is again and placed.devices() == set(ways.mesh(2).devices)
     new, *_ = process.round(state, np.zeros((3, 3)), *rest)
     np.testing.assert_array_equal(new.params, regression.START)
 

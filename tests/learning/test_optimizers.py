@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests import contexts
+from tests import ways
 from tests.learning import regression
 from tff_xla import learning
 
@@ -42,7 +42,7 @@ def test_noise_is_new_for_each_client_round_and_seed(name):
     process = learning.fed_avg(flat(), NOISY[name], batch_size=2)
     start = process.initialize()
     starts = start, start._replace(round=start.round + 1), process.initialize(1)
-    with contexts.compiled(2, 4):
+    with ways.compiled(2, 4):
         steps = [process.next(state, [ROWS] * 16)[0].params for state in starts]
     np.testing.assert_allclose(np.cov(steps) * 16, np.eye(3), atol=0.12)
 

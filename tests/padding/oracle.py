@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import effects, padding
-from tff_xla._src.padding import cases, exact, ranges
+from tff_xla._src.padding import cases, exact_sizes, ranges
 
 B = padding.Dim("rows [0]", 5)
 T = padding.Dim("time", 4)
@@ -74,7 +74,9 @@ def expect_route(route):
         return found
 
     with (
-        mock.patch.object(exact, "switch", side_effect=exact.switch) as equation,
+        mock.patch.object(
+            exact_sizes, "switch", side_effect=exact_sizes.switch
+        ) as equation,
         mock.patch.object(
             cases.Function, "_exact_cases", autospec=True, side_effect=exact_cases
         ) as function,

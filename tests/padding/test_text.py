@@ -8,7 +8,7 @@ import optax
 import pytest
 from flax import linen as nn
 
-from tests import contexts, programs
+from tests import programs, ways
 from tff_xla import learning
 
 pytestmark = pytest.mark.usefixtures("compiled")
@@ -74,7 +74,7 @@ def test_empty_texts_and_texts_of_one_token(chunk_size):
     def fn(t):
         return cross_entropy(jnp.asarray(TABLE)[t[:-1]], t[1:]).sum(), t[1:]
 
-    with contexts.compiled(1, chunk_size):
+    with ways.compiled(1, chunk_size):
         assert_as_eager(fn, fl.TensorType(np.int32, [None]), texts(0, 1, 70, 2))
 
 

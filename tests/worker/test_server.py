@@ -9,7 +9,8 @@ import federated_language as fl
 import numpy as np
 import pytest
 
-from tff_xla._src import leaves
+from tff_xla._src import local_computation
+from tff_xla._src.frontends import protos
 from tff_xla._src.worker import server, wire
 
 NUMBERS = fl.SequenceType(fl.TensorType(np.int32, None))
@@ -108,8 +109,8 @@ def late_failure(monkeypatch):
         raise NotImplementedError("no rule for this mode")
 
     signature = fl.FunctionType(np.int32, np.int32)
-    leaf = leaves.Leaf("fickle", signature, fail)
-    monkeypatch.setattr(leaves, "from_proto", lambda _: leaf)
+    leaf = local_computation.Leaf("fickle", signature, fail)
+    monkeypatch.setattr(protos, "from_proto", lambda _: leaf)
     proto = fl.federated_computation(lambda x: x, np.int32).to_proto()
     proto = type(proto)(type=proto.type, tensorflow={"initialize_op": "none"})
     graph = fl.framework.ConcreteComputation.from_proto(proto)

@@ -5,8 +5,13 @@ from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src.compiler import raising
-from tff_xla._src.runtime import asynchronous, contexts, mergeable, threads
+from tff_xla._src.compiler import to_computation
+from tff_xla._src.contexts import (
+    async_context,
+    mergeable_context,
+    sync_context,
+    thread_settings,
+)
 
 
 def create_sync_local_cpp_execution_context(
@@ -15,7 +20,7 @@ def create_sync_local_cpp_execution_context(
     stream_structs: bool = False,
 ) -> fl.framework.SyncContext:
     """Returns the sync context. The last two arguments have no effect."""
-    return contexts.create_sync_local_xla_execution_context(default_num_clients)
+    return sync_context.create_sync_local_xla_execution_context(default_num_clients)
 
 
 def set_sync_local_cpp_execution_context(
@@ -24,7 +29,7 @@ def set_sync_local_cpp_execution_context(
     stream_structs: bool = False,
 ) -> None:
     """Makes the sync context the default. The last two arguments have no effect."""
-    contexts.set_sync_local_xla_execution_context(default_num_clients)
+    sync_context.set_sync_local_xla_execution_context(default_num_clients)
 
 
 def create_async_local_cpp_execution_context(
@@ -33,7 +38,7 @@ def create_async_local_cpp_execution_context(
     stream_structs: bool = False,
 ) -> fl.framework.AsyncContext:
     """Returns the async context. `stream_structs` has no effect."""
-    return asynchronous.create_async_local_xla_execution_context(
+    return async_context.create_async_local_xla_execution_context(
         default_num_clients,
         max_concurrent_computation_calls=max_concurrent_computation_calls,
     )
@@ -45,7 +50,7 @@ def set_async_local_cpp_execution_context(
     stream_structs: bool = False,
 ) -> None:
     """Makes the async context the default. `stream_structs` has no effect."""
-    asynchronous.set_async_local_xla_execution_context(
+    async_context.set_async_local_xla_execution_context(
         default_num_clients,
         max_concurrent_computation_calls=max_concurrent_computation_calls,
     )
@@ -59,7 +64,7 @@ def create_mergeable_comp_execution_context(
 
     Each context holds one subround at a time, and results merge in client order.
     """
-    return mergeable.MergeableContext(async_contexts, num_subrounds)
+    return mergeable_context.MergeableContext(async_contexts, num_subrounds)
 
 
 def set_mergeable_comp_execution_context(
@@ -68,15 +73,15 @@ def set_mergeable_comp_execution_context(
 ) -> None:
     """Makes such a context the default."""
     context = create_mergeable_comp_execution_context(async_contexts, num_subrounds)
-    threads.set_default(context)
+    thread_settings.set_default(context)
 
 
 def transform_to_native_form(
     comp: Any, transform_math_to_tf: bool = False, grappler_config: Any = None
 ) -> fl.framework.ConcreteComputation:
     """Returns `comp` as one flat block of calls. The other arguments have no effect."""
-    plan, signature = raising.plan_of(comp), comp.type_signature
-    return raising.to_computation(plan, signature.parameter, signature.result)
+    plan, signature = to_computation.plan_of(comp), comp.type_signature
+    return to_computation.to_computation(plan, signature.parameter, signature.result)
 
 
 def desugar_and_transform_to_native(comp: Any) -> fl.framework.ConcreteComputation:

@@ -1,6 +1,6 @@
 """Ready algorithms, aggregators and a training loop. They need the extra `learning`."""
 
-from tff_xla.learning._aggregators import (
+from tff_xla.learning._aggregators.aggregators import (
     Aggregator,
     mean,
     median,
@@ -8,23 +8,23 @@ from tff_xla.learning._aggregators import (
     trimmed_mean,
     zero_non_finite,
 )
-from tff_xla.learning._algorithms import fed_avg, fed_prox, fed_sgd, scaffold
-from tff_xla.learning._checkpoints import load_checkpoint, save_checkpoint
-from tff_xla.learning._clipping import adaptive_clip, clip
-from tff_xla.learning._data import (
+from tff_xla.learning._aggregators.clipping import adaptive_clip, clip
+from tff_xla.learning._aggregators.privacy import epsilon, private_mean
+from tff_xla.learning._algorithms.algorithms import fed_avg, fed_prox, fed_sgd, scaffold
+from tff_xla.learning._algorithms.evaluation import Evaluation
+from tff_xla.learning._algorithms.process import Process, State
+from tff_xla.learning._data.splits import (
     population,
     split_dirichlet,
     split_iid,
     split_shards,
 )
-from tff_xla.learning._evaluation import Evaluation
-from tff_xla.learning._flax import from_linen, from_nnx
-from tff_xla.learning._history import History
-from tff_xla.learning._model import Model
-from tff_xla.learning._privacy import epsilon, private_mean
-from tff_xla.learning._process import Process, State
-from tff_xla.learning._store import ClientStore
-from tff_xla.learning._training import train
+from tff_xla.learning._data.store import ClientStore
+from tff_xla.learning._models.flax_modules import from_linen, from_nnx
+from tff_xla.learning._models.model import Model
+from tff_xla.learning._training.checkpoints import load_checkpoint, save_checkpoint
+from tff_xla.learning._training.history import History
+from tff_xla.learning._training.loop import train
 
 __all__ = [
     "Aggregator",

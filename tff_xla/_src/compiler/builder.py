@@ -13,7 +13,7 @@ import jax
 
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Call, Step, Var
-from tff_xla._src.leaves import Leaf
+from tff_xla._src.local_computation import Leaf
 
 Value = Any
 Function = Callable[[Value], Value]

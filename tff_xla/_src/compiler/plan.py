@@ -6,7 +6,7 @@ from typing import Literal
 
 import federated_language as fl
 
-from tff_xla._src.leaves import Leaf
+from tff_xla._src.local_computation import Leaf
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

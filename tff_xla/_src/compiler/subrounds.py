@@ -9,9 +9,9 @@ from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src.compiler import merging, placing, raising, stages
+from tff_xla._src.compiler import mergeable_form, placements, stages, to_computation
 from tff_xla._src.compiler import plan as plans
-from tff_xla._src.compiler.placing import Place
+from tff_xla._src.compiler.placements import Place
 from tff_xla._src.compiler.plan import Plan, Step, Var
 
 _NOTHING_EACH = fl.FederatedType((), fl.CLIENTS)
@@ -31,10 +31,10 @@ class Subrounds:
 
     def __init__(self, comp: Any) -> None:
         self.signature = comp.type_signature
-        self.plan = plan = raising.plan_of(comp)
-        self.state = merging.state_of(plan)
-        self.merge = merging.merge_computation(plan)
-        self._places = placing.of_variables(plan, self.signature.parameter)
+        self.plan = plan = to_computation.plan_of(comp)
+        self.state = mergeable_form.state_of(plan)
+        self.merge = mergeable_form.merge_computation(plan)
+        self._places = placements.of_variables(plan, self.signature.parameter)
         empty = stages.Stage((), (), (), ())
         one, two = [*stages.into_stages(plan), empty, empty][:2]
         parts = parts_of(self.signature.parameter)
@@ -45,7 +45,9 @@ class Subrounds:
         counter = _NOTHING_EACH if self.has_clients else fl.StructType([])
 
         # Its result has one member for each of a context's default clients.
-        self.census = raising.to_computation(Plan((), (), ()), None, _NOTHING_EACH)
+        self.census = to_computation.to_computation(
+            Plan((), (), ()), None, _NOTHING_EACH
+        )
 
         needed = set(plan.outputs)
         self.last = self._part(two.clients, counter, (), needed)
@@ -65,10 +67,10 @@ class Subrounds:
         made = [*own, *(var for step in steps for var in step.outputs)]
         writes = tuple(var for var in made if var in needed)
         needed.update(reads)
-        computation = raising.to_computation(
+        computation = to_computation.to_computation(
             Plan((*own, *reads), tuple(steps), writes),
-            fl.StructType([spec, placing.struct_of(reads, self._places)]),
-            placing.struct_of(writes, self._places),
+            fl.StructType([spec, placements.struct_of(reads, self._places)]),
+            placements.struct_of(writes, self._places),
         )
         return Part(computation, reads, writes)
 

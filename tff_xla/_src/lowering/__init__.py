@@ -6,10 +6,10 @@ through `calls`, and values cross between them by `sealing`. Only `to_jax` needs
 `derivatives` and `opaque`.
 """
 
-from tff_xla._src.lowering.calls import StepNotCompilableError
 from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.feeds import AXIS, Pool, Roster, Slotted
-from tff_xla._src.lowering.program import Inputs, Lowered
+from tff_xla._src.lowering.client_inputs import AXIS, Pool, Roster, Slotted
+from tff_xla._src.lowering.local_calls import StepNotCompilableError
+from tff_xla._src.lowering.lower_plan import Inputs, Lowered
 
 __all__ = [
     "AXIS",

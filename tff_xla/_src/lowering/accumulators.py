@@ -14,9 +14,9 @@ from jax import lax
 from tff_xla._src import errors
 from tff_xla._src.compiler import identities
 from tff_xla._src.compiler.plan import Aggregate, Var
-from tff_xla._src.leaves import Leaf
-from tff_xla._src.lowering import calls, error_codes
-from tff_xla._src.lowering.feeds import AXIS, Roster
+from tff_xla._src.local_computation import Leaf
+from tff_xla._src.lowering import error_codes, local_calls
+from tff_xla._src.lowering.client_inputs import AXIS, Roster
 from tff_xla._src.sequences import columns
 
 
@@ -26,7 +26,7 @@ class Device:
 
     shared: dict[Var, Any]
     roster: Roster
-    source: calls.Source
+    source: local_calls.Source
 
 
 class Accumulator(abc.ABC):
@@ -186,7 +186,7 @@ class Custom(Accumulator):
         return device.source.loop(merge, first, busy - 1, len(counts) - 1)
 
     def _apply(
-        self, thread: calls.Thread, leaf: Leaf, state: Any, rest: Sequence[Any]
+        self, thread: local_calls.Thread, leaf: Leaf, state: Any, rest: Sequence[Any]
     ) -> Any:
         before, code = state
         after = [

@@ -15,9 +15,9 @@ from tff_xla._src import batching, jaxprs, padding, rewrites
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
-from tff_xla._src.lowering import accumulators, calls, chunks, error_codes
+from tff_xla._src.lowering import accumulators, chunks, error_codes, local_calls
 from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.feeds import AXIS, Roster, Slotted
+from tff_xla._src.lowering.client_inputs import AXIS, Roster, Slotted
 from tff_xla._src.sequences import columns
 
 
@@ -32,7 +32,7 @@ class ClientPass:
         self.chunk_size = 1  # As last traced.
 
     def stream(
-        self, env: dict[Var, Any], roster: Roster, source: calls.Source
+        self, env: dict[Var, Any], roster: Roster, source: local_calls.Source
     ) -> tuple[Any, dict[Var, Slotted]]:
         """Returns each device's states, and the client values to keep."""
         shared = [var for var in self._reads if not var.per_client]
@@ -51,7 +51,11 @@ class ClientPass:
         return partial, dict(zip(self._stage.kept, map(Slotted, kept), strict=True))
 
     def combine(
-        self, partial: Any, env: dict[Var, Any], roster: Roster, source: calls.Source
+        self,
+        partial: Any,
+        env: dict[Var, Any],
+        roster: Roster,
+        source: local_calls.Source,
     ) -> tuple[dict[Var, Any], Any]:
         """Returns the results of the aggregations, and the pass's error code."""
         customs = [step for step in self._folds if isinstance(step, Aggregate)]
@@ -62,7 +66,7 @@ class ClientPass:
             states, code = jax.tree.map(lambda x: x[0], partial)
             results: list[Any] = []
             for (step, fold), state in zip(self._folds.items(), states, strict=True):
-                with calls.blame(step):
+                with local_calls.blame(step):
                     outputs, own = fold.combine(device, state)
                 results += outputs
                 code = error_codes.first(code, own)
@@ -118,7 +122,7 @@ class ClientPass:
         def each_fold(method: str, *lists: Any, where: Any = ()) -> list[Any]:
             results = []
             for (step, fold), *args in zip(self._folds.items(), *lists, strict=True):
-                with calls.blame(step):
+                with local_calls.blame(step):
                     results.append(getattr(fold, method)(device, *args, *where))
             return results
 
@@ -170,7 +174,11 @@ class ClientPass:
 
 
 def _device(
-    shared: list[Var], values: Any, roster: Roster, source: calls.Source, entropy: Any
+    shared: list[Var],
+    values: Any,
+    roster: Roster,
+    source: local_calls.Source,
+    entropy: Any,
 ) -> accumulators.Device:
     """Gathers the arguments of a `shard_map`, which replace those outside it."""
     env = dict(zip(shared, values, strict=True))

@@ -10,9 +10,10 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import effects, errors, jaxprs, padding, rewrites
-from tff_xla._src.leaves.jax import environment
-from tff_xla._src.lowering import opaque, sealing
+from tff_xla._src.frontends.jax import environment
+from tff_xla._src.lowering import program_primitive
 from tff_xla._src.padding import arrays
+from tff_xla._src.sequences import pytrees
 
 
 def call(
@@ -43,13 +44,13 @@ def call(
         def floats() -> list[Any]:
             results = jax.tree.leaves((state, body(*opened)))
             results = [x for x in results if hasattr(x, "dtype")]
-            return [results[i] for i in opaque.floating(results)]
+            return [results[i] for i in program_primitive.floating(results)]
 
         # As in `value`, the leaf sees plain tracers, so it closes over the same ones.
         with jax.enable_x64(True):
             traced, consts = jaxprs.trace(floats)
         avals = primal.trace(args)[0].out_avals
-        pairs = zip(opaque.floating(avals), traced(consts), strict=True)
+        pairs = zip(program_primitive.floating(avals), traced(consts), strict=True)
         return {i: arrays.fit(x, avals[i].shape) for i, x in pairs}
 
     def finish(derivative: Callable[..., Any], *args: Any) -> Any:
@@ -61,7 +62,7 @@ def call(
                 return derivative(contents, *args)
 
         with _differentiating(name):
-            fn, draws = effects.find_draws(lambda: sealing.expand(inside, inputs))
+            fn, draws = effects.find_draws(lambda: pytrees.expand(inside, inputs))
             if draws:  # It would draw other numbers than the leaf itself did.
                 raise errors.NotCompilableError(
                     "its derivative depends on unseeded random numbers. Draw them "
@@ -71,7 +72,9 @@ def call(
                 1
             ]
 
-    primal: opaque.Function = opaque.Defined(value, smooth, finish, opaque.Home(), rule)
+    primal: program_primitive.Function = program_primitive.Defined(
+        value, smooth, finish, program_primitive.Home(), rule
+    )
     return primal(*flat)
 
 

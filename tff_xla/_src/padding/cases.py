@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, jaxprs
-from tff_xla._src.padding import analysis, questions, ranges, symbols
+from tff_xla._src.padding import analysis, ranges, symbols
+from tff_xla._src.padding.python_sizes import questions
 from tff_xla._src.padding.values import Dim, Padded
 
 MAX_CASES = 64

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 
 from tff_xla._src import jaxprs
-from tff_xla._src.padding import analysis, arrays, exact, registry
+from tff_xla._src.padding import analysis, arrays, exact_sizes, registry
 from tff_xla._src.padding.sizes import Sizes
 
 
@@ -30,7 +30,7 @@ def _step(sizes: Sizes, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return list(map(arrays.zeros, shapes, op.out_avals))
     results = registry.RULES[op.name](op) if op.name in registry.RULES else None
     if results is None:
-        results = exact.switch(op) if summary.free else jaxprs.bind(eqn, args)
+        results = exact_sizes.switch(op) if summary.free else jaxprs.bind(eqn, args)
     return [
         arrays.cast(arrays.fit(x, shape), aval.dtype, aval.weak_type)
         for x, shape, aval in zip(results, shapes, op.out_avals, strict=True)

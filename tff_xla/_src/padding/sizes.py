@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.padding import arrays, symbols, tables
+from tff_xla._src.padding import arrays, size_tables, symbols
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sizes:
 
         if symbols.magnitude(size) < 2**31:
             return symbols.evaluate(size, lookup, jnp)
-        return tables.of(size).read(lookup, dtype)
+        return size_tables.of(size).read(lookup, dtype)
 
     def contents(self, shape: symbols.Shape, axes: Iterable[int] | None = None) -> Any:
         """Tells which elements are not padding along `axes`; None if all of them."""

@@ -2,18 +2,18 @@
 
 import functools
 
-from tff_xla._src.rewrites import convolutions, pools, products, scatters
+from tff_xla._src.rewrites import convolutions, dot_general, max_pool, scatters
 from tff_xla._src.rewrites.repairs import repaired
 from tff_xla._src.rewrites.table import evaluate
 
-on_accelerator = functools.partial(evaluate, rules=pools.FOR_ACCELERATORS)
+on_accelerator = functools.partial(evaluate, rules=max_pool.FOR_ACCELERATORS)
 
 __all__ = [
     "convolutions",
+    "dot_general",
     "evaluate",
+    "max_pool",
     "on_accelerator",
-    "pools",
-    "products",
     "repaired",
     "scatters",
 ]

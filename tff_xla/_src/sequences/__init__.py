@@ -1,10 +1,10 @@
 """Sequences as leaves see them: on the device when compiled, as lists stepwise."""
 
 from tff_xla._src.sequences.base import Sequence
-from tff_xla._src.sequences.crossing import Closed, Table, close, tabulate
 from tff_xla._src.sequences.indexed import Indexed
 from tff_xla._src.sequences.listed import Listed
 from tff_xla._src.sequences.loops import fold
+from tff_xla._src.sequences.pytrees import Closed, Table, close, tabulate
 
 __all__ = [
     "Closed",

@@ -63,6 +63,11 @@ def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def power_of_two(size: int) -> int:
+    """Rounds up."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def bucket(size: int) -> int:
     """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, ..., so that programs are reused."""
     power = 1 << max(size - 1, 0).bit_length()

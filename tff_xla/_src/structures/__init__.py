@@ -5,7 +5,7 @@ or one sequence, whose elements are in turn flat tuples of atoms.
 """
 
 from tff_xla._src.structures import foreign
-from tff_xla._src.structures.atoms import (
+from tff_xla._src.structures.flattening import (
     DICTS,
     atom_types,
     attributes,

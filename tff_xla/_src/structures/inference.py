@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from federated_language.common_libs import structure
 
-from tff_xla._src.structures import atoms, containers, foreign
+from tff_xla._src.structures import containers, flattening, foreign
 
 KeyOrder = Callable[[Mapping[str, Any]], list[str]]
 
@@ -68,11 +68,11 @@ def _open(value: Any, order: KeyOrder) -> tuple[type | None, Any] | None:
     if isinstance(value, tuple) and containers.are_field_names(
         getattr(value, "_fields", [None])
     ):
-        return kind, atoms.attributes(value).items()
+        return kind, flattening.attributes(value).items()
     if (node := containers.open_node(value)) is not None:
         return node
     if dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__"):
-        return kind, atoms.attributes(value).items()
+        return kind, flattening.attributes(value).items()
     return None
 
 

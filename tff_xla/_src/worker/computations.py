@@ -7,19 +7,20 @@ import federated_language as fl
 from federated_language.proto import computation_pb2
 
 from tff_xla._src import errors, structures
-from tff_xla._src.runtime import devices, program
+from tff_xla._src.devices import meshes
+from tff_xla._src.execution import invocation
 from tff_xla._src.worker import remote, values
 
 
 class Computation:
     """Plans it on the first call, and again when a leaf turns out not to run here."""
 
-    def __init__(self, proto: bytes, where: devices.Devices, ask: remote.Ask) -> None:
+    def __init__(self, proto: bytes, where: meshes.Devices, ask: remote.Ask) -> None:
         parsed = computation_pb2.Computation.FromString(proto)
         self._computation = fl.framework.ConcreteComputation.from_proto(parsed)
         self._devices, self._ask = where, ask
         self._failed: dict[str, str] = {}
-        self._program: program.Program | None = None
+        self._program: invocation.Program | None = None
 
     @property
     def parameter_types(self) -> list[fl.Type]:
@@ -47,9 +48,9 @@ class Computation:
         shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
         return list(map(values.encode, results, types)), shown  # type: ignore[return-value]
 
-    def _plan(self, failed: dict[str, str]) -> program.Program:
+    def _plan(self, failed: dict[str, str]) -> invocation.Program:
         reader = remote.Reader(self._ask, failed)
-        return program.Program(self._computation, self._devices, reader)
+        return invocation.Program(self._computation, self._devices, reader)
 
 
 def _repeats_the_bridge(warning: Warning | str) -> bool:

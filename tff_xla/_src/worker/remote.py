@@ -9,7 +9,8 @@ import federated_language as fl
 import jax
 import numpy as np
 
-from tff_xla._src import errors, leaves, structures
+from tff_xla._src import errors, local_computation, structures
+from tff_xla._src.frontends import protos
 from tff_xla._src.worker import values, wire
 
 # Sends a request to the bridge, and returns the atoms, of these types, of its answer.
@@ -27,14 +28,14 @@ class Reader:
     failed: dict[str, str]  # Why each leaf that was tried here did not run.
     causes: list[str] = dataclasses.field(default_factory=list)
 
-    def __call__(self, proto: Any) -> leaves.Leaf:
+    def __call__(self, proto: Any) -> local_computation.Leaf:
         if not proto.HasField("tensorflow"):
-            return leaves.from_proto(proto)
+            return protos.from_proto(proto)
         serialized = proto.SerializeToString(deterministic=True)
         key = hashlib.sha256(serialized).hexdigest()
         signature = fl.Type.from_proto(proto.type)
         try:
-            leaf = leaves.from_proto(proto)
+            leaf = protos.from_proto(proto)
         except NotImplementedError as error:
             name, cause = "a leaf", str(error)
         else:
@@ -60,7 +61,7 @@ def culprit(error: BaseException | None) -> tuple[str, str] | None:
     return getattr(error, _CULPRIT), " ".join(words) or type(error).__name__
 
 
-def _blamed(leaf: leaves.Leaf, key: str) -> Callable[..., Any]:
+def _blamed(leaf: local_computation.Leaf, key: str) -> Callable[..., Any]:
     opens_data = _opens_data(leaf.signature)
 
     def run(atoms: Sequence[Any]) -> Any:
@@ -99,8 +100,10 @@ class _Remote:
         self._ask, self._request, self._signature = ask, request, signature
         self._unsent = {"proto": np.frombuffer(proto, np.uint8)}
 
-    def leaf(self, name: str) -> leaves.Leaf:
-        return leaves.Leaf(name, self._signature, self._once, for_clients=self._run)
+    def leaf(self, name: str) -> local_computation.Leaf:
+        return local_computation.Leaf(
+            name, self._signature, self._once, for_clients=self._run
+        )
 
     def _once(self, atoms: Sequence[Any]) -> list[Any]:
         # Not by its arguments: they may all be known while it is traced.

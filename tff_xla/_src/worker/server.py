@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import federated_language as fl
 
-from tff_xla._src.runtime import devices
+from tff_xla._src.devices import meshes
 from tff_xla._src.worker import computations, values, wire
 
 
@@ -28,7 +28,7 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 class _Server:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests, self._replies = requests, replies
-        self._devices = devices.choose(None, None)
+        self._devices = meshes.choose(None, None)
         self._decoder = values.Decoder()
         self._computations: dict[str, computations.Computation] = {}
 

@@ -16,7 +16,7 @@ import federated_language as fl
 import numpy as np
 
 from tff_xla._src import sequences, structures
-from tff_xla._src.runtime import clients
+from tff_xla._src.client_data import per_client
 from tff_xla._src.worker import wire
 
 
@@ -42,7 +42,7 @@ class Decoder:
         """Returns the atoms that `values` stand for, with `count` clients."""
         atoms = [self._atom(x, spec) for x, spec in zip(values, types, strict=True)]
         for atom in atoms:
-            if isinstance(atom, clients.PerClient) and len(atom) != count:
+            if isinstance(atom, per_client.PerClient) and len(atom) != count:
                 raise ValueError(f"A message has {len(atom)} clients, not {count}.")
         return atoms
 
@@ -54,9 +54,11 @@ class Decoder:
         if isinstance(spec, fl.SequenceType):
             return self._sequences(value["clients"], spec)
         members = _checked(wire.from_runs(value["clients"]), spec)
-        return clients.OnHost(spec, [members], None)
+        return per_client.OnHost(spec, [members], None)
 
-    def _sequences(self, values: list[wire.Message], spec: fl.Type) -> clients.OnHost:
+    def _sequences(
+        self, values: list[wire.Message], spec: fl.Type
+    ) -> per_client.OnHost:
         types = structures.atom_types(spec.element)
         parts: list[list[np.ndarray]] = [[] for _ in types]
         lengths = []
@@ -72,7 +74,7 @@ class Decoder:
             for part, runs in zip(parts, table["columns"], strict=True):
                 part += _select(runs, picks)
         parts = list(map(_checked, parts, types))
-        return clients.OnHost(spec, parts, np.array(lengths, np.int32))
+        return per_client.OnHost(spec, parts, np.array(lengths, np.int32))
 
 
 def _checked(arrays: list[np.ndarray], spec: fl.Type) -> list[np.ndarray]:
@@ -118,8 +120,10 @@ def _gather(rows: list[np.ndarray], index: np.ndarray) -> np.ndarray:
 
 def encode(atom: Any, spec: fl.Type) -> Any:
     """Returns the value that stands for an atom. A sequence is sent as its table."""
-    if isinstance(atom, clients.PerClient):
-        members = [encode(member, spec) for member in clients.members(atom, len(atom))]
+    if isinstance(atom, per_client.PerClient):
+        members = [
+            encode(member, spec) for member in per_client.members(atom, len(atom))
+        ]
         is_tensor = isinstance(spec, fl.TensorType)
         return {"clients": wire.to_runs(members) if is_tensor else members}
     if not isinstance(atom, sequences.Listed):

@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_xla._src import structures
 from tff_xla._src.compiler import builder as building
-from tff_xla._src.compiler import plan, stacking
+from tff_xla._src.compiler import plan, stack_intrinsic
 from tff_xla._src.compiler.builder import Builder, Value
 from tff_xla._src.compiler.intrinsics import digits
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
@@ -19,7 +19,9 @@ def reduce(kind: Any, builder: Builder, spec: fl.Type | None, value: Value) -> V
     """Adds the sum, the minimum, the maximum or the stack of `value`."""
     members = building.flat(value)
     outputs = tuple(
-        plan.Var(stacking.stacked_type(v.type) if kind == "stack" else v.type, False)
+        plan.Var(
+            stack_intrinsic.stacked_type(v.type) if kind == "stack" else v.type, False
+        )
         for v in members
     )
     builder.steps.append(plan.Reduce(kind, members, outputs))
@@ -29,7 +31,7 @@ def reduce(kind: Any, builder: Builder, spec: fl.Type | None, value: Value) -> V
 intrinsic("federated_sum")(functools.partial(reduce, "sum"))
 intrinsic("federated_min")(functools.partial(reduce, "min"))
 intrinsic("federated_max")(functools.partial(reduce, "max"))
-intrinsic(stacking.URI)(functools.partial(reduce, "stack"))
+intrinsic(stack_intrinsic.URI)(functools.partial(reduce, "stack"))
 
 
 @intrinsic("federated_mean")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import federated_language as fl
 
-from tff_xla._src.compiler import conformity
+from tff_xla._src.compiler import type_checks
 from tff_xla._src.compiler.builder import Builder, Value
 
 # A rule takes the builder, the intrinsic's type and its argument.
@@ -35,7 +35,7 @@ def value(uri: str, spec: fl.Type, builder: Builder) -> Value:
         return _rules[uri](builder, spec, None)
 
     def function(argument: Value) -> Value:
-        conformity.require(argument, spec.parameter, f"the argument of `{uri}`")
+        type_checks.require(argument, spec.parameter, f"the argument of `{uri}`")
         return _rules[uri](builder, spec, argument)
 
     return function

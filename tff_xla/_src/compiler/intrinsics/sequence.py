@@ -14,7 +14,7 @@ from tff_xla._src.compiler import builder as building
 from tff_xla._src.compiler.builder import Builder, Value
 from tff_xla._src.compiler.intrinsics import arithmetic
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
-from tff_xla._src.leaves import Leaf
+from tff_xla._src.local_computation import Leaf
 
 
 def _call_around(

@@ -1,0 +1,80 @@
+"""How many clients run at once, and what happens when they do not fit."""
+
+import dataclasses
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tff_xla
+from tests import programs, ways
+from tests.programs import WEIGHTS, at_clients
+from tff_xla._src.contexts.sync_context import SyncContext
+from tff_xla._src.execution import executable
+from tff_xla._src.lowering import chunks
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The chunk size of each pass that is traced."""
+    sizes, choose = [], chunks.size
+    monkeypatch.setattr(
+        chunks, "size", lambda *args: sizes.append(choose(*args)) or sizes[-1]
+    )
+    return sizes
+
+
+def install(**changes):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("clients",))
+    create = tff_xla.create_sync_local_xla_execution_context
+    where = create(mesh=mesh, chunk_size=changes.pop("chunk_size", None)).devices
+    context = SyncContext(0, dataclasses.replace(where, **changes))
+    return fl.framework.get_context_stack().install(context)
+
+
+def test_a_crowd_of_tiny_clients_is_vectorised_on_a_cpu(chosen, monkeypatch):
+    monkeypatch.delenv("TFF_XLA_FORCE_ACCELERATOR", raising=False)
+    clients = programs.make_clients(np.arange(150) % 11)
+    fed_avg = programs.make_fed_avg()
+    large = programs.on_each(lambda x: jnp.sin(x * jnp.ones(2**16)).sum(), np.float32)
+    with install(fuses_loops=False):
+        for cohort in (clients, clients[:100]):
+            want = programs.numpy_fed_avg(WEIGHTS, cohort)
+            programs.assert_close(fed_avg(WEIGHTS, cohort), want)
+        large([0.0] * 150)
+    assert chosen == [8, 1, 1]
+
+
+def test_an_accelerators_chunk_fits_its_memory():
+    client = jax.make_jaxpr(lambda x: x + 1)(np.zeros(250, np.float32))
+
+    def size(memory, slots):
+        options = chunks.Options(ways.mesh(1), None, memory, 1024, on_cpu=False)
+        return chunks.size(client, slots, options)
+
+    assert [size(20_000, 100), size(20_000, 10), size(10, 100)] == [20, 10, 1]
+
+
+@pytest.mark.parametrize("stage", ["_compile", "launch"])
+def test_a_chunk_that_does_not_fit_is_halved(stage, chosen, monkeypatch):
+    original, fits = getattr(executable.Executable, stage), 2
+
+    def limited(self, *args):
+        if chosen[-1] > fits:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return original(self, *args)
+
+    monkeypatch.setattr(executable.Executable, stage, limited)
+    total = fl.federated_computation(
+        lambda x: fl.federated_sum(x), at_clients(np.int32)
+    )
+    with install(chunk_size=8):
+        with pytest.warns(RuntimeWarning, match="clients at once do not fit"):
+            assert total(range(20)) == 190
+        assert total(range(1, 21)) == 210
+        assert chosen == [8, 4, 2]
+    fits = 0
+    with install(), pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory"):
+        total(range(20))

@@ -1,0 +1,1 @@
+"""Reads the argument of a call, and holds the clients' data between calls."""

@@ -1,0 +1,85 @@
+"""`tff_xla.load`."""
+
+import contextlib
+import gzip
+import io
+import os
+from typing import Any
+
+import federated_language as fl
+from federated_language.proto import computation_pb2
+
+from tff_xla._src import compiler, local_computation
+
+_LARGEST = 2**31 - 1  # What protobuf can parse.
+# A gzipped file may expand to this many bytes, or else by this factor.
+_ALWAYS_EXPANDED, _EXPANSION = 2**27, 100
+_CHUNK = 2**20
+
+
+class _TooLargeError(ValueError):
+    """The file may well be whole."""
+
+
+def load(path: str | os.PathLike[str]) -> fl.framework.ConcreteComputation:
+    """Reads a computation that TFF serialised, gzipped or not, ready to call.
+
+    In TFF, write `tff.framework.serialize_computation(comp).SerializeToString()` to
+    the file. It keeps no Python containers: named structs come back as `OrderedDict`s
+    and the others as tuples.
+
+    A computation is a program: load only files that you trust.
+
+    Raises:
+        ValueError: if the file is cut short, corrupt or too large.
+    """
+    with open(path, "rb") as file:
+        try:
+            return _parse(_contents(file))
+        except _TooLargeError as error:
+            raise ValueError(f"{os.fspath(path)} {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # What `fl` makes of a corrupt type can be anything.
+            raise ValueError(
+                f"{os.fspath(path)} is not a whole, serialised TFF computation: "
+                f"{str(error).rstrip('.')}. Write it again in binary mode, from "
+                "`tff.framework.serialize_computation(comp).SerializeToString()`."
+            ) from error
+
+
+def _contents(file: io.BufferedReader) -> bytes:
+    too_large = "is larger than the 2 GiB that a protobuf can hold."
+    if os.fstat(file.fileno()).st_size > _LARGEST:
+        raise _TooLargeError(too_large)
+    data = _read(file, _LARGEST, too_large)
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    most = min(max(_ALWAYS_EXPANDED, _EXPANSION * len(data)), _LARGEST)
+    return _read(
+        gzip.GzipFile(fileobj=io.BytesIO(data)),
+        most,
+        f"expands from {len(data):,} to more than {most:,} bytes. If it is meant to, "
+        "decompress it first.",
+    )
+
+
+def _read(file: Any, most: int, complaint: str) -> bytes:
+    """Reads in chunks, since neither a pipe nor gzip tells its size beforehand."""
+    data = io.BytesIO()
+    while chunk := file.read(_CHUNK):
+        if data.tell() + len(chunk) > most:
+            raise _TooLargeError(complaint)
+        data.write(chunk)
+    return data.getvalue()
+
+
+def _parse(data: bytes) -> fl.framework.ConcreteComputation:
+    proto = computation_pb2.Computation.FromString(data)
+    if proto.WhichOneof("computation") is None or not proto.type.HasField("function"):
+        raise ValueError("it holds no function")
+    computation = fl.framework.ConcreteComputation.from_proto(proto)
+    # Planning finds what is corrupt. What is whole but cannot run is refused at a call.
+    with contextlib.suppress(NotImplementedError, local_computation.ForeignLeafError):
+        compiler.make_plan(proto)
+    return computation

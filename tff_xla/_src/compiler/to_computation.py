@@ -1,0 +1,211 @@
+"""Turns a plan back into a `Computation`: one lambda around one flat block."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import federated_language as fl
+from federated_language.framework import (
+    Block,
+    Call,
+    Lambda,
+    Reference,
+    Selection,
+    Struct,
+)
+
+from tff_xla._src import local_computation, structures
+from tff_xla._src.compiler import placements, stack_intrinsic, to_plan
+from tff_xla._src.compiler import plan as plans
+from tff_xla._src.compiler.builder import types_of
+from tff_xla._src.compiler.intrinsics import placement
+from tff_xla._src.compiler.placements import Place
+from tff_xla._src.compiler.plan import Var
+from tff_xla._src.frontends import protos
+
+Node = Any  # One of `fl`'s building blocks.
+
+_ZIP = {
+    Place.SERVER: "federated_zip_at_server",
+    Place.ALL_CLIENTS: placement.ZIP_ALL_EQUAL,
+    Place.EACH_CLIENT: "federated_zip_at_clients",
+}
+_MAP = {
+    Place.SERVER: "federated_apply",
+    Place.ALL_CLIENTS: "federated_map_all_equal",
+    Place.EACH_CLIENT: "federated_map",
+}
+
+
+def plan_of(comp: Any) -> plans.Plan:
+    """Returns a plan whose leaves `to_computation` can write as they were read."""
+    return to_plan.make_plan(comp.to_proto(), protos.from_proto_for_writing)
+
+
+def to_computation(plan: plans.Plan, parameter: fl.Type | None, result: fl.Type) -> Any:
+    """Returns the computation whose parameter and result have the plan's atoms."""
+    writer = _Writer(placements.of_variables(plan, parameter))
+    if parameter is not None:
+        writer.unpack(Reference("arg", parameter), plan.inputs)
+    for step in plan.steps:
+        writer.unpack(writer.bind(writer.step(step)), step.outputs)
+    value = writer.pack(iter(plan.outputs), result)
+    body = Block(writer.bindings, value) if writer.bindings else value
+    proto = Lambda(None if parameter is None else "arg", parameter, body).to_proto()
+    signature = fl.FunctionType(parameter, result)
+    proto.type.CopyFrom(signature.to_proto())
+    return fl.framework.ConcreteComputation(
+        computation_proto=proto,
+        context_stack=fl.framework.get_context_stack(),
+        annotated_type=signature,
+    )
+
+
+def _intrinsic(
+    uri: str, argument: Node, result: fl.Type, parameter: Any = None
+) -> Node:
+    signature = fl.FunctionType(parameter or argument.type_signature, result)
+    return Call(fl.framework.Intrinsic(uri, signature), argument)
+
+
+def _atoms(node: Node) -> list[Node]:
+    """Selects the parts of a value that are not structs."""
+    spec = node.type_signature
+    if not isinstance(spec, fl.StructType):
+        return [node]
+    return [x for i in range(len(spec)) for x in _atoms(Selection(node, index=i))]
+
+
+def _nest(spec: fl.Type, make: Callable[[fl.Type], Node]) -> Node:
+    if not isinstance(spec, fl.StructType):
+        return make(spec)
+    return Struct([(name, _nest(field, make)) for name, field in spec.items()])
+
+
+def _call(leaf: local_computation.Leaf, atoms: Sequence[Node]) -> Node:
+    function = fl.framework.CompiledComputation(protos.to_proto(leaf))
+    rest, parameter = iter(atoms), leaf.signature.parameter
+    if parameter is None:
+        return Call(function)
+    return Call(function, _nest(parameter, lambda _: next(rest)))
+
+
+class _Writer:
+    """Binds a name to the result of each step."""
+
+    def __init__(self, places: placements.Places) -> None:
+        self.bindings: list[tuple[str, Node]] = []
+        self._places = places
+        self._nodes: dict[Var, Node] = {}
+        self._names = (f"v{i}" for i in itertools.count())
+
+    def bind(self, node: Node) -> Node:
+        self.bindings.append((next(self._names), node))
+        return Reference(self.bindings[-1][0], node.type_signature)
+
+    def unpack(self, node: Node, variables: Sequence[Var]) -> None:
+        """Names the atoms of a value."""
+        atoms = []
+        for part in _atoms(node):
+            spec = part.type_signature
+            if not isinstance(getattr(spec, "member", None), fl.StructType):
+                atoms.append(part)
+                continue
+            for i in range(len(structures.atom_types(spec))):
+                select = self._lambda(spec.member, lambda atoms, i=i: atoms[i])  # type: ignore[misc]
+                atoms.append(self.bind(self._map(select, part, Place.of(spec))))
+        self._nodes |= zip(variables, atoms, strict=True)
+
+    def pack(self, variables: Iterator[Var], spec: fl.Type) -> Node:
+        """Returns a value of type `spec`, made of the next variables."""
+
+        def part(spec: fl.Type) -> Node:
+            own = [next(variables) for _ in structures.atom_types(spec)]
+            member = getattr(spec, "member", spec)
+
+            def nest(atoms: list[Node]) -> Node:
+                rest = iter(atoms)
+                return _nest(member, lambda _: next(rest))
+
+            return self.bind(self._run(nest, own, Place.of(spec)))
+
+        return _nest(spec, part)
+
+    def step(self, step: plans.Step) -> Node:
+        if isinstance(step, plans.Call):
+            place = self._places[step.outputs[0]]
+            return self._run(lambda atoms: _call(step.leaf, atoms), step.inputs, place)
+        members = self.bind(self._run(Struct, step.members, Place.EACH_CLIENT))
+        state = types_of(step.outputs)
+        if isinstance(step, plans.Reduce):
+            uri = (
+                stack_intrinsic.URI
+                if step.kind == "stack"
+                else f"federated_{step.kind}"
+            )
+            return _intrinsic(uri, members, Place.SERVER.holding(state))
+
+        def closure(
+            leaf: local_computation.Leaf, second: fl.Type, captured: Sequence[Var]
+        ) -> Node:
+            rest = [self._nodes[var] for var in captured]
+            return self._lambda(
+                fl.StructType([state, second]), lambda a: _call(leaf, a + rest)
+            )
+
+        arguments = [
+            members,
+            Struct([self._nodes[var] for var in step.zero]),
+            closure(step.accumulate, types_of(step.members), step.accumulate_captured),
+            closure(step.merge, state, step.merge_captured),
+            self._lambda(state, Struct),
+        ]
+        declared = fl.StructType(
+            [
+                members.type_signature,
+                state,
+                fl.FunctionType((state, types_of(step.members)), state),
+                fl.FunctionType((state, state), state),
+                fl.FunctionType(state, state),
+            ]
+        )
+        result = Place.SERVER.holding(state)
+        return _intrinsic("federated_aggregate", Struct(arguments), result, declared)
+
+    def _lambda(self, parameter: fl.Type, body: Callable[[list[Node]], Node]) -> Node:
+        name = next(self._names)
+        return Lambda(name, parameter, body(_atoms(Reference(name, parameter))))
+
+    def _run(
+        self, body: Callable[[list[Node]], Node], inputs: Sequence[Var], place: Place
+    ) -> Node:
+        """Evaluates local code on `inputs`, moved to `place`."""
+        if place is Place.UNPLACED:
+            return body([self._nodes[var] for var in inputs])
+        member = types_of(inputs)
+        if inputs:
+            moved = Struct([self._moved(var, place) for var in inputs])
+            zipped = _intrinsic(_ZIP[place], moved, place.holding(member))
+        else:
+            zipped = self._placed(Struct([]), place)
+        return self._map(self._lambda(member, body), self.bind(zipped), place)
+
+    def _map(self, function: Node, value: Node, place: Place) -> Node:
+        spec = function.type_signature
+        parameter = fl.StructType([spec, place.holding(spec.parameter)])
+        result = place.holding(spec.result)
+        return _intrinsic(_MAP[place], Struct([function, value]), result, parameter)
+
+    def _moved(self, var: Var, place: Place) -> Node:
+        node = self._nodes[var]
+        if self._places[var] is Place.UNPLACED:
+            return self._placed(node, place)
+        if self._places[var] is Place.SERVER and place is not Place.SERVER:
+            result = Place.ALL_CLIENTS.holding(node.type_signature.member)
+            return self.bind(_intrinsic("federated_broadcast", node, result))
+        return node
+
+    def _placed(self, node: Node, place: Place) -> Node:
+        place = min(place, Place.ALL_CLIENTS)
+        uri = f"federated_value_at_{'server' if place is Place.SERVER else 'clients'}"
+        return self.bind(_intrinsic(uri, node, place.holding(node.type_signature)))

@@ -1,0 +1,179 @@
+"""Evaluates lambdas, blocks, structs and selections away."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+
+from tff_xla._src import local_computation, structures
+from tff_xla._src.compiler import builder, intrinsics, type_checks
+from tff_xla._src.compiler import plan as plans
+from tff_xla._src.compiler.builder import Value
+from tff_xla._src.frontends import protos
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """The first `count` bindings of a block. Closures share it instead of copying."""
+
+    parent: "Scope | None" = None
+    bindings: dict[str, list[tuple[int, Value]]] = dataclasses.field(
+        default_factory=dict
+    )
+    count: int = 0
+
+    def bind(self, name: str, value: Value) -> "Scope":
+        self.bindings.setdefault(name, []).append((self.count, value))
+        return Scope(self.parent, self.bindings, self.count + 1)
+
+    def look_up(self, name: str) -> Value:
+        scope: Scope | None = self
+        while scope is not None:
+            versions = scope.bindings.get(name, [])
+            if visible := bisect.bisect_left(versions, scope.count, key=lambda v: v[0]):
+                return versions[visible - 1][1]
+            scope = scope.parent
+        raise type_checks.malformed(f"it refers to `{name}`, which it does not define")
+
+
+LeafReader = Callable[[Any], local_computation.Leaf]
+
+_MAX_CALLS = 200_000  # Twenty lambdas that each call the last twice make a million.
+
+
+def make_plan(
+    proto: Any, read_leaf: LeafReader = protos.from_proto, functions: Sequence[Any] = ()
+) -> plans.Plan:
+    """Returns the plan of a `Computation`, over the atoms of its type.
+
+    `functions` are the `Computation`s for the functions in its parameter, in order.
+    """
+    evaluator, given = _Evaluator(read_leaf), list(functions)
+
+    def parameter(spec: fl.Type | None) -> Value:
+        if isinstance(spec, fl.StructType):
+            return tuple(map(parameter, spec))
+        if isinstance(spec, fl.FunctionType) and given:
+            return evaluator.value(given.pop(0), Scope())
+        return builder.variables(spec)
+
+    signature = fl.Type.from_proto(proto.type)
+    argument = parameter(signature.parameter)
+    inputs = tuple(x for x in jax.tree.leaves(argument) if isinstance(x, plans.Var))
+    try:
+        result = evaluator.call(evaluator.value(proto, Scope()), argument)
+    except RecursionError:
+        raise ValueError(
+            "The computation's functions call each other without end, or more deeply "
+            "than Python's recursion limit allows."
+        ) from None
+    type_checks.require(result, signature.result, "its result", local=False)
+    outputs = builder.flat(result)
+    steps = plans.needed_for(evaluator.builder.steps, outputs)
+    missing = {op for s in steps for leaf in s.leaves for op in leaf.unsupported}
+    if missing:
+        raise NotImplementedError(
+            f"The computation uses ops that tff_xla cannot run: "
+            f"{', '.join(sorted(missing))}. Replace them with supported ops, or do "
+            "that work before the call and pass its result as an argument."
+        )
+    return plans.Plan(inputs, steps, outputs)
+
+
+class _Evaluator:
+    def __init__(self, read_leaf: LeafReader) -> None:
+        self.builder = builder.Builder()
+        self._read_leaf = read_leaf
+        self._leaves: dict[bytes, local_computation.Leaf] = {}
+        self._calls = 0
+
+    def value(self, proto: Any, scope: Scope) -> Value:
+        match proto.WhichOneof("computation"):
+            case "reference":
+                return scope.look_up(proto.reference.name)
+            case "selection":
+                source = self.value(proto.selection.source, scope)
+                return _select(source, proto.selection.index)
+            case "struct":
+                return tuple(self.value(e.value, scope) for e in proto.struct.element)
+            case "block":
+                inner = Scope(scope)
+                for local in proto.block.local:
+                    inner = inner.bind(local.name, self.value(local.value, inner))
+                return self.value(proto.block.result, inner)
+            case "lambda":
+                return functools.partial(self._enter, getattr(proto, "lambda"), scope)
+            case "call":
+                function = self.value(proto.call.function, scope)
+                if not proto.call.HasField("argument"):
+                    return self.call(function, None)
+                return self.call(function, self.value(proto.call.argument, scope))
+            case "intrinsic":
+                spec = fl.Type.from_proto(proto.type)
+                _require_moderate(spec)
+                return intrinsics.value(proto.intrinsic.uri, spec, self.builder)
+            case "literal":
+                spec = fl.Type.from_proto(proto.type)
+                array = fl.array_from_proto(proto.literal.value)
+                return self.builder.constant(structures.to_tensor(array, spec), spec)
+            case "tensorflow" | "xla":
+                leaf = functools.cache(lambda: self._leaf(proto))
+                return lambda argument: self._call_leaf(leaf(), argument)
+            case "placement":
+                return ()
+            case "data":
+                raise NotImplementedError(
+                    "The computation holds a `data` node, which tff_xla cannot "
+                    "evaluate. Pass the data as an argument."
+                )
+        raise type_checks.malformed("one of its nodes is empty")
+
+    def call(self, function: Value, argument: Value) -> Value:
+        if not callable(function):
+            raise type_checks.malformed("it calls what is not a function")
+        self._calls += 1
+        if self._calls > _MAX_CALLS:
+            raise ValueError(
+                f"The computation makes more than {_MAX_CALLS:,} calls. Put the loop "
+                "inside a leaf, or around the computation."
+            )
+        return function(argument)
+
+    def _enter(self, function: Any, scope: Scope, argument: Value) -> Value:
+        inner = Scope(scope).bind(function.parameter_name, argument)
+        return self.value(function.result, inner)
+
+    def _call_leaf(self, leaf: local_computation.Leaf, argument: Value) -> Value:
+        type_checks.require(
+            argument, leaf.signature.parameter, f"the argument of {leaf.name}"
+        )
+        return self.builder.call(leaf, argument)
+
+    def _leaf(self, proto: Any) -> local_computation.Leaf:
+        if not proto.type.HasField("function"):
+            raise type_checks.malformed("the type of a leaf is not a function")
+        key = proto.SerializeToString(deterministic=True)
+        if key not in self._leaves:
+            self._leaves[key] = self._read_leaf(proto)
+        return self._leaves[key]
+
+
+def _select(source: Value, index: int) -> Value:
+    if not isinstance(source, tuple) or not 0 <= index < len(source):
+        raise type_checks.malformed(f"it selects a field {index} that does not exist")
+    return source[index]
+
+
+def _require_moderate(spec: fl.Type) -> None:
+    """An intrinsic that is no function is a constant, of any size that it declares."""
+    tensors = [t for t in structures.atom_types(spec) if isinstance(t, fl.TensorType)]
+    local_computation.require_moderate_constants(
+        sum(
+            math.prod(n or 0 for n in t.shape or ()) * t.dtype.itemsize for t in tensors
+        )
+    )

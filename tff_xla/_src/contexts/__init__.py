@@ -1,0 +1,1 @@
+"""The sync, async and mergeable execution contexts."""

@@ -1,0 +1,63 @@
+"""The sync context."""
+
+import operator
+from typing import Any
+
+import federated_language as fl
+import jax
+
+from tff_xla._src import caches
+from tff_xla._src.contexts import thread_settings
+from tff_xla._src.devices import meshes
+from tff_xla._src.execution import invocation
+
+
+class SyncContext(fl.framework.SyncContext):
+    """Compiles each computation on its first call, and keeps it while it lives."""
+
+    def __init__(self, default_num_clients: int, where: meshes.Devices) -> None:
+        if operator.index(default_num_clients) < 0:
+            raise ValueError(
+                f"`default_num_clients` must be at least 0, got {default_num_clients}."
+            )
+        self.default_num_clients, self.devices = default_num_clients, where
+        self._programs = caches.ByComputation(lambda c: invocation.Programs(c, where))
+
+    def invoke(self, comp: Any, arg: Any) -> Any:
+        return self.program(comp, arg)(arg, self.default_num_clients)
+
+    def program(self, comp: Any, arg: Any = None) -> invocation.Program:
+        """Returns the program for a call. Only functions in `arg` matter."""
+        return self._programs.get(comp).get(comp, arg)
+
+
+def create_sync_local_xla_execution_context(
+    default_num_clients: int = 0,
+    *,
+    mesh: jax.sharding.Mesh | None = None,
+    chunk_size: int | None = None,
+) -> fl.framework.SyncContext:
+    """Returns a context that runs each computation as one XLA program.
+
+    Args:
+        default_num_clients: The number of clients of a call whose argument has none.
+        mesh: The devices; clients go over its axis `clients`. By default, every
+            accelerator, or else one CPU device for each core if JAX has not started.
+        chunk_size: How many clients a device runs at once, under `vmap`. 1 is a plain
+            loop. By default, 1 on a CPU and as many as fit on an accelerator.
+    """
+    return SyncContext(default_num_clients, meshes.choose(mesh, chunk_size))
+
+
+def set_sync_local_xla_execution_context(
+    default_num_clients: int = 0,
+    *,
+    mesh: jax.sharding.Mesh | None = None,
+    chunk_size: int | None = None,
+) -> None:
+    """Makes such a context this thread's default, and that of threads without one."""
+    thread_settings.set_default(
+        create_sync_local_xla_execution_context(
+            default_num_clients, mesh=mesh, chunk_size=chunk_size
+        )
+    )

@@ -1,0 +1,1 @@
+"""Chooses the mesh, and talks to the other hosts."""

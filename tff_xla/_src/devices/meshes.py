@@ -1,0 +1,145 @@
+"""Chooses the mesh, and what the platform calls for."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+# JAX has no public way to ask this without starting its backends.
+from jax._src.xla_bridge import backends_are_initialized
+
+from tff_xla._src import lowering
+
+# XLA's CPU collectives abort the process when a device is a minute late.
+_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
+_FLAGS = (
+    f"{_PATIENCE}=2000000 "
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1999999 "
+    # A loop this small becomes one kernel. No compiler option can say so.
+    "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=262144"
+)
+_LARGEST_CHUNK = 2**14
+_UNKNOWN_MEMORY = 2**33  # For a device that does not tell; the smallest TPU has this.
+_FORCE = "TFF_XLA_FORCE_ACCELERATOR"  # Lets a CPU take an accelerator's path.
+_starting = threading.Lock()
+_started_patient = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """The devices of a context."""
+
+    options: lowering.Options
+    given_mesh: jax.sharding.Mesh  # Its axes may be explicit; the program's are not.
+    split_at_collectives: bool  # Whether a late device would abort the process.
+    storage: float  # The bytes that one population may take on each device.
+    share_memory: bool  # Whether one buffer on the host serves all of them.
+    fill_cores: bool = False  # Whether they leave no core for an operation's threads.
+    fuses_loops: bool = False  # Whether a tiny model's loop becomes one kernel.
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh:
+        return self.options.mesh
+
+    @property
+    def count(self) -> int:
+        """The number of devices that share the clients."""
+        return self.mesh.shape[lowering.AXIS]
+
+    def with_largest_chunk(self, size: int) -> "Devices":
+        options = dataclasses.replace(self.options, largest_chunk=size)
+        return dataclasses.replace(self, options=options)
+
+
+def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
+    """Returns the devices for a context's arguments, starting JAX if need be."""
+    if chunk_size is not None:
+        if not float(chunk_size).is_integer() or chunk_size < 1:
+            raise ValueError(
+                f"`chunk_size` must be at least 1, and an integer; got {chunk_size}."
+            )
+        chunk_size = int(chunk_size)
+    if mesh is None:
+        _start_jax()
+        mesh = jax.sharding.Mesh(
+            np.array(sorted(jax.devices(), key=_by_host)), (lowering.AXIS,)
+        )
+    if lowering.AXIS not in mesh.axis_names:
+        raise ValueError(
+            f"The mesh needs an axis named {lowering.AXIS!r} to spread the clients "
+            f"over, but its axes are {mesh.axis_names}."
+        )
+    given, auto = mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
+    mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+    device = mesh.local_devices[0]
+    patient = _started_patient or _PATIENCE in os.environ.get("XLA_FLAGS", "")
+    split = device.platform == "cpu" and mesh.size > 1 and not patient
+    if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
+        options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1, on_cpu=True)
+        # Asking for chunks asks for the accelerators' way, their packing included.
+        shared = not mesh.is_multi_process and options.largest_chunk == 1
+        full = len(mesh.local_devices) >= _cores()
+        return Devices(
+            options, given, split, float("inf"), shared, full, _started_patient
+        )
+    # Of the total, not of what is free, so that runs repeat.
+    memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
+    largest = chunk_size or _LARGEST_CHUNK
+    options = lowering.Options(mesh, chunk_size, memory // 2, largest, on_cpu=False)
+    return Devices(options, given, split, memory // 4, False)
+
+
+def _by_host(device: Any) -> tuple[int, int]:
+    """Makes a host's devices neighbours, so that reductions go within it first."""
+    return device.process_index, device.id
+
+
+def _start_jax() -> None:
+    """Gives each core a CPU device, unless the user has chosen or JAX has started."""
+    global _started_patient
+    with _starting:
+        if backends_are_initialized():
+            return
+        flags = os.environ.get("XLA_FLAGS", "")
+        if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
+            jax.config.update("jax_num_cpu_devices", _cores())
+        # XLA reads its flags once. A child process with an older XLA must not see ours.
+        os.environ["XLA_FLAGS"] = f"{_FLAGS} {flags}"
+        try:
+            jax.devices()
+        finally:
+            os.environ["XLA_FLAGS"] = flags
+        _started_patient = True
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # Only Linux has it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+_locks: dict[Any, Any] = {}
+
+
+@functools.lru_cache
+def _locks_of(mesh: jax.sharding.Mesh) -> list[Any]:
+    ordered = sorted(mesh.local_devices, key=lambda device: device.id)
+    return [_locks.setdefault(device, threading.RLock()) for device in ordered]
+
+
+@contextlib.contextmanager
+def exclusive(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """Keeps other threads from launching on any of the mesh's devices.
+
+    Devices that start two programs in different orders deadlock in their collectives.
+    """
+    with contextlib.ExitStack() as stack:
+        for lock in _locks_of(mesh):
+            stack.enter_context(lock)
+        yield

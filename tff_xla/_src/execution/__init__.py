@@ -1,0 +1,1 @@
+"""Runs one plan: compiled where it can, and stepwise where it must."""

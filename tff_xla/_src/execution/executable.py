@@ -1,0 +1,149 @@
+"""A plan compiled for inputs of one layout."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from tff_xla._src import effects, jaxprs, lowering
+from tff_xla._src.compiler.plan import Plan
+from tff_xla._src.devices import meshes, multihost
+from tff_xla._src.execution import deferred_checks, operands, xla_options
+from tff_xla._src.sequences import columns
+
+_WIDE = "int64", "uint64", "float64", "complex128"
+
+
+class ChunkTooLargeError(Exception):
+    """The device's memory does not hold this many clients at once."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(f"{size} clients at once do not fit the device's memory")
+        self.size = size
+
+
+class Executable:
+    """One XLA program, or one for each phase where a late device would abort it."""
+
+    def __init__(
+        self, plan: Plan, where: meshes.Devices, inputs: lowering.Inputs
+    ) -> None:
+        self.lowered = lowering.Lowered(plan, where.options)
+        self.operands = operands.Operands(plan, inputs, where.mesh)
+        self.programs: list[jax.stages.Compiled] = []
+        self._devices, self._mesh, self._has_run = where, where.mesh, False
+        self._name = ""  # What several hosts compare the code by.
+        with self._fitting():
+            whole = None if where.split_at_collectives else self._trace(self._whole)
+            # A callback that raises would leave the other devices in a collective.
+            if whole and not (where.mesh.size > 1 and effects.calls_host(whole.jaxpr)):
+                self._compile(whole)
+            else:
+                for phase in self.lowered.phases():
+                    self._compile(self._trace(phase))
+
+    def _whole(self, inputs: lowering.Inputs, _: Any) -> Any:
+        return self.lowered(inputs)
+
+    def _trace(self, phase: Callable[[lowering.Inputs, Any], Any]) -> Any:
+        def federated(flat: Any, earlier: Any) -> Any:
+            return phase(self.operands.unflatten(flat), earlier)
+
+        earlier = [program.out_info for program in self.programs]
+        return jax.jit(federated).trace(self.operands.shapes, earlier)
+
+    def _lower(self, traced: Any) -> Any:
+        """In 64-bit mode, JAX would count the steps of each `scan` in 64 bits."""
+        if self._devices.options.on_cpu or _has_64_bits(traced.jaxpr):
+            return traced.lower()
+        with jax.enable_x64(False):
+            return traced.lower()
+
+    def _compile(self, traced: Any) -> None:
+        module, options = self._lower(traced), {}
+        if self.lowered.passes:
+            options = xla_options.compiler_options(traced.jaxpr, self._devices)
+        self.programs.append(module.compile(options))
+        if self._mesh.is_multi_process:
+            self._name = multihost.fingerprint((self._name + module.as_text()).encode())
+
+    @contextlib.contextmanager
+    def _fitting(self) -> Iterator[None]:
+        """A TPU runs out of memory while it compiles, a GPU when it runs."""
+        try:
+            yield
+        except jax.errors.JaxRuntimeError as error:
+            chunk = max((p.chunk_size for p in self.lowered.passes.values()), default=1)
+            # One host must not take another way than the others.
+            alone = not self._mesh.is_multi_process
+            if "RESOURCE_EXHAUSTED" in str(error) and chunk > 1 and alone:
+                raise ChunkTooLargeError(chunk) from error
+            raise
+
+    def __call__(self, inputs: lowering.Inputs) -> list[Any]:
+        if self._mesh.is_multi_process:
+            flat = self.operands.flatten(self._agreed(inputs))
+            shardings = (shape.sharding for shape in self.operands.shapes)
+            return self.launch(list(map(multihost.place, flat, shardings)))
+        with self._fitting():
+            outputs = self.launch(self.operands.flatten(inputs))
+            if not (self._has_run or self._devices.options.on_cpu):
+                jax.block_until_ready(outputs)  # A lack of memory may be told late.
+        self._has_run = True
+        return outputs
+
+    def launch(self, flat: Sequence[Any]) -> list[Any]:
+        """Returns the sealed outputs. Only a program with checks is waited for."""
+        made: list[Any] = []
+        with meshes.exclusive(self._mesh):
+            for program in self.programs:
+                made.append(program(flat, made and jax.block_until_ready(made)))
+        outputs, codes = made[-1]
+        deferred_checks.now_or_later(functools.partial(self.lowered.check, codes))
+        return outputs
+
+    def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:
+        """Makes sure that all hosts make this call, and gives them one randomness."""
+        parts = jax.tree.leaves(
+            (inputs.values, inputs.roster), lambda x: isinstance(x, columns.Column)
+        )
+        common = multihost.fingerprint(
+            *(x.tobytes() for x in parts if isinstance(x, np.ndarray))
+        )
+        subject = f"run the program {self._name} on the argument {common}"
+        entropy, *_ = multihost.exchange(
+            self._mesh, subject, inputs.entropy.tolist()
+        ).values()
+        return inputs._replace(entropy=np.array(entropy, np.uint32))
+
+
+def _has_64_bits(jaxpr: Any) -> bool:
+    variables = (v for e in jaxprs.walk(jaxpr) for v in (*e.invars, *e.outvars))
+    avals = (*jaxpr.in_avals, *jaxpr.out_avals, *(var.aval for var in variables))
+    dtypes = {getattr(aval, "dtype", None) for aval in avals}
+    return any(str(dtype) in _WIDE for dtype in dtypes)
+
+
+def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
+    """Gives every client's device a shared array. Sharding over other axes is kept."""
+    if not isinstance(array, jax.Array):
+        return array
+    if (target := _target(array.sharding, mesh)) is None:
+        return array
+    with meshes.exclusive(mesh):
+        return multihost.place(array, target)
+
+
+@functools.lru_cache
+def _target(sharding: Any, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:
+    """Returns `None` for an array that can stay where it is."""
+    if isinstance(sharding, jax.NamedSharding):
+        used = set(jax.tree.leaves(tuple(sharding.spec)))
+        if used <= set(mesh.axis_names) - {lowering.AXIS}:
+            same = sharding.mesh == mesh
+            return None if same else jax.NamedSharding(mesh, sharding.spec)
+    return jax.NamedSharding(mesh, P())

@@ -1,0 +1,182 @@
+"""One computation in one context: from its argument to its result."""
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+
+from tff_xla._src import (
+    caches,
+    compiler,
+    effects,
+    errors,
+    local_computation,
+    structures,
+)
+from tff_xla._src.client_data import arguments, client_values, per_client
+from tff_xla._src.devices import meshes
+from tff_xla._src.execution import (
+    debug_nans,
+    deferred_checks,
+    error_context,
+    plan_runner,
+)
+from tff_xla._src.frontends import protos
+
+# Is given the inputs of a plan, what its steps made, and the number of clients.
+Inspect = Callable[[dict[Any, Any], dict[Any, Any], int], None]
+
+
+class Program:
+    """Holds no reference to the computation, so that it can be dropped with it."""
+
+    def __init__(
+        self,
+        computation: Any,
+        where: meshes.Devices,
+        read_leaf: Callable[[Any], local_computation.Leaf] = protos.from_proto,
+        functions: Sequence[Any] = (),
+    ) -> None:
+        self.signature: fl.FunctionType = computation.type_signature
+        self.plan = compiler.make_plan(computation.to_proto(), read_leaf, functions)
+        self._devices = where
+        self._mesh = where.mesh if len(where.mesh.shape) > 1 else None
+        self._given = None if where.given_mesh == where.mesh else where.given_mesh
+        self.runner = plan_runner.Runner(self.plan, where, _WarnOnce())
+        self._tally = effects.turns.Tally()
+
+    def __call__(
+        self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
+    ) -> Any:
+        atoms, count = self.atoms(argument, default_num_clients, inspect)
+        return client_values.to_python(atoms, self.signature.result, count)
+
+    def atoms(
+        self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
+    ) -> tuple[list[Any], int]:
+        """Returns the atoms of the result, and the number of clients."""
+        atoms, count = arguments.to_atoms(argument, self.signature.parameter)
+        count = default_num_clients if count is None else count
+
+        def add_id(error: Exception) -> None:
+            error_context.add_id(
+                error, arguments.ids_of(argument, self.signature.parameter)
+            )
+
+        with deferred_checks.one_call(add_id):
+            return self.run(atoms, count, inspect), count
+
+    def run(
+        self, atoms: list[Any], count: int, inspect: Inspect | None = None
+    ) -> list[Any]:
+        """Returns the atoms of the result."""
+        env = dict(zip(self.plan.inputs, atoms, strict=True))
+        with jax.enable_x64(True), self._mesh_scope(), self._tally.call(count):
+            if debug_nans.wanted():
+                made = debug_nans.run(self.runner, self._devices, env, count)
+            else:
+                made = self.runner.run(env, count)
+            if inspect is not None:
+                inspect(env, made, count)
+            if self._given is not None:
+                made = {var: _on(self._given, atom) for var, atom in made.items()}
+        return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]
+
+    def _mesh_scope(self) -> Any:
+        """Whatever mesh the caller has set, a leaf's `PartitionSpec`s mean ours."""
+        if self._mesh is None and jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self._mesh)
+
+
+def _on(mesh: Any, atom: Any) -> Any:
+    """Returns an array on the caller's own mesh, so that it combines with theirs."""
+    if not isinstance(getattr(atom, "sharding", None), jax.NamedSharding):
+        return atom
+    return jax.device_put(atom, jax.NamedSharding(mesh, atom.sharding.spec))
+
+
+def _passed_on(atom: Any) -> Any:
+    """Copies the caller's own arrays, which may change before the result is read."""
+    if isinstance(atom, per_client.OnHost):
+        return per_client.OnHost.of(atom.spec, per_client.members(atom, len(atom)))
+    if isinstance(atom, jax.Array):  # Either of the two may be donated.
+        with jax.enable_x64(True), debug_nans.unchecked():
+            return atom.copy()
+    return atom
+
+
+class _WarnOnce:
+    def __init__(self) -> None:
+        self._warned = False
+
+    def __call__(self, causes: plan_runner.Causes) -> None:
+        if self._warned:
+            return
+        parts = dict.fromkeys(
+            f"{s.name} is not compiled: {c}" for s, c in causes.items()
+        )
+        warnings.warn(
+            f"{'; '.join(parts)}. That part runs stepwise, which is slower.",
+            errors.FallbackWarning,
+            stacklevel=_callers_level(),
+        )
+        self._warned = True  # Not before: a warning that is an error must recur.
+
+
+def _callers_level() -> int:
+    """Counts the frames up to the user's call."""
+    package = os.path.dirname(os.path.dirname(errors.__file__))
+    libraries = (package + os.sep, os.path.dirname(fl.__file__))
+    frames = [
+        frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))
+    ]
+    return 1 + next((i for i, f in enumerate(frames) if not f.startswith(libraries)), 0)
+
+
+_COMBINATIONS = 16
+
+
+class Programs:
+    """A computation has one program for each precision and choice of functions."""
+
+    def __init__(self, comp: Any, where: meshes.Devices) -> None:
+        self._parameter, self._devices = comp.type_signature.parameter, where
+        atoms = structures.atom_types(self._parameter)
+        self._takes_functions = any(isinstance(t, fl.FunctionType) for t in atoms)
+        self._programs = caches.Recent[Program](_COMBINATIONS)
+
+    def get(self, comp: Any, argument: Any) -> Program:
+        protos: list[Any] = []
+        key = [jax.default_matmul_precision.value]  # It is compiled into the program.
+        if self._takes_functions:
+            protos = self._functions(argument)
+            key += [proto.SerializeToString(deterministic=True) for proto in protos]
+        return self._programs.get(
+            tuple(key), lambda: Program(comp, self._devices, functions=protos)
+        )
+
+    def _functions(self, argument: Any) -> list[Any]:
+        with structures.inside("argument"):
+            found = structures.flatten(argument, self._parameter, _proto_of)
+        return [proto for proto in found if proto is not None]
+
+
+def _proto_of(value: Any, spec: fl.Type) -> Any:
+    if not isinstance(spec, fl.FunctionType):
+        return None
+    if isinstance(value, fl.framework.PolymorphicComputation):
+        value = value.fn_for_argument_type(spec.parameter)
+    if not isinstance(value, fl.framework.ConcreteComputation):
+        raise structures.MismatchError(
+            f"a computation {spec}", structures.describe(value)
+        )
+    if not spec.is_assignable_from(value.type_signature):
+        raise structures.MismatchError(spec, str(value.type_signature))
+    return value.to_proto()

@@ -1,5 +1,0 @@
-"""What a call would run, as text and as a picture."""
-
-from tff_xla._src.explaining.examining import explain
-
-__all__ = ["explain"]

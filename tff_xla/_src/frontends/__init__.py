@@ -1,0 +1,1 @@
+"""Turns JAX functions, HLO modules and protos into local computations."""

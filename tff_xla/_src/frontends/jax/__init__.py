@@ -1,0 +1,6 @@
+"""Leaves that users write in JAX."""
+
+from tff_xla._src.frontends.jax.closures import capture
+from tff_xla._src.frontends.jax.decorator import computation
+
+__all__ = ["capture", "computation"]

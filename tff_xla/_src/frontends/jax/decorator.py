@@ -1,0 +1,140 @@
+"""`tff_xla.computation`."""
+
+import contextlib
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+from federated_language.common_libs import structure
+
+from tff_xla._src import local_computation, sequences, structures
+from tff_xla._src.frontends.jax import closures, conversions, environment, signature
+from tff_xla._src.local_computation import Leaf
+
+
+def computation(*args: Any) -> Any:
+    """Makes a local computation of a JAX function, as a decorator or a call.
+
+    With the types of the parameters it is concrete; without, it is polymorphic. The
+    function sees each array at its true size. A sequence argument has `length`,
+    `reduce(initial, fn)`, `map(fn)`, `shuffle(key)`, `repeat(n)`, `take(n)` and
+    `batch(size)`.
+
+    >>> import numpy as np
+    >>> @computation(fl.SequenceType(fl.TensorType(np.float32, [None])))
+    ... def total(batches):
+    ...     return batches.reduce(0.0, lambda state, batch: state + batch.sum())
+    >>> print(total.type_signature)
+    (float32[?]* -> float32)
+    """
+    if not args or isinstance(args[0], type) or not callable(args[0]):
+        return lambda fn: computation(fn, *args)
+    fn, *types = closures.capture(args[0]), *args[1:]
+    parameters = inspect.signature(fn).parameters.values()
+    positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    required = sum(p.default is p.empty for p in positional)
+    if not types and (required or any(p.kind is p.VAR_POSITIONAL for p in parameters)):
+        return _Polymorphic(fn, required)
+    # `fl` refuses defaults and variadic parameters, so it sees only those with types.
+    names = [p.name for p in positional[: max(required, len(types))]]
+
+    def shown() -> None: ...
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    shown.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in names])  # type: ignore[attr-defined]
+    shown.__doc__ = fn.__doc__
+    wrap = fl.framework.ComputationWrapper(
+        lambda _, parameter, **__: _make(fn, parameter, len(names) != 1)
+    )
+    return wrap(shown, *types)
+
+
+class _Polymorphic(fl.framework.PolymorphicComputation):
+    """Tells types apart by their container classes, where `fl` goes by names."""
+
+    def __init__(self, fn: Callable[..., Any], required: int) -> None:
+        super().__init__(None, None)
+        self.__doc__, self._required = fn.__doc__, required
+        self._make = functools.cache(lambda spec, unpack, x64: _make(fn, spec, unpack))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
+        # `fl` passes the fields of a dict in their order, so the type must have it.
+        spec = conversions.type_in_leaf(packed, list)
+        return self.fn_for_argument_type(spec, unpack=True)(packed)
+
+    def fn_for_argument_type(
+        self, arg_type: fl.Type, unpack: bool | None = None
+    ) -> Any:
+        return self._make(arg_type, unpack or self._required > 1, jax.enable_x64.value)
+
+
+def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> Any:
+    name = fn.__name__
+    _check_local(parameter, name)
+    parameters = inspect.signature(fn).parameters.values()
+    unnamed = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
+
+    def body(atoms: Sequence[Any]) -> Any:
+        if parameter is None:
+            return fn()
+        if not unpack or not isinstance(parameter, fl.StructType):
+            return fn(conversions.to_pytree(atoms, parameter))
+        rest = iter(atoms)
+        fields = [(key, conversions.to_pytree(rest, t)) for key, t in parameter.items()]
+        named = {key: value for key, value in fields if key}
+        args = [value for key, value in fields if not key]
+        return fn(*args, *(named.pop(key) for key in unnamed if key in named), **named)
+
+    with _locating(fn):
+        result, x64 = signature.infer(body, parameter)
+
+    def function(atoms: Sequence[Any]) -> list[Any]:
+        with environment.user_code(x64):
+            value = body(atoms)
+            with _locating(fn), structures.inside(f"The result of `{name}`"):
+                return [
+                    _lazily(atom, x64) for atom in conversions.to_atoms(value, result)
+                ]
+
+    leaf = Leaf(f"`{name}`", fl.FunctionType(parameter, result), function)
+    return local_computation.register(leaf)
+
+
+@contextlib.contextmanager
+def _locating(fn: Any) -> Iterator[None]:
+    """An error about a function's result has no line of it in its traceback."""
+    try:
+        yield
+    except TypeError as error:
+        fn = inspect.unwrap(fn)
+        code = getattr(inspect.unwrap(getattr(fn, "func", fn)), "__code__", None)
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if code is not None and all(frame.f_code is not code for frame in frames):
+            place = f'File "{code.co_filename}", line {code.co_firstlineno}'
+            error.add_note(f"The function is defined here:\n  {place}")
+        raise
+
+
+def _lazily(atom: Any, x64: bool) -> Any:
+    """Keeps the settings for a sequence's functions, which run after the leaf."""
+    if not isinstance(atom, sequences.Indexed):
+        return atom
+    element = environment.user_code(x64)(atom.element)
+    return sequences.Indexed(atom.length, atom.capacity, element)
+
+
+def _check_local(spec: fl.Type | None, name: str) -> None:
+    if spec is None:
+        return
+    if not isinstance(spec, fl.TensorType | fl.StructType | fl.SequenceType):
+        raise TypeError(
+            f"`{name}` is local code, so it takes tensors, structs and sequences, "
+            f"not {spec}. Apply it to placed values with `federated_map`."
+        )
+    for child in spec.children():
+        _check_local(child, name)

@@ -1,0 +1,176 @@
+"""Finds the result type of a user's function, by tracing it at concrete sizes.
+
+Ordinary code such as `len(x)` cannot be traced with symbolic sizes. A size of the
+result is unknown if it differs between traces.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import errors, jaxprs, sequences, structures
+from tff_xla._src.frontends.jax import closures, conversions, environment
+
+# Each gives an unknown size, from the number of its tensor and of its axis.
+Sizes = Callable[[int, int], int]
+
+
+def _all(size: int) -> Sizes:
+    return lambda tensor, axis: size
+
+
+_TRIALS: list[Sizes] = [
+    *map(_all, (2, 13, 257, 1)),
+    lambda tensor, axis: 96 + 5 * axis,
+    lambda tensor, axis: 96 + 5 * tensor,
+]
+_SPARE_SIZES = (3, 8, 32, 784, 1024)  # For code that rejects those.
+
+Body = Callable[[list[Any]], Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """What tracing showed."""
+
+    result: fl.Type
+    draws_bits: bool
+    has_long_integer: bool  # A constant that 32 bits cannot hold.
+
+
+def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
+    """Returns the result type, and whether to trace `body` with 64-bit defaults.
+
+    With 32-bit defaults JAX rounds constants even where they meet 64-bit values. So
+    a function of 64-bit values gets 64-bit defaults if nothing else changes by it.
+    """
+    dtypes = {spec.dtype for spec in conversions.tensor_types(parameter)}
+    wide = {d for d in dtypes if d.itemsize == (16 if d.kind == "c" else 8)}
+    if (x64 := jax.enable_x64.value) or not wide:
+        return _trials(body, parameter, x64).result, x64
+    try:
+        narrow = _trials(body, parameter, x64=False)
+    except (TypeError, OverflowError):  # As from `x + 2**40`.
+        return _trials(body, parameter, x64=True).result, True
+    try:
+        trial = _trials(body, parameter, x64=True)
+    except TypeError:
+        return narrow.result, False
+    if trial.has_long_integer:
+        return trial.result, True
+    floats = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}
+    helps = bool(floats & wide) or not floats  # Not for int64 labels beside float32.
+    return (
+        narrow.result,
+        helps and not narrow.draws_bits and trial.result == narrow.result,
+    )
+
+
+def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
+    shapes = [spec.shape for spec in conversions.tensor_types(parameter)]
+    if None in shapes:
+        raise TypeError(f"A JAX leaf needs the rank of each tensor, got {parameter}.")
+    fixed = sorted({size for shape in shapes for size in shape if size})[:8]
+    attempts = [*_TRIALS, *map(_all, [*_SPARE_SIZES, *fixed])]
+    varies = any(None in shape for shape in shapes)
+    trials: list[Trial] = []
+    failures = []
+    for number, sizes in enumerate(attempts if varies else attempts[:2]):
+        if number >= len(_TRIALS) and len(trials) >= 2:
+            break
+        try:
+            try:
+                trials.append(_trial(body, parameter, x64, sizes, None))
+                if not _may_vary(parameter, trials[-1].result):
+                    break
+            except errors.NotCompilableError:  # The result may depend on the length.
+                trials.append(_trial(body, parameter, x64, sizes, len(trials) + 1))
+        except Exception as error:
+            failures.append(error)
+    if not trials:
+        if varies:
+            failures[0].add_note(
+                "The function was traced with 2 for each unknown size, to find its "
+                "result's type, and failed with other sizes too. Declare the sizes "
+                "that it needs."
+            )
+        raise failures[0]
+    result = conversions.join(trials[0].result, trials[min(1, len(trials) - 1)].result)
+    for trial in trials[2:]:
+        with contextlib.suppress(TypeError):  # As where a size of 1 is squeezed away.
+            result = conversions.join(result, trial.result)
+    return dataclasses.replace(trials[0], result=result)
+
+
+def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
+    """The sizes of a sequence's elements can only reach a result that is a sequence."""
+    if not any(isinstance(t, fl.SequenceType) for t in structures.atom_types(result)):
+        atoms = structures.atom_types(parameter)
+        return any(None in t.shape for t in atoms if isinstance(t, fl.TensorType))
+    return any(None in t.shape for t in conversions.tensor_types(parameter))
+
+
+def _trial(
+    body: Body, parameter: fl.Type | None, x64: bool, sizes: Sizes, length: int | None
+) -> Trial:
+    """Traces `body`; its sequences are lists of `length`, or else on the device."""
+    orders = {frozenset(names): names for names in conversions.field_names(parameter)}
+    results = []
+
+    def run(zero: Any) -> None:
+        atoms = [
+            _sample(spec, zero, functools.partial(sizes, number), length)
+            for number, spec in enumerate(structures.atom_types(parameter))
+        ]
+        with environment.user_code(x64):
+            value = body(atoms)
+            results.append(
+                conversions.type_in_leaf(
+                    value, lambda d: orders.get(frozenset(d)) or sorted(d)
+                )
+            )
+
+    with jax.enable_x64(True), jax.disable_jit(False), closures.recording() as called:
+        traced, consts = jaxprs.trace(run, np.int32(0))
+    closures.share_with_callbacks(called, traced.jaxpr)
+    eqns = list(jaxprs.walk(traced.jaxpr))
+    literals = [v.val for eqn in eqns for v in eqn.invars if hasattr(v, "val")]
+    draws_bits = any(eqn.primitive.name == "random_bits" for eqn in eqns)
+    return Trial(results[0], draws_bits, any(map(_is_long, [*consts, *literals])))
+
+
+def _is_long(constant: Any) -> bool:
+    if isinstance(constant, jax.core.Tracer):
+        return False
+    dtype = (
+        jax.typeof(constant).dtype
+        if isinstance(constant, jax.Array)
+        else np.asarray(constant).dtype
+    )
+    if dtype not in (np.int64, np.uint64):
+        return False
+    array = np.asarray(constant)
+    return bool((array != array.astype(f"{array.dtype.kind}4")).any())
+
+
+def _sample(
+    spec: fl.Type, zero: Any, sizes: Callable[[int], int], length: int | None
+) -> Any:
+    """Returns a traced atom of type `spec`, with `sizes` for its unknown ones."""
+    if isinstance(spec, fl.SequenceType):
+        parts = structures.atom_types(spec.element)
+        element = tuple(_sample(part, zero, sizes, length) for part in parts)
+        if length is None and all(isinstance(x, jax.Array) for x in element):
+            return sequences.Indexed(zero, 2, lambda _: element)
+        return sequences.Listed([element] * (length or 1))
+    shape = [sizes(i) if n is None else n for i, n in enumerate(spec.shape)]
+    if spec.dtype.kind == "U":
+        return np.full(shape, b"", object)
+    return jnp.broadcast_to(zero.astype(spec.dtype), shape)

@@ -1,8 +1,0 @@
-"""Leaves that are TensorFlow graphs, evaluated with JAX and without TensorFlow."""
-
-from tff_xla._src.leaves.tensorflow import ops
-from tff_xla._src.leaves.tensorflow.bindings import from_proto
-
-supported_ops = ops.supported
-
-__all__ = ["from_proto", "supported_ops"]

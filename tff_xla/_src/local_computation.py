@@ -1,0 +1,85 @@
+"""The one form that every kind of leaf takes."""
+
+import dataclasses
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import federated_language as fl
+from federated_language.proto import computation_pb2
+
+_MAX_CONSTANT_BYTES = 2**32
+
+
+def require_moderate_constants(size: int) -> None:
+    """A constant can declare any number of bytes while it stores one value."""
+    if size > _MAX_CONSTANT_BYTES:
+        raise ValueError(
+            f"Constants declare impossible shapes, of {size:,} bytes in all; the limit "
+            "is 4 GiB. If they are right, use `tf.fill`, or pass them as arguments."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """Local code, as a JAX function from the atoms of its parameter to its result's.
+
+    It runs with 64-bit types on, either traced or on concrete values:
+
+    * A tensor is a NumPy or JAX array. When traced, its sizes may be symbolic.
+    * A tensor of strings is a NumPy array of `bytes` objects, traced or not.
+    * A sequence is a `sequences.Sequence` of flat tuples of atoms. When traced it is
+      `Indexed`, or `Listed` if it is empty or holds strings.
+
+    If it cannot be traced it raises `NotCompilableError`, and is then run stepwise.
+    """
+
+    name: str
+    signature: fl.FunctionType
+    function: Callable[[Sequence[Any]], Sequence[Any]]
+    unsupported: frozenset[str] = frozenset()  # Ops that keep it from running at all.
+    # For a leaf that runs in another process, and so is never traced: takes the atoms
+    # of all the clients and their number, and returns the results of all.
+    for_clients: Callable[[Sequence[Any], int], list[Any]] | None = None
+
+
+_TYPE_URL = "tff_xla/leaf-key"
+_leaves: dict[bytes, Leaf] = {}
+
+
+class ForeignLeafError(LookupError):
+    """The key is not of this process."""
+
+
+def register(leaf: Leaf) -> fl.framework.ConcreteComputation:
+    """Returns a computation that stands for `leaf`.
+
+    `fl` copies a leaf's proto into its callers and keeps no reference to the leaf. So
+    the proto holds a key, and this module holds the leaf for the life of the process.
+    """
+    key = uuid.uuid4().bytes
+    _leaves[key] = leaf
+    proto = computation_pb2.Computation(type=leaf.signature.to_proto())
+    proto.xla.hlo_module.type_url = _TYPE_URL
+    proto.xla.hlo_module.value = key
+    return fl.framework.ConcreteComputation(
+        computation_proto=proto,
+        context_stack=fl.framework.get_context_stack(),
+        annotated_type=leaf.signature,
+    )
+
+
+def holds_key(proto: Any) -> bool:
+    """Tells whether `register` made this proto."""
+    return proto.xla.hlo_module.type_url == _TYPE_URL
+
+
+def find(proto: Any) -> Leaf:
+    """Returns the leaf that `proto` stands for."""
+    if (leaf := _leaves.get(proto.xla.hlo_module.value)) is None:
+        raise ForeignLeafError(
+            "This computation refers to a `tff_xla.computation` of another process. "
+            "Such a leaf is a Python function and is not serialised with the "
+            "computation: run the code that defines the computation in this process."
+        )
+    return leaf

@@ -1,0 +1,140 @@
+"""The entry points."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tff_xla._src import effects, jaxprs
+from tff_xla._src.padding import (
+    analysis,
+    arrays,
+    case_results,
+    cases,
+    interpreter,
+    nested_call,
+    symbols,
+)
+from tff_xla._src.padding.python_sizes import int_methods, reals
+from tff_xla._src.padding.sizes import Sizes
+from tff_xla._src.padding.values import is_padded
+
+_scope = contextvars.ContextVar[symbols.Scope | None]("scope", default=None)
+
+
+def call(fn: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fn(*args)`, where `fn` sees only the contents of each `Padded`.
+
+    Results whose sizes vary come back as `Padded`. Inside an `expand`, the call may be
+    differentiated and mapped; outside, it is an `expand` itself.
+
+    Raises:
+        NotCompilableError: if it takes exact sizes, and there are too many of them.
+    """
+    if not any(map(is_padded, jax.tree.leaves(args, is_leaf=is_padded))):
+        return fn(*args)
+    if (scope := _scope.get()) is None:
+        return expand(fn, *args)
+    function = _function(fn, args, scope)
+    found = function.trace(try_symbols=not scope.exact_inner_calls)
+    return _switch(function, found, defer=True)
+
+
+def expand(fn: Callable[..., Any], *args: Any) -> Any:
+    """Like `call`, for the outermost level: it pads the calls inside `fn` too.
+
+    It always traces `fn`. Its result may be mapped, but not differentiated: take
+    derivatives inside `fn`.
+    """
+    int_methods.install()
+    if (scope := _scope.get()) is not None:
+        return _expand(fn, args, scope)
+    with symbols.borrowed_scope() as scope:
+        return _expand(fn, args, scope)
+
+
+def _expand(fn: Callable[..., Any], args: Any, scope: symbols.Scope) -> Any:
+    function = _function(fn, args, scope)
+    token = _scope.set(scope)
+    try:
+        found = _trace_outermost(function)
+    finally:
+        _scope.reset(token)
+    # Only the `expand` that an outer symbol belongs to can evaluate it.
+    defer = any(
+        analysis.free_symbols(case.traced.jaxpr).difference(found.dims)
+        for case in found.outcomes
+        if isinstance(case, cases.Case)
+    )
+    return _switch(function, found, defer=defer)
+
+
+def _trace_outermost(function: cases.Function) -> cases.Cases:
+    try:
+        return function.trace(try_symbols=True)
+    except Exception:
+        if not function.scope.late_failure:
+            raise
+    function.scope.late_failure, function.scope.exact_inner_calls = False, True
+    return function.trace(try_symbols=True)
+
+
+def _function(
+    fn: Callable[..., Any], args: Any, scope: symbols.Scope
+) -> cases.Function:
+    leaves, tree = jax.tree.flatten(args, is_leaf=is_padded)
+
+    def of_contents(*contents: Any) -> Any:
+        remaining = iter(contents)
+        filled = [next(remaining) if is_padded(x) else x for x in leaves]
+        result = fn(*(jax.tree.unflatten(tree, filled) if contents else args))
+        return jax.tree.map(reals.to_array, result)
+
+    return cases.Function(of_contents, list(filter(is_padded, leaves)), scope)
+
+
+def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any:
+    sizes = Sizes({name: function.sizes[dim] for name, dim in found.dims.items()})
+    tree, layouts = case_results.layouts(found, function.sizes, sizes)
+
+    def branch(case: cases.Case | Exception) -> list[Any]:
+        if isinstance(case, Exception):
+            return [arrays.zeros(each.aval.shape, each.aval) for each in layouts]
+        outputs = _evaluate(function, case, defer=defer)
+        return [
+            arrays.cast(arrays.fit(x, a.shape), a.dtype, a.weak_type)
+            for x, a in zip(outputs, (each.aval for each in layouts), strict=True)
+        ]
+
+    for number, case in enumerate(found.outcomes):
+        if isinstance(case, Exception):
+            effects.check(found.index != number, effects.message_of(case))
+    branches = [functools.partial(branch, case) for case in found.outcomes]
+    outputs = branches[0]() if len(branches) == 1 else lax.switch(found.index, branches)
+    wrapped = map(case_results.Layout.wrap, layouts, map(arrays.as_array, outputs))
+    return case_results.merge(jax.tree.unflatten(tree, wrapped))
+
+
+def _evaluate(
+    function: cases.Function, case: cases.Case, *, defer: bool
+) -> Sequence[Any]:
+    sizes = Sizes(
+        {
+            name: function.sizes[dim]
+            for dim, size in case.sizes.items()
+            for name in symbols.names_in(size)
+        }
+    )
+    args = [
+        arrays.fit(jnp.asarray(x.data), sizes.bounds(shape))
+        for x, shape in zip(function.inputs, function.shapes(case.sizes), strict=True)
+    ]
+    if not defer:
+        return interpreter.run(case.traced.jaxpr, sizes, args, case.consts)
+    if symbols.names_in(list(case.sizes.values())):
+        return nested_call.bind(case.traced, case.consts, args, sizes, function.scope)
+    return jaxprs.interpret(case.traced.jaxpr, args, consts=case.consts)

@@ -1,0 +1,220 @@
+"""Makes a symbolic size act as the Python `int` that it stands for.
+
+JAX answers `b == 1` with False and `bool(b % 2)` with True, whatever `b` is, and
+computes `0.6 * b` in float32. JAX itself counts on that, builds every expression from
+one class and has no hook. So we wrap that class's methods. They differ only for our
+own symbols.
+"""
+
+import dis
+import functools
+import gc
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export
+from jax.extend import core
+
+from tff_xla._src.padding import symbols
+from tff_xla._src.padding.python_sizes import callers, questions, reals
+from tff_xla._src.padding.python_sizes.callers import Caller
+
+Method = Callable[..., Any]
+
+_CONTAINS = dis.opmap["CONTAINS_OP"]
+# For each inequality, the size that is at least 0 where it holds, or where it fails.
+_MARGINS = {
+    "ge": (operator.sub, True),
+    "lt": (operator.sub, False),
+    "le": (reals.swapped(operator.sub), True),
+    "gt": (reals.swapped(operator.sub), False),
+}
+
+
+@functools.cache
+def install() -> None:
+    """Wraps the methods, once."""
+    cls: Any = type(export.symbolic_shape("n")[0])
+    for name, (margin, holds) in _MARGINS.items():
+        _wrap_inequality(cls, f"__{name}__", margin, holds)
+    for name in ("min", "rmin", "max", "rmax"):
+        _wrap_extremum(cls, name)
+    for name, fn in reals.COMPARISONS.items():
+        _wrap(cls, f"__{name}__", functools.partial(_compare, fn))
+    for name, fn in (reals.ARITHMETIC | {"divmod": divmod}).items():
+        _wrap(cls, f"__{name}__", functools.partial(_arithmetic, name, fn, False))
+        _wrap(cls, f"__r{name}__", functools.partial(_arithmetic, name, fn, True))
+    _wrap(cls, "__bool__", lambda _, size: _compare(operator.ne, cls.__ne__, size, 0))
+    _wrap(cls, "__hash__", _hash)
+    _wrap(cls, "__str__", _text)
+    _wrap(cls, "__format__", _text)
+    _wrap(cls, "__int__", lambda _, size: _value(size))
+    _wrap(cls, "__deepcopy__", lambda _, size, memo: size)
+    _add_missing(cls)
+    _pose_as_int(cls)
+    _watch_len()
+
+
+def _is_ours(size: symbols.Size) -> bool:
+    return isinstance(size.scope, symbols.Scope)
+
+
+def _wrap(cls: Any, name: str, guard: Method) -> None:
+    original = getattr(cls, name, lambda _: True)
+
+    def method(size: symbols.Size, *args: Any) -> Any:
+        if _is_ours(size) and callers.of(sys._getframe(1)) is not Caller.AWARE:
+            return guard(original, size, *args)
+        return original(size, *args)
+
+    setattr(cls, name, method)
+
+
+def _wrap_inequality(cls: Any, name: str, margin: Method, holds: bool) -> None:
+    """Decides more than JAX can, and notes the rest in case the trace fails by it."""
+    original = getattr(cls, name)
+
+    def method(size: symbols.Size, other: Any) -> Any:
+        try:
+            return original(size, other)
+        except core.InconclusiveDimensionOperation:
+            if not _is_ours(size) or not _is_integer(other):
+                raise
+            difference = margin(size, other)
+            if symbols.is_enumerable(difference):
+                low, high = symbols.extremes(difference)
+                if low >= 0 or high < 0:
+                    return (low >= 0) == holds
+            size.scope.doubts.append(difference)
+            raise
+
+    setattr(cls, name, method)
+
+
+def _wrap_extremum(cls: Any, name: str) -> None:
+    original = getattr(cls, name)
+
+    def method(size: symbols.Size, other: symbols.Size) -> symbols.Size:
+        result = original(size, other)
+        if _is_ours(size) and result is not size and result is not other:
+            size.scope.doubts.append(other - size)
+        return result
+
+    setattr(cls, name, method)
+
+
+def _is_integer(x: Any) -> bool:
+    return symbols.is_symbolic(x) or isinstance(x, int | np.integer)
+
+
+def _is_numeric(x: Any) -> bool:
+    return isinstance(x, numbers.Number | np.generic | np.ndarray | reals.Real)
+
+
+def _value(size: symbols.Size) -> int:
+    return questions.ask(size.scope, int, size)
+
+
+def _compare(fn: Method, original: Method, size: symbols.Size, other: Any) -> Any:
+    if symbols.is_symbolic(other) and other.scope is not size.scope:
+        return original(size, other)
+    if _is_integer(other):
+        low, high = symbols.extremes(difference := size - other)
+        if low == high or low > 0 or high < 0:
+            return fn(low, 0)
+        if fn not in (operator.eq, operator.ne) and fn(low, 0) == fn(high, 0):
+            return fn(low, 0)
+        return questions.ask(size.scope, fn, difference, 0)
+    if _is_numeric(other) or isinstance(other, jax.Array):
+        return reals.calculate(size.scope, fn, size, other)
+    return NotImplemented
+
+
+def _arithmetic(
+    name: str, fn: Method, reflected: bool, original: Method, *args: Any
+) -> Any:
+    size, other = args[:2]
+    operands = (other, size) if reflected else args
+    if _is_integer(other) and name != "truediv":
+        right = operands[1]
+        if name in ("floordiv", "mod", "divmod") and symbols.is_symbolic(right):
+            _compare(operator.eq, original, right, 0)  # Python raises at 0.
+        if name != "pow" or (len(args) == 2 and isinstance(right, int) and right >= 0):
+            return original(*args)
+    elif not _is_integer(other) and not _is_numeric(other):
+        return original(*args) if isinstance(other, jax.Array) else NotImplemented
+    return reals.calculate(size.scope, fn, *operands)
+
+
+def _hash(original: Method, size: symbols.Size) -> int:
+    # A set or a dict never calls `==` on a key with another hash.
+    frame = sys._getframe(2)
+    contains = frame.f_code.co_code[frame.f_lasti] == _CONTAINS
+    if contains or callers.of(frame) is Caller.USER:
+        return hash(_value(size))
+    return original(size)
+
+
+def _text(original: Method, size: symbols.Size, *spec: str) -> str:
+    if callers.of(sys._getframe(2)) is Caller.USER:
+        return format(_value(size), *spec)
+    return original(size, *spec)
+
+
+def _add_missing(cls: Any) -> None:
+    """Adds those methods of `int` whose results are sizes too."""
+
+    def add(name: str, fn: Method) -> None:
+        def method(size: symbols.Size, *args: Any) -> Any:
+            if not _is_ours(size):
+                raise TypeError(f"A symbolic size has no `{name}`.")
+            return fn(size, *args)
+
+        setattr(cls, name, method)
+
+    for same in (operator.pos, math.ceil, math.floor, math.trunc):
+        add(f"__{same.__name__}__", lambda size: size)
+    add("__round__", lambda size, *to: round(_value(size), *to) if to else size)
+    add("__abs__", lambda size: jax.core.max_dim(size, -size))
+    add("__invert__", lambda size: -size - 1)
+    add("__lshift__", lambda size, bits: size * (1 << bits))
+    add("__rshift__", lambda size, bits: size // (1 << bits))
+    add("__and__", _mask)
+
+
+def _mask(size: symbols.Size, bits: Any) -> Any:
+    low_bits = type(bits) is int and bits >= 0 and not bits & (bits + 1)
+    return size % (bits + 1) if low_bits else _value(size) & bits
+
+
+def _pose_as_int(cls: Any) -> None:
+    """`isinstance`, and with it `np.isscalar`, also believes `__class__`."""
+
+    def kind(size: symbols.Size) -> type:
+        user = _is_ours(size) and callers.of(sys._getframe(1)) is Caller.USER
+        return int if user else cls
+
+    # `setattr` would try to change the class of `cls` itself.
+    [namespace] = gc.get_referents(cls.__dict__)
+    namespace["__class__"] = property(kind)
+    cls.__doc__ = cls.__doc__  # Drops Python's cache of the class's attributes.
+
+
+def _watch_len() -> None:
+    """`len` must return a true `int`, and its `TypeError` might be caught."""
+    original = jax.core.Tracer.__len__
+
+    def length(array: Any) -> Any:
+        size = original(array)
+        ours = symbols.is_symbolic(size) and _is_ours(size)
+        if ours and callers.of(sys._getframe(1)) is Caller.USER:
+            return _value(size)
+        return size
+
+    jax.core.Tracer.__len__ = length  # type: ignore[method-assign,assignment]

@@ -1,0 +1,164 @@
+"""Atoms as pytrees, which is how they pass from one trace to the next."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import errors, jaxprs, padding, structures
+from tff_xla._src.sequences import columns, indexed, listed
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Closed:
+    """A sequence that is still lazy: its function, and what that closed over."""
+
+    length: Any
+    consts: list[Any]
+    element: jaxprs.Traced = dataclasses.field(metadata=_STATIC)
+    capacity: int | None = dataclasses.field(metadata=_STATIC)
+
+    def open(self) -> indexed.Indexed:
+        return indexed.Indexed(
+            self.length, self.capacity, lambda i: self.element(self.consts, i)
+        )
+
+
+def close(sequence: indexed.Indexed) -> Closed:
+    """Returns the sequence as a pytree, without evaluating any element."""
+    element, consts = jaxprs.trace(sequence.element, np.int32(0))
+    return Closed(sequence.length, consts, element, sequence.capacity)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A sequence whose elements are stacked: one array for each leaf of `tree`."""
+
+    length: Any
+    slots: Any  # An empty array with a row for each element that would fit.
+    arrays: list[Any]
+    tree: Any = dataclasses.field(metadata=_STATIC)
+
+    def open(self) -> indexed.Indexed:
+        # If the table was made in padded code, its own sizes have been padded too.
+        stacked = self.tree.unflatten(map(_unpad_rows, self.arrays))
+        for part in jax.tree.leaves(stacked, is_leaf=padding.is_padded):
+            if padding.is_padded(part) and padding.is_padded(part.data):
+                raise errors.NotCompilableError(
+                    "a sequence's sizes vary both by client and by element"
+                )
+        return indexed.Indexed(
+            self.length,
+            len(_unpad_rows(self.slots)),
+            lambda i: jax.tree.map(lambda array: columns.row(array, i), stacked),
+        )
+
+    def elements(self) -> list[Any]:
+        """Lists the elements of a concrete table, each at its true size."""
+        arrays = list(map(np.asarray, self.arrays))
+        return [
+            jax.tree.map(
+                lambda x: x.cropped() if padding.is_padded(x) else x,
+                self.tree.unflatten(array[i, ...] for array in arrays),
+                is_leaf=padding.is_padded,
+            )
+            for i in range(int(self.length))
+        ]
+
+
+def tabulate(sequence: indexed.Indexed) -> Table:
+    """Evaluates each element once, in order."""
+    capacity = sequence.bounded_capacity()
+    stacked = indexed.stack(sequence.element, sequence.length, capacity)
+    arrays, tree = jax.tree.flatten(stacked)
+    return Table(sequence.length, jnp.zeros((capacity, 0), bool), arrays, tree)
+
+
+def _unpad_rows(array: Any) -> Any:
+    """Turns padded rows into spare slots, and other sizes into one for each slot."""
+    if not padding.is_padded(array):
+        return array
+    if not any(array.dims[1:]):
+        return array.data
+    count = len(array.data)
+    sizes = jax.tree.map(lambda size: jnp.full(count, size), array.sizes[1:])
+    return padding.Padded(array.data, sizes, array.dims[1:])
+
+
+# Small constants stay known, so that later leaves can use them as shapes.
+_LARGEST_KNOWN = 256
+
+
+@jax.tree_util.register_static
+class Known:
+    """A tensor that is known while tracing. This is the only form strings have."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.value = value
+        contents = tuple(value.flat) if structures.is_text(value) else value.tobytes()
+        self._key = (value.dtype, value.shape, contents)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Known) and self._key == other._key
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Unrolled:
+    """A sequence whose length is known while tracing, most often to be zero."""
+
+    elements: tuple[tuple[Any, ...], ...] = ()
+
+
+def seal(atom: Any, *, lazy: bool = False, keep_known: bool = False) -> Any:
+    """Returns an atom as a pytree. Unless `lazy`, a sequence is evaluated now."""
+    if isinstance(atom, indexed.Indexed):
+        return close(atom) if lazy else tabulate(atom)
+    if isinstance(atom, listed.Listed):
+        return Unrolled(tuple(tuple(map(seal, element)) for element in atom.elements))
+    concrete = isinstance(atom, np.ndarray | np.generic)
+    if structures.is_text(atom) or (
+        keep_known and concrete and atom.size <= _LARGEST_KNOWN
+    ):
+        return Known(np.asarray(atom))
+    return atom
+
+
+def unseal(value: Any) -> Any:
+    """Returns the atom as a leaf sees it."""
+    if isinstance(value, Known):
+        return value.value
+    if isinstance(value, Unrolled):
+        return listed.Listed(tuple(map(unseal, e)) for e in value.elements)
+    if isinstance(value, Closed | Table):
+        return value.open()
+    return value
+
+
+def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """Calls `body` on the contents of padded tensors. Sequences pad their own."""
+    padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
+    return padding.expand(
+        lambda opened: body(*(opened.get(i, x) for i, x in enumerate(inputs))), padded
+    )
+
+
+def to_host(value: Any) -> Any:
+    """Returns a concrete sealed value as the stepwise interpreter holds it."""
+    if isinstance(value, Known):
+        return value.value
+    if isinstance(value, Unrolled):
+        return listed.Listed(tuple(map(to_host, e)) for e in value.elements)
+    if isinstance(value, Table):
+        return listed.Listed(value.elements())
+    return value.cropped() if padding.is_padded(value) else value

@@ -1,0 +1,8 @@
+"""Leaves that are TensorFlow graphs, evaluated with JAX and without TensorFlow."""
+
+from tff_xla._src.tensorflow import ops
+from tff_xla._src.tensorflow.bindings import from_proto
+
+supported_ops = ops.supported
+
+__all__ = ["from_proto", "supported_ops"]

@@ -1,0 +1,196 @@
+"""Makes a leaf of a graph, by the bindings of its parameter and its result."""
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import federated_language as fl
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import errors, local_computation, padding, sequences, structures
+from tff_xla._src.tensorflow.datasets import dataset
+from tff_xla._src.tensorflow.graph import (
+    attributes,
+    graphs,
+    limits,
+    op_registry,
+    schema,
+)
+from tff_xla._src.tensorflow.interpreter import evaluator
+from tff_xla._src.tensorflow.random import seeding
+from tff_xla._src.tensorflow.values import resources, tensors
+
+_MAX_NAME = 60
+
+
+def from_proto(proto: Any) -> local_computation.Leaf:
+    """Returns the leaf for a `Computation` that holds a TensorFlow graph."""
+    body, signature = proto.tensorflow, fl.Type.from_proto(proto.type)
+    graph = schema.parse_graph(body.graph_def.value)
+    library = graphs.Library(graph.library)
+    token = [body.session_token_tensor_name] if body.session_token_tensor_name else []
+    function = graphs.Function(
+        "main",
+        (graphs.Node(node, library) for node in graph.node),
+        [graphs.Edge.parse(name) for name in _names(body.parameter) + token],
+        [graphs.Edge.parse(name) for name in _names(body.result)],
+        first=[graphs.Edge.parse(body.initialize_op).node]
+        if body.initialize_op
+        else [],
+    )
+    limits.check(function)
+    specs = structures.atom_types(signature.parameter)
+    result_specs = structures.atom_types(signature.result)
+    bound = len(function.parameters) - len(token), len(function.results)
+    if bound != (len(specs), len(result_specs)):
+        raise ValueError(
+            f"A TensorFlow leaf of type {signature} is corrupt: it binds {bound[0]} "
+            f"parameters and {bound[1]} results."
+        )
+    needs_token = bool(token) and len(specs) in function.used
+    generators = seeding.Generators(function, all(map(_is_fixed, specs)))
+
+    def run(atoms: Sequence[Any]) -> list[Any]:
+        args = [_argument(x, spec) for x, spec in zip(atoms, specs, strict=True)]
+        if needs_token and tensors.is_tracing():
+            raise errors.NotCompilableError("it reads its session token")
+        args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
+        with resources.using(generators.start()), resources.at():
+            made = map(_declared, evaluator.call(function, args), result_specs)
+            results = map(_result, made)
+            return list(map(_in_field_order, results, result_specs))
+
+    unsupported = function.ops.difference(op_registry.RULES)
+    return local_computation.Leaf(
+        _describe(function, signature), signature, run, unsupported
+    )
+
+
+def _is_fixed(spec: fl.Type) -> bool:
+    return isinstance(spec, fl.TensorType) and fl.array_shape_is_fully_defined(
+        spec.shape
+    )
+
+
+def _names(binding: Any) -> list[str]:
+    kind = binding.WhichOneof("binding")
+    if kind == "struct":
+        return [name for element in binding.struct.element for name in _names(element)]
+    if kind == "sequence":
+        sequence = binding.sequence
+        return [sequence.variant_tensor_name or sequence.graph_def_tensor_name]
+    return [binding.tensor.tensor_name] if kind else []
+
+
+def _describe(function: graphs.Function, signature: fl.FunctionType) -> str:
+    """Names a leaf after the last `tf.function` that it calls, or else by its type."""
+    for node in reversed(function.nodes.values()):
+        if node.op.endswith("PartitionedCall") and node["f"].startswith("__inference_"):
+            return node["f"].removeprefix("__inference_").rpartition("_")[0]
+    text = str(signature)
+    return f"TensorFlow {text if len(text) <= _MAX_NAME else text[:_MAX_NAME] + '...'}"
+
+
+class _Endless(sequences.Listed):
+    """An infinite dataset, on its way to a leaf that takes a part of it."""
+
+    def __init__(self, source: dataset.Dataset) -> None:
+        self.source = source
+
+    @property
+    def elements(self) -> list[Any]:  # type: ignore[override]
+        raise ValueError("Only a TensorFlow leaf can take an infinite sequence.")
+
+
+def _sorted_by_name(spec: fl.Type, start: int = 0) -> list[int]:
+    """Lists the atoms as `tf.data` does: by sorted name, even in an `OrderedDict`."""
+    if not isinstance(spec, fl.StructType):
+        return [start]
+    fields = []
+    for name, field in spec.items():
+        fields.append((name or "", _sorted_by_name(field, start)))
+        start += len(fields[-1][1])
+    return [i for _, atoms in sorted(fields) for i in atoms]
+
+
+def _reordered(x: sequences.Sequence, order: list[int]) -> Any:
+    if order == sorted(order):
+        return x
+    return x.restructure(lambda element: tuple(element[i] for i in order))
+
+
+def _in_field_order(x: Any, spec: fl.Type) -> Any:
+    if not isinstance(spec, fl.SequenceType) or isinstance(x, _Endless):
+        return x
+    return _reordered(x, np.argsort(_sorted_by_name(spec.element)).tolist())
+
+
+def _argument(x: Any, spec: fl.Type) -> Any:
+    if not isinstance(spec, fl.SequenceType):
+        return np.asarray(x) if isinstance(x, np.generic) else x
+    if isinstance(x, _Endless):
+        return x.source
+    order = _sorted_by_name(spec.element)
+    x = _reordered(x, order)
+    if isinstance(x, sequences.Indexed):
+        return dataset.Dataset(
+            lambda: x, lambda: iter(sequences.tabulate(x).elements())
+        )
+    if x.elements or not tensors.is_tracing():
+        return dataset.listed(
+            [list(map(np.asarray, element)) for element in x.elements]
+        )
+    parts = [structures.atom_types(spec.element)[i] for i in order]
+    if any(structures.dtype_of(part) == attributes.STRING for part in parts):
+        return dataset.listed([])
+
+    def blank(_: Any) -> tuple[Any, ...]:
+        shapes = [[1 if n is None else n for n in part.shape or ()] for part in parts]
+        return tuple(map(jnp.zeros, shapes, (part.dtype for part in parts)))
+
+    return dataset.Dataset(lambda: sequences.Indexed(0, 0, blank), lambda: iter(()))
+
+
+def _declared(x: Any, spec: fl.Type) -> Any:
+    """Lets no corrupt graph pass a value off as one of another type."""
+    if isinstance(spec, fl.SequenceType):
+        fits = isinstance(x, dataset.Dataset)
+    else:
+        tensor = x.data if padding.is_padded(x) else x
+        fits = hasattr(tensor, "dtype") and tensor.dtype == structures.dtype_of(spec)
+    if not fits:
+        made = getattr(x, "dtype", type(x).__name__)
+        raise ValueError(f"A TensorFlow leaf is corrupt: it gives {made} for a {spec}.")
+    return x
+
+
+def _result(x: Any) -> Any:
+    if not isinstance(x, dataset.Dataset):
+        return x if padding.is_padded(x) else tensors.concrete(x)
+    endless = x.cardinality is dataset.Cardinality.INFINITE
+    if not tensors.is_tracing():
+        if endless:
+            heap = resources.current()
+            return _Endless(x.derive(x.indexed, lambda: _with_heap(x, heap)))
+        return sequences.Listed(tuple(element) for element in x.stream())
+    if endless:
+        raise errors.NotCompilableError("it returns an infinite sequence")
+    try:  # Tracing it now, while the heap is there. Later leaves may reread elements.
+        return sequences.close(x.settled().indexed()).open()
+    except (TypeError, ValueError) as error:
+        raise errors.NotCompilableError(
+            f"its dataset cannot be traced: {error}"
+        ) from error
+
+
+def _with_heap(source: dataset.Dataset, heap: resources.Heap) -> Any:
+    """Yields the elements, which may read the variables of the leaf that made them."""
+    with resources.using(heap):
+        stream = source.stream()
+    while True:
+        with resources.using(heap):
+            element = next(stream, None)
+        if element is None:
+            return
+        yield element

@@ -1,0 +1,1 @@
+"""Parses a `GraphDef`, and holds the table of ops."""

@@ -1,0 +1,130 @@
+"""Branches and loops: Python's where the condition is known, and otherwise XLA's."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import errors
+from tff_xla._src.tensorflow.datasets import iterators
+from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace, trip_count
+from tff_xla._src.tensorflow.values import resources, tensor_list, tensors
+
+_MAX_UNROLLED = 128
+
+
+def _truth(x: Any) -> Any:
+    """Returns a NumPy bool if the condition is known, and else a tracer."""
+    if x.ndim:
+        x = tensors.from_sizes(np.prod(np.array(x.shape, object)), np.int32)
+    if (value := tensors.known(x)) is not None:
+        return np.array(bool(value.item()))
+    return tensors.to_jax(x).astype(bool)
+
+
+def _branch(node: graphs.Node, index: Any, names: Sequence[str], args: Any) -> Any:
+    functions = [node.library[name].returning(node.wanted) for name in names]
+    if (known := tensors.known(index)) is not None:
+        return evaluator.call(functions[int(known)], args)
+    branches = [functools.partial(evaluator.call, function) for function in functions]
+    return nested_trace.switch(index.astype(np.int32), branches, list(args))
+
+
+@op_registry.rule("If", "StatelessIf", inputs="raw")
+def _if(node: graphs.Node, condition: Any, *args: Any) -> Any:
+    names = node["else_branch"], node["then_branch"]
+    return _branch(node, _truth(condition), names, args)
+
+
+@op_registry.rule("Case", "StatelessCase", inputs="raw")
+def _case(node: graphs.Node, index: Any, *args: Any) -> Any:
+    last, known = len(node["branches"]) - 1, tensors.known(index)
+    xp, (index,) = tensors.namespace(index if known is None else known)
+    index = xp.where((index < 0) | (index > last), last, index)
+    return _branch(node, index, node["branches"], args)
+
+
+@op_registry.rule("While", "StatelessWhile", inputs="raw")
+def _while(node: graphs.Node, *args: Any) -> Any:
+    test, body = node.function("cond"), node.function("body")
+    # A loop that was differentiated saves far more than its gradient reads.
+    live = node.wanted | test.used
+    while not body.returning(live).used <= live:
+        live = live | body.returning(live).used
+    body = body.returning(live)
+    state = [x if i in live else None for i, x in enumerate(args)]
+
+    def goes_on(state: Sequence[Any]) -> Any:
+        return _truth(evaluator.call(test, state)[0])
+
+    again = goes_on(state)
+    certain = tensors.is_tracing() and tensors.same(again, np.array(True))
+    if certain and (rest := iterators.exhaust(test, body, state)) is not None:
+        again = goes_on(state := evaluator.call(body, rest))
+    if not tensors.is_tracing() or tensors.same(again, np.array(False)):
+        while again:
+            again = goes_on(state := evaluator.call(body, state))
+        return state
+    try:
+        return [  # The room that was made in a list has been used up.
+            x.but(has_room=False) if i not in body.unchanged and _is_sized(x) else x
+            for i, x in enumerate(_rolled(test, body, state, again))
+        ]
+    except errors.NotCompilableError:
+        # Shapes may depend on the step, if the steps are known and few.
+        bound = trip_count.count(test, body, state).bound
+        if isinstance(bound, int) and bound > _MAX_UNROLLED:
+            raise
+        for _ in range(_MAX_UNROLLED + 1):
+            if not isinstance(again, np.ndarray):
+                break
+            if not again:
+                return state
+            again = goes_on(state := evaluator.call(body, state))
+        raise
+
+
+def _is_sized(x: Any) -> bool:
+    return isinstance(x, tensor_list.Buffer) and x.has_room and x.capacity != x.limit
+
+
+def _rolled(
+    test: graphs.Function, body: graphs.Function, state: list[Any], again: Any
+) -> list[Any]:
+    """Makes the loop one of XLA's, with a length if there is a way to know it."""
+    count = trip_count.count(test, body, state)
+    state = [_with_room(x, i, body, count.bound) for i, x in enumerate(state)]
+    writes = resources.may_write(body) or resources.may_write(test)
+    if count.exact:
+        loop = nested_trace.Loop(
+            lambda state, _: evaluator.call(body, state), state, body.unchanged, writes
+        )
+        final = loop.repeat(count.bound)
+        for i, (start, step) in count.counters.items():
+            final[i] = tensors.from_sizes(start + step * count.bound, state[i].dtype)
+        return final
+
+    def step_and_test(both: list[Any], _: Any) -> list[Any]:
+        state = evaluator.call(body, both[:-1])
+        return [*state, _truth(evaluator.call(test, state)[0])]
+
+    loop = nested_trace.Loop(step_and_test, [*state, again], body.unchanged, writes)
+    return loop.run_while(lambda both, _: jnp.asarray(both[-1]))[:-1]
+
+
+def _with_room(x: Any, position: int, body: graphs.Function, steps: Any) -> Any:
+    """Sizes an empty list to which each step pushes once."""
+    node = body.source(body.results[position])
+    if (
+        steps is not None
+        and isinstance(x, tensor_list.Buffer)
+        and isinstance(node, graphs.Node)
+        and node.op == "TensorListPushBack"
+        and body.source(node.inputs[0]) == position
+        and tensors.same(x.length, np.array(0, np.int32))
+    ):
+        return x.but(capacity=steps, has_room=True, slots=None)
+    return x

@@ -1,0 +1,131 @@
+"""Decompositions of matrices, and the solves that rest on them.
+
+Eigenvectors and singular vectors are defined only up to sign, which may differ from
+TensorFlow's, as it does between TensorFlow's own CPU and GPU.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_xla._src import effects
+from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.values import tensors
+
+_ADJOINT = {"adjoint": False}
+
+
+def _adjoint(x: jax.Array) -> jax.Array:
+    return jnp.conj(x.mT)
+
+
+def _identity(x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+
+
+def _factor(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the packed LU factors of an invertible matrix, and its row order."""
+    factors, _, order = lax.linalg.lu(x)
+    pivots = jnp.diagonal(factors, axis1=-2, axis2=-1)
+    effects.check(pivots != 0, "Input matrix is not invertible.")
+    return factors, order
+
+
+def _solve(a: jax.Array, b: jax.Array) -> jax.Array:
+    factors, order = _factor(a)
+    b = jnp.take_along_axis(b, order[..., None], axis=-2)
+    solve = lax.linalg.triangular_solve
+    b = solve(factors, b, left_side=True, lower=True, unit_diagonal=True)
+    return solve(factors, b, left_side=True, lower=False)
+
+
+@op_registry.rule("ConjugateTranspose")
+def _conjugate_transpose(node: graphs.Node, x: jax.Array, axes: jax.Array) -> Any:
+    return jnp.conj(x.transpose(tensors.integers(axes, "the permutation")))
+
+
+@op_registry.rule("Cholesky")
+def _cholesky(node: graphs.Node, x: jax.Array) -> Any:
+    return lax.linalg.cholesky(x, symmetrize_input=False)
+
+
+@op_registry.rule(
+    "Lu", outputs=("lu", "p"), defaults={"output_idx_type": np.dtype(np.int32)}
+)
+def _lu(node: graphs.Node, x: jax.Array) -> Any:
+    factors, order = _factor(x)
+    return factors, order.astype(node["output_idx_type"])
+
+
+@op_registry.rule("Qr", outputs=("q", "r"), defaults={"full_matrices": False})
+def _qr(node: graphs.Node, x: jax.Array) -> Any:
+    return tuple(lax.linalg.qr(x, full_matrices=node["full_matrices"]))
+
+
+@op_registry.rule(
+    "Svd",
+    outputs=("s", "u", "v"),
+    defaults={"compute_uv": True, "full_matrices": False},
+)
+def _svd(node: graphs.Node, x: jax.Array) -> Any:
+    if not node["compute_uv"]:
+        nothing = np.zeros(0, x.dtype)
+        return jnp.linalg.svdvals(x).astype(x.dtype), nothing, nothing
+    u, s, vh = jnp.linalg.svd(x, full_matrices=node["full_matrices"])
+    return s.astype(x.dtype), u, _adjoint(vh)
+
+
+@op_registry.rule("SelfAdjointEigV2", outputs=("e", "v"), defaults={"compute_v": True})
+def _self_adjoint_eig(node: graphs.Node, x: jax.Array) -> Any:
+    vectors, values = lax.linalg.eigh(x, lower=True, symmetrize_input=False)
+    return values.astype(x.dtype), vectors if node["compute_v"] else np.zeros(
+        0, x.dtype
+    )
+
+
+@op_registry.rule("MatrixDeterminant")
+def _determinant(node: graphs.Node, x: jax.Array) -> Any:
+    return jnp.linalg.det(x)
+
+
+@op_registry.rule("LogMatrixDeterminant", outputs=("sign", "log_abs_determinant"))
+def _log_determinant(node: graphs.Node, x: jax.Array) -> Any:
+    sign, logarithm = jnp.linalg.slogdet(x)
+    return sign, logarithm.astype(x.dtype)
+
+
+@op_registry.rule("MatrixInverse", defaults=_ADJOINT)
+def _inverse(node: graphs.Node, x: jax.Array) -> Any:
+    return _solve(_adjoint(x) if node["adjoint"] else x, _identity(x))
+
+
+@op_registry.rule("MatrixSolve", defaults=_ADJOINT)
+def _matrix_solve(node: graphs.Node, a: jax.Array, b: jax.Array) -> Any:
+    return _solve(_adjoint(a) if node["adjoint"] else a, b)
+
+
+@op_registry.rule("MatrixTriangularSolve", defaults={"lower": True, **_ADJOINT})
+def _triangular_solve(node: graphs.Node, a: jax.Array, b: jax.Array) -> Any:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+    flip = node["adjoint"]
+    return lax.linalg.triangular_solve(
+        a, b, left_side=True, lower=node["lower"], transpose_a=flip, conjugate_a=flip
+    )
+
+
+@op_registry.rule("MatrixSolveLs", defaults={"fast": True})
+def _least_squares(node: graphs.Node, a: jax.Array, b: jax.Array, l2: Any) -> Any:
+    if not node["fast"]:
+        cutoff = jnp.finfo(a.dtype).eps * min(a.shape[-2:])
+        return jnp.linalg.pinv(a, rtol=cutoff) @ b
+
+    def regularized(gram: jax.Array) -> jax.Array:
+        return gram + l2.astype(a.dtype) * _identity(gram)
+
+    if a.shape[-2] >= a.shape[-1]:
+        return _solve(regularized(_adjoint(a) @ a), _adjoint(a) @ b)
+    return _adjoint(a) @ _solve(regularized(a @ _adjoint(a)), b)

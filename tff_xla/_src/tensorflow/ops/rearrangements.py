@@ -1,0 +1,106 @@
+"""Ops that reverse or rotate axes, or trade blocks of one axis for another."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_xla._src import effects
+from tff_xla._src.tensorflow.arrays import windows
+from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.values import tensors
+
+
+@op_registry.rule("Reverse", "ReverseV2")
+@string_tensors.moves_strings
+def _reverse(node: graphs.Node, x: jax.Array, axes: jax.Array) -> jax.Array:
+    chosen = tensors.static(axes, "the axis")
+    chosen = np.flatnonzero(chosen) if node.op == "Reverse" else chosen
+    return jnp.flip(x, chosen.tolist()) if x.ndim else x
+
+
+@op_registry.rule("ReverseSequence", defaults={"batch_dim": 0})
+@string_tensors.moves_strings
+def _reverse_sequence(node: graphs.Node, x: jax.Array, lengths: jax.Array) -> jax.Array:
+    axis, batch = node["seq_dim"], node["batch_dim"]
+    fits = (lengths >= 0) & (lengths <= x.shape[axis])
+    effects.check(fits, f"A sequence length is out of range, in {node}.")
+    shape = [n if a in (axis, batch) else 1 for a, n in enumerate(x.shape)]
+    ends = lax.broadcast_in_dim(lengths, shape, [batch])
+    places = lax.broadcasted_iota(lengths.dtype, shape, axis)
+    sources = jnp.where(places < ends, ends - 1 - places, places)
+    return jnp.take_along_axis(x, sources, axis, mode="clip")
+
+
+@op_registry.rule("Roll")
+@string_tensors.moves_strings
+def _roll(
+    node: graphs.Node, x: jax.Array, shifts: jax.Array, axes: jax.Array
+) -> jax.Array:
+    if x.size == 0:
+        return x
+    for shift, axis in zip(
+        shifts.ravel(), tensors.integers(axes, "the axis"), strict=True
+    ):
+        size = tensors.scalar(x.shape[axis], shift.dtype)
+        sources = (lax.iota(shift.dtype, x.shape[axis]) - shift % size) % size
+        x = jnp.take(x, sources, axis, mode="clip")
+    return x
+
+
+def _blocks(
+    node: graphs.Node, inputs: Sequence[jax.Array]
+) -> tuple[tuple[int, ...], np.ndarray]:
+    """Returns the shape of a block, and the paddings or crops."""
+    margins = tensors.symbolic(inputs[-1], "the padding")
+    if any(margin < 0 for margin in margins.flat):
+        raise ValueError(f"Negative paddings or crops: {margins.tolist()}.")
+    if len(inputs) == 1:
+        return (node["block_size"],) * 2, margins
+    return tensors.integers(inputs[0], "the block"), margins
+
+
+def _pad_space(x: jax.Array, margins: np.ndarray) -> jax.Array:
+    config = [(0, 0, 0)] * x.ndim
+    config[1 : 1 + len(margins)] = [(low, high, 0) for low, high in margins]
+    return lax.pad(x, jnp.zeros((), x.dtype), config)
+
+
+@op_registry.rule("SpaceToBatch", "SpaceToBatchND")
+def _space_to_batch(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
+    block, paddings = _blocks(node, inputs)
+    x, rank = _pad_space(x, paddings), len(block)
+    batch, rest = x.shape[0], x.shape[1 + rank :]
+    space = [n // k for n, k in zip(x.shape[1:], block, strict=False)]
+    pairs = [n for pair in zip(space, block, strict=True) for n in pair]
+    x = x.reshape(batch, *pairs, *rest)
+    x = jnp.moveaxis(x, range(2, 2 * rank + 1, 2), range(rank))
+    return x.reshape(batch * math.prod(block), *space, *rest)
+
+
+@op_registry.rule("BatchToSpace", "BatchToSpaceND")
+def _batch_to_space(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
+    block, crops = _blocks(node, inputs)
+    rank, batch = len(block), x.shape[0] // math.prod(block)
+    space = [n * k for n, k in zip(x.shape[1:], block, strict=False)]
+    rest = x.shape[1 + rank :]
+    x = x.reshape(*block, batch, *x.shape[1:])
+    x = jnp.moveaxis(x, range(rank), range(2, 2 * rank + 1, 2))
+    return _pad_space(x.reshape(batch, *space, *rest), -crops)
+
+
+@op_registry.rule("SpaceToDepth", "DepthToSpace", defaults={"data_format": "NHWC"})
+@string_tensors.moves_strings
+def _trade_depth(node: graphs.Node, x: jax.Array) -> jax.Array:
+    k, channels = node["block_size"], windows.channel_axis(node, 4)
+    x = jnp.moveaxis(x, channels, 3)
+    n, h, w, c = x.shape
+    if node.op == "SpaceToDepth":
+        split, shape = (n, h // k, k, w // k, k, c), (n, h // k, w // k, c * k * k)
+    else:
+        split, shape = (n, h, w, k, k, c // k**2), (n, h * k, w * k, c // k**2)
+    return jnp.moveaxis(x.reshape(split).swapaxes(2, 3).reshape(shape), 3, channels)

@@ -1,0 +1,114 @@
+"""Ops that combine the elements along axes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_xla._src import effects
+from tff_xla._src.tensorflow.arrays import rounding
+from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.values import tensors
+
+Axes = tuple[int, ...]
+
+
+def distinct_axes(axes: Any, rank: int) -> Axes:
+    """Returns the axes that a tensor lists, counted from the front."""
+    listed = tensors.integers(axes, "the axis")
+    if any(not -rank <= axis < rank for axis in listed):
+        raise ValueError(f"Invalid reduction dimension {listed} for rank {rank}.")
+    if len({axis % rank for axis in listed}) < len(listed):
+        raise ValueError(f"Axes contains duplicate dimension: {listed}.")
+    return tuple(axis % rank for axis in listed)
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    """Sums in 16 bits lose most of their terms."""
+    return x.astype(np.float32) if x.dtype in (np.float16, jnp.bfloat16) else x
+
+
+def _sum(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.reduce_sum(_widened(x), axes)
+
+
+def _mean(x: jax.Array, axes: Axes) -> jax.Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    if x.dtype.kind in "iu":
+        total = _sum(x.astype(f"{x.dtype.kind}8"), axes)
+        return lax.div(total, jnp.maximum(tensors.scalar(count, total.dtype), 1))
+    total = _sum(x, axes)
+    return rounding.quotient(total, tensors.scalar(count, total.dtype))
+
+
+def _extreme(dtype: np.dtype, sign: int) -> Any:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
+    return sign * np.inf
+
+
+def _max(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.reduce(x, np.array(_extreme(x.dtype, -1), x.dtype), lax.max, axes)
+
+
+def _min(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.reduce(x, np.array(_extreme(x.dtype, 1), x.dtype), lax.min, axes)
+
+
+_REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
+    "All": lax.reduce_and,
+    "Any": lax.reduce_or,
+    "EuclideanNorm": lambda x, axes: jnp.sqrt(
+        _sum(rounding.product(x, jnp.conj(x)), axes)
+    ),
+    "Max": _max,
+    "Mean": _mean,
+    "Min": _min,
+    "Prod": lax.reduce_prod,
+    "Sum": _sum,
+}
+
+
+@op_registry.rule(*_REDUCTIONS, defaults={"keep_dims": False})
+def _reduce(node: graphs.Node, x: jax.Array, axis: jax.Array) -> Any:
+    axes = distinct_axes(axis, x.ndim)
+    if not axes and node.op != "EuclideanNorm":
+        return x
+    result = rounding.rounded(_REDUCTIONS[node.op](x, axes).astype(x.dtype))
+    return jnp.expand_dims(result, axes) if node["keep_dims"] else result
+
+
+@op_registry.rule("ArgMax", "ArgMin", defaults={"output_type": np.dtype(np.int64)})
+def _arg_extreme(node: graphs.Node, x: jax.Array, dimension: jax.Array) -> Any:
+    [axis] = distinct_axes(dimension, x.ndim)
+    effects.check(x.shape[axis] != 0, f"Reduction axis {axis} is empty")
+    if x.shape[axis] == 0:
+        return jnp.zeros(x.shape[:axis] + x.shape[axis + 1 :], node["output_type"])
+    largest = node.op == "ArgMax"
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        # TensorFlow starts from the worst finite number, and NaN never beats it.
+        worst = jnp.finfo(x.dtype).min if largest else jnp.finfo(x.dtype).max
+        x = jnp.where(x > worst if largest else x < worst, x, worst)
+    return (lax.argmax if largest else lax.argmin)(x, axis, node["output_type"])
+
+
+_CUMULATIVE: dict[str, tuple[Callable[..., jax.Array], float]] = {
+    "Cumsum": (lax.cumsum, 0),
+    "Cumprod": (lax.cumprod, 1),
+    "CumulativeLogsumexp": (lax.cumlogsumexp, -np.inf),
+}
+
+
+@op_registry.rule(*_CUMULATIVE, defaults={"exclusive": False, "reverse": False})
+def _cumulative(node: graphs.Node, x: jax.Array, dimension: jax.Array) -> Any:
+    [axis] = distinct_axes(dimension, x.ndim)
+    accumulate, identity = _CUMULATIVE[node.op]
+    if node["exclusive"] and x.shape[axis] != 0:
+        step = -1 if node["reverse"] else 1
+        shift = [(step, -step, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+        x = lax.pad(x, np.array(identity, x.dtype), shift)
+    return accumulate(x, axis, node["reverse"])

@@ -1,0 +1,92 @@
+"""Operations on sets, each of which is the last axis of a dense or sparse tensor.
+
+Keras checks the shape of sample weights with these, so elements may be symbolic sizes.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tff_xla._src import errors, structures
+from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.values import tensors
+
+Sets = dict[tuple[int, ...], list[Any]]  # By the index of the other axes.
+_WHAT = "the size of a set"
+
+
+def _elements(x: Any) -> np.ndarray:
+    return x if structures.is_text(x) else tensors.symbolic(x, _WHAT)
+
+
+def _dense(x: Any) -> tuple[Sets, tuple[int, ...]]:
+    elements = _elements(x)
+    return {i: list(elements[i]) for i in np.ndindex(x.shape[:-1])}, x.shape[:-1]
+
+
+def _sparse(indices: Any, values: Any, shape: Any) -> tuple[Sets, tuple[int, ...]]:
+    sets: Sets = {}
+    rows = tensors.static(indices, _WHAT).tolist()
+    for index, x in zip(rows, _elements(values), strict=True):
+        sets.setdefault(tuple(index[:-1]), []).append(x)
+    return sets, tensors.integers(shape, _WHAT)[:-1]
+
+
+def _has(items: list[Any], x: Any) -> bool:
+    # One sure match settles it, even if other comparisons would vary.
+    return x in items or any(tensors.same_size(x, y) for y in items)
+
+
+def _order(x: Any, y: Any) -> int:
+    if (less := tensors.decide(operator.lt, x, y)) is None:
+        raise errors.NotCompilableError(f"it matters whether {x} is less than {y}")
+    return -1 if less else 1
+
+
+_OPERATIONS: dict[str, Callable[[list[Any], list[Any]], list[Any]]] = {
+    "a-b": lambda a, b: [x for x in a if not _has(b, x)],
+    "b-a": lambda a, b: [x for x in b if not _has(a, x)],
+    "intersection": lambda a, b: [x for x in a if _has(b, x)],
+    "union": lambda a, b: a + [x for x in b if not _has(a, x)],
+}
+
+
+@op_registry.rule(
+    "DenseToDenseSetOperation",
+    "DenseToSparseSetOperation",
+    "SparseToSparseSetOperation",
+    outputs=("result_indices", "result_values", "result_shape"),
+    inputs="raw",
+)
+def _operate(node: graphs.Node, *inputs: Any) -> Any:
+    a, shape = _dense(inputs[0]) if len(inputs) < 6 else _sparse(*inputs[:3])
+    b, other = _dense(inputs[1]) if len(inputs) == 2 else _sparse(*inputs[-3:])
+    if shape != other:
+        raise ValueError(f"Mismatched shapes {list(shape)} vs {list(other)}.")
+    indices, values, widest = [], [], 0
+    for index in sorted(a.keys() | b.keys()):
+        found = _OPERATIONS[node["set_operation"]](a.get(index, []), b.get(index, []))
+        distinct = sorted(set(found), key=functools.cmp_to_key(_order))
+        indices += [(*index, i) for i in range(len(distinct))]
+        values += distinct
+        widest = max(widest, len(distinct))
+    dtype = inputs[-1 if len(inputs) == 2 else -2].dtype
+    return (
+        np.array(indices, np.int64).reshape(-1, len(shape) + 1),
+        np.array(values, dtype)
+        if dtype.kind == "O"
+        else tensors.from_sizes(values, dtype),
+        np.array([*shape, widest], np.int64),
+    )
+
+
+@op_registry.rule("SetSize", inputs="numpy")
+def _size(node: graphs.Node, *sparse: np.ndarray) -> Any:
+    sets, shape = _sparse(*sparse)
+    sizes = np.zeros(shape, np.int32)
+    for index, items in sets.items():
+        sizes[index] = len(set(items))
+    return sizes

@@ -1,0 +1,1 @@
+"""Tensors of strings, and the functions that hash them."""

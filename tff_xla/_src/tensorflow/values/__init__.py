@@ -1,0 +1,1 @@
+"""What flows along the edges of a graph: tensors, lists and resources."""

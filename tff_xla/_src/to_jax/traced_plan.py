@@ -1,0 +1,181 @@
+"""A plan as a function of arrays alone: it deals the clients out inside the trace."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tff_xla._src import lowering, sequences, structures
+from tff_xla._src.compiler import plan as plans
+from tff_xla._src.compiler.plan import Plan, Var
+from tff_xla._src.lowering import error_codes
+from tff_xla._src.sequences import pytrees
+from tff_xla._src.to_jax import dtypes, packed
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One atom of the result."""
+
+    var: Var
+    path: str
+    stacked: bool  # Whether it has a row for each client.
+    dtype: Any  # What the caller's JAX makes of its own.
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Takes the atoms of `inputs` for `count` clients, and the entropy."""
+
+    plan: Plan
+    inputs: Sequence[Var]
+    outputs: Sequence[Output]
+    count: int
+    options: lowering.Options
+
+    def __call__(
+        self, lowered: lowering.Lowered, atoms: Sequence[Any], entropy: Any
+    ) -> tuple[list[Any], Any]:
+        """Returns the results, and the first failure if there are checks."""
+        before: list[tuple[Any, str]] = []
+        after: list[tuple[Any, str]] = []
+        env = {
+            var: _entered(var, atom, before)
+            for var, atom in zip(self.inputs, atoms, strict=True)
+        }
+        roster = None
+        if any(map(plans.involves_clients, self.plan.steps)):
+            roster = self._deal([env[v] for v in self.plan.inputs if v.per_client])
+        values = [
+            _fed(env[var], roster, self.options.differentiable)
+            if var.per_client
+            else env[var]
+            for var in self.plan.inputs
+        ]
+        made, codes = lowered(lowering.Inputs(values, roster, entropy))
+        for var, value in zip(self.plan.outputs, made, strict=True):
+            by_slot = roster is not None and var.per_client and hasattr(value, "shape")
+            env[var] = value[roster.places] if by_slot else value  # type: ignore[union-attr]
+        results = [self._result(out, env[out.var], after) for out in self.outputs]
+        codes = [
+            *(lowered.require(*check) for check in before),
+            *codes,
+            *(lowered.require(*check) for check in after),
+        ]
+        return results, error_codes.earliest(codes) if codes else None
+
+    def _deal(self, atoms: Sequence[Any]) -> lowering.Roster:
+        devices = self.options.mesh.shape[lowering.AXIS]
+        slots = -(-self.count // devices)
+        lengths = [x.lengths for x in atoms if getattr(x, "lengths", None) is not None]
+        ranks = np.arange(devices * slots, dtype=np.int32).reshape(devices, slots)
+        order = jnp.arange(self.count, dtype=np.int32)
+        if lengths and not any(isinstance(s, plans.Aggregate) for s in self.plan.steps):
+            # The longest first, in turns: even work, and chunks of similar length.
+            ranks = ranks.reshape(slots, devices).T
+            _, order = jax.lax.sort_key_val(-jnp.asarray(sum(lengths)), order)
+        counts = (ranks < self.count).sum(1, np.int32)
+        slot_of_rank = np.argsort(ranks.ravel())[: self.count].astype(np.int32)
+        places = jnp.zeros_like(order).at[order].set(slot_of_rank)
+        clients = order[np.minimum(ranks.ravel(), self.count - 1)]
+        return lowering.Roster(clients, counts, places)
+
+    def _result(self, out: Output, value: Any, checks: list[Any]) -> Any:
+        if isinstance(value, pytrees.Known) and not out.stacked:
+            return value
+        if not hasattr(value, "shape"):
+            raise NotImplementedError(
+                f"`to_jax` returns arrays, but {out.path} holds a sequence, strings at "
+                "the clients or a tensor whose size varies. Reduce it inside the "
+                "computation, or call the computation itself."
+            )
+        if out.stacked and not out.var.per_client:
+            value = jnp.broadcast_to(value, (self.count, *value.shape))
+        value, fits = dtypes.convert(value, out.dtype)
+        if fits is not None:
+            message = f"{out.path} does not fit JAX's {out.dtype}. {dtypes.NEEDS_X64}"
+            checks.append((fits, message))
+        return value
+
+
+def outputs(plan: Plan, spec: fl.Type) -> list[Output]:
+    """Describes the atoms of a result of type `spec`, for the caller's dtypes."""
+
+    def parts(spec: fl.Type, path: str, stacked: bool) -> list[tuple[str, bool]]:
+        if isinstance(spec, fl.FederatedType):
+            return parts(spec.member, path, not spec.all_equal)
+        if not isinstance(spec, fl.StructType):
+            return [(path, stacked)]
+        return [
+            part
+            for step, field in zip(structures.steps(spec), spec, strict=True)
+            for part in parts(field, path + step, stacked)
+        ]
+
+    def dtype(var: Var) -> Any:
+        numbers = isinstance(var.type, fl.TensorType) and var.type.dtype.kind != "U"
+        return jax.dtypes.canonicalize_dtype(var.type.dtype) if numbers else None
+
+    pairs = zip(plan.outputs, parts(spec, "result", False), strict=True)
+    return [Output(var, *part, dtype(var)) for var, part in pairs]
+
+
+def _entered(var: Var, atom: Any, checks: list[Any]) -> Any:
+    """Gives an atom its declared dtypes, and a row for each client of the cohort."""
+    if isinstance(atom, packed.Chosen):
+        if not atom.in_range:
+            checks.append((atom.rows >= 0, "A client's position is out of range."))
+        atom = _taken(atom.atom, atom.rows)
+
+    def converted(array: Any, spec: fl.TensorType) -> Any:
+        result, fits = dtypes.convert(array, spec.dtype)
+        if fits is not None:
+            checks.append((fits, f"An argument does not fit its type, {spec}."))
+        return result
+
+    if isinstance(atom, lowering.Pool):
+        types = structures.atom_types(getattr(var.type, "element", var.type))
+        own = tuple(
+            dataclasses.replace(column, rows=converted(column.rows, spec))
+            for column, spec in zip(atom.columns, types, strict=True)
+        )
+        return dataclasses.replace(atom, columns=own)
+    return converted(atom, var.type) if hasattr(atom, "shape") else atom
+
+
+def _taken(atom: Any, rows: Any) -> Any:
+    def take(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x[rows], tree)
+
+    if not isinstance(atom, lowering.Pool):
+        return take(atom)
+    starts, lengths = take((atom.starts, atom.lengths))
+    return dataclasses.replace(atom, starts=starts, lengths=lengths)
+
+
+def _fed(atom: Any, roster: Any, differentiable: bool) -> Any:
+    atom = _taken(atom, roster.clients)
+    if not isinstance(atom, lowering.Pool):
+        return lowering.Slotted(atom)
+    return _Copied(atom) if differentiable and atom.lengths is not None else atom
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Copied:
+    """Gives a leaf only its own elements: a derivative copies all that it takes."""
+
+    pool: lowering.Pool
+
+    def specs(self) -> "_Copied":
+        return _Copied(self.pool.specs())
+
+    def read(self, slot: Any) -> sequences.Table:
+        own, room = self.pool.read(slot).open(), self.pool.capacity
+        stacked = jax.vmap(own.element)(jnp.arange(room, dtype=np.int32))
+        arrays, tree = jax.tree.flatten(stacked)
+        return sequences.Table(own.length, jnp.zeros((room, 0), bool), arrays, tree)

@@ -1,5 +1,0 @@
-"""`verify`: compares a compiled call with each of its leaves run eagerly."""
-
-from tff_xla._src.verifying.steps import verify
-
-__all__ = ["verify"]

@@ -1,0 +1,1 @@
+"""Means, clipping, quantisation and privacy."""

@@ -1,0 +1,1 @@
+"""The round, the algorithms that fill it in, and evaluation."""

@@ -1,0 +1,1 @@
+"""`Model`, and the adapters for Flax and Equinox."""

@@ -1,0 +1,191 @@
+"""Models from Flax modules."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import tff_xla
+from tff_xla.learning._models import model
+
+_MODES = ("deterministic", "use_running_average")  # What `nnx.Module.train` clears.
+
+
+def from_linen(
+    module: Any,
+    variables: Mapping[str, Any],
+    loss: Callable[..., Any],
+    batch: Any,
+    *,
+    trainable: Callable[[tuple[str, ...]], bool] = lambda path: True,
+    rngs: Sequence[str] = (),
+) -> model.Model:
+    """Returns the `Model` of a Flax linen module.
+
+    Args:
+        module: The module.
+        variables: What `module.init` returned. Collections other than `params`, such
+            as `batch_stats`, are the model's state.
+        loss: `loss(module, batch)`, as for `Model`. The module is bound to its
+            variables and keys. The loss may also take `key` and `training`.
+        batch: As for `Model`.
+        trainable: Tells from a parameter's path whether to train it or freeze it.
+        rngs: The random streams, besides `dropout`, that need a key of their own, as
+            in the `split_rngs` of `scan` or `vmap`. Others share that of `params`.
+    """
+    from flax import core, linen, traverse_util
+
+    loss = tff_xla.capture(loss)
+    names = [rngs] if isinstance(rngs, str) else list(rngs)
+    state = core.unfreeze(dict(variables))
+    if "params" not in state:
+        raise ValueError("`variables` has no `params`; pass all that `init` returned.")
+    flat = traverse_util.flatten_dict(state.pop("params"))
+    params = {path: x for path, x in flat.items() if trainable(path)}
+    frozen = {path: x for path, x in flat.items() if path not in params}
+
+    def forward(
+        params: Any, batch: Any, *, key: Any, training: bool, state: Any, frozen: Any
+    ) -> Any:
+        own, key = jax.random.split(key)
+
+        def bound_loss(bound: Any) -> Any:
+            return model.call(loss, bound, batch, key=key, training=training)
+
+        flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
+        weights = {"params": traverse_util.unflatten_dict(flat)}
+        # A module may ask `has_rng("dropout")` to know whether it is being trained.
+        streams = ["dropout"] * training + names
+        keys = {name: jax.random.fold_in(own, i) for i, name in enumerate(streams)}
+
+        def run(fn: Callable[..., Any], flat_state: Any) -> Any:
+            apply = linen.apply(fn, module, mutable=[*state, "intermediates"])
+            variables = _unboxed(weights) | traverse_util.unflatten_dict(flat_state)
+            result, new = apply(variables, rngs=keys | {"params": own})
+            return result, traverse_util.flatten_dict(core.unfreeze(new), True)
+
+        old = traverse_util.flatten_dict(state, keep_empty_nodes=True)
+        sown = _sown(run, bound_loss, old)
+        result, new = run(bound_loss, old | dict.fromkeys(sown, ()))
+        new = {path: x if path in sown else new.get(path, x) for path, x in old.items()}
+        return *model.with_metrics(result), traverse_util.unflatten_dict(new)
+
+    params, frozen = map(traverse_util.unflatten_dict, (params, frozen))
+    return model.Model(forward, params, batch, state=state, frozen=frozen)
+
+
+def _unboxed(weights: Any) -> Any:
+    """Drops a partitioning over axes that the mesh lacks, which Flax would refuse."""
+    from flax import linen
+
+    known = set(jax.sharding.get_abstract_mesh().axis_names)
+
+    def is_foreign(x: Any) -> bool:
+        return type(x) is linen.Partitioned and not known >= {*jax.tree.leaves(x.names)}
+
+    return jax.tree.map(
+        lambda x: x.value if is_foreign(x) else x, weights, is_leaf=is_foreign
+    )
+
+
+def _sown(run: Callable[..., Any], loss: Callable[..., Any], state: Any) -> list[Any]:
+    """Finds the tuples that a call appends to. What `init` sowed there is stale."""
+    tuples = [path for path, x in state.items() if type(x) is tuple]
+    if not tuples:
+        return []
+
+    def attempt(bound: Any) -> None:
+        # The stale values may be to blame. If not, the error will recur.
+        with contextlib.suppress(Exception):
+            loss(bound)
+
+    after = jax.eval_shape(lambda: [*map(run(attempt, state)[1].get, tuples)])
+    return [p for p, x in zip(tuples, after, strict=True) if len(x) > len(state[p])]
+
+
+def from_nnx(
+    module: Any, loss: Callable[..., Any], batch: Any, *, trainable: Any = None
+) -> model.Model:
+    """Returns the `Model` of a Flax NNX module, which is left as it is.
+
+    `nnx.update(module, state.params, state.model_state)` puts trained weights into it.
+
+    Args:
+        module: The module. Variables that are not parameters are the model's state.
+        loss: `loss(module, batch)`, as for `Model`. The module is in training or in
+            evaluation mode, and has fresh keys. It may also take `key` and `training`.
+            A layer that is in evaluation mode now stays so in training.
+        batch: As for `Model`.
+        trainable: A filter, such as `nnx.LoRAParam`. Other parameters are frozen.
+    """
+    from flax import nnx
+
+    loss = tff_xla.capture(loss)
+    chosen = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
+    other = type("Other", (nnx.Variable,), {})(jnp.zeros(()))
+
+    def is_trained(path: Any, x: Any) -> bool:
+        # A filter by path would also take the buffers and counters under that path.
+        return chosen(path, x) and (isinstance(x, nnx.Param) or not chosen(path, other))
+
+    graph, *parts = nnx.split(module, nnx.RngState, is_trained, nnx.Param, ...)
+    streams, params, frozen, state = map(nnx.to_pure_dict, parts)
+    streams = jax.eval_shape(lambda: streams)
+    if {evaluates for _, _, evaluates in _modes(module)} == {True}:
+        warnings.warn(
+            "Every batch norm and dropout layer of the module is in evaluation mode, "
+            "and stays so in training. Unless you mean to freeze them, call "
+            "`module.train()` before `from_nnx`.",
+            stacklevel=2,
+        )
+
+    def forward(
+        params: Any, batch: Any, *, key: Any, training: bool, state: Any, frozen: Any
+    ) -> Any:
+        own, key = jax.random.split(key)
+        merged = nnx.merge(graph, _reseeded(streams, own), params, frozen, state)
+        _train(merged) if training else merged.eval()
+        result = model.call(loss, merged, batch, key=key, training=training)
+        # What the call has sown is left out.
+        after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
+        state = jax.tree.map_with_path(lambda path, _: after[path], state)
+        return *model.with_metrics(result), state
+
+    return model.Model(forward, params, batch, state=state, frozen=frozen)
+
+
+def _modes(module: Any) -> list[tuple[Any, str, bool]]:
+    """Lists each layer's attribute that tells whether it is in evaluation mode."""
+    from flax import nnx
+
+    return [
+        (layer, name, mode)
+        for _, layer in nnx.iter_graph(module)
+        for name in _MODES
+        if isinstance(layer, nnx.Module)
+        and isinstance(mode := vars(layer).get(name), bool)
+    ]
+
+
+def _train(module: Any) -> None:
+    """Puts a module in training mode, apart from the layers that the user froze."""
+    modes = _modes(module)
+    module.train()
+    for layer, name, evaluates in modes:
+        if evaluates:
+            setattr(layer, name, True)
+
+
+def _reseeded(streams: Any, key: jax.Array) -> Any:
+    """Returns new keys and counts in the shapes of `streams`."""
+    leaves, tree = jax.tree.flatten(streams)
+    fresh = [
+        jax.random.split(jax.random.fold_in(key, i), x.size).reshape(x.shape)
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        else jnp.zeros(x.shape, x.dtype)
+        for i, x in enumerate(leaves)
+    ]
+    return jax.tree.unflatten(tree, fresh)
