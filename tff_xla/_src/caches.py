@@ -7,13 +7,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_COMPUTATIONS = 128
 
 
 class Recent(Generic[T]):
     """Unlike `functools.lru_cache`, it makes a value only once under threads."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: float) -> None:
         self._size = size
         self._values: collections.OrderedDict[Hashable, T] = collections.OrderedDict()
         self._lock = threading.RLock()
@@ -34,9 +33,9 @@ class Recent(Generic[T]):
 class ByComputation(Generic[T]):
     """Keeps what `make` made of a computation for as long as that lives."""
 
-    def __init__(self, make: Callable[[Any], T]) -> None:
+    def __init__(self, make: Callable[[Any], T], size: float = 128) -> None:
         self._make = make
-        self._recent = Recent[tuple[T, Any]](_COMPUTATIONS)
+        self._recent = Recent[tuple[T, Any]](size)
 
     def get(self, comp: Any) -> T:
         # By identity: hashing serialises the proto, and equality ignores containers.

@@ -8,5 +8,3 @@ the loops and branches, and `control_flow` rebuilds those.
 
 from tff_xla._src.batching.analysis import is_plain, peak_bytes
 from tff_xla._src.batching.api import vmap
-
-__all__ = ["is_plain", "peak_bytes", "vmap"]

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import jax
 from jax.extend import core
 
-from tff_xla._src import jaxprs
+from tff_xla._src import compat, jaxprs
 from tff_xla._src.batching import convolutions
+from tff_xla._src.types import Jaxpr
 
 
 def is_batched(atoms: Iterable[jaxprs.Atom], batched: set[core.Var]) -> list[bool]:
@@ -15,9 +16,9 @@ def is_batched(atoms: Iterable[jaxprs.Atom], batched: set[core.Var]) -> list[boo
     return [isinstance(atom, core.Var) and atom in batched for atom in atoms]
 
 
-def batched_outputs(jaxpr: jaxprs.Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+def batched_outputs(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
     """Tells which outputs may differ between clients, if those `inputs` do."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, _ = compat.opened(jaxpr)
     batched = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
     for eqn in jaxpr.eqns:
         flags = batched_results(eqn, is_batched(eqn.invars, batched))
@@ -56,7 +57,7 @@ def _of_scan(eqn: core.JaxprEqn, inputs: Sequence[bool]) -> list[bool]:
 
 
 def _fixed_point(
-    body: jaxprs.Jaxpr, consts: list[bool], carry: list[bool], scanned: list[bool]
+    body: Jaxpr, consts: list[bool], carry: list[bool], scanned: list[bool]
 ) -> list[bool]:
     """Returns the flags of a loop's carry, then those of its stacked results."""
     while True:
@@ -77,7 +78,7 @@ def draws_otherwise(eqn: core.JaxprEqn) -> bool:
     return any(str(dtype) != "key<fry>" for dtype in keys)
 
 
-def is_plain(jaxpr: jaxprs.Jaxpr) -> bool:
+def is_plain(jaxpr: Jaxpr) -> bool:
     """Tells whether `jax.vmap` is sure to give each member its own result."""
     return not any(
         eqn.primitive.name == "while" or draws_otherwise(eqn)
@@ -93,7 +94,7 @@ def size_in_bytes(var: jaxprs.Atom) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize
 
 
-def bytes_written(jaxpr: jaxprs.Jaxpr) -> int:
+def bytes_written(jaxpr: Jaxpr) -> int:
     """Measures the work of a jaxpr. It counts the body of a `while` once."""
     return sum(
         sum(map(size_in_bytes, eqn.outvars))
@@ -103,9 +104,9 @@ def bytes_written(jaxpr: jaxprs.Jaxpr) -> int:
     )
 
 
-def peak_bytes(jaxpr: jaxprs.Jaxpr, inputs: Sequence[bool]) -> int:
+def peak_bytes(jaxpr: Jaxpr, inputs: Sequence[bool]) -> int:
     """Estimates the memory that each client takes, as if XLA fused nothing."""
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, _ = compat.opened(jaxpr)
     batched = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
     last_use = jaxprs.last_uses(jaxpr)
     live: dict[core.Var, int] = {}
@@ -127,7 +128,7 @@ def peak_bytes(jaxpr: jaxprs.Jaxpr, inputs: Sequence[bool]) -> int:
 
 def _nested(
     eqn: core.JaxprEqn, inputs: list[bool], results: list[bool]
-) -> list[tuple[jaxprs.Jaxpr, list[bool]]]:
+) -> list[tuple[Jaxpr, list[bool]]]:
     """Lists the jaxprs of an equation, each with the flags of its inputs."""
     name = eqn.primitive.name
     if name == "while":

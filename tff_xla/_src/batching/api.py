@@ -7,9 +7,10 @@ import jax
 from jax import lax
 from jax.extend import core
 
-from tff_xla._src import jaxprs
+from tff_xla._src import compat, jaxprs
 from tff_xla._src.batching import analysis, control_flow, convolutions, loops, values
 from tff_xla._src.batching.values import Batched, Chunk, Value
+from tff_xla._src.types import Jaxpr
 
 Env = dict[core.Var, Value]
 
@@ -21,7 +22,7 @@ _CONTROL_FLOW = {
 
 
 def vmap(
-    jaxpr: jaxprs.Jaxpr,
+    jaxpr: Jaxpr,
     consts: Sequence[jax.Array],
     args: Sequence[jax.Array],
     batched: Sequence[bool],
@@ -40,13 +41,13 @@ def vmap(
 
 
 def _run(
-    jaxpr: jaxprs.Jaxpr,
+    jaxpr: Jaxpr,
     chunk: Chunk,
     args: Sequence[Value],
     consts: Sequence[Value] | None = None,
 ) -> list[Value]:
-    consts = getattr(jaxpr, "consts", ()) if consts is None else consts
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, own = compat.opened(jaxpr)
+    consts = own if consts is None else consts
     env: Env = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True)
     )

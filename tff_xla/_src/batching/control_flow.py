@@ -12,6 +12,7 @@ from jax.extend import core
 from tff_xla._src import jaxprs
 from tff_xla._src.batching import analysis, values
 from tff_xla._src.batching.values import Batched, Chunk, Run, Value
+from tff_xla._src.types import Jaxpr
 
 _WORTH_SKIPPING = 2**24  # Bytes. To skip a branch, an accelerator asks the host.
 
@@ -24,20 +25,14 @@ def cond(
     flags = analysis.batched_results(eqn, values.flags_of(args))
     branches = eqn.params["branches"]
 
-    def take(branch: jaxprs.Jaxpr, chunk: Chunk) -> list[Value]:
+    def take(branch: Jaxpr, chunk: Chunk) -> list[Value]:
         return chunk.matching(run(branch, chunk, operands), flags)
 
     ways = [functools.partial(take, branch, chunk) for branch in branches]
-    if (platforms := eqn.params.get("branches_platforms")) is not None:
-        pairs = list(zip(platforms, ways, strict=True))
-        named = {name: way for names, way in pairs for name in names or ["default"]}
-        return lax.platform_dependent(**named)
     if not isinstance(index, Batched):
-        return lax.switch(index, ways)
+        return jaxprs.switch(eqn, index, ways)
 
-    def merged(
-        branch: jaxprs.Jaxpr, taken: jax.Array, others: list[Value]
-    ) -> list[Value]:
+    def merged(branch: Jaxpr, taken: jax.Array, others: list[Value]) -> list[Value]:
         own = take(branch, chunk.only(taken))
         return jax.tree.map(functools.partial(values.select, taken), own, others)
 

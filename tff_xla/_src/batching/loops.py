@@ -13,6 +13,7 @@ from jax.extend import core
 from tff_xla._src import jaxprs
 from tff_xla._src.batching import analysis, values
 from tff_xla._src.batching.values import Batched, Chunk, Run, Value
+from tff_xla._src.types import Jaxpr
 
 _SHRINK, _MOST_SIZES = 4, 3
 _STEPS, _FEW_EQUATIONS = 4, 400  # Of a light loop: for each test, and in its body.
@@ -49,7 +50,7 @@ def while_loop(
     return [x if flag or uneven else chunk.rows(x)[row] for x, flag in pairs]
 
 
-def _sizes(size: int, body: jaxprs.Jaxpr) -> list[int]:
+def _sizes(size: int, body: Jaxpr) -> list[int]:
     """Returns the smaller chunks that the longest clients go on in."""
     work, sizes = analysis.bytes_written(body), [size]
     while len(sizes) < _MOST_SIZES and sizes[-1] > 1 and sizes[-1] * work >= _BUSY:
@@ -57,7 +58,7 @@ def _sizes(size: int, body: jaxprs.Jaxpr) -> list[int]:
     return sizes[1:]
 
 
-def _is_light(body: jaxprs.Jaxpr, size: int) -> bool:
+def _is_light(body: Jaxpr, size: int) -> bool:
     names = [eqn.primitive.name for eqn in jaxprs.walk(body)]
     return (
         analysis.bytes_written(body) * size < _BUSY
@@ -68,8 +69,8 @@ def _is_light(body: jaxprs.Jaxpr, size: int) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    test: jaxprs.Jaxpr
-    body: jaxprs.Jaxpr
+    test: Jaxpr
+    body: Jaxpr
     run: Run
     test_consts: list[Value]
     body_consts: list[Value]

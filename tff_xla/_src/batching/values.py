@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from tff_xla._src import jaxprs
+from tff_xla._src.types import Jaxpr
 
 
 @jax.tree_util.register_dataclass
@@ -51,7 +51,7 @@ class Run(Protocol):
     """Evaluates a jaxpr for a chunk."""
 
     def __call__(
-        self, jaxpr: jaxprs.Jaxpr, chunk: Chunk, args: Sequence[Value]
+        self, jaxpr: Jaxpr, chunk: Chunk, args: Sequence[Value]
     ) -> list[Value]: ...
 
 

@@ -2,5 +2,3 @@
 
 from tff_xla._src.compiler.stack_intrinsic import federated_stack
 from tff_xla._src.compiler.to_plan import make_plan
-
-__all__ = ["federated_stack", "make_plan"]

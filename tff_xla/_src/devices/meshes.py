@@ -11,10 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# JAX has no public way to ask this without starting its backends.
-from jax._src.xla_bridge import backends_are_initialized
-
-from tff_xla._src import lowering
+from tff_xla._src import compat, lowering
 
 # XLA's CPU collectives abort the process when a device is a minute late.
 _PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
@@ -104,11 +101,13 @@ def _start_jax() -> None:
     """Gives each core a CPU device, unless the user has chosen or JAX has started."""
     global _started_patient
     with _starting:
-        if backends_are_initialized():
+        if compat.backends_have_started():
             return
         flags = os.environ.get("XLA_FLAGS", "")
         if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
             jax.config.update("jax_num_cpu_devices", _cores())
+        if not compat.is_tested():  # A flag that XLA does not know aborts the process.
+            return
         # XLA reads its flags once. A child process with an older XLA must not see ours.
         os.environ["XLA_FLAGS"] = f"{_FLAGS} {flags}"
         try:

@@ -8,7 +8,6 @@ the primitives act at once.
 from tff_xla._src.effects import turns
 from tff_xla._src.effects.callbacks import calls_host
 from tff_xla._src.effects.discharge import Failures, State, discharge, initial_state
-from tff_xla._src.effects.lines import of_error as message_of
 from tff_xla._src.effects.primitives import (
     check,
     find_draws,
@@ -16,18 +15,4 @@ from tff_xla._src.effects.primitives import (
     has_effects,
     now,
 )
-
-__all__ = [
-    "Failures",
-    "State",
-    "calls_host",
-    "check",
-    "discharge",
-    "find_draws",
-    "fresh_bits",
-    "has_effects",
-    "initial_state",
-    "message_of",
-    "now",
-    "turns",
-]
+from tff_xla._src.tracebacks import of_error as message_of

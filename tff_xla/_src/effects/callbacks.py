@@ -14,12 +14,13 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.extend import core
 
-from tff_xla._src import errors, jaxprs
+from tff_xla._src import compat, errors, jaxprs
+from tff_xla._src.types import Jaxpr
 
 NAMES = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 
 
-def calls_host(jaxpr: jaxprs.Jaxpr) -> bool:
+def calls_host(jaxpr: Jaxpr) -> bool:
     """Tells whether `jaxpr` holds a callback, at any depth."""
     return any(eqn.primitive.name in NAMES for eqn in jaxprs.walk(jaxpr))
 
@@ -28,7 +29,7 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list
     """Applies a callback. An ordered one waits for `token`, and passes it on."""
     name, params = eqn.primitive.name, eqn.params
     inputs, outputs = _avals(eqn.invars), _avals(eqn.outvars)
-    ordered = params.get("ordered") or "Ordered" in type(params.get("effect")).__name__
+    ordered = compat.is_ordered(eqn)
     only_prints = name.startswith("debug") and not ordered
     mesh = jax.sharding.get_abstract_mesh()
     if not only_prints and mesh.manual_axes and mesh.auto_axes:
@@ -61,9 +62,8 @@ def _on_host(eqn: core.JaxprEqn, sent: list[Any]) -> list[Any]:
     with jax.enable_x64(True):
         values = list(map(_received, sent, _avals(eqn.invars)))
         if eqn.primitive.name.startswith("debug"):
-            eqn.primitive.impl(*values, **eqn.params)
-            return []
-    results = eqn.params["callback"](*values)
+            return list(compat.run_callback(eqn, values))
+    results = compat.run_callback(eqn, values)
     if len(results) != len(eqn.outvars):
         raise ValueError(f"Expected {len(eqn.outvars)} results, got {len(results)}.")
     return list(map(_returned, results, _avals(eqn.outvars)))

@@ -1,17 +1,16 @@
 """Makes code with effects pure, by threading a state through its jaxpr."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 
-from tff_xla._src import errors, jaxprs
-from tff_xla._src.effects import callbacks, lines, primitives
+from tff_xla._src import errors, jaxprs, tracebacks
+from tff_xla._src.effects import callbacks, primitives
+from tff_xla._src.types import Jaxpr
 
 
 class State(NamedTuple):
@@ -84,7 +83,7 @@ class _Thread:
 
     def step(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if eqn.primitive is primitives.check_p:
-            return self._check(args[0], lines.of_check(eqn))
+            return self._check(args[0], tracebacks.of_check(eqn))
         if eqn.primitive is primitives.fresh_bits_p:
             key = jax.random.wrap_key_data(self.state.seed, impl="threefry2x32")
             key = jax.random.fold_in(key, self._draw())
@@ -106,12 +105,17 @@ class _Thread:
             return self._rule(eqn, args)
         if (callee := jaxprs.callee(eqn)) is not None:
             return jaxprs.interpret(callee, args, self.step)
-        rules = {"cond": self._cond, "scan": self._scan, "while": self._while}
-        if eqn.primitive.name not in rules:
+        if eqn.primitive.name not in jaxprs.CONTROL_FLOW:
             if not stateful:
                 return jaxprs.bind(eqn, args)
             raise errors.NotCompilableError(f"it has a check inside `{eqn.primitive}`")
-        self.state, results = rules[eqn.primitive.name](eqn, args)
+        # After `vmap`, members that have finished still run the body, and its checks.
+        if stateful and eqn.primitive.name == "while" and jaxprs.predicate_shape(eqn):
+            raise errors.NotCompilableError("it has a check in a `while` under `vmap`")
+        # A loop may count on its check to end it.
+        self.state, results = jaxprs.rebuild(
+            eqn, args, self._run, self.state, lambda ok, s: ok & (s.failure == 0)
+        )
         return results
 
     def _check(self, ok: Any, message: str) -> list[Any]:
@@ -126,37 +130,7 @@ class _Thread:
         self.state = self.state._replace(draws=draws + 1)
         return draws
 
-    def _run(self, jaxpr: jaxprs.Jaxpr, state: State, *args: Any) -> tuple[State, Any]:
+    def _run(self, jaxpr: Jaxpr, state: State, *args: Any) -> tuple[State, Any]:
         thread = _Thread(state, self._failures, self._rule)
         results = jaxprs.interpret(jaxpr, args, thread.step)
         return thread.state, results
-
-    def _cond(self, eqn: core.JaxprEqn, args: list[Any]) -> tuple[State, Any]:
-        branches = [functools.partial(self._run, b) for b in eqn.params["branches"]]
-        return lax.switch(args[0], branches, self.state, *args[1:])
-
-    def _scan(self, eqn: core.JaxprEqn, args: list[Any]) -> tuple[State, Any]:
-        return jaxprs.rescan(eqn, args, self._run, self.state)
-
-    def _while(self, eqn: core.JaxprEqn, args: list[Any]) -> tuple[State, Any]:
-        test_consts, body_consts, initial = jaxprs.while_operands(eqn, args)
-        test_jaxpr, body_jaxpr = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-        # After `vmap`, members that have finished still run the body, and its checks.
-        mapped = test_jaxpr.out_avals[0].shape != ()
-        if mapped and any(map(primitives.has_effects, (test_jaxpr, body_jaxpr))):
-            raise errors.NotCompilableError("it has a check in a `while` under `vmap`")
-
-        def test(state: State, carry: Any) -> Any:
-            state, [again] = self._run(test_jaxpr, state, *test_consts, *carry)
-            # A loop may count on its check to end it.
-            return again & (state.failure == 0), state, carry
-
-        def body(loop: Any) -> Any:
-            again, state, carry = loop
-            state, new = self._run(body_jaxpr, state, *body_consts, *carry)
-            return test(state, jaxprs.advanced(again, new, carry) if mapped else new)
-
-        def goes_on(loop: Any) -> Any:
-            return loop[0].any() if mapped else loop[0]
-
-        return lax.while_loop(goes_on, body, test(self.state, initial))[1:]

@@ -10,15 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters import ad, batching
 
-from tff_xla._src import errors, jaxprs
-
-check_p = core.Primitive("tff_xla_check")
-fresh_bits_p = core.Primitive("tff_xla_fresh_bits")
-now_p = core.Primitive("tff_xla_now")
-turn_p = core.Primitive("tff_xla_turn")  # See `turns`.
-PRIMITIVES = frozenset({check_p, fresh_bits_p, now_p, turn_p})
+from tff_xla._src import compat, errors, jaxprs
+from tff_xla._src.types import Jaxpr
 
 
 def check(ok: Any, message: str) -> None:
@@ -42,7 +36,7 @@ def now() -> jax.Array:
     return now_p.bind()
 
 
-def has_effects(jaxpr: jaxprs.Jaxpr) -> bool:
+def has_effects(jaxpr: Jaxpr) -> bool:
     """Tells whether `jaxpr` holds one of these primitives, at any depth."""
     return any(eqn.primitive in PRIMITIVES for eqn in jaxprs.walk(jaxpr))
 
@@ -56,7 +50,7 @@ def find_draws(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
     return functools.partial(traced, consts), _draws(jaxpr)
 
 
-def _draws(jaxpr: jaxprs.Jaxpr) -> bool:
+def _draws(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive in (fresh_bits_p, now_p) for eqn in jaxprs.walk(jaxpr))
 
 
@@ -71,16 +65,25 @@ def _check_all(args: Any, _: Any, *, message: str) -> tuple[list[Any], list[Any]
     return [], []
 
 
-check_p.multiple_results = True
-check_p.def_impl(_raise_unless)
-check_p.def_abstract_eval(lambda ok, *, message: [])
-batching.primitive_batchers[check_p] = _check_all
-ad.primitive_jvps[check_p] = lambda args, _, **kw: (check_p.bind(*args, **kw), [])
-
-fresh_bits_p.def_impl(lambda: jnp.asarray(np.frombuffer(os.urandom(16), np.uint32)))
-fresh_bits_p.def_abstract_eval(lambda: jax.core.ShapedArray((4,), np.uint32))
-
-turn_p.def_abstract_eval(lambda *, step: jax.core.ShapedArray((3,), np.uint32))
-
-now_p.def_impl(lambda: jnp.asarray(time.time(), np.float64))
-now_p.def_abstract_eval(lambda: jax.core.ShapedArray((), np.float64))
+check_p: core.Primitive = compat.define_primitive(
+    "tff_xla_check",
+    lambda ok, *, message: [],
+    multiple_results=True,
+    impl=_raise_unless,
+    jvp=lambda args, _, **params: (check_p.bind(*args, **params), []),
+    batch=_check_all,
+)
+fresh_bits_p = compat.define_primitive(
+    "tff_xla_fresh_bits",
+    lambda: jax.core.ShapedArray((4,), np.uint32),
+    impl=lambda: jnp.asarray(np.frombuffer(os.urandom(16), np.uint32)),
+)
+now_p = compat.define_primitive(
+    "tff_xla_now",
+    lambda: jax.core.ShapedArray((), np.float64),
+    impl=lambda: jnp.asarray(time.time(), np.float64),
+)
+turn_p = compat.define_primitive(  # See `turns`.
+    "tff_xla_turn", lambda *, step: jax.core.ShapedArray((3,), np.uint32)
+)
+PRIMITIVES = frozenset({check_p, fresh_bits_p, now_p, turn_p})

@@ -1,9 +1,6 @@
 """One computation in one context: from its argument to its result."""
 
 import contextlib
-import os
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +10,13 @@ import jax
 
 from tff_xla._src import (
     caches,
+    compat,
     compiler,
     effects,
     errors,
     local_computation,
     structures,
+    tracebacks,
 )
 from tff_xla._src.client_data import arguments, client_values, per_client
 from tff_xla._src.devices import meshes
@@ -64,12 +63,13 @@ class Program:
         atoms, count = arguments.to_atoms(argument, self.signature.parameter)
         count = default_num_clients if count is None else count
 
-        def add_id(error: Exception) -> None:
+        def explain(error: Exception) -> None:
+            compat.note_version(error)
             error_context.add_id(
                 error, arguments.ids_of(argument, self.signature.parameter)
             )
 
-        with deferred_checks.one_call(add_id):
+        with deferred_checks.one_call(explain):
             return self.run(atoms, count, inspect), count
 
     def run(
@@ -125,19 +125,9 @@ class _WarnOnce:
         warnings.warn(
             f"{'; '.join(parts)}. That part runs stepwise, which is slower.",
             errors.FallbackWarning,
-            stacklevel=_callers_level(),
+            stacklevel=tracebacks.stacklevel(),
         )
         self._warned = True  # Not before: a warning that is an error must recur.
-
-
-def _callers_level() -> int:
-    """Counts the frames up to the user's call."""
-    package = os.path.dirname(os.path.dirname(errors.__file__))
-    libraries = (package + os.sep, os.path.dirname(fl.__file__))
-    frames = [
-        frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1))
-    ]
-    return 1 + next((i for i, f in enumerate(frames) if not f.startswith(libraries)), 0)
 
 
 _COMBINATIONS = 16

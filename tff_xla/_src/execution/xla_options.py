@@ -1,25 +1,24 @@
 """XLA's options for a program with a pass over the clients.
 
 An option belongs here only if the differential search passes with it on each JAX that
-we support. `xla_cpu_copy_insertion_use_region_analysis` does not: it miscompiles
-nested loops.
+we support, so an untested JAX gets none. `xla_cpu_copy_insertion_use_region_analysis`
+does not pass: it miscompiles nested loops.
 """
 
 from typing import Any
 
 import jax
 
-from tff_xla._src import jaxprs
+from tff_xla._src import compat, jaxprs
 from tff_xla._src.devices import meshes
+from tff_xla._src.types import Jaxpr
 
-# XLA refuses an option that it no longer has, and these only buy speed.
-_TRIED = jax.__version_info__ < (0, 13)
 _SMALL = 2**22  # Multiplications in one matrix product.
 
 
-def compiler_options(jaxpr: jaxprs.Jaxpr, where: meshes.Devices) -> dict[str, Any]:
+def compiler_options(jaxpr: Jaxpr, where: meshes.Devices) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if not (_TRIED and where.options.on_cpu):
+    if not (compat.is_tested() and where.options.on_cpu):
         return options
     equations = list(jaxprs.walk(jaxpr))
     if where.fill_cores:
@@ -29,3 +28,18 @@ def compiler_options(jaxpr: jaxprs.Jaxpr, where: meshes.Devices) -> dict[str, An
         # XLA's library hands each product to other threads, which pays only if large.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options
+
+
+def untuned(where: meshes.Devices) -> str | None:
+    """Tells why XLA's options or flags for a CPU are off, if any are."""
+    if not where.options.on_cpu or (where.fuses_loops and compat.is_tested()):
+        return None
+    if compat.is_tested():
+        return (
+            "XLA's flags are not tuned, since JAX had started before the first "
+            "context. Create the context first, for faster small models."
+        )
+    return (
+        f"XLA's options and flags are not tuned, since JAX {jax.__version__} is newer "
+        f"than the tested {compat.TESTED}."
+    )

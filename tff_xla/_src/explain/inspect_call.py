@@ -15,7 +15,7 @@ from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var
 from tff_xla._src.contexts import dry_run
 from tff_xla._src.devices import meshes
-from tff_xla._src.execution import plan_runner
+from tff_xla._src.execution import plan_runner, xla_options
 from tff_xla._src.explain import report
 from tff_xla._src.explain.report import Block, Explanation
 
@@ -143,6 +143,7 @@ class _Examiner:
             lines.append("Sizes that come out of a stepwise part are guessed.")
         if self._untraced:
             lines.append("A part failed on guessed values, so it may not compile.")
+        lines += filter(None, [xla_options.untuned(self._devices)])
         return Block("summary", ", ".join(parts), lines)
 
 

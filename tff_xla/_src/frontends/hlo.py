@@ -9,12 +9,10 @@ import federated_language as fl
 import jax
 import jax.numpy as jnp
 from jax import custom_batching
-from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
-from jax.interpreters import mlir
 
-from tff_xla._src import errors, local_computation, structures
+from tff_xla._src import compat, errors, local_computation, structures
 from tff_xla._src.frontends import hlo_modules
 
 
@@ -77,12 +75,7 @@ def _bound(indices: list[int], spec: fl.Type | None) -> dict[int, fl.Type]:
 def _lower(context: Any, *args: Any, module: _Module, kept: tuple[int, ...]) -> Any:
     parsed = ir.Module.parse(module.code)
     signature = hlo_modules.main_type(parsed)
-    name = mlir.merge_mlir_modules(
-        context.module_context.module,
-        "hlo_leaf",
-        parsed,
-        dst_symtab=context.module_context.symbol_table,
-    )
+    name = compat.add_module(context, "hlo_leaf", parsed)
     rest = iter(args)
 
     def pack(kind: Any) -> Any:
@@ -105,13 +98,15 @@ def _lower(context: Any, *args: Any, module: _Module, kept: tuple[int, ...]) -> 
     return [results[i] for i in kept]
 
 
-_call_p = core.Primitive("tff_xla_hlo")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(lambda *_, module, kept: module.results)
-mlir.register_lowering(_call_p, _lower)
-
-
-@_call_p.def_impl
 def _evaluate(*args: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_call_p.bind, **params))(*args)
+
+
+_call_p = compat.define_primitive(
+    "tff_xla_hlo",
+    lambda *_, module, kept: module.results,
+    multiple_results=True,
+    impl=_evaluate,
+    lowering=_lower,
+)

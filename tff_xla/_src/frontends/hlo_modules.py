@@ -9,14 +9,8 @@ from typing import Any
 import federated_language as fl
 from jax.extend import mlir as conversions
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
-# The private name of `conversions.hlo_to_stablehlo`, which is quicker to import.
-_TRIAL = """
-import sys
-from jaxlib import _jax
-_jax.mlir.hlo_to_stablehlo(sys.stdin.buffer.read())
-"""
+from tff_xla._src import compat
 
 
 def read(
@@ -24,7 +18,7 @@ def read(
 ) -> bytes:
     """Returns the StableHLO, if its flat parameters and results have these types."""
     code = _converted(module)
-    with mlir.make_ir_context(), ir.Location.unknown():
+    with compat.make_ir_context(), ir.Location.unknown():
         try:
             signature = main_type(ir.Module.parse(code))
         except (ir.MLIRError, KeyError) as error:
@@ -46,7 +40,7 @@ def main_type(module: Any) -> Any:
 @functools.lru_cache(maxsize=32)
 def _converted(module: bytes) -> bytes:
     # XLA aborts the process on some corrupt modules, so a child goes first.
-    command = [sys.executable, "-P", "-c", _TRIAL]
+    command = [sys.executable, "-P", "-c", compat.CONVERT_HLO]
     trial = subprocess.run(command, input=module, capture_output=True, check=False)
     if trial.returncode not in (0, 1):
         raise _corrupt("XLA crashes on it")
@@ -75,6 +69,6 @@ def _fits(kind: Any, spec: fl.Type | None) -> bool:
         return False
     return (
         spec.dtype.kind != "U"
-        and kind.element_type == mlir.dtype_to_ir_type(spec.dtype)
+        and kind.element_type == compat.dtype_to_ir_type(spec.dtype)
         and fl.array_shape_is_compatible_with(spec.shape, tuple(kind.shape))
     )

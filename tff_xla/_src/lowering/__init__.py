@@ -10,14 +10,3 @@ from tff_xla._src.lowering.chunks import Options
 from tff_xla._src.lowering.client_inputs import AXIS, Pool, Roster, Slotted
 from tff_xla._src.lowering.local_calls import StepNotCompilableError
 from tff_xla._src.lowering.lower_plan import Inputs, Lowered
-
-__all__ = [
-    "AXIS",
-    "Inputs",
-    "Lowered",
-    "Options",
-    "Pool",
-    "Roster",
-    "Slotted",
-    "StepNotCompilableError",
-]

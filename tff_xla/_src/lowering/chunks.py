@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from tff_xla._src import batching, effects, jaxprs
+from tff_xla._src.types import Jaxpr
 
 _TINY = 2**17  # Bytes. Below this, a CPU spends its time starting operations.
 
@@ -28,7 +29,7 @@ class Options:
         return self.on_cpu and len(self.mesh.axis_names) == 1
 
 
-def size(client: jaxprs.Jaxpr, slots: int, options: Options) -> int:
+def size(client: Jaxpr, slots: int, options: Options) -> int:
     """Returns the size of a chunk of clients that each run `client`."""
     if client.effects or effects.calls_host(client):
         return 1  # Under `vmap`, a callback would also fire for padding.
@@ -42,6 +43,6 @@ def size(client: jaxprs.Jaxpr, slots: int, options: Options) -> int:
     return math.ceil(slots / count)  # Chunks of one size leave the fewest rows spare.
 
 
-def _bytes_touched(jaxpr: jaxprs.Jaxpr) -> int:
+def _bytes_touched(jaxpr: Jaxpr) -> int:
     avals: Any = (var.aval for eqn in jaxprs.walk(jaxpr) for var in eqn.outvars)
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

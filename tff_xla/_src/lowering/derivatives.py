@@ -14,6 +14,7 @@ from tff_xla._src.frontends.jax import environment
 from tff_xla._src.lowering import program_primitive
 from tff_xla._src.padding import arrays
 from tff_xla._src.sequences import pytrees
+from tff_xla._src.types import Jaxpr
 
 
 def call(
@@ -78,7 +79,7 @@ def call(
     return primal(*flat)
 
 
-def _has_doubles(jaxpr: jaxprs.Jaxpr) -> bool:
+def _has_doubles(jaxpr: Jaxpr) -> bool:
     """Tells whether the code computes in 64-bit floats; a loop only carries them."""
     avals: Any = (
         var.aval

@@ -16,10 +16,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import ad, mlir
-from jax.interpreters.batching import primitive_batchers
 
-from tff_xla._src import batching, jaxprs
+from tff_xla._src import batching, compat, jaxprs
 
 Indices = tuple[int, ...]
 
@@ -67,7 +65,7 @@ class Function(abc.ABC):
     def _mapped(self, size: int, shared: tuple[bool, ...]) -> "Function":
         return _Mapped(self, size, shared, [False] * len(self._traced[0].out_avals))
 
-    def trace(self, args: Sequence[Any]) -> tuple[jaxprs.Jaxpr, Any]:
+    def trace(self, args: Sequence[Any]) -> tuple[core.ClosedJaxpr, Any]:
         """Returns the jaxpr, and the shapes of the result."""
         if self._traced is None:
             with self.home.entered():
@@ -199,13 +197,13 @@ def _nonzero(vector: Sequence[Any]) -> Indices:
     return tuple(
         i
         for i, x in enumerate(vector)
-        if not isinstance(x, ad.Zero) and jax.typeof(x).dtype != jax.dtypes.float0
+        if not isinstance(x, compat.Zero) and jax.typeof(x).dtype != jax.dtypes.float0
     )
 
 
 def _jvp(primals: Any, tangents: Any, *, function: Function, jaxpr: Any) -> Any:
     results = _call_p.bind(*primals, function=function, jaxpr=jaxpr)
-    pushed = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    pushed = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     inputs, outputs = _nonzero(tangents), floating(jaxpr.out_avals)
     if inputs and outputs:
         push = function.derivative(inputs, outputs, False)
@@ -217,7 +215,7 @@ def _jvp(primals: Any, tangents: Any, *, function: Function, jaxpr: Any) -> Any:
     return results, pushed
 
 
-def _reached(jaxpr: jaxprs.Jaxpr, first: int) -> list[bool]:
+def _reached(jaxpr: core.Jaxpr, first: int) -> list[bool]:
     """Tells which outputs may depend on the inputs from `first` on."""
     reached = set(map(id, jaxpr.invars[first:]))
     for eqn in jaxpr.eqns:
@@ -228,13 +226,13 @@ def _reached(jaxpr: jaxprs.Jaxpr, first: int) -> list[bool]:
 
 def _transpose(cotangents: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
     count = len(args) - function.tangents
-    if any(map(ad.is_undefined_primal, args[:count])):
+    if any(map(compat.is_undefined_primal, args[:count])):
         raise NotImplementedError("A computation is not transposed; use `jax.vjp`.")
     if not (outputs := _nonzero(cotangents)):
         return [None] * len(args)
     pulled = function.transposed(outputs)(*args[:count], *_pick(cotangents, outputs))
     return [
-        ct if ad.is_undefined_primal(x) else None
+        ct if compat.is_undefined_primal(x) else None
         for x, ct in zip(args, [*[None] * count, *pulled], strict=True)
     ]
 
@@ -264,17 +262,18 @@ def _run(*args: Any, function: Function, jaxpr: Any) -> list[Any]:
 def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
     context = context.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
     with function.home.entered():
-        return mlir.lower_fun(function.evaluate)(context, *args)
+        return compat.lower_fun(function.evaluate)(context, *args)
 
 
 # With the jaxpr among the parameters, `jit` finds the devices that it names.
-_call_p = core.Primitive("tff_xla_call")
-_call_p.multiple_results = True
-# `_lower` expands the high-level primitives in the jaxpr, such as `searchsorted`.
-_call_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]
-_call_p.def_impl(_run)
-_call_p.def_effectful_abstract_eval(_abstract)
-ad.primitive_jvps[_call_p] = _jvp
-ad.primitive_transposes[_call_p] = _transpose
-primitive_batchers[_call_p] = _batch
-mlir.register_lowering(_call_p, _lower)
+_call_p = compat.define_primitive(
+    "tff_xla_call",
+    _abstract,
+    multiple_results=True,
+    effectful=True,
+    impl=_run,
+    lowering=_lower,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+)

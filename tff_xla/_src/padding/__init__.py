@@ -8,5 +8,3 @@ sizes by the `rules`. An equation that no rule covers switches over its exact si
 from tff_xla._src.padding.api import call, expand
 from tff_xla._src.padding.buckets import narrowed
 from tff_xla._src.padding.values import Dim, Padded, is_padded
-
-__all__ = ["Dim", "Padded", "call", "expand", "is_padded", "narrowed"]

@@ -1,7 +1,6 @@
 """Finds the code that has symbolic sizes, and whether it can be padded."""
 
 import dataclasses
-import functools
 import weakref
 from typing import Any
 
@@ -9,35 +8,26 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from tff_xla._src import errors, jaxprs
+from tff_xla._src import compat, errors
 from tff_xla._src.padding import registry, symbols
+from tff_xla._src.types import Jaxpr
 
 INNER_CALL = "tff_xla_padded_call"
-# Operations such as `searchsorted`: objects that JAX expands only when it lowers them.
-HIGH_LEVEL = "call_hi_primitive"
 
 
-def inner_jaxprs(eqn: core.JaxprEqn) -> list[jaxprs.Jaxpr]:
+def inner_jaxprs(eqn: core.JaxprEqn) -> list[Jaxpr]:
     """Returns the code that an equation runs."""
-    if eqn.primitive.name == HIGH_LEVEL:
-        return [_expansion(eqn.params["_prim"], tuple(v.aval for v in eqn.invars))]
+    if eqn.primitive.name == compat.HIGH_LEVEL:
+        return [compat.expansion_of(eqn)]
     return list(core.jaxprs_in_params(eqn.params))
 
 
-@functools.lru_cache(maxsize=256)
-def _expansion(operation: Any, avals: tuple[Any, ...]) -> jaxprs.Jaxpr:
-    def expand(*args: Any) -> Any:
-        return operation.expand(*jax.tree.unflatten(operation.in_tree, args))
-
-    return jax.make_jaxpr(expand)(*avals)
-
-
-def free_symbols(jaxpr: jaxprs.Jaxpr) -> frozenset[str]:
+def free_symbols(jaxpr: Jaxpr) -> frozenset[str]:
     """Returns the symbols that `jaxpr` uses and no inner call binds."""
     return _summarize(jaxpr).free
 
 
-def require_supported(jaxpr: jaxprs.Jaxpr) -> None:
+def require_supported(jaxpr: Jaxpr) -> None:
     """Raises if an equation has no rule and cannot be bound at exact sizes either."""
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "dim_as_value":
@@ -75,8 +65,8 @@ class Summary:
 _summaries: weakref.WeakKeyDictionary[Any, Summary] = weakref.WeakKeyDictionary()
 
 
-def _summarize(jaxpr: jaxprs.Jaxpr) -> Summary:
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+def _summarize(jaxpr: Jaxpr) -> Summary:
+    jaxpr, _ = compat.opened(jaxpr)
     if jaxpr not in _summaries:
         parts = [summarize_equation(eqn) for eqn in jaxpr.eqns]
         inputs = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]

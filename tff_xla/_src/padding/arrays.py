@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import primitives
 
+from tff_xla._src import compat
 from tff_xla._src.padding import symbols
 
 
@@ -26,9 +26,7 @@ def cast(x: Any, dtype: Any, weak_type: bool) -> Any:
     aval = jax.typeof(x)
     if (aval.dtype, aval.weak_type) == (dtype, weak_type):
         return x
-    return primitives.convert_element_type_p.bind(
-        x, new_dtype=np.dtype(dtype), weak_type=weak_type, sharding=None
-    )
+    return compat.convert(x, dtype, weak_type)
 
 
 def zeros(shape: symbols.Shape, like: Any) -> Any:

@@ -13,6 +13,7 @@ from jax import lax
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import analysis, arrays, interpreter, symbols
 from tff_xla._src.padding.sizes import Sizes
+from tff_xla._src.types import Jaxpr
 
 _FEWEST_MULTIPLICATIONS = 2**23
 _WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
@@ -32,7 +33,7 @@ def narrowed(enabled: bool) -> Iterator[None]:
         _enabled.reset(token)
 
 
-def run(jaxpr: jaxprs.Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
+def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
     """As `interpreter.run`, but at a part of the bound if that will do."""
     if not _enabled.get() or not _has_one_size(jaxpr, sizes):
         return interpreter.run(jaxpr, sizes, args)
@@ -50,7 +51,7 @@ def run(jaxpr: jaxprs.Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
     def within(limit: int) -> list[Any]:
         narrow = dataclasses.replace(sizes, limit=limit)
         cropped = [
-            arrays.fit(x, narrow.bounds(var.aval.shape))
+            arrays.fit(x, narrow.bounds(var.aval.shape))  # type: ignore[union-attr]
             for x, var in zip(args, jaxpr.invars, strict=True)
         ]
         results = zip(
@@ -64,7 +65,7 @@ def run(jaxpr: jaxprs.Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
     return lax.switch(index, [*branches, functools.partial(whole, consts)])
 
 
-def _has_one_size(jaxpr: jaxprs.Jaxpr, sizes: Sizes) -> bool:
+def _has_one_size(jaxpr: Jaxpr, sizes: Sizes) -> bool:
     return (
         len(sizes.values) == 1
         and analysis.free_symbols(jaxpr) == sizes.values.keys()

@@ -10,10 +10,11 @@ from jax.extend import core
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import analysis, arrays, exact_sizes, registry
 from tff_xla._src.padding.sizes import Sizes
+from tff_xla._src.types import Jaxpr
 
 
 def run(
-    jaxpr: jaxprs.Jaxpr, sizes: Sizes, args: Sequence[Any], consts: Any = None
+    jaxpr: Jaxpr, sizes: Sizes, args: Sequence[Any], consts: Any = None
 ) -> list[Any]:
     """Returns the padded results. `sizes` must bind all the free symbols."""
     return jaxprs.interpret(jaxpr, args, functools.partial(_step, sizes), consts)

@@ -14,14 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
-from tff_xla._src import jaxprs
+from tff_xla._src import compat, jaxprs
 from tff_xla._src.padding import analysis, buckets, interpreter, registry, symbols
 from tff_xla._src.padding.sizes import Sizes
-
-inner_call_p = core.Primitive(analysis.INNER_CALL)
-inner_call_p.multiple_results = True
+from tff_xla._src.types import Jaxpr
 
 
 def bind(
@@ -59,7 +56,7 @@ class _Call:
     """The operands and the parameters of the primitive."""
 
     operands: Sequence[Any]
-    jaxpr: jaxprs.Jaxpr
+    jaxpr: Jaxpr
     names: tuple[str, ...]
     scope: symbols.Scope
 
@@ -145,7 +142,7 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[An
     call = _Call(primals, **params)
     tangents = tangents[len(call.names) :]
     out_avals = _avals(call.jaxpr.outvars)
-    inputs = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+    inputs = [i for i, t in enumerate(tangents) if not isinstance(t, compat.Zero)]
     outputs = [
         i for i, a in enumerate(out_avals) if jnp.issubdtype(a.dtype, jnp.inexact)
     ]
@@ -170,11 +167,11 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[An
 
     avals = _avals([*linear.constvars, *linear.invars])
     pushed = call.derive(push, avals, [*residuals, *_pick(tangents, inputs)])
-    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    zeros = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, _place(zeros, _pick(outputs, moving), pushed)
 
 
-def _dependent_outputs(jaxpr: jaxprs.Jaxpr) -> list[int]:
+def _dependent_outputs(jaxpr: Jaxpr) -> list[int]:
     reached = set(map(id, jaxpr.invars))
     for eqn in jaxpr.eqns:
         if not reached.isdisjoint(map(id, eqn.invars)):
@@ -184,9 +181,9 @@ def _dependent_outputs(jaxpr: jaxprs.Jaxpr) -> list[int]:
 
 def _transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
     call = _Call(operands, **params)
-    inputs = [i for i, x in enumerate(call.args) if ad.is_undefined_primal(x)]
+    inputs = [i for i, x in enumerate(call.args) if compat.is_undefined_primal(x)]
     known = [i for i in range(len(call.args)) if i not in inputs]
-    outputs = [i for i, ct in enumerate(cotangents) if not isinstance(ct, ad.Zero)]
+    outputs = [i for i, ct in enumerate(cotangents) if not isinstance(ct, compat.Zero)]
     linear_avals = _pick(call.avals, inputs)
 
     def pull(*args: Any) -> Any:
@@ -235,10 +232,15 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any
     return call.derive(fn, avals, call.args), [0] * count
 
 
-inner_call_p.def_effectful_abstract_eval(_abstract_eval)
-ad.primitive_jvps[inner_call_p] = _jvp
-ad.primitive_transposes[inner_call_p] = _transpose
-batching.fancy_primitive_batchers[inner_call_p] = _batch
-# JAX's caches can carry a trace that holds the primitive out of its `expand`.
-inner_call_p.def_impl(_evaluate)
-mlir.register_lowering(inner_call_p, mlir.lower_fun(_evaluate))
+inner_call_p = compat.define_primitive(
+    analysis.INNER_CALL,
+    _abstract_eval,
+    multiple_results=True,
+    effectful=True,
+    # JAX's caches can carry a trace that holds the primitive out of its `expand`.
+    impl=_evaluate,
+    lowering=compat.lower_fun(_evaluate),
+    jvp=_jvp,
+    transpose=_transpose,
+    batch_with_axis=_batch,
+)

@@ -9,6 +9,7 @@ from jax.extend import core
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import symbols
 from tff_xla._src.padding.sizes import Sizes
+from tff_xla._src.rule_table import RuleTable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,17 +64,5 @@ class Op:
 # or padded to their bounds. It returns None to leave the equation to `exact`.
 Rule = Callable[[Op], Sequence[Any] | None]
 
-RULES: dict[str, Rule] = {}
-
-
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Registers a rule for primitives; by name, as they vary with JAX's version."""
-
-    def register(fn: Rule) -> Rule:
-        for name in names:
-            if name in RULES:
-                raise ValueError(f"`{name}` already has a padding rule.")
-            RULES[name] = fn
-        return fn
-
-    return register
+RULES = RuleTable[Rule]()
+rule = RULES.register  # By name, since the primitives vary with JAX's version.

@@ -13,6 +13,8 @@ import numpy as np
 from jax import export
 from jax.extend import core
 
+from tff_xla._src import compat
+
 Size = Any  # An int, or one of JAX's symbolic expressions.
 Shape = tuple[Size, ...]
 
@@ -140,9 +142,9 @@ def evaluate(size: Size, lookup: Callable[[str], Any], xp: Any = np) -> Any:
     }
     # JAX has no public way to evaluate an expression, and its own takes no grids.
     total = None
-    for term, coefficient in size._sorted_terms:
-        factors = [coefficient] if coefficient != 1 or not term._factors else []
-        for factor, power in term._factors:
+    for coefficient, term in compat.terms(size):
+        factors = [coefficient] if coefficient != 1 or not term else []
+        for factor, power in term:
             if factor.var is not None:
                 value = lookup(factor.var)
             else:
@@ -159,14 +161,14 @@ def magnitude(size: Size) -> int:
     if not is_symbolic(size):
         return abs(int(size))
 
-    def of_factor(factor: Any) -> int:
+    def of_factor(factor: compat.Factor) -> int:
         if factor.var is not None:
             return bound_of(factor.var)
         return max(1, *map(magnitude, factor.operands))
 
     return sum(
-        abs(coefficient) * math.prod(of_factor(f) ** p for f, p in term._factors)
-        for term, coefficient in size._sorted_terms
+        abs(coefficient) * math.prod(of_factor(f) ** p for f, p in term)
+        for coefficient, term in compat.terms(size)
     )
 
 

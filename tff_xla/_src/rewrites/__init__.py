@@ -7,13 +7,3 @@ from tff_xla._src.rewrites.repairs import repaired
 from tff_xla._src.rewrites.table import evaluate
 
 on_accelerator = functools.partial(evaluate, rules=max_pool.FOR_ACCELERATORS)
-
-__all__ = [
-    "convolutions",
-    "dot_general",
-    "evaluate",
-    "max_pool",
-    "on_accelerator",
-    "repaired",
-    "scatters",
-]

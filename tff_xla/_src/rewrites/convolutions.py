@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tff_xla._src import structures
 from tff_xla._src.rewrites import depthwise, table
 
 _FEW_CHANNELS = 16
@@ -116,7 +117,7 @@ def _by_example(x: Any, kernel: Any, shape: Any, options: Any, precision: Any) -
         )
         return total + product.astype(total.dtype), None
 
-    wide = table.accumulator(x.dtype)
+    wide = structures.accumulation_dtype(x.dtype)
     zero = jnp.zeros((index.shape[1] * shape[0], shape[-1]), wide)
     total, _ = lax.scan(add, zero, (flat, cotangents))
     return jnp.moveaxis(

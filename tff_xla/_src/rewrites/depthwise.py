@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tff_xla._src import structures
 from tff_xla._src.rewrites import table
 
 _MOST_SHIFTS = 25
@@ -54,4 +55,4 @@ def _shifted(x: Any, shifts: Any, sizes: Any, step: Any, stride: Any) -> Iterato
 
 
 def _wide(x: Any) -> Any:
-    return x.astype(table.accumulator(x.dtype))
+    return x.astype(structures.accumulation_dtype(x.dtype))

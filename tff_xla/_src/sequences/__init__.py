@@ -5,14 +5,3 @@ from tff_xla._src.sequences.indexed import Indexed
 from tff_xla._src.sequences.listed import Listed
 from tff_xla._src.sequences.loops import fold
 from tff_xla._src.sequences.pytrees import Closed, Table, close, tabulate
-
-__all__ = [
-    "Closed",
-    "Indexed",
-    "Listed",
-    "Sequence",
-    "Table",
-    "close",
-    "fold",
-    "tabulate",
-]

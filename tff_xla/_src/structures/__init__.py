@@ -18,31 +18,10 @@ from tff_xla._src.structures.flattening import (
 from tff_xla._src.structures.inference import infer, type_of
 from tff_xla._src.structures.mismatch import MismatchError, describe, inside
 from tff_xla._src.structures.tensors import (
+    accumulation_dtype,
     dtype_of,
     empty_shape,
     fits,
     is_text,
     to_tensor,
 )
-
-__all__ = [
-    "DICTS",
-    "MismatchError",
-    "atom_types",
-    "attributes",
-    "build",
-    "describe",
-    "dtype_of",
-    "empty_shape",
-    "fields",
-    "fits",
-    "flatten",
-    "foreign",
-    "infer",
-    "inside",
-    "is_text",
-    "paths",
-    "steps",
-    "to_tensor",
-    "type_of",
-]

@@ -10,6 +10,7 @@ import numpy as np
 
 from tff_xla._src.structures import foreign
 from tff_xla._src.structures.mismatch import MismatchError, describe
+from tff_xla._src.types import DType
 
 
 def dtype_of(spec: fl.TensorType) -> np.dtype:
@@ -103,3 +104,9 @@ def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
 def _converts(source: np.dtype, target: np.dtype) -> bool:
     numeric = source.kind == "b" or jnp.issubdtype(source, jnp.number)
     return numeric and (source.kind != "c" or target.kind == "c")
+
+
+def accumulation_dtype(dtype: DType) -> np.dtype:
+    """Returns the dtype of a long sum. A bfloat16 sum of ones would stop at 256."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if narrow else dtype)

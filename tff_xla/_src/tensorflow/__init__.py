@@ -4,5 +4,3 @@ from tff_xla._src.tensorflow import ops
 from tff_xla._src.tensorflow.bindings import from_proto
 
 supported_ops = ops.supported
-
-__all__ = ["from_proto", "supported_ops"]

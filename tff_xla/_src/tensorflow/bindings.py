@@ -8,7 +8,14 @@ import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import errors, local_computation, padding, sequences, structures
+from tff_xla._src import (
+    compat,
+    errors,
+    local_computation,
+    padding,
+    sequences,
+    structures,
+)
 from tff_xla._src.tensorflow.datasets import dataset
 from tff_xla._src.tensorflow.graph import (
     attributes,
@@ -53,7 +60,7 @@ def from_proto(proto: Any) -> local_computation.Leaf:
 
     def run(atoms: Sequence[Any]) -> list[Any]:
         args = [_argument(x, spec) for x, spec in zip(atoms, specs, strict=True)]
-        if needs_token and tensors.is_tracing():
+        if needs_token and compat.is_tracing():
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
         with resources.using(generators.start()), resources.at():
@@ -137,7 +144,7 @@ def _argument(x: Any, spec: fl.Type) -> Any:
         return dataset.Dataset(
             lambda: x, lambda: iter(sequences.tabulate(x).elements())
         )
-    if x.elements or not tensors.is_tracing():
+    if x.elements or not compat.is_tracing():
         return dataset.listed(
             [list(map(np.asarray, element)) for element in x.elements]
         )
@@ -169,7 +176,7 @@ def _result(x: Any) -> Any:
     if not isinstance(x, dataset.Dataset):
         return x if padding.is_padded(x) else tensors.concrete(x)
     endless = x.cardinality is dataset.Cardinality.INFINITE
-    if not tensors.is_tracing():
+    if not compat.is_tracing():
         if endless:
             heap = resources.current()
             return _Endless(x.derive(x.indexed, lambda: _with_heap(x, heap)))

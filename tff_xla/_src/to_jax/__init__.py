@@ -2,5 +2,3 @@
 
 from tff_xla._src.to_jax.function import to_jax
 from tff_xla._src.to_jax.traced_arguments import pack
-
-__all__ = ["pack", "to_jax"]

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec as P
+
+from tff_xla._src import compat
 
 Check = Callable[[list[Any]], None]  # Raises the first failure among some error codes.
 
@@ -43,13 +43,13 @@ def _passed(codes: Any) -> Any:
 
 
 def _lower(context: Any, codes: Any, *, check: Check, mesh: Any) -> Any:
-    if context.module_context.lowering_parameters.for_export:
+    if compat.is_for_export(context):
         warnings.warn(
             "The computation has checks, and an exported program cannot raise. If one "
             "fails, its results are NaN, the largest integer or False.",
             stacklevel=1,
         )
-        return mlir.lower_fun(_passed, multiple_results=False)(context, codes)
+        return compat.lower_fun(_passed, multiple_results=False)(context, codes)
 
     # Each device raises for itself, or the others would wait for it for ever.
     @functools.partial(
@@ -68,15 +68,17 @@ def _lower(context: Any, codes: Any, *, check: Check, mesh: Any) -> Any:
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.disable_jit(False):
         shape = context.avals_in[0].shape
         context = context.replace(avals_in=[jax.core.ShapedArray(shape, np.int32)])
-        return mlir.lower_fun(on_each, multiple_results=False)(context, codes)
+        return compat.lower_fun(on_each, multiple_results=False)(context, codes)
 
 
 def _batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int]:
     return _guard_p.bind(jnp.moveaxis(args[0], dims[0], 0), **params), 0
 
 
-_guard_p = core.Primitive("tff_xla_guard")
-_guard_p.def_impl(_run)
-_guard_p.def_abstract_eval(lambda x, **_: jax.core.ShapedArray(x.shape[:-1], np.bool_))
-batching.primitive_batchers[_guard_p] = _batch
-mlir.register_lowering(_guard_p, _lower)
+_guard_p = compat.define_primitive(
+    "tff_xla_guard",
+    lambda x, **_: jax.core.ShapedArray(x.shape[:-1], np.bool_),
+    impl=_run,
+    lowering=_lower,
+    batch=_batch,
+)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import federated_language as fl
-import jax
 import numpy as np
 
-from tff_xla._src import errors, local_computation, structures
+from tff_xla._src import compat, errors, local_computation, structures
 from tff_xla._src.frontends import protos
 from tff_xla._src.worker import values, wire
 
@@ -107,7 +106,7 @@ class _Remote:
 
     def _once(self, atoms: Sequence[Any]) -> list[Any]:
         # Not by its arguments: they may all be known while it is traced.
-        if isinstance(jax.lax.neg(np.int32(0)), jax.core.Tracer):
+        if compat.is_tracing():
             raise errors.NotCompilableError(NOT_COMPILED)
         return self._run(atoms, None)
 

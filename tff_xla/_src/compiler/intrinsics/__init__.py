@@ -8,5 +8,3 @@ from tff_xla._src.compiler.intrinsics import (
     sequence,
 )
 from tff_xla._src.compiler.intrinsics.registry import value
-
-__all__ = ["aggregation", "arithmetic", "placement", "secure", "sequence", "value"]

@@ -6,22 +6,12 @@ import federated_language as fl
 
 from tff_xla._src.compiler import type_checks
 from tff_xla._src.compiler.builder import Builder, Value
+from tff_xla._src.rule_table import RuleTable
 
 # A rule takes the builder, the intrinsic's type and its argument.
 Rule = Callable[[Builder, fl.Type, Value], Value]
-_rules: dict[str, Rule] = {}
-
-
-def intrinsic(*uris: str) -> Callable[[Rule], Rule]:
-    """Registers the rule for some intrinsics."""
-
-    def register(rule: Rule) -> Rule:
-        for uri in uris:
-            if _rules.setdefault(uri, rule) is not rule:
-                raise ValueError(f"`{uri}` already has a rule.")
-        return rule
-
-    return register
+_rules = RuleTable[Rule]()
+intrinsic = _rules.register
 
 
 def value(uri: str, spec: fl.Type, builder: Builder) -> Value:

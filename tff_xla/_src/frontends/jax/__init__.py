@@ -2,5 +2,3 @@
 
 from tff_xla._src.frontends.jax.closures import capture
 from tff_xla._src.frontends.jax.decorator import computation
-
-__all__ = ["capture", "computation"]

@@ -1,22 +1,18 @@
 """The settings under which a user's function runs."""
 
 import contextlib
-import weakref
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import federated_language as fl
 import jax
 
-# The context manager for `jax_explicit_x64_dtypes` has no public name.
-from jax._src import config
-
-from tff_xla._src import structures
+from tff_xla._src import caches, compat, structures
 from tff_xla._src.frontends import protos
 from tff_xla._src.frontends.jax import conversions
-from tff_xla._src.local_computation import Leaf
 
-_called: dict[int, Leaf] = {}
+_called = caches.ByComputation(lambda c: protos.from_proto(c.to_proto()), math.inf)
 
 
 @contextlib.contextmanager
@@ -24,18 +20,10 @@ def user_code(x64: bool) -> Iterator[None]:
     """Gives the user's default dtypes, while 64-bit arguments stay 64-bit."""
     with (
         jax.enable_x64(x64),
-        config.explicit_x64_dtypes(config.ExplicitX64Mode.ALLOW),
+        compat.allow_explicit_x64(),
         fl.framework.get_context_stack().install(_LeafContext()),
     ):
         yield
-
-
-def _leaf_of(comp: Any) -> Leaf:
-    """Reads a leaf once. By identity, as hashing serialises the proto."""
-    if (key := id(comp)) not in _called:
-        _called[key] = protos.from_proto(comp.to_proto())
-        weakref.finalize(comp, _called.pop, key, None)
-    return _called[key]
 
 
 class _LeafContext(fl.framework.SyncContext):
@@ -52,5 +40,5 @@ class _LeafContext(fl.framework.SyncContext):
             parameter = signature.parameter
             atoms = [] if parameter is None else conversions.to_atoms(arg, parameter)
         with jax.enable_x64(True):
-            results = _leaf_of(comp).function(atoms)
+            results = _called.get(comp).function(atoms)
         return conversions.to_pytree(results, signature.result)

@@ -8,7 +8,6 @@ own symbols.
 
 import dis
 import functools
-import gc
 import math
 import numbers
 import operator
@@ -18,9 +17,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import export
 from jax.extend import core
 
+from tff_xla._src import compat
 from tff_xla._src.padding import symbols
 from tff_xla._src.padding.python_sizes import callers, questions, reals
 from tff_xla._src.padding.python_sizes.callers import Caller
@@ -40,16 +39,19 @@ _MARGINS = {
 @functools.cache
 def install() -> None:
     """Wraps the methods, once."""
-    cls: Any = type(export.symbolic_shape("n")[0])
+    reals.install()
+    cls: Any = compat.size_class()
     for name, (margin, holds) in _MARGINS.items():
-        _wrap_inequality(cls, f"__{name}__", margin, holds)
+        wrap = functools.partial(_inequality, margin, holds)
+        compat.wrap_method(cls, f"__{name}__", wrap)
     for name in ("min", "rmin", "max", "rmax"):
-        _wrap_extremum(cls, name)
+        compat.wrap_method(cls, name, _extremum)
     for name, fn in reals.COMPARISONS.items():
         _wrap(cls, f"__{name}__", functools.partial(_compare, fn))
     for name, fn in (reals.ARITHMETIC | {"divmod": divmod}).items():
         _wrap(cls, f"__{name}__", functools.partial(_arithmetic, name, fn, False))
         _wrap(cls, f"__r{name}__", functools.partial(_arithmetic, name, fn, True))
+    cls.__bool__ = lambda size: True  # As Python has it, for others' sizes.
     _wrap(cls, "__bool__", lambda _, size: _compare(operator.ne, cls.__ne__, size, 0))
     _wrap(cls, "__hash__", _hash)
     _wrap(cls, "__str__", _text)
@@ -57,28 +59,28 @@ def install() -> None:
     _wrap(cls, "__int__", lambda _, size: _value(size))
     _wrap(cls, "__deepcopy__", lambda _, size, memo: size)
     _add_missing(cls)
-    _pose_as_int(cls)
-    _watch_len()
+    compat.pose_as(cls, _apparent_class)
+    compat.wrap_method(jax.core.Tracer, "__len__", _length)
 
 
 def _is_ours(size: symbols.Size) -> bool:
     return isinstance(size.scope, symbols.Scope)
 
 
-def _wrap(cls: Any, name: str, guard: Method) -> None:
-    original = getattr(cls, name, lambda _: True)
+def _wrap(cls: type, name: str, guard: Method) -> None:
+    def guarded(original: Method) -> Method:
+        def method(size: symbols.Size, *args: Any) -> Any:
+            if _is_ours(size) and callers.of(sys._getframe(1)) is not Caller.AWARE:
+                return guard(original, size, *args)
+            return original(size, *args)
 
-    def method(size: symbols.Size, *args: Any) -> Any:
-        if _is_ours(size) and callers.of(sys._getframe(1)) is not Caller.AWARE:
-            return guard(original, size, *args)
-        return original(size, *args)
+        return method
 
-    setattr(cls, name, method)
+    compat.wrap_method(cls, name, guarded)
 
 
-def _wrap_inequality(cls: Any, name: str, margin: Method, holds: bool) -> None:
+def _inequality(margin: Method, holds: bool, original: Method) -> Method:
     """Decides more than JAX can, and notes the rest in case the trace fails by it."""
-    original = getattr(cls, name)
 
     def method(size: symbols.Size, other: Any) -> Any:
         try:
@@ -94,19 +96,17 @@ def _wrap_inequality(cls: Any, name: str, margin: Method, holds: bool) -> None:
             size.scope.doubts.append(difference)
             raise
 
-    setattr(cls, name, method)
+    return method
 
 
-def _wrap_extremum(cls: Any, name: str) -> None:
-    original = getattr(cls, name)
-
+def _extremum(original: Method) -> Method:
     def method(size: symbols.Size, other: symbols.Size) -> symbols.Size:
         result = original(size, other)
         if _is_ours(size) and result is not size and result is not other:
             size.scope.doubts.append(other - size)
         return result
 
-    setattr(cls, name, method)
+    return method
 
 
 def _is_integer(x: Any) -> bool:
@@ -193,28 +193,20 @@ def _mask(size: symbols.Size, bits: Any) -> Any:
     return size % (bits + 1) if low_bits else _value(size) & bits
 
 
-def _pose_as_int(cls: Any) -> None:
-    """`isinstance`, and with it `np.isscalar`, also believes `__class__`."""
-
-    def kind(size: symbols.Size) -> type:
-        user = _is_ours(size) and callers.of(sys._getframe(1)) is Caller.USER
-        return int if user else cls
-
-    # `setattr` would try to change the class of `cls` itself.
-    [namespace] = gc.get_referents(cls.__dict__)
-    namespace["__class__"] = property(kind)
-    cls.__doc__ = cls.__doc__  # Drops Python's cache of the class's attributes.
+def _apparent_class(size: symbols.Size) -> type:
+    """Makes `isinstance(size, int)` true in the user's code, and `np.isscalar` too."""
+    user = _is_ours(size) and callers.of(sys._getframe(1)) is Caller.USER
+    return int if user else type(size)
 
 
-def _watch_len() -> None:
+def _length(original: Method) -> Method:
     """`len` must return a true `int`, and its `TypeError` might be caught."""
-    original = jax.core.Tracer.__len__
 
-    def length(array: Any) -> Any:
+    def method(array: jax.Array) -> symbols.Size:
         size = original(array)
         ours = symbols.is_symbolic(size) and _is_ours(size)
         if ours and callers.of(sys._getframe(1)) is Caller.USER:
             return _value(size)
         return size
 
-    jax.core.Tracer.__len__ = length  # type: ignore[method-assign,assignment]
+    return method

@@ -10,9 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-# JAX has no public way to accept another type of scalar as an operand.
-from jax._src import core, dtypes
-
+from tff_xla._src import compat
 from tff_xla._src.padding import arrays, size_tables, symbols
 from tff_xla._src.padding.python_sizes import callers, questions
 
@@ -128,6 +126,8 @@ for _fn in (bool, int, float, hash, str, format):
     _define_question(f"__{_fn.__name__}__", _fn)
 _define_question("is_integer", lambda x: x.is_integer())
 
-for _cls in (Real, _RealArray):
-    core.pytype_aval_mappings[_cls] = lambda x: x.aval
-    dtypes.register_canonicalize_value_handler(_cls, None)
+
+def install() -> None:
+    """Lets JAX's functions take a `Real`."""
+    compat.accept_as_operand(Real)
+    compat.accept_as_operand(_RealArray)

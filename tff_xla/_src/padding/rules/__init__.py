@@ -11,15 +11,3 @@ from tff_xla._src.padding.rules import (
     shapes,
     windows,
 )
-
-__all__ = [
-    "control",
-    "elementwise",
-    "indexing",
-    "linalg",
-    "random",
-    "reductions",
-    "reshape",
-    "shapes",
-    "windows",
-]

@@ -12,12 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
+from tff_xla._src import compat
 from tff_xla._src.tensorflow.values import tensors
-
-_rounded_p = core.Primitive("tff_xla_rounded")
 
 
 def rounded(x: Any) -> Any:
@@ -52,9 +49,12 @@ def _disguised(x: jax.Array) -> jax.Array:
     return lax.select(x == 0, x + x, x)
 
 
-_rounded_p.def_impl(lambda x: x)
-_rounded_p.def_abstract_eval(lambda x: x)
-ad.primitive_jvps[_rounded_p] = lambda xs, tangents: (rounded(*xs), *tangents)
-ad.primitive_transposes[_rounded_p] = lambda cotangent, _: [cotangent]
-batching.primitive_batchers[_rounded_p] = lambda xs, axes: (rounded(*xs), *axes)
-mlir.register_lowering(_rounded_p, mlir.lower_fun(_disguised, multiple_results=False))
+_rounded_p = compat.define_primitive(
+    "tff_xla_rounded",
+    lambda x: x,
+    impl=lambda x: x,
+    lowering=compat.lower_fun(_disguised, multiple_results=False),
+    jvp=lambda xs, tangents: (rounded(*xs), *tangents),
+    transpose=lambda cotangent, _: [cotangent],
+    batch=lambda xs, axes: (rounded(*xs), *axes),
+)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from tff_xla._src import effects, errors, padding, sequences
+from tff_xla._src import compat, effects, errors, padding, sequences
 from tff_xla._src.tensorflow.graph import graphs
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace
 from tff_xla._src.tensorflow.random import seeding
@@ -75,7 +75,7 @@ class Dataset:
 
     def reduce(self, consumer: Consumer, state: list[Any]) -> list[Any]:
         """Returns the state after the consumer's loop."""
-        if not tensors.is_tracing():
+        if not compat.is_tracing():
             for element in self.stream():
                 state = consumer.step(state, element)
             return state

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src import jaxprs, sequences
+from tff_xla._src import compat, jaxprs, sequences
 from tff_xla._src.tensorflow.datasets import dataset
 from tff_xla._src.tensorflow.graph import graphs
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace
@@ -33,7 +33,7 @@ class _EarlyExitError(Exception):
 
 def start(handle: resources.Handle, source: dataset.Dataset) -> None:
     """Puts the iterator before the first element of `source`."""
-    if not tensors.is_tracing():
+    if not compat.is_tracing():
         resources.write(handle, seeding.apart(source.stream()))
         return
     sequence = source.indexed()

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+from tff_xla._src.rule_table import RuleTable
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Inputs = Literal["jax", "numpy", "raw"]
 
@@ -19,8 +21,11 @@ class Rule:
     family: str
 
 
-RULES: dict[str, Rule] = {}
-SHORTCUTS: dict[str, Callable[..., Any]] = {}
+RULES = RuleTable[Rule]()
+# Code to try before the rule, when no input is a JAX array. It gets NumPy arrays,
+# `Sizes` or tensor lists; `NotImplemented` declines.
+SHORTCUTS = RuleTable[Callable[..., Any]]()
+shortcut = SHORTCUTS.register
 
 
 def rule(
@@ -42,27 +47,7 @@ def rule(
     def register(function: Function) -> Function:
         family = function.__module__.rpartition(".")[2]
         entry = Rule(function, tuple(outputs), defaults or {}, inputs, family)
-        _add(RULES, ops, entry)
+        RULES.register(*ops)(entry)
         return function
 
     return register
-
-
-def shortcut(*ops: str) -> Callable[[Function], Function]:
-    """Registers code to try before the rule, when no input is a JAX array.
-
-    It gets NumPy arrays, `Sizes` or tensor lists; `NotImplemented` declines.
-    """
-
-    def register(function: Function) -> Function:
-        _add(SHORTCUTS, ops, function)
-        return function
-
-    return register
-
-
-def _add(table: dict[str, Any], ops: Sequence[str], entry: Any) -> None:
-    for op in ops:
-        if op in table:
-            raise ValueError(f"The op {op} already has a rule.")
-        table[op] = entry

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla._src import effects, errors, jaxprs, padding
+from tff_xla._src import compat, effects, errors, jaxprs, padding
 from tff_xla._src.tensorflow.graph import graphs, op_registry
 from tff_xla._src.tensorflow.interpreter import nested_trace
 from tff_xla._src.tensorflow.values import resources, tensors
@@ -83,7 +83,7 @@ def _run(node: graphs.Node, inputs: list[Any]) -> Outputs:
             raise
         raise errors.NotCompilableError(f"in {node}, {error}") from error
     except Exception as error:
-        if not tensors.is_tracing():
+        if not compat.is_tracing():
             error.add_note(f"In {node}.")
             raise
         # This code may never run, or fail only for symbolic sizes. Stepwise tells.

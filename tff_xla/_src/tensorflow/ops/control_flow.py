@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import errors
+from tff_xla._src import compat, errors
 from tff_xla._src.tensorflow.datasets import iterators
 from tff_xla._src.tensorflow.graph import graphs, op_registry
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace, trip_count
@@ -61,10 +61,10 @@ def _while(node: graphs.Node, *args: Any) -> Any:
         return _truth(evaluator.call(test, state)[0])
 
     again = goes_on(state)
-    certain = tensors.is_tracing() and tensors.same(again, np.array(True))
+    certain = compat.is_tracing() and tensors.same(again, np.array(True))
     if certain and (rest := iterators.exhaust(test, body, state)) is not None:
         again = goes_on(state := evaluator.call(body, rest))
-    if not tensors.is_tracing() or tensors.same(again, np.array(False)):
+    if not compat.is_tracing() or tensors.same(again, np.array(False)):
         while again:
             again = goes_on(state := evaluator.call(body, state))
         return state

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import effects
+from tff_xla._src import compat, effects
 from tff_xla._src.tensorflow.datasets import compiled, dataset, iterators, streams
 from tff_xla._src.tensorflow.datasets.dataset import (
     Cardinality,
@@ -190,7 +190,7 @@ def _cardinality(node: graphs.Node, source: Dataset) -> Any:
     if source.cardinality is not Cardinality.KNOWN:
         return np.int64(source.cardinality.value)
     with resources.using(dict(resources.current())):  # Counting is not an iteration.
-        if tensors.is_tracing():
+        if compat.is_tracing():
             return compiled.wide(source.indexed().length)
         return np.int64(sum(1 for _ in source.stream()))
 
@@ -198,7 +198,7 @@ def _cardinality(node: graphs.Node, source: Dataset) -> Any:
 @_rule("DatasetToSingleElement")
 def _single_element(node: graphs.Node, source: Dataset) -> Any:
     message = "The dataset must have exactly one element."
-    if not tensors.is_tracing():
+    if not compat.is_tracing():
         elements = list(itertools.islice(seeding.apart(source.stream()), 2))
         effects.check(len(elements) == 1, message)
         return list(elements[0])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tff_xla._src import effects, errors, sequences
+from tff_xla._src import compat, effects, errors, sequences
 from tff_xla._src.tensorflow.datasets import compiled, dataset, shuffling, streams
 from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset
 from tff_xla._src.tensorflow.graph import graphs, op_registry
@@ -52,7 +52,7 @@ def _cache(node: graphs.Node, source: Dataset, filename: Any, *_: Any) -> Datase
         raise NotImplementedError("A dataset cannot be cached in a file.")
     if not (source.random or source.volatile):
         return source
-    frozen = source.settled().indexed() if tensors.is_tracing() else None
+    frozen = source.settled().indexed() if compat.is_tracing() else None
     elements = functools.cache(lambda: list(source.stream()))
     return source.derive(
         lambda: frozen, lambda: iter(elements()), random=False, volatile=False

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import effects, errors
+from tff_xla._src import compat, effects, errors
 from tff_xla._src.tensorflow.graph import graphs, op_registry
 from tff_xla._src.tensorflow.values import tensors
 
@@ -16,7 +16,7 @@ _rule = functools.partial(op_registry.rule, inputs="raw")
 
 def _summary(x: Any, count: int) -> str:
     """Prints the first elements of a tensor, if they are at hand."""
-    if tensors.is_tracing() and not isinstance(x, np.ndarray):
+    if compat.is_tracing() and not isinstance(x, np.ndarray):
         return "[?]"
     items = np.asarray(x).ravel()
     shown = items if count < 0 else items[:count]
@@ -41,7 +41,7 @@ def _check_numerics(node: graphs.Node, x: Any) -> Any:
 
 
 def _require_stepwise() -> None:
-    if tensors.is_tracing():
+    if compat.is_tracing():
         raise errors.NotCompilableError("it prints")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import effects, errors
+from tff_xla._src import compat, effects, errors
 from tff_xla._src.tensorflow.graph import graphs, op_registry
 from tff_xla._src.tensorflow.values import data_movement, resources, tensors
 
@@ -101,7 +101,7 @@ def _find(node: graphs.Node, handle: resources.Handle, keys: Any, default: Any) 
             lambda xp, x: xp.broadcast_to(x, shape), default, sizes=shape
         )
     rows: Any
-    if keys.dtype == object or not tensors.is_tracing():
+    if keys.dtype == object or not compat.is_tracing():
         wanted = np.asarray(keys).ravel().tolist()
         rows = np.array([table.positions.get(key, -1) for key in wanted], np.int64)
         rows = rows.reshape(keys.shape)
@@ -133,7 +133,7 @@ class _Queue:
     defaults={"capacity": -1, "seed": 0, "seed2": 0, "shared_name": ""},
 )
 def _queue(node: graphs.Node) -> resources.Handle:
-    if tensors.is_tracing():
+    if compat.is_tracing():
         raise errors.NotCompilableError("it uses a queue")
     seeds = [abs(node["seed"]), abs(node["seed2"])]
     shuffles = node.op.startswith("Random")

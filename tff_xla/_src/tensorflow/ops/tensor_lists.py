@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla._src import effects
+from tff_xla._src import compat, effects
 from tff_xla._src.tensorflow.graph import graphs, op_registry
 from tff_xla._src.tensorflow.values import data_movement, tensor_list, tensors
 
@@ -22,7 +22,7 @@ def _partial_shape(x: Any) -> tensor_list.PartialShape:
 
 def _new(dtype: np.dtype, element_shape: Any, limit: Any = None) -> Any:
     shape = _partial_shape(element_shape)
-    if tensors.is_tracing():
+    if compat.is_tracing():
         return tensor_list.Buffer(
             dtype, shape, limit, limit, has_room=limit is not None
         )

@@ -13,9 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
 
-from tff_xla._src import effects
+from tff_xla._src import compat, effects
 from tff_xla._src.tensorflow.values import tensors
 
 Words = Sequence[Any]  # The uint32s of one long number, the lowest first.
@@ -57,11 +56,13 @@ def _high_word(x: jax.Array, *, times: int) -> jax.Array:
 
 
 # One equation, since padding and batching trace the bodies of loops many times.
-_high_word_p = core.Primitive("tff_xla_high_word")
-_high_word_p.def_impl(_high_word)
-_high_word_p.def_abstract_eval(lambda x, *, times: x)
-batching.defvectorized(_high_word_p)
-mlir.register_lowering(_high_word_p, mlir.lower_fun(_high_word, multiple_results=False))
+_high_word_p: core.Primitive = compat.define_primitive(
+    "tff_xla_high_word",
+    lambda x, *, times: x,
+    impl=_high_word,
+    lowering=compat.lower_fun(_high_word, multiple_results=False),
+    batch=lambda xs, axes, *, times: (_high_word_p.bind(*xs, times=times), *axes),
+)
 
 
 def add(x: Words, y: Words) -> Words:

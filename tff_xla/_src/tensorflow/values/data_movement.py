@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_xla._src import compat
 from tff_xla._src.tensorflow.graph import attributes
 from tff_xla._src.tensorflow.values import tensors
 
@@ -24,7 +25,7 @@ def move(fn: Callable[..., Any], *values: Any, sizes: Sequence[Any] = ()) -> Any
         if all(isinstance(x, np.ndarray) for x in values):
             array = np.asarray(fn(np, *values), values[0].dtype)
             bulky = array.size > _MAX_CONSTANT and any(array.strides)
-            if not (bulky and tensors.is_number(array) and tensors.is_tracing()):
+            if not (bulky and tensors.is_number(array) and compat.is_tracing()):
                 return array
         if any(isinstance(x, tensors.Sizes) for x in values):
             if (moved := _move_sizes(fn, values)) is not None:

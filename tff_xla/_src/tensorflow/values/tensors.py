@@ -125,11 +125,6 @@ def scalar(size: Size, dtype: Any = np.int32) -> jax.Array:
         return jnp.asarray(size).astype(dtype)
 
 
-def is_tracing() -> bool:
-    """Tells whether JAX operations are being recorded rather than run."""
-    return isinstance(jax.lax.iota(np.int32, 0), jax.core.Tracer)
-
-
 def known(x: Any) -> np.ndarray | None:
     """Returns the value of `x` if it is known while tracing, else `None`."""
     x = origin(x)

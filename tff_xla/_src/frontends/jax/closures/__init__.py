@@ -13,5 +13,3 @@ from tff_xla._src.frontends.jax.closures.snapshots import (
     recording,
     share_with_callbacks,
 )
-
-__all__ = ["capture", "recording", "share_with_callbacks"]

@@ -14,9 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-# No public function gives another function the options of a jitted one.
-from jax._src import pjit
-
+from tff_xla._src import compat
 from tff_xla._src.frontends.jax.closures import code
 
 # A name for a variable or an attribute, a position for an item, or else a pair.
@@ -123,12 +121,12 @@ class Jitted(Kind):
     mutable = False
 
     def read(self, value: Any, names: Set[str]) -> Parts:
-        return {(): value._fun}
+        return {(): compat.jitted_function(value)}
 
     def make(self, value: Any, parts: Parts) -> Any:
         fn = parts[()]  # JAX keeps traces by function, so it gets a new one.
         fresh = functools.wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs))
-        return pjit._cpp_pjit(fresh, value._jit_info)
+        return compat.jit_like(value, fresh)
 
 
 class Partial(Kind):

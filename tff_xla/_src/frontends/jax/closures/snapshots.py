@@ -14,6 +14,7 @@ from typing import Any
 from tff_xla._src import jaxprs
 from tff_xla._src.frontends.jax.closures import code, copies, graph, kinds
 from tff_xla._src.frontends.jax.closures.graph import Node
+from tff_xla._src.types import Jaxpr
 
 _BINDINGS = (kinds.Cell, kinds.Function)
 _recorded = contextvars.ContextVar[set["Snapshot"] | None]("recorded", default=None)
@@ -44,7 +45,7 @@ def recording() -> Iterator[set["Snapshot"]]:
             outer |= called
 
 
-def share_with_callbacks(called: Iterable["Snapshot"], jaxpr: jaxprs.Jaxpr) -> None:
+def share_with_callbacks(called: Iterable["Snapshot"], jaxpr: Jaxpr) -> None:
     """A callback runs with the program, and reads and writes the objects themselves."""
     eqns = jaxprs.walk(jaxpr)
     if callbacks := [e.params["callback"] for e in eqns if "callback" in e.params]:

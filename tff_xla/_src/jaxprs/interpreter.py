@@ -1,4 +1,4 @@
-"""What the jaxpr interpreters share: the loop, and the layout of nested jaxprs."""
+"""The loop that evaluates a jaxpr, and what interpreters ask about one."""
 
 import contextlib
 import dataclasses
@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend import core, source_info_util
-from jax.interpreters import partial_eval
 
-# Both open and closed jaxprs: newer releases of JAX have one class for the two.
-Jaxpr = Any
+from tff_xla._src import compat
+from tff_xla._src.types import Jaxpr
+
 Atom = core.Var | core.Literal
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -22,19 +21,12 @@ _CALLS = frozenset(
 )
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any], **params: Any) -> list[Any]:
-    """Applies the equation's primitive to `args`, with `params` overriding its own."""
-    primitive = eqn.primitive
-    out = primitive.bind(*args, **primitive.get_bind_params({**eqn.params, **params}))
-    return list(out) if primitive.multiple_results else [out]
-
-
 def interpret(
-    jaxpr: Jaxpr, args: Sequence[Any], rule: Rule = bind, consts: Any = None
+    jaxpr: Jaxpr, args: Sequence[Any], rule: Rule = compat.bind, consts: Any = None
 ) -> list[Any]:
     """Evaluates `jaxpr`, each equation by `rule`, keeping the user's source lines."""
-    consts = getattr(jaxpr, "consts", ()) if consts is None else consts
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    jaxpr, own = compat.opened(jaxpr)
+    consts = own if consts is None else consts
     env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     evaluate(jaxpr.eqns, env, rule)
     return read(jaxpr.outvars, env)
@@ -58,7 +50,10 @@ def read(atoms: Sequence[Atom], env: dict[core.Var, Any]) -> list[Any]:
 @contextlib.contextmanager
 def context_of(eqn: core.JaxprEqn) -> Iterator[None]:
     """Gives new equations the source line and the settings of `eqn`."""
-    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+    with (
+        source_info_util.user_context(eqn.source_info.traceback),
+        compat.settings_of(eqn),
+    ):
         yield
 
 
@@ -98,64 +93,22 @@ def callee(eqn: core.JaxprEqn) -> Jaxpr | None:
     return eqn.params["call_jaxpr" if "call_jaxpr" in eqn.params else "jaxpr"]
 
 
-def scan_operands(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[list[Any]]:
-    """Splits the operands of a `scan` into constants, carry and scanned arrays."""
-    if "ft_in" in eqn.params:
-        consts, carry, _ = map(len, eqn.params["ft_in"].unpack())
-    else:
-        consts, carry = eqn.params["num_consts"], eqn.params["num_carry"]
-    return _split(args, consts, carry)
-
-
-def while_operands(eqn: core.JaxprEqn, args: Sequence[Any]) -> list[list[Any]]:
-    """Splits the operands of a `while` into its two sets of constants and its carry."""
-    return _split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
-
-
-def rescan(
-    eqn: core.JaxprEqn, args: Sequence[Any], run: Callable[..., Any], state: Any = None
-) -> tuple[Any, list[Any]]:
-    """Repeats a `scan`, whose steps are `state, results = run(jaxpr, state, *args)`."""
-    consts, initial, scanned = scan_operands(eqn, args)
-
-    def step(both: Any, xs: Any) -> Any:
-        state, results = run(eqn.params["jaxpr"], both[0], *consts, *both[1], *xs)
-        return (state, results[: len(initial)]), results[len(initial) :]
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    (state, carry), ys = lax.scan(step, (state, initial), scanned, **options)
-    return state, [*carry, *ys]
-
-
-def advanced(again: Any, new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
-    """Returns the carry of a `while` under `vmap`: finished members keep `old`."""
-    return [
-        lax.select(lax.broadcast_in_dim(again, x.shape, range(again.ndim)), x, kept)
-        for x, kept in zip(new, old, strict=True)
-    ]
-
-
-def _split(args: Sequence[Any], first: int, second: int) -> list[list[Any]]:
-    end = first + second
-    return [list(args[:first]), list(args[first:end]), list(args[end:])]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Traced:
     """A function traced once. What it closed over is now its first argument."""
 
-    jaxpr: Jaxpr
+    jaxpr: core.Jaxpr
     out_shape: Any
 
-    def __call__(self, consts: Sequence[Any], *args: Any, rule: Rule = bind) -> Any:
+    def __call__(
+        self, consts: Sequence[Any], *args: Any, rule: Rule = compat.bind
+    ) -> Any:
         results = interpret(self.jaxpr, jax.tree.leaves(args), rule, consts)
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), results)
 
     def pruned(self) -> "Traced":
         """Drops the equations that nothing needs, which JAX would leave in a loop."""
-        used = [True] * len(self.jaxpr.outvars)
-        jaxpr, _ = partial_eval.dce_jaxpr(self.jaxpr, used, instantiate=True)
-        return Traced(jaxpr, self.out_shape)
+        return Traced(compat.pruned(self.jaxpr), self.out_shape)
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Traced, list[Any]]:
