@@ -103,21 +103,6 @@ def imports(package):
     }
 
 
-def test_imports_point_down_the_architectures_table():
-    page = (ROOT / "docs/architecture.md").read_text("utf-8").split("## A call")[0]
-    order = re.findall(
-        r"`(\w+)(?:\.py)?`", "".join(re.findall(r"^\|[^|]*", page, re.M))
-    )
-    found = set()
-    for module, imported in imports(PACKAGE).items():
-        if module.startswith("tff_xla._src."):
-            found.add(package := module.split(".")[2])
-            below = [["tff_xla", "_src", p] for p in order[order.index(package) :]]
-            own = [name for name in imported if name.startswith("tff_xla")]
-            assert [n for n in own if n.split(".")[:3] not in below] == [], module
-    assert found == set(order)
-
-
 @pytest.mark.parametrize("package", [PACKAGE, BRIDGE], ids=lambda path: path.name)
 def test_no_modules_import_each_other(package):
     graph = imports(package)

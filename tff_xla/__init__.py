@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tff_xla import native
+from tff_xla._src import old_pickles as _old_pickles
 from tff_xla._src.client_data.population import Population
 from tff_xla._src.compiler import federated_stack
 from tff_xla._src.compiler.load import load
@@ -42,6 +43,8 @@ __all__ = [
     "type_of",
     "verify",
 ]
+
+_old_pickles.install()
 
 if TYPE_CHECKING:
     from tff_xla import learning as learning

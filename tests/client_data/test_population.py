@@ -71,7 +71,7 @@ def test_client_results_go_to_the_next_call_on_the_devices(compiled, monkeypatch
         return fl.federated_map(count, (n, data))
 
     with monkeypatch.context() as patch:
-        patch.delattr("tff_xla._src.client_data.per_client.OnDevice._fetched")
+        patch.delattr("tff_xla._src.client_data.per_client.DeviceData._fetched")
         state = add_lengths(range(6), CLIENTS)
         state = add_lengths(add_lengths(state, CLIENTS), CLIENTS[::-1])
         with ways.compiled(8):

@@ -50,7 +50,7 @@ def train(index):
 
     double = programs.on_each(lambda x: 2 * x, ROWS)
     result = double(double([np.arange(n) for n in range(1, 6)]))
-    report["stayed"] = not result._atoms[0].value.data.is_fully_addressable
+    report["stayed"] = not result._flat_values[0].value.data.is_fully_addressable
     report["clients"] = [x.tolist() for x in double(result[::-1])]
 
     last = tff_xla.computation(lambda a, b: b, np.int32, np.int32)

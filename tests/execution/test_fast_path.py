@@ -67,7 +67,7 @@ def test_a_dropped_population_is_freed(compiled):
     )
     for _ in range(3):
         jax.block_until_ready(fed_avg(WEIGHTS, population))
-    [[stock]] = population._stock.values()
+    [[stock]] = population._by_type.values()
     [resident] = buffers._residents[stock].values()
     rows = weakref.ref(resident.columns[0].rows)
     del population, stock, resident

@@ -40,7 +40,9 @@ def prepare(chunk_size):
     create = tff_xla.create_sync_local_xla_execution_context
     program = create(mesh=mesh, chunk_size=chunk_size).program(fed_avg)
     argument = WEIGHTS, programs.make_clients(range(1, 30))
-    atoms, count = arguments.to_atoms(argument, fed_avg.type_signature.parameter)
+    atoms, count = arguments.flatten_argument(
+        argument, fed_avg.type_signature.parameter
+    )
     with jax.enable_x64(True):
         env = dict(zip(program.plan.inputs, atoms, strict=True))
         return program.runner.prepare(env, count)[0]
@@ -102,7 +104,7 @@ def test_memory_does_not_grow_with_the_cohort():
     def scratch(count):
         program = ways.create(2, 1).program(mean)
         argument = model, np.ones(count, np.float32)
-        atoms, _ = arguments.to_atoms(argument, mean.type_signature.parameter)
+        atoms, _ = arguments.flatten_argument(argument, mean.type_signature.parameter)
         env = dict(zip(program.plan.inputs, atoms, strict=True))
         with jax.enable_x64(True):
             [compiled] = program.runner.prepare(env, count)[0].programs

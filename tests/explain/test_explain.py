@@ -27,7 +27,9 @@ def test_it_describes_the_program_that_the_call_then_uses(devices, chunk_size):
         with ways.counting_compilations() as seen:
             fed_avg(WEIGHTS, CLIENTS)
     program = ways.create(devices, chunk_size).program(fed_avg)
-    atoms, count = arguments.to_atoms((WEIGHTS, CLIENTS), program.signature.parameter)
+    atoms, count = arguments.flatten_argument(
+        (WEIGHTS, CLIENTS), program.signature.parameter
+    )
     with jax.enable_x64(True):
         env = dict(zip(program.plan.inputs, atoms, strict=True))
         [compiled] = program.runner.prepare(env, count)[0].programs

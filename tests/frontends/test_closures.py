@@ -90,7 +90,7 @@ class Scaler:
 
 
 @dataclasses.dataclass(slots=True)
-class Slotted:
+class StackedInput:
     rate: float = 0
 
 
@@ -162,7 +162,7 @@ HOLDERS = {
     "another module's function": lambda: in_module("function"),
     "another module's value": lambda: in_module("value"),
     "namespace": lambda: attribute(types.SimpleNamespace()),
-    "slots": lambda: attribute(Slotted()),
+    "slots": lambda: attribute(StackedInput()),
     "attribute dict": lambda: attribute(AttributeDict()),
     "dict": lambda: item({}, "rate"),
     "default dict": lambda: item(collections.defaultdict(float), "rate"),

@@ -104,7 +104,7 @@ def _try_leaf(proto, run):
         if leaf.unsupported:
             return False
         with jax.enable_x64(True):
-            run(leaf, list(map(_ones, structures.atom_types(leaf.signature.parameter))))
+            run(leaf, list(map(_ones, structures.flat_types(leaf.signature.parameter))))
     except Exception as error:
         notes = getattr(error, "__notes__", [])
         if not _is_ours(error) and not any("(node " in note for note in notes):
@@ -122,7 +122,7 @@ def _is_ours(error):
 
 def _ones(spec):
     if isinstance(spec, fl.SequenceType):
-        element = tuple(map(_ones, structures.atom_types(spec.element)))
+        element = tuple(map(_ones, structures.flat_types(spec.element)))
         return sequences.Listed([element])
     shape = [2 if size is None else size for size in spec.shape or ()]
     return np.full(

@@ -109,7 +109,7 @@ def late_failure(monkeypatch):
         raise NotImplementedError("no rule for this mode")
 
     signature = fl.FunctionType(np.int32, np.int32)
-    leaf = local_computation.Leaf("fickle", signature, fail)
+    leaf = local_computation.LocalComputation("fickle", signature, fail)
     monkeypatch.setattr(protos, "from_proto", lambda _: leaf)
     proto = fl.federated_computation(lambda x: x, np.int32).to_proto()
     proto = type(proto)(type=proto.type, tensorflow={"initialize_op": "none"})

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LRUCache(Generic[T]):
     """Unlike `functools.lru_cache`, it makes a value only once under threads."""
 
     def __init__(self, size: float) -> None:
@@ -35,7 +35,7 @@ class ByComputation(Generic[T]):
 
     def __init__(self, make: Callable[[Any], T], size: float = 128) -> None:
         self._make = make
-        self._recent = Recent[tuple[T, Any]](size)
+        self._recent = LRUCache[tuple[T, Any]](size)
 
     def get(self, comp: Any) -> T:
         # By identity: hashing serialises the proto, and equality ignores containers.

@@ -21,7 +21,7 @@ def require_moderate_constants(size: int) -> None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Leaf:
+class LocalComputation:
     """Local code, as a JAX function from the atoms of its parameter to its result's.
 
     It runs with 64-bit types on, either traced or on concrete values:
@@ -44,28 +44,28 @@ class Leaf:
 
 
 _TYPE_URL = "tff_xla/leaf-key"
-_leaves: dict[bytes, Leaf] = {}
+_leaves: dict[bytes, LocalComputation] = {}
 
 
-class ForeignLeafError(LookupError):
+class ForeignComputationError(LookupError):
     """The key is not of this process."""
 
 
-def register(leaf: Leaf) -> fl.framework.ConcreteComputation:
+def register(local_comp: LocalComputation) -> fl.framework.ConcreteComputation:
     """Returns a computation that stands for `leaf`.
 
     `fl` copies a leaf's proto into its callers and keeps no reference to the leaf. So
     the proto holds a key, and this module holds the leaf for the life of the process.
     """
     key = uuid.uuid4().bytes
-    _leaves[key] = leaf
-    proto = computation_pb2.Computation(type=leaf.signature.to_proto())
+    _leaves[key] = local_comp
+    proto = computation_pb2.Computation(type=local_comp.signature.to_proto())
     proto.xla.hlo_module.type_url = _TYPE_URL
     proto.xla.hlo_module.value = key
     return fl.framework.ConcreteComputation(
         computation_proto=proto,
         context_stack=fl.framework.get_context_stack(),
-        annotated_type=leaf.signature,
+        annotated_type=local_comp.signature,
     )
 
 
@@ -74,12 +74,12 @@ def holds_key(proto: Any) -> bool:
     return proto.xla.hlo_module.type_url == _TYPE_URL
 
 
-def find(proto: Any) -> Leaf:
+def find(proto: Any) -> LocalComputation:
     """Returns the leaf that `proto` stands for."""
-    if (leaf := _leaves.get(proto.xla.hlo_module.value)) is None:
-        raise ForeignLeafError(
+    if (local_comp := _leaves.get(proto.xla.hlo_module.value)) is None:
+        raise ForeignComputationError(
             "This computation refers to a `tff_xla.computation` of another process. "
             "Such a leaf is a Python function and is not serialised with the "
             "computation: run the code that defines the computation in this process."
         )
-    return leaf
+    return local_comp

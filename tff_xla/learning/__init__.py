@@ -1,5 +1,7 @@
 """Ready algorithms, aggregators and a training loop. They need the extra `learning`."""
 
+import sys
+
 from tff_xla.learning._aggregators.aggregators import (
     Aggregator,
     mean,
@@ -57,3 +59,7 @@ __all__ = [
     "trimmed_mean",
     "zero_non_finite",
 ]
+
+# Pickles of earlier releases name the modules that these classes were in then.
+for _name in ("_history", "_model", "_process", "_store"):
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]

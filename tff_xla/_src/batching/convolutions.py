@@ -24,7 +24,9 @@ def of_one_client(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Arr
     if not _is_rewritten(eqn):
         return jaxprs.bind(eqn, args)
     (x, kernel), params = args, eqn.params
-    (batch, feature, *space), (out, into, *window), spec = params["dimension_numbers"]
+    (batch, feature, *space), (out, into, *window), type_spec = params[
+        "dimension_numbers"
+    ]
     taps, positions = _extents(eqn)
     strides, dilations = params["window_strides"], params["rhs_dilation"]
     if math.prod(taps) > math.prod(positions):
@@ -34,7 +36,9 @@ def of_one_client(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Arr
         axes = list(range(x.ndim - 1))
         result = _dot(patches, kernel.transpose(into, *window, out), axes, axes, params)
         result = result.reshape(*positions, x.shape[-1], -1)
-        return [jnp.moveaxis(result, range(result.ndim), [*spec[2:], *spec[:2]])]
+        return [
+            jnp.moveaxis(result, range(result.ndim), [*type_spec[2:], *type_spec[:2]])
+        ]
     x = x.transpose(batch, *space, feature)
     if x.shape[-1] > kernel.shape[out] and set(strides) == {1}:
         result = _product_first(x, kernel.transpose(into, *window, out), eqn)
@@ -42,7 +46,11 @@ def of_one_client(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> list[jax.Arr
         views = _views(_padded(x, params), taps, dilations, positions, strides)
         matrix = kernel.transpose(*window, into, out).reshape(-1, kernel.shape[out])
         result = _dot(jnp.concatenate(views, -1), matrix, [x.ndim - 1], [0], params)
-    return [jnp.moveaxis(result, range(result.ndim), [spec[0], *spec[2:], spec[1]])]
+    return [
+        jnp.moveaxis(
+            result, range(result.ndim), [type_spec[0], *type_spec[2:], type_spec[1]]
+        )
+    ]
 
 
 def scratch_bytes(eqn: core.JaxprEqn) -> int:

@@ -18,8 +18,8 @@ class ClientValues(Sequence[Any]):
     It stays on the devices until a member is read, and can be passed to another call.
     """
 
-    def __init__(self, spec: fl.Type, atoms: Sequence[Any], count: int) -> None:
-        self._spec, self._atoms, self._count = spec, atoms, count
+    def __init__(self, type_spec: fl.Type, values: Sequence[Any], count: int) -> None:
+        self._type_spec, self._flat_values, self._count = type_spec, values, count
 
     def __len__(self) -> int:
         return self._count
@@ -28,16 +28,18 @@ class ClientValues(Sequence[Any]):
         client = range(self._count)[index]
         if isinstance(client, range):
             chosen = np.array(client, np.intp)
-            atoms = [
-                atom.select(chosen) if isinstance(atom, per_client.PerClient) else atom
-                for atom in self._atoms
+            values = [
+                value.select(chosen)
+                if isinstance(value, per_client.PerClient)
+                else value
+                for value in self._flat_values
             ]
-            return ClientValues(self._spec, atoms, len(client))
+            return ClientValues(self._type_spec, values, len(client))
         own = (
-            atom.member(client) if isinstance(atom, per_client.PerClient) else atom
-            for atom in self._atoms
+            value.member(client) if isinstance(value, per_client.PerClient) else value
+            for value in self._flat_values
         )
-        return to_python(own, self._spec, self._count)
+        return to_python(own, self._type_spec, self._count)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | ClientValues) and list(self) == list(other)
@@ -46,20 +48,22 @@ class ClientValues(Sequence[Any]):
         return (
             repr(list(self))
             if self._count <= 100
-            else f"<{self._count} x {self._spec}>"
+            else f"<{self._count} x {self._type_spec}>"
         )
 
 
-def atoms_of(values: ClientValues, spec: fl.Type) -> Sequence[Any] | None:
+def flat_values_of(values: ClientValues, type_spec: fl.Type) -> Sequence[Any] | None:
     """Returns the atoms as they are, if they have the member type `spec`."""
-    return values._atoms if spec.is_assignable_from(values._spec) else None
+    return (
+        values._flat_values if type_spec.is_assignable_from(values._type_spec) else None
+    )
 
 
 def to_python(
-    atoms: Iterable[Any], spec: fl.Type, count: int, plain: bool = False
+    values: Iterable[Any], type_spec: fl.Type, count: int, plain: bool = False
 ) -> Any:
     """Returns the value of type `spec` that `atoms` make up."""
-    rest = iter(atoms)
+    rest = iter(values)
 
     def make(part: fl.Type) -> Any:
         if isinstance(part, fl.TensorType):
@@ -68,10 +72,10 @@ def to_python(
             return [to_python(e, part.element, count) for e in next(rest).elements]
         if part.all_equal:
             return structures.build(part.member, make, plain)
-        own = [next(rest) for _ in structures.atom_types(part)]
+        own = [next(rest) for _ in structures.flat_types(part)]
         return ClientValues(part.member, own, count)
 
-    return structures.build(spec, make, plain)
+    return structures.build(type_spec, make, plain)
 
 
 def _tensor(array: Any) -> Any:

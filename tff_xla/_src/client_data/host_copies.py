@@ -34,7 +34,7 @@ def private(array: Any) -> Any:
             return array
         array = np.asarray(array)
     return (
-        array.copy() if array.nbytes < _WORTH_ALIGNING else per_client.copy_atom(array)
+        array.copy() if array.nbytes < _WORTH_ALIGNING else per_client.host_copy(array)
     )
 
 

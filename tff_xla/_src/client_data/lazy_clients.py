@@ -20,20 +20,20 @@ class Source:
 
     load: Callable[[Any], Any]
     ids: Sequence[Any]
-    spec: fl.Type
+    type_spec: fl.Type
 
-    def read(self, positions: Sequence[int]) -> list[per_client.OnHost]:
+    def read(self, positions: Sequence[int]) -> list[per_client.HostData]:
         """Loads some of the cohort, and returns its atoms."""
         ids = [self.ids[position] for position in positions]
         with structures.inside("population"):
             members = list(map(self.load, ids))
             return bulk_convert.split(
-                members, self.spec, lambda i: f", the client {ids[i]!r}"
+                members, self.type_spec, lambda i: f", the client {ids[i]!r}"
             )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Unloaded(per_client.PerClient):
+class LazyData(per_client.PerClient):
     """One atom of a `Source`."""
 
     source: Source
@@ -45,18 +45,18 @@ class Unloaded(per_client.PerClient):
     def member(self, client: int) -> Any:
         return self.source.read([client])[self.index].member(0)
 
-    def select(self, clients: np.ndarray) -> "Unloaded":
+    def select(self, clients: np.ndarray) -> "LazyData":
         ids = [self.source.ids[client] for client in clients]
-        return Unloaded(dataclasses.replace(self.source, ids=ids), self.index)
+        return LazyData(dataclasses.replace(self.source, ids=ids), self.index)
 
 
-def loaded(atoms: Sequence[Any], mesh: jax.sharding.Mesh) -> list[Any]:
+def loaded(values: Sequence[Any], mesh: jax.sharding.Mesh) -> list[Any]:
     """Loads this host's share. Other hosts' clients have only their shapes."""
     read = functools.cache(lambda source: _read_share(source, mesh))
-    return [read(x.source)[x.index] if isinstance(x, Unloaded) else x for x in atoms]
+    return [read(x.source)[x.index] if isinstance(x, LazyData) else x for x in values]
 
 
-def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.OnHost]:
+def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.HostData]:
     if not mesh.is_multi_process:
         return source.read(range(len(source.ids)))
     shares, here = multihost.shares(mesh, len(source.ids)), jax.process_index()
@@ -66,12 +66,12 @@ def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.OnHo
     except Exception as error:  # The others must not wait for this host.
         multihost.exchange(mesh, subject, f"{type(error).__name__}: {error}")
         raise
-    outline = {i: list(map(_outline, atoms)) for i, atoms in own.items()}
+    outline = {i: list(map(_outline, values)) for i, values in own.items()}
     messages = multihost.exchange(mesh, subject, outline)
     for process, message in messages.items():
         if isinstance(message, str):
             raise RuntimeError(f"Host {process} could not load its clients: {message}")
-    specs = structures.atom_types(source.spec)
+    specs = structures.flat_types(source.type_spec)
     pieces = [
         own[i]
         if i in own
@@ -81,12 +81,12 @@ def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.OnHo
     return list(map(_joined, zip(*pieces, strict=True)))
 
 
-def _outline(atom: per_client.OnHost) -> Any:
-    shapes = [[getattr(array, "shape", None) for array in part] for part in atom.parts]
-    return shapes, None if atom.lengths is None else atom.lengths.tolist()
+def _outline(value: per_client.HostData) -> Any:
+    shapes = [[getattr(array, "shape", None) for array in part] for part in value.parts]
+    return shapes, None if value.lengths is None else value.lengths.tolist()
 
 
-def _stand_in(spec: fl.Type, outline: Any) -> per_client.OnHost:
+def _stand_in(type_spec: fl.Type, outline: Any) -> per_client.HostData:
     """Returns another host's atom with arrays that take no memory."""
     shapes, lengths = outline
 
@@ -96,20 +96,20 @@ def _stand_in(spec: fl.Type, outline: Any) -> per_client.OnHost:
             return sequences.Listed([])
         return np.broadcast_to(np.zeros((), structures.dtype_of(part)), shape)
 
-    types = structures.atom_types(getattr(spec, "element", spec))
+    types = structures.flat_types(getattr(type_spec, "element", type_spec))
     parts = [
         [blank(t, *(s or ())) for s in own]
         for t, own in zip(types, shapes, strict=True)
     ]
-    return per_client.OnHost(
-        spec, parts, None if lengths is None else np.array(lengths, np.int32)
+    return per_client.HostData(
+        type_spec, parts, None if lengths is None else np.array(lengths, np.int32)
     )
 
 
-def _joined(pieces: Sequence[Any]) -> per_client.OnHost:
+def _joined(pieces: Sequence[Any]) -> per_client.HostData:
     columns = zip(*(piece.parts for piece in pieces), strict=True)
     parts = [[array for own in column for array in own] for column in columns]
     if pieces[0].lengths is None:
-        return per_client.OnHost(pieces[0].spec, parts, None)
+        return per_client.HostData(pieces[0].type_spec, parts, None)
     lengths = np.concatenate([piece.lengths for piece in pieces])
-    return per_client.OnHost(pieces[0].spec, parts, lengths)
+    return per_client.HostData(pieces[0].type_spec, parts, lengths)

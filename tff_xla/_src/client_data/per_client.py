@@ -82,31 +82,33 @@ class PerClient(abc.ABC):
         return None
 
 
-class OnHost(PerClient):
+class HostData(PerClient):
     """NumPy arrays: for each tensor of an element, those of all clients in one list."""
 
     def __init__(
         self,
-        spec: fl.Type,
+        type_spec: fl.Type,
         parts: Sequence[Sequence[Any]],
         lengths: np.ndarray | None,
         shapes: Sequence[Any] | None = None,
     ) -> None:
-        self.spec, self.parts, self._lengths = spec, parts, lengths
+        self.type_spec, self.parts, self._lengths = type_spec, parts, lengths
         # For each part, its arrays' shapes if they have been listed already.
         self.shapes = shapes or [None] * len(parts)
 
     @classmethod
-    def of(cls, spec: fl.Type, members: Sequence[Any]) -> "OnHost":
+    def of(cls, type_spec: fl.Type, members: Sequence[Any]) -> "HostData":
         """Copies a list of atoms."""
-        if isinstance(spec, fl.TensorType):
-            return cls(spec, [list(map(np.array, members))], None)
+        if isinstance(type_spec, fl.TensorType):
+            return cls(type_spec, [list(map(np.array, members))], None)
         elements = [element for member in members for element in member.elements]
         parts = [
-            [copy_atom(element[i]) for element in elements]
-            for i in range(len(structures.atom_types(spec.element)))
+            [host_copy(element[i]) for element in elements]
+            for i in range(len(structures.flat_types(type_spec.element)))
         ]
-        return cls(spec, parts, np.array([len(m.elements) for m in members], np.int32))
+        return cls(
+            type_spec, parts, np.array([len(m.elements) for m in members], np.int32)
+        )
 
     def __len__(self) -> int:
         return len(self.parts[0] if self._lengths is None else self._lengths)
@@ -154,36 +156,40 @@ class OnHost(PerClient):
         shifts = self.starts[clients] - (np.cumsum(counts) - counts)
         return np.arange(counts.sum()) + np.repeat(shifts, counts)
 
-    def select(self, clients: np.ndarray) -> "OnHost":
+    def select(self, clients: np.ndarray) -> "HostData":
         indices = self.indices(clients).tolist()
         parts = [[part[i] for i in indices] for part in self.parts]
         lengths = None if self._lengths is None else self._lengths[clients]
-        return OnHost(self.spec, parts, lengths)
+        return HostData(self.type_spec, parts, lengths)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Selected(PerClient):
+class CohortView(PerClient):
     """Some clients of a population, whose data outlive the call."""
 
-    stock: OnHost
+    population_data: HostData
     clients: np.ndarray
 
     def __len__(self) -> int:
         return len(self.clients)
 
     def member(self, client: int) -> Any:
-        return self.stock.member(self.clients[client])
+        return self.population_data.member(self.clients[client])
 
-    def select(self, clients: np.ndarray) -> "Selected":
-        return Selected(self.stock, self.clients[clients])
+    def select(self, clients: np.ndarray) -> "CohortView":
+        return CohortView(self.population_data, self.clients[clients])
 
     @property
     def lengths(self) -> np.ndarray | None:
-        return None if self.stock.lengths is None else self.stock.lengths[self.clients]
+        return (
+            None
+            if self.population_data.lengths is None
+            else self.population_data.lengths[self.clients]
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class OnDevice(PerClient):
+class DeviceData(PerClient):
     """A sealed value whose arrays have a row for each client, at `places`."""
 
     value: Any
@@ -192,8 +198,8 @@ class OnDevice(PerClient):
     def __len__(self) -> int:
         return len(self.places)
 
-    def select(self, clients: np.ndarray) -> "OnDevice":
-        return OnDevice(self.value, self.places[clients])
+    def select(self, clients: np.ndarray) -> "DeviceData":
+        return DeviceData(self.value, self.places[clients])
 
     @functools.cached_property
     def _fetched(self) -> Any:
@@ -204,19 +210,19 @@ class OnDevice(PerClient):
         return pytrees.to_host(jax.tree.map(lambda x: x[place, ...], self._fetched))
 
 
-def members(atom: Any, count: int) -> list[Any]:
+def members(value: Any, count: int) -> list[Any]:
     """Lists an atom for each client, also if they all share one."""
-    if isinstance(atom, PerClient):
-        return [atom.member(client) for client in range(count)]
-    return list(itertools.repeat(atom, count))
+    if isinstance(value, PerClient):
+        return [value.member(client) for client in range(count)]
+    return list(itertools.repeat(value, count))
 
 
-def copy_atom(atom: Any) -> Any:
+def host_copy(value: Any) -> Any:
     """Returns a copy on the host, which its source can no longer change."""
-    if isinstance(atom, sequences.Listed):
-        return atom.restructure(lambda element: tuple(map(copy_atom, element)))
-    if structures.is_text(atom):
-        return atom.copy()
-    copy = columns.aligned_empty(np.shape(atom), atom.dtype)
-    copy[...] = atom
+    if isinstance(value, sequences.Listed):
+        return value.restructure(lambda element: tuple(map(host_copy, element)))
+    if structures.is_text(value):
+        return value.copy()
+    copy = columns.aligned_empty(np.shape(value), value.dtype)
+    copy[...] = value
     return copy

@@ -40,9 +40,9 @@ class Compact:
         elements = (self._tree.unflatten(x) for x in zip(*self._leaves, strict=True))
         return [list(itertools.islice(elements, n)) for n in self._lengths]
 
-    def atoms(self, spec: fl.Type) -> list[per_client.OnHost] | None:
+    def flat_values(self, type_spec: fl.Type) -> list[per_client.HostData] | None:
         """Returns the atoms, if the arrays have the type `spec` as they are."""
-        if not (self._leaves and isinstance(spec, fl.SequenceType)):
+        if not (self._leaves and isinstance(type_spec, fl.SequenceType)):
             return None
         # One element of each shape stands for all.
         firsts = [np.unique(leaf.sizes, return_index=True)[1] for leaf in self._leaves]
@@ -53,9 +53,9 @@ class Compact:
             id(s[0]): leaf for s, leaf in zip(samples, self._leaves, strict=True)
         }
         with contextlib.suppress(structures.MismatchError, KeyError):
-            [atom] = bulk_convert.split([elements], spec, str)
-            parts = [sources[id(part[0])] for part in atom.parts]
-            return [per_client.OnHost(spec, parts, self._lengths)]
+            [value] = bulk_convert.split([elements], type_spec, str)
+            parts = [sources[id(part[0])] for part in value.parts]
+            return [per_client.HostData(type_spec, parts, self._lengths)]
         return None
 
 
@@ -139,7 +139,7 @@ class Population:
         self._data = store(map(host_copies.take, members))
         self._positional = not isinstance(clients, Mapping)
         self._ids = tuple(range(len(self._data)) if self._positional else clients)
-        self._stock: dict[fl.Type, list[per_client.OnHost]] = {}
+        self._by_type: dict[fl.Type, list[per_client.HostData]] = {}
         self._lock = threading.Lock()
         self._load: Callable[[Any], Any] | None = None
 
@@ -204,20 +204,20 @@ class Population:
     def _index(self) -> dict[Any, int]:
         return {key: index for index, key in enumerate(self._ids)}
 
-    def _atoms(self, spec: fl.Type) -> list[per_client.OnHost]:
+    def _flat_values(self, type_spec: fl.Type) -> list[per_client.HostData]:
         with self._lock:
-            if spec not in self._stock:
-                self._stock[spec] = self._split(spec)
-            return self._stock[spec]
+            if type_spec not in self._by_type:
+                self._by_type[type_spec] = self._split(type_spec)
+            return self._by_type[type_spec]
 
-    def _split(self, spec: fl.Type) -> list[per_client.OnHost]:
+    def _split(self, type_spec: fl.Type) -> list[per_client.HostData]:
         members = self._data
         if isinstance(members, Compact):
-            if atoms := members.atoms(spec):
-                return atoms
+            if values := members.flat_values(type_spec):
+                return values
             members = members.members()
         return bulk_convert.split(
-            members, spec, lambda i: f", the client {self._ids[i]!r}"
+            members, type_spec, lambda i: f", the client {self._ids[i]!r}"
         )
 
 
@@ -258,14 +258,19 @@ class Cohort:
         return f"<Cohort of {len(self)} of {len(self._population)} clients>"
 
 
-def atoms(value: Population | Cohort, spec: fl.Type) -> list[per_client.PerClient]:
+def flat_values(
+    value: Population | Cohort, type_spec: fl.Type
+) -> list[per_client.PerClient]:
     """Returns the atoms of a cohort whose members have the type `spec`."""
     cohort = value[:] if isinstance(value, Population) else value
     if (load := cohort._population._load) is not None:
-        source = lazy_clients.Source(load, cohort.ids, spec)
+        source = lazy_clients.Source(load, cohort.ids, type_spec)
         return [
-            lazy_clients.Unloaded(source, i)
-            for i in range(len(structures.atom_types(spec)))
+            lazy_clients.LazyData(source, i)
+            for i in range(len(structures.flat_types(type_spec)))
         ]
-    stock = cohort._population._atoms(spec)
-    return [per_client.Selected(atom, cohort._indices) for atom in stock]
+    population_data = cohort._population._flat_values(type_spec)
+    return [
+        per_client.CohortView(flat_value, cohort._indices)
+        for flat_value in population_data
+    ]

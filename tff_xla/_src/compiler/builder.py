@@ -13,47 +13,48 @@ import jax
 
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Call, Step, Var
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 Value = Any
 Function = Callable[[Value], Value]
 
 
-def variables(spec: fl.Type | None, per_client: bool = False) -> Value:
+def variables(type_spec: fl.Type | None, per_client: bool = False) -> Value:
     """Returns a value of type `spec`, made of new variables."""
-    if spec is None:
+    if type_spec is None:
         return None
-    if isinstance(spec, fl.FederatedType):
-        return variables(spec.member, not spec.all_equal)
-    if isinstance(spec, fl.StructType):
-        return tuple(variables(field, per_client) for field in spec)
-    if not isinstance(spec, fl.TensorType | fl.SequenceType):
+    if isinstance(type_spec, fl.FederatedType):
+        return variables(type_spec.member, not type_spec.all_equal)
+    if isinstance(type_spec, fl.StructType):
+        return tuple(variables(field, per_client) for field in type_spec)
+    if not isinstance(type_spec, fl.TensorType | fl.SequenceType):
         raise NotImplementedError(
-            f"A value of type {spec} cannot be passed in or out. Refer to it inside "
-            "a `federated_computation` that takes and returns data, and call that."
+            f"A value of type {type_spec} cannot be passed in or out. Refer to it "
+            "inside a `federated_computation` that takes and returns data, and call "
+            "that."
         )
-    return Var(spec, per_client)
+    return Var(type_spec, per_client)
 
 
 def flat(value: Value) -> tuple[Var, ...]:
     """Lists the variables of a value."""
-    atoms = tuple(jax.tree.leaves(value))
-    if not all(isinstance(atom, Var) for atom in atoms):
+    values = tuple(jax.tree.leaves(value))
+    if not all(isinstance(flat_value, Var) for flat_value in values):
         raise NotImplementedError(
             "A function cannot be a result or a client's value. Call it inside the "
             "`federated_computation`."
         )
-    return atoms
+    return values
 
 
-def like(value: Value, atoms: Sequence[Var]) -> Value:
+def like(value: Value, values: Sequence[Var]) -> Value:
     """Puts `atoms` into the tuples of `value`."""
-    return jax.tree.unflatten(jax.tree.structure(value), atoms)
+    return jax.tree.unflatten(jax.tree.structure(value), values)
 
 
-def types_of(atoms: Sequence[Var]) -> fl.StructType:
+def types_of(values: Sequence[Var]) -> fl.StructType:
     """Returns the flat struct of the variables' types."""
-    return fl.StructType([var.type for var in atoms])
+    return fl.StructType([var.type for var in values])
 
 
 class Builder:
@@ -77,9 +78,9 @@ class Builder:
         with self._within(self.steps, True):
             return fn(argument)
 
-    def call(self, leaf: Leaf, argument: Value) -> Value:
+    def call(self, local_comp: LocalComputation, argument: Value) -> Value:
         """Adds a call of `leaf`, which may give each client another answer."""
-        return self._call(leaf, flat(argument), self._at_clients)
+        return self._call(local_comp, flat(argument), self._at_clients)
 
     def apply(
         self,
@@ -91,20 +92,26 @@ class Builder:
         """Adds a call of `function(*atoms)`, which depends on nothing else."""
         inputs = flat(argument)
         signature = fl.FunctionType(types_of(inputs), result)
-        leaf = Leaf(f"`{name}`", signature, lambda atoms: function(*atoms))
-        return self._call(leaf, inputs, False)
+        local_comp = LocalComputation(
+            f"`{name}`", signature, lambda values: function(*values)
+        )
+        return self._call(local_comp, inputs, False)
 
-    def constant(self, array: Any, spec: fl.TensorType) -> Var:
+    def constant(self, array: Any, type_spec: fl.TensorType) -> Var:
         """Adds a literal."""
-        return self.apply("literal", lambda: [array], (), spec)
+        return self.apply("literal", lambda: [array], (), type_spec)
 
-    def _call(self, leaf: Leaf, inputs: tuple[Var, ...], at_clients: bool) -> Value:
+    def _call(
+        self, local_comp: LocalComputation, inputs: tuple[Var, ...], at_clients: bool
+    ) -> Value:
         per_client = at_clients or any(var.per_client for var in inputs)
-        result = variables(leaf.signature.result, per_client)
-        self.steps.append(Call(leaf, inputs, flat(result), per_client))
+        result = variables(local_comp.signature.result, per_client)
+        self.steps.append(Call(local_comp, inputs, flat(result), per_client))
         return result
 
-    def local(self, fn: Function, parameter: fl.Type) -> tuple[Leaf, tuple[Var, ...]]:
+    def local(
+        self, fn: Function, parameter: fl.Type
+    ) -> tuple[LocalComputation, tuple[Var, ...]]:
         """Makes one leaf of `fn`. It takes the parameter, then what it captured."""
         argument = variables(parameter)
         with self._within([], False):
@@ -116,17 +123,17 @@ class Builder:
         own = flat(argument)
         inputs = tuple(dict.fromkeys(own + plans.free_vars(calls, outputs)))
 
-        def function(atoms: Sequence[Any]) -> list[Any]:
-            env = dict(zip(inputs, atoms, strict=True))
+        def function(values: Sequence[Any]) -> list[Any]:
+            env = dict(zip(inputs, values, strict=True))
             for call in calls:
-                results = call.leaf.function([env[var] for var in call.inputs])
+                results = call.local_comp.function([env[var] for var in call.inputs])
                 env.update(zip(call.outputs, results, strict=True))
             return [env[var] for var in outputs]
 
-        leaf = Leaf(
+        local_comp = LocalComputation(
             " and ".join(dict.fromkeys(call.name for call in calls)) or "a lambda",
             fl.FunctionType(types_of(inputs), types_of(outputs)),
             function,
-            frozenset().union(*(call.leaf.unsupported for call in calls)),
+            frozenset().union(*(call.local_comp.unsupported for call in calls)),
         )
-        return leaf, inputs[len(own) :]
+        return local_comp, inputs[len(own) :]

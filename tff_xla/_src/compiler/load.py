@@ -80,6 +80,8 @@ def _parse(data: bytes) -> fl.framework.ConcreteComputation:
         raise ValueError("it holds no function")
     computation = fl.framework.ConcreteComputation.from_proto(proto)
     # Planning finds what is corrupt. What is whole but cannot run is refused at a call.
-    with contextlib.suppress(NotImplementedError, local_computation.ForeignLeafError):
+    with contextlib.suppress(
+        NotImplementedError, local_computation.ForeignComputationError
+    ):
         compiler.make_plan(proto)
     return computation

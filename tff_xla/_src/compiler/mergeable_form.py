@@ -13,7 +13,7 @@ from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler import to_computation
 from tff_xla._src.compiler.builder import types_of
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Call, Plan, Step, Var
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ def merge_computation(plan: Plan) -> Any:
         count = len(step.outputs)
         merged = tuple(Var(var.type, False) for var in step.outputs)
         inputs = (*left[:count], *right[:count], *left[count:])
-        calls.append(Call(_merge_leaf(step), inputs, merged, False))
+        calls.append(Call(_merge_comp(step), inputs, merged, False))
         lefts, rights = lefts + left, rights + right
         outputs += [*merged, *left[count:]]
     state = types_of(outputs)
@@ -126,13 +126,13 @@ _MERGES = {
 }
 
 
-def _merge_leaf(step: Aggregation) -> Leaf:
+def _merge_comp(step: Aggregation) -> LocalComputation:
     if isinstance(step, Aggregate):
         return step.merge
     merge: Any = _MERGES[step.kind]
     count = len(step.outputs)
-    return Leaf(
+    return LocalComputation(
         step.name,
         fl.FunctionType(types_of(step.outputs * 2), types_of(step.outputs)),
-        lambda atoms: list(map(merge, atoms[:count], atoms[count:])),
+        lambda values: list(map(merge, values[:count], values[count:])),
     )

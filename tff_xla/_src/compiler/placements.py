@@ -17,12 +17,12 @@ class Place(enum.IntEnum):
     EACH_CLIENT = 3
 
     @classmethod
-    def of(cls, spec: fl.Type) -> "Place":
-        if not isinstance(spec, fl.FederatedType):
+    def of(cls, type_spec: fl.Type) -> "Place":
+        if not isinstance(type_spec, fl.FederatedType):
             return cls.UNPLACED
-        if spec.placement is fl.SERVER:
+        if type_spec.placement is fl.SERVER:
             return cls.SERVER
-        return cls.ALL_CLIENTS if spec.all_equal else cls.EACH_CLIENT
+        return cls.ALL_CLIENTS if type_spec.all_equal else cls.EACH_CLIENT
 
     def holding(self, member: fl.Type) -> fl.Type:
         """Returns the type of a `member` that is here."""
@@ -37,7 +37,9 @@ Places = dict[Var, Place]
 
 def of_variables(plan: Plan, parameter: fl.Type | None) -> Places:
     """Gives each variable the lowest place that its inputs allow."""
-    places = dict(zip(plan.inputs, _of_atoms(parameter, Place.UNPLACED), strict=True))
+    places = dict(
+        zip(plan.inputs, _of_flat_values(parameter, Place.UNPLACED), strict=True)
+    )
     for step in plan.steps:
         if not isinstance(step, Call):
             place = Place.SERVER
@@ -54,9 +56,9 @@ def struct_of(variables: Iterable[Var], places: Places) -> fl.StructType:
     return fl.StructType([places[var].holding(var.type) for var in variables])
 
 
-def _of_atoms(spec: fl.Type | None, place: Place) -> list[Place]:
-    if isinstance(spec, fl.FederatedType):
-        return _of_atoms(spec.member, Place.of(spec))
-    if isinstance(spec, fl.StructType):
-        return [found for field in spec for found in _of_atoms(field, place)]
-    return [] if spec is None else [place]
+def _of_flat_values(type_spec: fl.Type | None, place: Place) -> list[Place]:
+    if isinstance(type_spec, fl.FederatedType):
+        return _of_flat_values(type_spec.member, Place.of(type_spec))
+    if isinstance(type_spec, fl.StructType):
+        return [found for field in type_spec for found in _of_flat_values(field, place)]
+    return [] if type_spec is None else [place]

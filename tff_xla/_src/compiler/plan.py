@@ -6,7 +6,7 @@ from typing import Literal
 
 import federated_language as fl
 
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -21,18 +21,18 @@ class Var:
 class Call:
     """Runs a leaf, once or on each client."""
 
-    leaf: Leaf
+    local_comp: LocalComputation
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
     per_client: bool
 
     @property
     def name(self) -> str:
-        return self.leaf.name
+        return self.local_comp.name
 
     @property
-    def leaves(self) -> tuple[Leaf, ...]:
-        return (self.leaf,)
+    def leaves(self) -> tuple[LocalComputation, ...]:
+        return (self.local_comp,)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,8 +58,8 @@ class Reduce:
 class Aggregate:
     """Folds the clients' members in order, as `federated_aggregate` does."""
 
-    accumulate: Leaf  # Takes the state, the members, and what it captured.
-    merge: Leaf  # Takes two states, and what it captured.
+    accumulate: LocalComputation  # Takes the state, the members, and what it captured.
+    merge: LocalComputation  # Takes two states, and what it captured.
     members: tuple[Var, ...]
     zero: tuple[Var, ...]
     accumulate_captured: tuple[Var, ...]
@@ -73,7 +73,7 @@ class Aggregate:
         return self.members + self.zero + self.accumulate_captured + self.merge_captured
 
     @property
-    def leaves(self) -> tuple[Leaf, ...]:
+    def leaves(self) -> tuple[LocalComputation, ...]:
         return (self.accumulate, self.merge)
 
 

@@ -31,17 +31,17 @@ def federated_stack(value: Any) -> fl.Value:
     return fl.Value(fl.framework.Intrinsic(URI, signature))(value)
 
 
-def stacked_type(spec: fl.Type) -> fl.Type:
+def stacked_type(type_spec: fl.Type) -> fl.Type:
     """Adds a first axis of unknown size to each tensor."""
-    if isinstance(spec, fl.TensorType):
-        shape = None if spec.shape is None else [None, *spec.shape]
-        return fl.TensorType(spec.dtype, shape)
-    if not isinstance(spec, fl.StructType):
+    if isinstance(type_spec, fl.TensorType):
+        shape = None if type_spec.shape is None else [None, *type_spec.shape]
+        return fl.TensorType(type_spec.dtype, shape)
+    if not isinstance(type_spec, fl.StructType):
         raise TypeError(
-            f"`federated_stack` takes tensors and structs of them, not {spec}. "
+            f"`federated_stack` takes tensors and structs of them, not {type_spec}. "
             "Reduce a sequence on the clients first."
         )
-    fields = [(name, stacked_type(field)) for name, field in spec.items()]
-    if spec.python_container is None:
+    fields = [(name, stacked_type(field)) for name, field in type_spec.items()]
+    if type_spec.python_container is None:
         return fl.StructType(fields)
-    return fl.StructWithPythonType(fields, spec.python_container)
+    return fl.StructWithPythonType(fields, type_spec.python_container)

@@ -59,7 +59,11 @@ class Subrounds:
         self.before = self._part(one.server, shared, own, needed)
 
     def _part(
-        self, steps: Sequence[Step], spec: fl.Type, own: Sequence[Var], needed: set[Var]
+        self,
+        steps: Sequence[Step],
+        type_spec: fl.Type,
+        own: Sequence[Var],
+        needed: set[Var],
     ) -> Part:
         """Makes a part that writes what is `needed`, and adds to that what it reads."""
         given = set(own)
@@ -69,19 +73,19 @@ class Subrounds:
         needed.update(reads)
         computation = to_computation.to_computation(
             Plan((*own, *reads), tuple(steps), writes),
-            fl.StructType([spec, placements.struct_of(reads, self._places)]),
+            fl.StructType([type_spec, placements.struct_of(reads, self._places)]),
             placements.struct_of(writes, self._places),
         )
         return Part(computation, reads, writes)
 
 
-def parts_of(spec: fl.Type | None) -> list[fl.Type]:
+def parts_of(type_spec: fl.Type | None) -> list[fl.Type]:
     """Lists the placed values and the unplaced atoms in a type."""
-    if isinstance(spec, fl.StructType):
-        return [part for field in spec for part in parts_of(field)]
-    return [] if spec is None else [spec]
+    if isinstance(type_spec, fl.StructType):
+        return [part for field in type_spec for part in parts_of(field)]
+    return [] if type_spec is None else [type_spec]
 
 
-def is_per_client(spec: fl.Type) -> bool:
+def is_per_client(type_spec: fl.Type) -> bool:
     """Tells whether each client has its own value of this type."""
-    return Place.of(spec) is Place.EACH_CLIENT
+    return Place.of(type_spec) is Place.EACH_CLIENT

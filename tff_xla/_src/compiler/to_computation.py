@@ -68,23 +68,27 @@ def _intrinsic(
     return Call(fl.framework.Intrinsic(uri, signature), argument)
 
 
-def _atoms(node: Node) -> list[Node]:
+def _flat_values(node: Node) -> list[Node]:
     """Selects the parts of a value that are not structs."""
-    spec = node.type_signature
-    if not isinstance(spec, fl.StructType):
+    type_spec = node.type_signature
+    if not isinstance(type_spec, fl.StructType):
         return [node]
-    return [x for i in range(len(spec)) for x in _atoms(Selection(node, index=i))]
+    return [
+        x for i in range(len(type_spec)) for x in _flat_values(Selection(node, index=i))
+    ]
 
 
-def _nest(spec: fl.Type, make: Callable[[fl.Type], Node]) -> Node:
-    if not isinstance(spec, fl.StructType):
-        return make(spec)
-    return Struct([(name, _nest(field, make)) for name, field in spec.items()])
+def _nest(type_spec: fl.Type, make: Callable[[fl.Type], Node]) -> Node:
+    if not isinstance(type_spec, fl.StructType):
+        return make(type_spec)
+    return Struct([(name, _nest(field, make)) for name, field in type_spec.items()])
 
 
-def _call(leaf: local_computation.Leaf, atoms: Sequence[Node]) -> Node:
-    function = fl.framework.CompiledComputation(protos.to_proto(leaf))
-    rest, parameter = iter(atoms), leaf.signature.parameter
+def _call(
+    local_comp: local_computation.LocalComputation, values: Sequence[Node]
+) -> Node:
+    function = fl.framework.CompiledComputation(protos.to_proto(local_comp))
+    rest, parameter = iter(values), local_comp.signature.parameter
     if parameter is None:
         return Call(function)
     return Call(function, _nest(parameter, lambda _: next(rest)))
@@ -105,36 +109,38 @@ class _Writer:
 
     def unpack(self, node: Node, variables: Sequence[Var]) -> None:
         """Names the atoms of a value."""
-        atoms = []
-        for part in _atoms(node):
-            spec = part.type_signature
-            if not isinstance(getattr(spec, "member", None), fl.StructType):
-                atoms.append(part)
+        values = []
+        for part in _flat_values(node):
+            type_spec = part.type_signature
+            if not isinstance(getattr(type_spec, "member", None), fl.StructType):
+                values.append(part)
                 continue
-            for i in range(len(structures.atom_types(spec))):
-                select = self._lambda(spec.member, lambda atoms, i=i: atoms[i])  # type: ignore[misc]
-                atoms.append(self.bind(self._map(select, part, Place.of(spec))))
-        self._nodes |= zip(variables, atoms, strict=True)
+            for i in range(len(structures.flat_types(type_spec))):
+                select = self._lambda(type_spec.member, lambda values, i=i: values[i])  # type: ignore[misc]
+                values.append(self.bind(self._map(select, part, Place.of(type_spec))))
+        self._nodes |= zip(variables, values, strict=True)
 
-    def pack(self, variables: Iterator[Var], spec: fl.Type) -> Node:
+    def pack(self, variables: Iterator[Var], type_spec: fl.Type) -> Node:
         """Returns a value of type `spec`, made of the next variables."""
 
-        def part(spec: fl.Type) -> Node:
-            own = [next(variables) for _ in structures.atom_types(spec)]
-            member = getattr(spec, "member", spec)
+        def part(type_spec: fl.Type) -> Node:
+            own = [next(variables) for _ in structures.flat_types(type_spec)]
+            member = getattr(type_spec, "member", type_spec)
 
-            def nest(atoms: list[Node]) -> Node:
-                rest = iter(atoms)
+            def nest(values: list[Node]) -> Node:
+                rest = iter(values)
                 return _nest(member, lambda _: next(rest))
 
-            return self.bind(self._run(nest, own, Place.of(spec)))
+            return self.bind(self._run(nest, own, Place.of(type_spec)))
 
-        return _nest(spec, part)
+        return _nest(type_spec, part)
 
     def step(self, step: plans.Step) -> Node:
         if isinstance(step, plans.Call):
             place = self._places[step.outputs[0]]
-            return self._run(lambda atoms: _call(step.leaf, atoms), step.inputs, place)
+            return self._run(
+                lambda values: _call(step.local_comp, values), step.inputs, place
+            )
         members = self.bind(self._run(Struct, step.members, Place.EACH_CLIENT))
         state = types_of(step.outputs)
         if isinstance(step, plans.Reduce):
@@ -146,11 +152,13 @@ class _Writer:
             return _intrinsic(uri, members, Place.SERVER.holding(state))
 
         def closure(
-            leaf: local_computation.Leaf, second: fl.Type, captured: Sequence[Var]
+            local_comp: local_computation.LocalComputation,
+            second: fl.Type,
+            captured: Sequence[Var],
         ) -> Node:
             rest = [self._nodes[var] for var in captured]
             return self._lambda(
-                fl.StructType([state, second]), lambda a: _call(leaf, a + rest)
+                fl.StructType([state, second]), lambda a: _call(local_comp, a + rest)
             )
 
         arguments = [
@@ -174,7 +182,7 @@ class _Writer:
 
     def _lambda(self, parameter: fl.Type, body: Callable[[list[Node]], Node]) -> Node:
         name = next(self._names)
-        return Lambda(name, parameter, body(_atoms(Reference(name, parameter))))
+        return Lambda(name, parameter, body(_flat_values(Reference(name, parameter))))
 
     def _run(
         self, body: Callable[[list[Node]], Node], inputs: Sequence[Var], place: Place
@@ -191,9 +199,9 @@ class _Writer:
         return self._map(self._lambda(member, body), self.bind(zipped), place)
 
     def _map(self, function: Node, value: Node, place: Place) -> Node:
-        spec = function.type_signature
-        parameter = fl.StructType([spec, place.holding(spec.parameter)])
-        result = place.holding(spec.result)
+        type_spec = function.type_signature
+        parameter = fl.StructType([type_spec, place.holding(type_spec.parameter)])
+        result = place.holding(type_spec.result)
         return _intrinsic(_MAP[place], Struct([function, value]), result, parameter)
 
     def _moved(self, var: Var, place: Place) -> Node:

@@ -41,26 +41,28 @@ class Scope:
         raise type_checks.malformed(f"it refers to `{name}`, which it does not define")
 
 
-LeafReader = Callable[[Any], local_computation.Leaf]
+LocalReader = Callable[[Any], local_computation.LocalComputation]
 
 _MAX_CALLS = 200_000  # Twenty lambdas that each call the last twice make a million.
 
 
 def make_plan(
-    proto: Any, read_leaf: LeafReader = protos.from_proto, functions: Sequence[Any] = ()
+    proto: Any,
+    read_local: LocalReader = protos.from_proto,
+    functions: Sequence[Any] = (),
 ) -> plans.Plan:
     """Returns the plan of a `Computation`, over the atoms of its type.
 
     `functions` are the `Computation`s for the functions in its parameter, in order.
     """
-    evaluator, given = _Evaluator(read_leaf), list(functions)
+    evaluator, given = _Evaluator(read_local), list(functions)
 
-    def parameter(spec: fl.Type | None) -> Value:
-        if isinstance(spec, fl.StructType):
-            return tuple(map(parameter, spec))
-        if isinstance(spec, fl.FunctionType) and given:
+    def parameter(type_spec: fl.Type | None) -> Value:
+        if isinstance(type_spec, fl.StructType):
+            return tuple(map(parameter, type_spec))
+        if isinstance(type_spec, fl.FunctionType) and given:
             return evaluator.value(given.pop(0), Scope())
-        return builder.variables(spec)
+        return builder.variables(type_spec)
 
     signature = fl.Type.from_proto(proto.type)
     argument = parameter(signature.parameter)
@@ -75,7 +77,9 @@ def make_plan(
     type_checks.require(result, signature.result, "its result", local=False)
     outputs = builder.flat(result)
     steps = plans.needed_for(evaluator.builder.steps, outputs)
-    missing = {op for s in steps for leaf in s.leaves for op in leaf.unsupported}
+    missing = {
+        op for s in steps for local_comp in s.leaves for op in local_comp.unsupported
+    }
     if missing:
         raise NotImplementedError(
             f"The computation uses ops that tff_xla cannot run: "
@@ -86,10 +90,10 @@ def make_plan(
 
 
 class _Evaluator:
-    def __init__(self, read_leaf: LeafReader) -> None:
+    def __init__(self, read_local: LocalReader) -> None:
         self.builder = builder.Builder()
-        self._read_leaf = read_leaf
-        self._leaves: dict[bytes, local_computation.Leaf] = {}
+        self._read_local = read_local
+        self._leaves: dict[bytes, local_computation.LocalComputation] = {}
         self._calls = 0
 
     def value(self, proto: Any, scope: Scope) -> Value:
@@ -114,16 +118,18 @@ class _Evaluator:
                     return self.call(function, None)
                 return self.call(function, self.value(proto.call.argument, scope))
             case "intrinsic":
-                spec = fl.Type.from_proto(proto.type)
-                _require_moderate(spec)
-                return intrinsics.value(proto.intrinsic.uri, spec, self.builder)
+                type_spec = fl.Type.from_proto(proto.type)
+                _require_moderate(type_spec)
+                return intrinsics.value(proto.intrinsic.uri, type_spec, self.builder)
             case "literal":
-                spec = fl.Type.from_proto(proto.type)
+                type_spec = fl.Type.from_proto(proto.type)
                 array = fl.array_from_proto(proto.literal.value)
-                return self.builder.constant(structures.to_tensor(array, spec), spec)
+                return self.builder.constant(
+                    structures.to_tensor(array, type_spec), type_spec
+                )
             case "tensorflow" | "xla":
-                leaf = functools.cache(lambda: self._leaf(proto))
-                return lambda argument: self._call_leaf(leaf(), argument)
+                local_comp = functools.cache(lambda: self._leaf(proto))
+                return lambda argument: self._call_local(local_comp(), argument)
             case "placement":
                 return ()
             case "data":
@@ -148,18 +154,22 @@ class _Evaluator:
         inner = Scope(scope).bind(function.parameter_name, argument)
         return self.value(function.result, inner)
 
-    def _call_leaf(self, leaf: local_computation.Leaf, argument: Value) -> Value:
+    def _call_local(
+        self, local_comp: local_computation.LocalComputation, argument: Value
+    ) -> Value:
         type_checks.require(
-            argument, leaf.signature.parameter, f"the argument of {leaf.name}"
+            argument,
+            local_comp.signature.parameter,
+            f"the argument of {local_comp.name}",
         )
-        return self.builder.call(leaf, argument)
+        return self.builder.call(local_comp, argument)
 
-    def _leaf(self, proto: Any) -> local_computation.Leaf:
+    def _leaf(self, proto: Any) -> local_computation.LocalComputation:
         if not proto.type.HasField("function"):
             raise type_checks.malformed("the type of a leaf is not a function")
         key = proto.SerializeToString(deterministic=True)
         if key not in self._leaves:
-            self._leaves[key] = self._read_leaf(proto)
+            self._leaves[key] = self._read_local(proto)
         return self._leaves[key]
 
 
@@ -169,9 +179,11 @@ def _select(source: Value, index: int) -> Value:
     return source[index]
 
 
-def _require_moderate(spec: fl.Type) -> None:
+def _require_moderate(type_spec: fl.Type) -> None:
     """An intrinsic that is no function is a constant, of any size that it declares."""
-    tensors = [t for t in structures.atom_types(spec) if isinstance(t, fl.TensorType)]
+    tensors = [
+        t for t in structures.flat_types(type_spec) if isinstance(t, fl.TensorType)
+    ]
     local_computation.require_moderate_constants(
         sum(
             math.prod(n or 0 for n in t.shape or ()) * t.dtype.itemsize for t in tensors

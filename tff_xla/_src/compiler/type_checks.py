@@ -15,33 +15,37 @@ def malformed(problem: str) -> ValueError:
     return ValueError(f"The computation is malformed: {problem}.")
 
 
-def require(value: Value, spec: fl.Type | None, what: str, local: bool = True) -> None:
+def require(
+    value: Value, type_spec: fl.Type | None, what: str, local: bool = True
+) -> None:
     """Raises unless `value` can be a `spec`.
 
     In `local` code, a value without a placement may differ between the clients.
     """
-    if not _fits(value, spec, local):
-        raise malformed(f"{what} is not of its declared type, {spec}")
+    if not _fits(value, type_spec, local):
+        raise malformed(f"{what} is not of its declared type, {type_spec}")
 
 
-def _fits(value: Value, spec: fl.Type | None, may_differ: bool) -> bool:
-    if isinstance(spec, fl.FederatedType):
-        return _fits(value, spec.member, not spec.all_equal)
-    if isinstance(spec, fl.StructType):
+def _fits(value: Value, type_spec: fl.Type | None, may_differ: bool) -> bool:
+    if isinstance(type_spec, fl.FederatedType):
+        return _fits(value, type_spec.member, not type_spec.all_equal)
+    if isinstance(type_spec, fl.StructType):
         return (
             isinstance(value, tuple)
-            and len(value) == len(spec)
-            and all(_fits(*pair, may_differ) for pair in zip(value, spec, strict=True))
+            and len(value) == len(type_spec)
+            and all(
+                _fits(*pair, may_differ) for pair in zip(value, type_spec, strict=True)
+            )
         )
-    if isinstance(spec, fl.TensorType | fl.SequenceType):
+    if isinstance(type_spec, fl.TensorType | fl.SequenceType):
         return (
             isinstance(value, Var)
             and (may_differ or not value.per_client)
-            and _agree(value.type, spec)
+            and _agree(value.type, type_spec)
         )
-    if isinstance(spec, fl.FunctionType):
+    if isinstance(type_spec, fl.FunctionType):
         return callable(value)
-    return value == (None if spec is None else ())
+    return value == (None if type_spec is None else ())
 
 
 def _agree(a: fl.Type, b: fl.Type) -> bool:
@@ -49,7 +53,7 @@ def _agree(a: fl.Type, b: fl.Type) -> bool:
     if a is b:
         return True
     if isinstance(a, fl.SequenceType) and isinstance(b, fl.SequenceType):
-        xs, ys = structures.atom_types(a.element), structures.atom_types(b.element)
+        xs, ys = structures.flat_types(a.element), structures.flat_types(b.element)
         return len(xs) == len(ys) and all(map(_agree, xs, ys))
     if not (isinstance(a, fl.TensorType) and isinstance(b, fl.TensorType)):
         return False

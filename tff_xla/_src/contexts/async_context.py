@@ -41,12 +41,12 @@ class AsyncContext(fl.framework.AsyncContext):
 
     def _call(self, comp: Any, arg: Any, plain: bool) -> Any:
         program = self._sync.program(comp, arg)
-        atoms, count = program.atoms(arg, self._sync.default_num_clients)
+        values, count = program.flat_values(arg, self._sync.default_num_clients)
         # A call counts towards the limit until the devices have finished it.
         jax.block_until_ready(
-            [x.value if isinstance(x, per_client.OnDevice) else x for x in atoms]
+            [x.value if isinstance(x, per_client.DeviceData) else x for x in values]
         )
-        return client_values.to_python(atoms, program.signature.result, count, plain)
+        return client_values.to_python(values, program.signature.result, count, plain)
 
 
 def create_async_local_xla_execution_context(

@@ -45,10 +45,12 @@ class ClientParts:
         self.count = arguments.agreed(self.count, len(value))
         return value
 
-    def _add_fields(self, value: Any, spec: fl.Type) -> Any:
-        if isinstance(value, arguments.WHOLE) or not isinstance(spec, fl.StructType):
-            return self.add(value, spec)
-        pairs = zip(spec.items(), structures.fields(value, spec), strict=True)
+    def _add_fields(self, value: Any, type_spec: fl.Type) -> Any:
+        if isinstance(value, arguments.WHOLE) or not isinstance(
+            type_spec, fl.StructType
+        ):
+            return self.add(value, type_spec)
+        pairs = zip(type_spec.items(), structures.fields(value, type_spec), strict=True)
         return structure.Struct([(n, self._add_fields(x, t)) for (n, t), x in pairs])
 
     def spans(self, most: int) -> list[range]:
@@ -70,7 +72,7 @@ def _select(value: Any, span: range) -> Any:
     return value[span.start : span.stop]
 
 
-def divide(argument: Any, spec: fl.Type | None) -> tuple[list[Any], ClientParts]:
+def divide(argument: Any, type_spec: fl.Type | None) -> tuple[list[Any], ClientParts]:
     """Returns the parts of an argument that all clients share, and the others."""
     shared, cohort = [], ClientParts()
 
@@ -80,9 +82,9 @@ def divide(argument: Any, spec: fl.Type | None) -> tuple[list[Any], ClientParts]
         else:
             shared.append(value)
 
-    if spec is not None:
+    if type_spec is not None:
         with structures.inside("argument"):
-            structures.flatten(argument, spec, sort)
+            structures.flatten(argument, type_spec, sort)
     return shared, cohort
 
 
@@ -112,19 +114,19 @@ class MergeableContext(fl.framework.SyncContext):
             comp = comp._whole
         parts = self._compiled.get(comp)
         shared, cohort = divide(arg, parts.signature.parameter)
-        atoms, count = _wait(lambda: self._run(parts, shared, cohort))
-        return client_values.to_python(atoms, parts.signature.result, count)
+        values, count = _wait(lambda: self._run(parts, shared, cohort))
+        return client_values.to_python(values, parts.signature.result, count)
 
     async def _run(
         self, parts: subrounds.Subrounds, shared: list[Any], cohort: ClientParts
     ) -> tuple[list[Any], int]:
         server, spans = self._contexts[0], cohort.spans(self._count)
-        spec = parts.signature.parameter
-        with error_context.fields(spec, per_client=False):
+        type_spec = parts.signature.parameter
+        with error_context.fields(type_spec, per_client=False):
             env = await _call(server, parts.before, shared, {})
 
         async def first(context: Any, span: range) -> Env:
-            with error_context.fields(spec, per_client=True):
+            with error_context.fields(type_spec, per_client=True):
                 return await _call(context, parts.first, cohort.select(span), env)
 
         kept: dict[range, Env] = {}
@@ -144,9 +146,9 @@ class MergeableContext(fl.framework.SyncContext):
         if parts.last.writes:
             async for span, made in self._each(spans, last):
                 kept[span] |= made
-        return await self._atoms(parts, env, list(kept.values()), cohort)
+        return await self._flat_values(parts, env, list(kept.values()), cohort)
 
-    async def _atoms(
+    async def _flat_values(
         self,
         parts: subrounds.Subrounds,
         env: Env,
@@ -157,16 +159,16 @@ class MergeableContext(fl.framework.SyncContext):
         count = cohort.count
         if count is None:  # It is the default of the context.
             count = len(await self._contexts[0].invoke(parts.census, None))
-        atoms = []
+        values = []
         for var in parts.plan.outputs:
             if var.per_client:
                 members = list(itertools.chain.from_iterable(own[var] for own in kept))
-                atoms += arguments.to_atoms(
+                values += arguments.flatten_argument(
                     members, fl.FederatedType(var.type, fl.CLIENTS)
                 )[0]
             else:
-                atoms += arguments.to_atoms(env[var], var.type)[0]
-        return atoms, count
+                values += arguments.flatten_argument(env[var], var.type)[0]
+        return values, count
 
     async def _each(
         self, spans: list[range], start: Callable[[Any, range], Awaitable[Env]]

@@ -15,13 +15,13 @@ from tff_xla._src.execution import invocation
 class SyncContext(fl.framework.SyncContext):
     """Compiles each computation on its first call, and keeps it while it lives."""
 
-    def __init__(self, default_num_clients: int, where: meshes.Devices) -> None:
+    def __init__(self, default_num_clients: int, devices: meshes.Devices) -> None:
         if operator.index(default_num_clients) < 0:
             raise ValueError(
                 f"`default_num_clients` must be at least 0, got {default_num_clients}."
             )
-        self.default_num_clients, self.devices = default_num_clients, where
-        self._programs = caches.ByComputation(lambda c: invocation.Programs(c, where))
+        self.default_num_clients, self.devices = default_num_clients, devices
+        self._programs = caches.ByComputation(lambda c: invocation.Programs(c, devices))
 
     def invoke(self, comp: Any, arg: Any) -> Any:
         return self.program(comp, arg)(arg, self.default_num_clients)

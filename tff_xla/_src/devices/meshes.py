@@ -14,9 +14,9 @@ import numpy as np
 from tff_xla._src import compat, lowering
 
 # XLA's CPU collectives abort the process when a device is a minute late.
-_PATIENCE = "--xla_cpu_collective_call_terminate_timeout_seconds"
+_COLLECTIVE_TIMEOUT = "--xla_cpu_collective_call_terminate_timeout_seconds"
 _FLAGS = (
-    f"{_PATIENCE}=2000000 "
+    f"{_COLLECTIVE_TIMEOUT}=2000000 "
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=1999999 "
     # A loop this small becomes one kernel. No compiler option can say so.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=262144"
@@ -25,7 +25,7 @@ _LARGEST_CHUNK = 2**14
 _UNKNOWN_MEMORY = 2**33  # For a device that does not tell; the smallest TPU has this.
 _FORCE = "TFF_XLA_FORCE_ACCELERATOR"  # Lets a CPU take an accelerator's path.
 _starting = threading.Lock()
-_started_patient = False
+_started_with_flags = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,15 +75,17 @@ def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
     given, auto = mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
     device = mesh.local_devices[0]
-    patient = _started_patient or _PATIENCE in os.environ.get("XLA_FLAGS", "")
-    split = device.platform == "cpu" and mesh.size > 1 and not patient
+    long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    split = device.platform == "cpu" and mesh.size > 1 and not long_timeout
     if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
         options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1, on_cpu=True)
         # Asking for chunks asks for the accelerators' way, their packing included.
         shared = not mesh.is_multi_process and options.largest_chunk == 1
         full = len(mesh.local_devices) >= _cores()
         return Devices(
-            options, given, split, float("inf"), shared, full, _started_patient
+            options, given, split, float("inf"), shared, full, _started_with_flags
         )
     # Of the total, not of what is free, so that runs repeat.
     memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
@@ -99,7 +101,7 @@ def _by_host(device: Any) -> tuple[int, int]:
 
 def _start_jax() -> None:
     """Gives each core a CPU device, unless the user has chosen or JAX has started."""
-    global _started_patient
+    global _started_with_flags
     with _starting:
         if compat.backends_have_started():
             return
@@ -114,7 +116,7 @@ def _start_jax() -> None:
             jax.devices()
         finally:
             os.environ["XLA_FLAGS"] = flags
-        _started_patient = True
+        _started_with_flags = True
 
 
 def _cores() -> int:

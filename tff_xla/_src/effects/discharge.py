@@ -18,7 +18,7 @@ class State(NamedTuple):
 
     failure: Any  # The code of the first check that failed, or 0.
     draws: Any  # How often it has drawn bits or read the clock. It orders callbacks.
-    seed: Any  # uint32[2], different for each thread.
+    seed: Any  # uint32[2], different for each discharger.
     start: Any  # uint32[2]: the time of the call, in seconds and microseconds.
     before: Any  # How many clients, or for the server calls, the program had before.
     runs: Any  # How many turns the current step has taken.
@@ -27,7 +27,7 @@ class State(NamedTuple):
 def initial_state(
     entropy: Any, stream: int, client: Any, on_server: bool = False
 ) -> State:
-    """Starts a thread.
+    """Starts a discharger.
 
     `entropy` is two random words, then seconds and microseconds, and then, unless this
     is the first call, the two counts of `turns.earlier`.
@@ -69,12 +69,12 @@ def discharge(
     `rule` evaluates the equations that have no effects.
     """
     traced, consts = jaxprs.trace(fn)
-    thread = _Thread(state._replace(runs=np.uint32(0)), failures, rule)
-    result = traced(consts, rule=thread.step)
-    return thread.state, result
+    discharger = _Discharger(state._replace(runs=np.uint32(0)), failures, rule)
+    result = traced(consts, rule=discharger.step)
+    return discharger.state, result
 
 
-class _Thread:
+class _Discharger:
     """Evaluates equations in order, and holds the state between them."""
 
     def __init__(self, state: State, failures: Failures, rule: jaxprs.Rule) -> None:
@@ -131,6 +131,6 @@ class _Thread:
         return draws
 
     def _run(self, jaxpr: Jaxpr, state: State, *args: Any) -> tuple[State, Any]:
-        thread = _Thread(state, self._failures, self._rule)
-        results = jaxprs.interpret(jaxpr, args, thread.step)
-        return thread.state, results
+        discharger = _Discharger(state, self._failures, self._rule)
+        results = jaxprs.interpret(jaxpr, args, discharger.step)
+        return discharger.state, results

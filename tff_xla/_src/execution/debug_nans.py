@@ -34,41 +34,41 @@ def unchecked() -> Iterator[None]:
         yield
 
 
-def run(main: plan_runner.Runner, where: meshes.Devices, env: Env, count: int) -> Env:
+def run(main: plan_runner.Runner, devices: meshes.Devices, env: Env, count: int) -> Env:
     """As `main.run`, but raises `FloatingPointError` for a bad result."""
     tests = {"nan": (jax.debug_nans, np.isnan), "inf": (jax.debug_infs, np.isinf)}
     chosen = {name: test for name, (flag, test) in tests.items() if flag.value}
     with unchecked():
         made = main.run(env, count)
         for name, test in chosen.items():
-            if any(_holds(atom, test) for atom in made.values()):
-                raise _explained(main.plan, where, env, count, name, test)
+            if any(_holds(value, test) for value in made.values()):
+                raise _explained(main.plan, devices, env, count, name, test)
     return made
 
 
-def _holds(atom: Any, test: Test) -> bool:
-    if isinstance(atom, per_client.PerClient):
-        return any(_holds(x, test) for x in per_client.members(atom, len(atom)))
-    if isinstance(atom, sequences.Listed):
-        return any(_holds(x, test) for element in atom.elements for x in element)
-    floating = jnp.issubdtype(atom.dtype, jnp.inexact)
-    return floating and bool(test(multihost.fetch(atom)).any())
+def _holds(value: Any, test: Test) -> bool:
+    if isinstance(value, per_client.PerClient):
+        return any(_holds(x, test) for x in per_client.members(value, len(value)))
+    if isinstance(value, sequences.Listed):
+        return any(_holds(x, test) for element in value.elements for x in element)
+    floating = jnp.issubdtype(value.dtype, jnp.inexact)
+    return floating and bool(test(multihost.fetch(value)).any())
 
 
 def _explained(
-    plan: Plan, where: meshes.Devices, env: Env, count: int, name: str, test: Test
+    plan: Plan, devices: meshes.Devices, env: Env, count: int, name: str, test: Test
 ) -> FloatingPointError:
     """Runs the plan again, keeping every value, and follows the bad one back."""
     makers = {var: step for step in plan.steps for var in step.outputs}
     everything = Plan(plan.inputs, plan.steps, tuple(makers))
-    env = env | plan_runner.Runner(everything, where, lambda _: None).run(env, count)
+    env = env | plan_runner.Runner(everything, devices, lambda _: None).run(env, count)
 
     def bad(among: Any, client: int | None, test: Test) -> list[tuple[Var, Any]]:
         for i in range(count) if client is None else [client]:
             own = [v for v in among if v.per_client]
-            atoms = stepwise.own(own, env, i)
+            values = stepwise.own(own, env, i)
             if found := [
-                (v, i) for v, x in zip(own, atoms, strict=True) if _holds(x, test)
+                (v, i) for v, x in zip(own, values, strict=True) if _holds(x, test)
             ]:
                 return found
         return [(v, None) for v in among if not v.per_client and _holds(env[v], test)]
@@ -101,13 +101,13 @@ def _first_operation(
     step: Step, env: Env, client: int | None, name: str
 ) -> FloatingPointError | None:
     """Returns JAX's own error, whose traceback leads to the user's line."""
-    if not isinstance(step, Call) or step.leaf.for_clients:
+    if not isinstance(step, Call) or step.local_comp.for_clients:
         return None
-    atoms = stepwise.own(step.inputs, env, client or 0)
+    values = stepwise.own(step.inputs, env, client or 0)
     flag = jax.debug_nans if name == "nan" else jax.debug_infs
     try:
         with jax.disable_jit(), flag(True):
-            stepwise.call(step.leaf, atoms)
+            stepwise.call(step.local_comp, values)
     except FloatingPointError as error:
         return error
     return None

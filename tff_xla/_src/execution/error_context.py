@@ -37,13 +37,15 @@ def _rename(error: Exception, name: Callable[[int], object]) -> None:
 
 
 @contextlib.contextmanager
-def fields(spec: fl.Type, *, per_client: bool) -> Iterator[None]:
+def fields(type_spec: fl.Type, *, per_client: bool) -> Iterator[None]:
     """Makes an error about a list from `slicing.divide` name the user's own field."""
     try:
         yield
     except structures.MismatchError as error:
         if error.path[:2] == ["argument", "[0]"]:
-            pairs = zip(structures.paths(spec), subrounds.parts_of(spec), strict=True)
+            pairs = zip(
+                structures.paths(type_spec), subrounds.parts_of(type_spec), strict=True
+            )
             paths = [p for p, t in pairs if subrounds.is_per_client(t) == per_client]
             error.path[1:3] = [paths[int(error.path[2][1:-1])]]
         raise

@@ -30,17 +30,19 @@ class Executable:
     """One XLA program, or one for each phase where a late device would abort it."""
 
     def __init__(
-        self, plan: Plan, where: meshes.Devices, inputs: lowering.Inputs
+        self, plan: Plan, devices: meshes.Devices, inputs: lowering.Inputs
     ) -> None:
-        self.lowered = lowering.Lowered(plan, where.options)
-        self.operands = operands.Operands(plan, inputs, where.mesh)
+        self.lowered = lowering.Lowered(plan, devices.options)
+        self.operands = operands.Operands(plan, inputs, devices.mesh)
         self.programs: list[jax.stages.Compiled] = []
-        self._devices, self._mesh, self._has_run = where, where.mesh, False
+        self._devices, self._mesh, self._has_run = devices, devices.mesh, False
         self._name = ""  # What several hosts compare the code by.
         with self._fitting():
-            whole = None if where.split_at_collectives else self._trace(self._whole)
+            whole = None if devices.split_at_collectives else self._trace(self._whole)
             # A callback that raises would leave the other devices in a collective.
-            if whole and not (where.mesh.size > 1 and effects.calls_host(whole.jaxpr)):
+            if whole and not (
+                devices.mesh.size > 1 and effects.calls_host(whole.jaxpr)
+            ):
                 self._compile(whole)
             else:
                 for phase in self.lowered.phases():
@@ -109,7 +111,7 @@ class Executable:
     def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:
         """Makes sure that all hosts make this call, and gives them one randomness."""
         parts = jax.tree.leaves(
-            (inputs.values, inputs.roster), lambda x: isinstance(x, columns.Column)
+            (inputs.values, inputs.slot_table), lambda x: isinstance(x, columns.Column)
         )
         common = multihost.fingerprint(
             *(x.tobytes() for x in parts if isinstance(x, np.ndarray))

@@ -26,8 +26,8 @@ class Last:
         self._possible = len(mesh.axis_names) == 1 and not mesh.is_multi_process
         self._last: tuple[Hashable, Repeat | None, Any] = None, None, None
 
-    def signature(self, atoms: Sequence[Any], count: int) -> Hashable | None:
-        return _signature(atoms, count) if self._possible else None
+    def signature(self, values: Sequence[Any], count: int) -> Hashable | None:
+        return _signature(values, count) if self._possible else None
 
     def find(self, signature: Hashable | None) -> "Repeat | None":
         last, repeat, _ = self._last
@@ -39,7 +39,7 @@ class Last:
         program: executable.Executable,
         inputs: lowering.Inputs,
         places: Any,
-        atoms: Sequence[Any],
+        values: Sequence[Any],
     ) -> None:
         if signature is None or signature != self._last[0]:
             self._last = signature, None, None
@@ -50,22 +50,24 @@ class Last:
             if (last := owner()) is not None:
                 last._last = None, None, None
 
-        cohorts = [atom for atom in atoms if isinstance(atom, per_client.Selected)]
-        watchers = [weakref.ref(cohort.stock, forget) for cohort in cohorts]
-        repeat = _record(program, inputs, places, atoms, self._mesh)
+        cohorts = [
+            value for value in values if isinstance(value, per_client.CohortView)
+        ]
+        watchers = [weakref.ref(cohort.population_data, forget) for cohort in cohorts]
+        repeat = _record(program, inputs, places, values, self._mesh)
         self._last = signature, repeat, watchers
 
 
-def _signature(atoms: Sequence[Any], count: int) -> Hashable | None:
+def _signature(values: Sequence[Any], count: int) -> Hashable | None:
     """Returns what packing depends on, or `None` if that is not quick to tell."""
     parts: list[Hashable] = [count, jax.default_matmul_precision.value]
-    for atom in atoms:
-        if isinstance(atom, np.ndarray | jax.Array) and atom.dtype != object:
-            parts.append(atom.shape)
-        elif isinstance(atom, per_client.Selected):
-            parts.append((weakref.ref(atom.stock), atom.clients.tobytes()))
-        elif isinstance(atom, per_client.OnHost) and atom.lengths is None and count:
-            [members], [shapes] = atom.parts, atom.shapes
+    for value in values:
+        if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
+            parts.append(value.shape)
+        elif isinstance(value, per_client.CohortView):
+            parts.append((weakref.ref(value.population_data), value.clients.tobytes()))
+        elif isinstance(value, per_client.HostData) and value.lengths is None and count:
+            [members], [shapes] = value.parts, value.shapes
             if members[0].dtype == object or members[0].nbytes * count > _MOST_BYTES:
                 return None
             [shape, *others] = set(shapes or (x.shape for x in members))
@@ -87,10 +89,10 @@ class Repeat:
     changing: list[tuple[int, int, Callable[[Any], Any]]]  # Operand, atom, conversion.
     entropy: int
 
-    def __call__(self, atoms: Sequence[Any]) -> list[Any]:
+    def __call__(self, values: Sequence[Any]) -> list[Any]:
         operands = self.operands.copy()
-        for operand, atom, convert in self.changing:
-            operands[operand] = convert(atoms[atom])
+        for operand, value, convert in self.changing:
+            operands[operand] = convert(values[value])
         operands[self.entropy] = packer.entropy()
         return self.program.launch(operands)
 
@@ -99,21 +101,23 @@ def _record(
     program: executable.Executable,
     inputs: lowering.Inputs,
     places: Any,
-    atoms: Sequence[Any],
+    values: Sequence[Any],
     mesh: jax.sharding.Mesh,
 ) -> Repeat | None:
     """Returns the shortcut for calls with the signature of `atoms`, if there is one."""
     operands, changing = program.operands.flatten(inputs), []
     number = 0
-    for index, (atom, value) in enumerate(zip(atoms, inputs.values, strict=True)):
-        if not isinstance(atom, per_client.PerClient):
+    for index, (flat_value, value) in enumerate(
+        zip(values, inputs.values, strict=True)
+    ):
+        if not isinstance(flat_value, per_client.PerClient):
             if not isinstance(value, np.ndarray | jax.Array):
                 return None
             changing.append((number, index, lambda x: executable.on_mesh(x, mesh)))
             number += 1
-        elif not isinstance(value, lowering.Pool):
+        elif not isinstance(value, lowering.RaggedInput):
             return None
-        elif isinstance(atom, per_client.OnHost):
+        elif isinstance(flat_value, per_client.HostData):
             changing.append((number, index, _filler(value, places, mesh)))
             number += 1
         elif isinstance(value.columns[0].rows, jax.Array):
@@ -127,13 +131,13 @@ def _record(
         jax.device_put(x, shape.sharding) if isinstance(x, np.ndarray) else x
         for x, shape in zip(operands, shapes, strict=True)
     ]
-    entropy = len(operands) - 1 - (inputs.roster is not None)
+    entropy = len(operands) - 1 - (inputs.slot_table is not None)
     return Repeat(program, places, operands, changing, entropy)
 
 
 def _filler(
-    pool: lowering.Pool, places: np.ndarray, mesh: jax.sharding.Mesh
-) -> Callable[[per_client.OnHost], np.ndarray]:
+    pool: lowering.RaggedInput, places: np.ndarray, mesh: jax.sharding.Mesh
+) -> Callable[[per_client.HostData], np.ndarray]:
     """Returns a function that puts each client's tensor in the row it has in `pool`."""
     shape, dtype = pool.columns[0].rows.shape, pool.columns[0].rows.dtype
     rows = pool.starts[places]
@@ -141,9 +145,9 @@ def _filler(
         devices = mesh.shape[lowering.AXIS]
         rows = rows + places // (len(pool.starts) // devices) * (shape[0] // devices)
 
-    def fill(atom: per_client.OnHost) -> np.ndarray:
+    def fill(value: per_client.HostData) -> np.ndarray:
         column = columns.aligned_empty(shape, dtype)
-        column[rows] = atom.parts[0]
+        column[rows] = value.parts[0]
         return column
 
     return fill

@@ -38,29 +38,31 @@ class Program:
     def __init__(
         self,
         computation: Any,
-        where: meshes.Devices,
-        read_leaf: Callable[[Any], local_computation.Leaf] = protos.from_proto,
+        devices: meshes.Devices,
+        read_local: Callable[
+            [Any], local_computation.LocalComputation
+        ] = protos.from_proto,
         functions: Sequence[Any] = (),
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
-        self.plan = compiler.make_plan(computation.to_proto(), read_leaf, functions)
-        self._devices = where
-        self._mesh = where.mesh if len(where.mesh.shape) > 1 else None
-        self._given = None if where.given_mesh == where.mesh else where.given_mesh
-        self.runner = plan_runner.Runner(self.plan, where, _WarnOnce())
+        self.plan = compiler.make_plan(computation.to_proto(), read_local, functions)
+        self._devices = devices
+        self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
+        self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
+        self.runner = plan_runner.Runner(self.plan, devices, _WarnOnce())
         self._tally = effects.turns.Tally()
 
     def __call__(
         self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
     ) -> Any:
-        atoms, count = self.atoms(argument, default_num_clients, inspect)
-        return client_values.to_python(atoms, self.signature.result, count)
+        values, count = self.flat_values(argument, default_num_clients, inspect)
+        return client_values.to_python(values, self.signature.result, count)
 
-    def atoms(
+    def flat_values(
         self, argument: Any, default_num_clients: int, inspect: Inspect | None = None
     ) -> tuple[list[Any], int]:
         """Returns the atoms of the result, and the number of clients."""
-        atoms, count = arguments.to_atoms(argument, self.signature.parameter)
+        values, count = arguments.flatten_argument(argument, self.signature.parameter)
         count = default_num_clients if count is None else count
 
         def explain(error: Exception) -> None:
@@ -70,13 +72,13 @@ class Program:
             )
 
         with deferred_checks.one_call(explain):
-            return self.run(atoms, count, inspect), count
+            return self.run(values, count, inspect), count
 
     def run(
-        self, atoms: list[Any], count: int, inspect: Inspect | None = None
+        self, values: list[Any], count: int, inspect: Inspect | None = None
     ) -> list[Any]:
         """Returns the atoms of the result."""
-        env = dict(zip(self.plan.inputs, atoms, strict=True))
+        env = dict(zip(self.plan.inputs, values, strict=True))
         with jax.enable_x64(True), self._mesh_scope(), self._tally.call(count):
             if debug_nans.wanted():
                 made = debug_nans.run(self.runner, self._devices, env, count)
@@ -85,7 +87,7 @@ class Program:
             if inspect is not None:
                 inspect(env, made, count)
             if self._given is not None:
-                made = {var: _on(self._given, atom) for var, atom in made.items()}
+                made = {var: _on(self._given, value) for var, value in made.items()}
         return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]
 
     def _mesh_scope(self) -> Any:
@@ -95,21 +97,23 @@ class Program:
         return jax.set_mesh(self._mesh)
 
 
-def _on(mesh: Any, atom: Any) -> Any:
+def _on(mesh: Any, value: Any) -> Any:
     """Returns an array on the caller's own mesh, so that it combines with theirs."""
-    if not isinstance(getattr(atom, "sharding", None), jax.NamedSharding):
-        return atom
-    return jax.device_put(atom, jax.NamedSharding(mesh, atom.sharding.spec))
+    if not isinstance(getattr(value, "sharding", None), jax.NamedSharding):
+        return value
+    return jax.device_put(value, jax.NamedSharding(mesh, value.sharding.spec))
 
 
-def _passed_on(atom: Any) -> Any:
+def _passed_on(value: Any) -> Any:
     """Copies the caller's own arrays, which may change before the result is read."""
-    if isinstance(atom, per_client.OnHost):
-        return per_client.OnHost.of(atom.spec, per_client.members(atom, len(atom)))
-    if isinstance(atom, jax.Array):  # Either of the two may be donated.
+    if isinstance(value, per_client.HostData):
+        return per_client.HostData.of(
+            value.type_spec, per_client.members(value, len(value))
+        )
+    if isinstance(value, jax.Array):  # Either of the two may be donated.
         with jax.enable_x64(True), debug_nans.unchecked():
-            return atom.copy()
-    return atom
+            return value.copy()
+    return value
 
 
 class _WarnOnce:
@@ -136,11 +140,11 @@ _COMBINATIONS = 16
 class Programs:
     """A computation has one program for each precision and choice of functions."""
 
-    def __init__(self, comp: Any, where: meshes.Devices) -> None:
-        self._parameter, self._devices = comp.type_signature.parameter, where
-        atoms = structures.atom_types(self._parameter)
-        self._takes_functions = any(isinstance(t, fl.FunctionType) for t in atoms)
-        self._programs = caches.Recent[Program](_COMBINATIONS)
+    def __init__(self, comp: Any, devices: meshes.Devices) -> None:
+        self._parameter, self._devices = comp.type_signature.parameter, devices
+        values = structures.flat_types(self._parameter)
+        self._takes_functions = any(isinstance(t, fl.FunctionType) for t in values)
+        self._programs = caches.LRUCache[Program](_COMBINATIONS)
 
     def get(self, comp: Any, argument: Any) -> Program:
         protos: list[Any] = []
@@ -158,15 +162,15 @@ class Programs:
         return [proto for proto in found if proto is not None]
 
 
-def _proto_of(value: Any, spec: fl.Type) -> Any:
-    if not isinstance(spec, fl.FunctionType):
+def _proto_of(value: Any, type_spec: fl.Type) -> Any:
+    if not isinstance(type_spec, fl.FunctionType):
         return None
     if isinstance(value, fl.framework.PolymorphicComputation):
-        value = value.fn_for_argument_type(spec.parameter)
+        value = value.fn_for_argument_type(type_spec.parameter)
     if not isinstance(value, fl.framework.ConcreteComputation):
         raise structures.MismatchError(
-            f"a computation {spec}", structures.describe(value)
+            f"a computation {type_spec}", structures.describe(value)
         )
-    if not spec.is_assignable_from(value.type_signature):
-        raise structures.MismatchError(spec, str(value.type_signature))
+    if not type_spec.is_assignable_from(value.type_signature):
+        raise structures.MismatchError(type_spec, str(value.type_signature))
     return value.to_proto()

@@ -52,10 +52,10 @@ class Operands:
 
 
 def _tables(inputs: lowering.Inputs) -> list[Any]:
-    if inputs.roster is None:
+    if inputs.slot_table is None:
         return []
-    pools = [x for x in inputs.values if isinstance(x, lowering.Pool)]
-    parts = [inputs.roster.clients, inputs.roster.counts]
+    pools = [x for x in inputs.values if isinstance(x, lowering.RaggedInput)]
+    parts = [inputs.slot_table.clients, inputs.slot_table.counts]
     parts += jax.tree.leaves([(pool.starts, pool.lengths) for pool in pools])
     return [part for part in parts if part.sharding.spec == P(lowering.AXIS)]
 
@@ -83,7 +83,7 @@ def _shapes(plan: Plan, inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Any
         else jax.tree.map(describe, x)
         for v, x in zip(plan.inputs, inputs.values, strict=True)
     ]
-    roster = inputs.roster and jax.tree.map(
-        describe, inputs.roster, inputs.roster.specs()
+    slot_table = inputs.slot_table and jax.tree.map(
+        describe, inputs.slot_table, inputs.slot_table.specs()
     )
-    return lowering.Inputs(values, roster, describe(inputs.entropy))
+    return lowering.Inputs(values, slot_table, describe(inputs.entropy))

@@ -27,18 +27,20 @@ class Runner:
     """Holds the executables of one plan."""
 
     def __init__(
-        self, plan: Plan, where: meshes.Devices, warn: Callable[[Causes], None]
+        self, plan: Plan, devices: meshes.Devices, warn: Callable[[Causes], None]
     ) -> None:
         made = {var for step in plan.steps for var in step.outputs}
         # What only passes through, such as strings, never enters the program.
         outputs = tuple(dict.fromkeys(var for var in plan.outputs if var in made))
         self.plan = Plan(plans.free_vars(plan.steps), plan.steps, outputs)
-        self._devices, self._warn = where, warn
-        self._packer = packer.Packer(self.plan, where)
-        self._executables = caches.Recent[executable.Executable | Causes](_EXECUTABLES)
-        self._repeats = fast_path.Last(where.mesh)
+        self._devices, self._warn = devices, warn
+        self._packer = packer.Packer(self.plan, devices)
+        self._executables = caches.LRUCache[executable.Executable | Causes](
+            _EXECUTABLES
+        )
+        self._repeats = fast_path.Last(devices.mesh)
         self._fitting: int | None = None  # The largest chunk, once one did not fit.
-        self._splits = caches.Recent[list["Runner | Step"]](_EXECUTABLES)
+        self._splits = caches.LRUCache[list["Runner | Step"]](_EXECUTABLES)
         self._client_steps = frozenset(filter(plans.involves_clients, plan.steps))
         self._elsewhere = [
             s for s in plan.steps if any(x.for_clients for x in s.leaves)
@@ -58,7 +60,7 @@ class Runner:
             causes = error.causes
         else:
             return {
-                var: per_client.OnDevice(x, places)
+                var: per_client.DeviceData(x, places)
                 if var.per_client
                 else pytrees.to_host(x)
                 for var, x in zip(self.plan.outputs, outputs, strict=True)
@@ -71,8 +73,8 @@ class Runner:
     ) -> tuple[executable.Executable, lowering.Inputs, Any]:
         """Returns the executable for a call, its inputs, and each client's slot."""
         mesh, largest = self._devices.mesh, self._largest_chunk(count)
-        atoms = [executable.on_mesh(env[var], mesh) for var in self.plan.inputs]
-        inputs, places = self._packer.pack(atoms, count, largest)
+        values = [executable.on_mesh(env[var], mesh) for var in self.plan.inputs]
+        inputs, places = self._packer.pack(values, count, largest)
         key = largest, jax.default_matmul_precision.value, operands.layout(inputs, mesh)
         found = self._executables.get(key, lambda: self._compile(inputs, largest))
         if isinstance(found, dict):
@@ -81,10 +83,10 @@ class Runner:
 
     def _launch(self, env: dict[Var, Any], count: int) -> tuple[list[Any], Any]:
         """Returns the sealed outputs, and each client's slot."""
-        atoms = [env[var] for var in self.plan.inputs]
-        signature = self._repeats.signature(atoms, count)
+        values = [env[var] for var in self.plan.inputs]
+        signature = self._repeats.signature(values, count)
         if repeat := self._repeats.find(signature):
-            return repeat(atoms), repeat.places
+            return repeat(values), repeat.places
         while True:
             try:
                 program, inputs, places = self.prepare(env, count)
@@ -98,31 +100,31 @@ class Runner:
                     stacklevel=1,
                 )
             else:
-                self._repeats.note(signature, program, inputs, places, atoms)
+                self._repeats.note(signature, program, inputs, places, values)
                 return outputs, places
 
     def _largest_chunk(self, count: int) -> int:
         """It depends on the call alone, as the bits of the result do on it."""
-        where = self._devices
+        devices = self._devices
         if self._fitting is not None:
             return self._fitting
-        if where.options.chunk_size is not None:
-            each = columns.power_of_two(-(-count // where.count))
-            return min(where.options.chunk_size, max(each, _SMALL_CHUNK))
+        if devices.options.chunk_size is not None:
+            each = columns.power_of_two(-(-count // devices.count))
+            return min(devices.options.chunk_size, max(each, _SMALL_CHUNK))
         if (
-            where.options.on_cpu
-            and count >= _CROWD * where.count
-            and not (where.fuses_loops or self._packer.ordered)
+            devices.options.on_cpu
+            and count >= _CROWD * devices.count
+            and not (devices.fuses_loops or self._packer.ordered)
         ):
             return _CPU_CHUNK
-        return where.options.largest_chunk
+        return devices.options.largest_chunk
 
     def _compile(
         self, inputs: lowering.Inputs, largest: int
     ) -> executable.Executable | Causes:
-        where = self._devices.with_largest_chunk(largest)
+        devices = self._devices.with_largest_chunk(largest)
         try:
-            return executable.Executable(self.plan, where, inputs)
+            return executable.Executable(self.plan, devices, inputs)
         except lowering.StepNotCompilableError as error:
             return error.causes
 

@@ -12,7 +12,7 @@ from tff_xla._src.client_data import per_client
 from tff_xla._src.compiler import identities
 from tff_xla._src.compiler.plan import Aggregate, Call, Reduce, Step, Var
 from tff_xla._src.devices import multihost
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 _OPS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -35,58 +35,66 @@ def run(step: Step, env: dict[Var, Any], count: int) -> list[Any]:
     with effects.turns.in_step(step.outputs):
         if step.per_client:
             return _map(step, env, count)
-        return call(step.leaf, own(step.inputs, env))
+        return call(step.local_comp, own(step.inputs, env))
 
 
 def _map(step: Call, env: dict[Var, Any], count: int) -> list[Any]:
-    if step.leaf.for_clients:
-        return step.leaf.for_clients([env[var] for var in step.inputs], count)
-    rows = [_on_client(i, step.leaf, own(step.inputs, env, i)) for i in range(count)]
+    if step.local_comp.for_clients:
+        return step.local_comp.for_clients([env[var] for var in step.inputs], count)
+    rows = [
+        _on_client(i, step.local_comp, own(step.inputs, env, i)) for i in range(count)
+    ]
     return [
-        per_client.OnHost.of(var.type, [row[i] for row in rows])
+        per_client.HostData.of(var.type, [row[i] for row in rows])
         for i, var in enumerate(step.outputs)
     ]
 
 
 def own(inputs: Sequence[Var], env: dict[Var, Any], client: int = 0) -> list[Any]:
     """Returns the atoms of `inputs` as one client has them."""
-    atoms = (env[var] for var in inputs)
+    values = (env[var] for var in inputs)
     return [
-        x.member(client) if isinstance(x, per_client.PerClient) else x for x in atoms
+        x.member(client) if isinstance(x, per_client.PerClient) else x for x in values
     ]
 
 
-def _on_client(client: int, leaf: Leaf, atoms: list[Any]) -> list[Any]:
+def _on_client(
+    client: int, local_comp: LocalComputation, values: list[Any]
+) -> list[Any]:
     try:
         with effects.turns.on_client(client):
-            return call(leaf, atoms)
+            return call(local_comp, values)
     except errors.CheckError as error:
         raise error.on_client(client).with_traceback(error.__traceback__) from None
     except Exception as error:
-        error.add_note(f"It was raised by {leaf.name} on client {client}.")
+        error.add_note(f"It was raised by {local_comp.name} on client {client}.")
         raise
 
 
-def call(leaf: Leaf, atoms: list[Any]) -> list[Any]:
+def call(local_comp: LocalComputation, values: list[Any]) -> list[Any]:
     """Runs a leaf once, on concrete atoms."""
     try:
-        return [_concrete(atom) for atom in leaf.function(list(map(local, atoms)))]
+        return [
+            _concrete(value) for value in local_comp.function(list(map(local, values)))
+        ]
     except errors.NotCompilableError as error:
-        raise NotImplementedError(f"{leaf.name} cannot run: {error}.") from error
+        raise NotImplementedError(f"{local_comp.name} cannot run: {error}.") from error
 
 
-def local(atom: Any) -> Any:
+def local(value: Any) -> Any:
     """Takes an array off the mesh, so that each operation runs once."""
-    return multihost.fetch(atom) if isinstance(atom, jax.Array | np.generic) else atom
+    return (
+        multihost.fetch(value) if isinstance(value, jax.Array | np.generic) else value
+    )
 
 
-def _concrete(atom: Any) -> Any:
-    if isinstance(atom, sequences.Indexed):
-        indices = np.arange(int(atom.length), dtype=np.int32)
-        atom = sequences.Listed(map(atom.element, indices))
-    if isinstance(atom, sequences.Listed):
-        return atom.restructure(lambda element: tuple(map(_concrete, element)))
-    return np.array(atom.cropped() if padding.is_padded(atom) else atom)
+def _concrete(value: Any) -> Any:
+    if isinstance(value, sequences.Indexed):
+        indices = np.arange(int(value.length), dtype=np.int32)
+        value = sequences.Listed(map(value.element, indices))
+    if isinstance(value, sequences.Listed):
+        return value.restructure(lambda element: tuple(map(_concrete, element)))
+    return np.array(value.cropped() if padding.is_padded(value) else value)
 
 
 def _same_shapes(name: str, members: list[Any]) -> list[np.ndarray]:

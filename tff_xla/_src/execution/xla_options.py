@@ -16,12 +16,12 @@ from tff_xla._src.types import Jaxpr
 _SMALL = 2**22  # Multiplications in one matrix product.
 
 
-def compiler_options(jaxpr: Jaxpr, where: meshes.Devices) -> dict[str, Any]:
+def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, Any]:
     options: dict[str, Any] = {}
-    if not (compat.is_tested() and where.options.on_cpu):
+    if not (compat.is_tested() and devices.options.on_cpu):
         return options
     equations = list(jaxprs.walk(jaxpr))
-    if where.fill_cores:
+    if devices.fill_cores:
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     if max(map(jaxprs.multiplications, equations), default=0) <= _SMALL:
@@ -30,9 +30,9 @@ def compiler_options(jaxpr: Jaxpr, where: meshes.Devices) -> dict[str, Any]:
     return options
 
 
-def untuned(where: meshes.Devices) -> str | None:
+def untuned(devices: meshes.Devices) -> str | None:
     """Tells why XLA's options or flags for a CPU are off, if any are."""
-    if not where.options.on_cpu or (where.fuses_loops and compat.is_tested()):
+    if not devices.options.on_cpu or (devices.fuses_loops and compat.is_tested()):
         return None
     if compat.is_tested():
         return (

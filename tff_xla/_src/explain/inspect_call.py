@@ -40,8 +40,10 @@ def explain(computation: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     if args or kwargs:
         computation, argument = dry_run.capture(computation, args, kwargs)
         program = context.program(computation, argument)
-        atoms, count = arguments.to_atoms(argument, program.signature.parameter)
-        env = dict(zip(program.plan.inputs, atoms, strict=True))
+        values, count = arguments.flatten_argument(
+            argument, program.signature.parameter
+        )
+        env = dict(zip(program.plan.inputs, values, strict=True))
     elif isinstance(computation, fl.framework.ConcreteComputation):
         program, env, count = context.program(computation), {}, None
     else:
@@ -60,9 +62,9 @@ class _Examiner:
     """Compiles each part, with stand-ins for the values that it does not have."""
 
     def __init__(
-        self, where: meshes.Devices, env: dict[Var, Any], count: int, given: bool
+        self, devices: meshes.Devices, env: dict[Var, Any], count: int, given: bool
     ) -> None:
-        self._devices, self._env, self._count, self._given = where, env, count, given
+        self._devices, self._env, self._count, self._given = devices, env, count, given
         self._programs, self._guessed, self._untraced = 0, False, False
         self.memory: list[tuple[int, int, int]] = []
 
@@ -148,15 +150,15 @@ class _Examiner:
 
 
 def _stand_in(var: Var, count: int) -> Any:
-    def atom(spec: fl.Type) -> Any:
-        if isinstance(spec, fl.SequenceType):
-            element = tuple(map(atom, structures.atom_types(spec.element)))
+    def value(type_spec: fl.Type) -> Any:
+        if isinstance(type_spec, fl.SequenceType):
+            element = tuple(map(value, structures.flat_types(type_spec.element)))
             return sequences.Listed(itertools.repeat(element, _GUESS))
-        shape = [_GUESS if size is None else size for size in spec.shape or ()]
-        dtype = structures.dtype_of(spec)
+        shape = [_GUESS if size is None else size for size in type_spec.shape or ()]
+        dtype = structures.dtype_of(type_spec)
         return (
             np.full(shape, b"", dtype) if dtype.kind == "O" else np.zeros(shape, dtype)
         )
 
-    one = atom(var.type)
-    return per_client.OnHost.of(var.type, [one] * count) if var.per_client else one
+    one = value(var.type)
+    return per_client.HostData.of(var.type, [one] * count) if var.per_client else one

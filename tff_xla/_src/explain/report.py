@@ -129,7 +129,7 @@ def of_stage(stage: Stage, devices: int, pace: str) -> Iterator[Block]:
         for step in stage.aggregations:
             own = step.outputs if isinstance(step, Aggregate) else step.members
             moved[_collective(step)] += own
-        lines = [kind.format(amount(atoms)) for kind, atoms in moved.items()]
+        lines = [kind.format(amount(values)) for kind, values in moved.items()]
         yield Block("collective", f"Collectives over {devices} devices", lines)
 
 
@@ -159,17 +159,19 @@ def _counted(lines: Iterable[str]) -> list[str]:
     return shown
 
 
-def amount(atoms: Sequence[Var]) -> str:
+def amount(values: Sequence[Var]) -> str:
     """Names the type of one atom, or counts several and their bytes."""
-    types = [var.type for var in atoms]
+    types = [var.type for var in values]
     if len(types) == 1:
         return str(types[0])
-    tensors = [spec for spec in types if isinstance(spec, fl.TensorType)]
+    tensors = [type_spec for type_spec in types if isinstance(type_spec, fl.TensorType)]
     if len(tensors) < len(types):
         return f"{len(types)} tensors and sequences"
     if any(t.shape is None or None in t.shape or t.dtype.kind == "U" for t in tensors):
         return plural(len(types), "tensor")
-    total = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in tensors)
+    total = sum(
+        math.prod(type_spec.shape) * type_spec.dtype.itemsize for type_spec in tensors
+    )
     return f"{plural(len(types), 'tensor')} ({size(total)})"
 
 

@@ -27,7 +27,7 @@ class _Module:
         return f"<{len(self.code)} bytes of StableHLO>"
 
 
-def from_proto(proto: Any) -> local_computation.Leaf:
+def from_proto(proto: Any) -> local_computation.LocalComputation:
     """Returns the leaf for a `Computation` that holds an HLO module."""
     signature = fl.Type.from_proto(proto.type)
     inputs, outputs = _indices(proto.xla.parameter), _indices(proto.xla.result)
@@ -46,14 +46,14 @@ def from_proto(proto: Any) -> local_computation.Leaf:
     )
     compiled = jax.jit(custom_batching.sequential_vmap(lambda args: call(*args)))
 
-    def run(atoms: Sequence[Any]) -> list[Any]:
-        if any(jax.export.is_symbolic_dim(n) for x in atoms for n in x.shape):
+    def run(values: Sequence[Any]) -> list[Any]:
+        if any(jax.export.is_symbolic_dim(n) for x in values for n in x.shape):
             raise errors.NotCompilableError("an HLO module takes only fixed shapes")
-        args = dict(zip(inputs, atoms, strict=True))
+        args = dict(zip(inputs, values, strict=True))
         results = compiled([jnp.asarray(args[i]) for i in sorted(args)])
         return [results[order.index(i)] for i in outputs]
 
-    return local_computation.Leaf(f"HLO {signature}", signature, run)
+    return local_computation.LocalComputation(f"HLO {signature}", signature, run)
 
 
 def _indices(binding: Any) -> list[int]:
@@ -64,11 +64,11 @@ def _indices(binding: Any) -> list[int]:
     return [binding.tensor.index] if kind else []
 
 
-def _bound(indices: list[int], spec: fl.Type | None) -> dict[int, fl.Type]:
-    types = structures.atom_types(spec)
+def _bound(indices: list[int], type_spec: fl.Type | None) -> dict[int, fl.Type]:
+    types = structures.flat_types(type_spec)
     found = dict(zip(indices, types, strict=False))
     if [found.get(i) for i in indices] != types or min(indices, default=0) < 0:
-        raise ValueError(f"An HLO leaf is corrupt: it binds {spec} to {indices}.")
+        raise ValueError(f"An HLO leaf is corrupt: it binds {type_spec} to {indices}.")
     return found
 
 

@@ -26,7 +26,7 @@ def read(
         takes, gives = _flat(signature.inputs), _flat(signature.results)
         if not (
             all(_fits(kind, parameters.get(i)) for i, kind in takes.items())
-            and all(_fits(gives.get(i), spec) for i, spec in results.items())
+            and all(_fits(gives.get(i), type_spec) for i, type_spec in results.items())
         ):
             raise _corrupt(f"its type, {signature}, is not the declared one")
     return code
@@ -64,11 +64,13 @@ def _flat(kinds: Any) -> dict[int, Any]:
     return dict(enumerate(x for kind in kinds for x in parts(kind)))
 
 
-def _fits(kind: Any, spec: fl.Type | None) -> bool:
-    if not isinstance(kind, ir.RankedTensorType) or not isinstance(spec, fl.TensorType):
+def _fits(kind: Any, type_spec: fl.Type | None) -> bool:
+    if not isinstance(kind, ir.RankedTensorType) or not isinstance(
+        type_spec, fl.TensorType
+    ):
         return False
     return (
-        spec.dtype.kind != "U"
-        and kind.element_type == compat.dtype_to_ir_type(spec.dtype)
-        and fl.array_shape_is_compatible_with(spec.shape, tuple(kind.shape))
+        type_spec.dtype.kind != "U"
+        and kind.element_type == compat.dtype_to_ir_type(type_spec.dtype)
+        and fl.array_shape_is_compatible_with(type_spec.shape, tuple(kind.shape))
     )

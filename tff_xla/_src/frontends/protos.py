@@ -6,12 +6,12 @@ from typing import Any
 
 from tff_xla._src import local_computation, tensorflow
 from tff_xla._src.frontends import hlo
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
-_protos = weakref.WeakKeyDictionary[Leaf, Any]()
+_protos = weakref.WeakKeyDictionary[LocalComputation, Any]()
 
 
-def from_proto(proto: Any) -> Leaf:
+def from_proto(proto: Any) -> LocalComputation:
     """Returns the leaf of a `Computation` that is `tensorflow` or `xla`."""
     if proto.HasField("tensorflow"):
         return tensorflow.from_proto(proto)
@@ -22,16 +22,16 @@ def from_proto(proto: Any) -> Leaf:
     )
 
 
-def from_proto_for_writing(proto: Any) -> Leaf:
+def from_proto_for_writing(proto: Any) -> LocalComputation:
     """Like `from_proto`, and keeps the proto for `to_proto` while the leaf lives."""
-    leaf = from_proto(proto)
-    if leaf not in _protos:  # A copy, since a part keeps its whole message alive.
-        _protos[leaf] = copy.deepcopy(proto)
-    return leaf
+    local_comp = from_proto(proto)
+    if local_comp not in _protos:  # A copy, since a part keeps its whole message alive.
+        _protos[local_comp] = copy.deepcopy(proto)
+    return local_comp
 
 
-def to_proto(leaf: Leaf) -> Any:
+def to_proto(local_comp: LocalComputation) -> Any:
     """Returns the proto that the leaf was read from, or else one that refers to it."""
-    if leaf not in _protos:
-        _protos[leaf] = local_computation.register(leaf).to_proto()
-    return _protos[leaf]
+    if local_comp not in _protos:
+        _protos[local_comp] = local_computation.register(local_comp).to_proto()
+    return _protos[local_comp]

@@ -7,6 +7,11 @@ through `calls`, and values cross between them by `sealing`. Only `to_jax` needs
 """
 
 from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.client_inputs import AXIS, Pool, Roster, Slotted
+from tff_xla._src.lowering.client_inputs import (
+    AXIS,
+    RaggedInput,
+    SlotTable,
+    StackedInput,
+)
 from tff_xla._src.lowering.local_calls import StepNotCompilableError
 from tff_xla._src.lowering.lower_plan import Inputs, Lowered

@@ -14,9 +14,9 @@ from jax import lax
 from tff_xla._src import errors
 from tff_xla._src.compiler import identities
 from tff_xla._src.compiler.plan import Aggregate, Var
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.lowering import error_codes, local_calls
-from tff_xla._src.lowering.client_inputs import AXIS, Roster
+from tff_xla._src.lowering.client_inputs import AXIS, SlotTable
 from tff_xla._src.sequences import columns
 
 
@@ -25,7 +25,7 @@ class Device:
     """What an accumulator may use on one device."""
 
     shared: dict[Var, Any]
-    roster: Roster
+    slot_table: SlotTable
     source: local_calls.Source
 
 
@@ -117,7 +117,7 @@ class Store(Accumulator):
     """Keeps each client's members, in its slot."""
 
     def start(self, device: Device, members: Sequence[Any]) -> Any:
-        slots = len(device.roster.clients)
+        slots = len(device.slot_table.clients)
         return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), members)
 
     def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
@@ -136,7 +136,7 @@ class Store(Accumulator):
 
     def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
         gathered = over_devices(lax.all_gather, state, tiled=True)
-        return [rows[device.roster.places] for rows in gathered], error_codes.PASSED
+        return [rows[device.slot_table.places] for rows in gathered], error_codes.PASSED
 
 
 class Stack(Store):
@@ -161,7 +161,7 @@ class Custom(Accumulator):
         return zero, error_codes.PASSED
 
     def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
-        thread = device.source.thread(columns.row(device.roster.clients, slot))
+        thread = device.source.thread(columns.row(device.slot_table.clients, slot))
         captured = [device.shared[var] for var in self._step.accumulate_captured]
         return self._apply(thread, self._step.accumulate, state, [*members, *captured])
 
@@ -169,7 +169,9 @@ class Custom(Accumulator):
         if lax.axis_size(AXIS) == 1:
             return state
         captured = [device.shared[var] for var in self._step.merge_captured]
-        (parts, codes), counts = lax.all_gather((state, device.roster.counts[0]), AXIS)
+        (parts, codes), counts = lax.all_gather(
+            (state, device.slot_table.counts[0]), AXIS
+        )
 
         # Idle devices go last, and their zeros are left out.
         _, order = lax.sort_key_val(counts == 0, lax.iota(np.int32, len(counts)))
@@ -186,11 +188,16 @@ class Custom(Accumulator):
         return device.source.loop(merge, first, busy - 1, len(counts) - 1)
 
     def _apply(
-        self, thread: local_calls.Thread, leaf: Leaf, state: Any, rest: Sequence[Any]
+        self,
+        thread: local_calls.EffectScope,
+        local_comp: LocalComputation,
+        state: Any,
+        rest: Sequence[Any],
     ) -> Any:
         before, code = state
         after = [
-            thread.evaluated(self._step, x) for x in thread.call(leaf, [*before, *rest])
+            thread.evaluated(self._step, x)
+            for x in thread.call(local_comp, [*before, *rest])
         ]
         if _layout(before) != _layout(after):
             raise errors.NotCompilableError(

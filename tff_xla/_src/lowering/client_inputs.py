@@ -21,20 +21,20 @@ _STATIC = {"static": True}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Roster:
+class SlotTable:
     """Which client is where."""
 
     clients: Any  # For each slot, the index of its client.
     counts: Any  # For each device, the number of its clients.
     places: Any  # For each client, its slot. Only where values are stacked.
 
-    def specs(self) -> "Roster":
-        return Roster(P(AXIS), P(AXIS), None if self.places is None else P())
+    def specs(self) -> "SlotTable":
+        return SlotTable(P(AXIS), P(AXIS), None if self.places is None else P())
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class RaggedInput:
     """Tensors or sequences in columns, and for each slot where its client's begin."""
 
     columns: tuple[Column, ...]
@@ -44,7 +44,7 @@ class Pool:
     axes: Axes = dataclasses.field(metadata=_STATIC)  # Of a tensor.
     replicated: bool = dataclasses.field(metadata=_STATIC)
 
-    def specs(self) -> "Pool":
+    def specs(self) -> "RaggedInput":
         by_slot = jax.tree.map(lambda _: P(AXIS), self)
         if not self.replicated:
             return by_slot
@@ -68,13 +68,13 @@ class Pool:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Slotted:
+class StackedInput:
     """A sealed value whose arrays have a row for each slot, as a pass leaves it."""
 
     value: Any
     axes: Axes | None = dataclasses.field(default=None, metadata=_STATIC)
 
-    def specs(self) -> "Slotted":
+    def specs(self) -> "StackedInput":
         return jax.tree.map(lambda _: P(AXIS), self)
 
     def read(self, slot: Any) -> Any:

@@ -17,7 +17,7 @@ from tff_xla._src.compiler.plan import Aggregate, Aggregation, Var
 from tff_xla._src.compiler.stages import Stage
 from tff_xla._src.lowering import accumulators, chunks, error_codes, local_calls
 from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.client_inputs import AXIS, Roster, Slotted
+from tff_xla._src.lowering.client_inputs import AXIS, SlotTable, StackedInput
 from tff_xla._src.sequences import columns
 
 
@@ -32,37 +32,43 @@ class ClientPass:
         self.chunk_size = 1  # As last traced.
 
     def stream(
-        self, env: dict[Var, Any], roster: Roster, source: local_calls.Source
-    ) -> tuple[Any, dict[Var, Slotted]]:
+        self, env: dict[Var, Any], slot_table: SlotTable, source: local_calls.Source
+    ) -> tuple[Any, dict[Var, StackedInput]]:
         """Returns each device's states, and the client values to keep."""
         shared = [var for var in self._reads if not var.per_client]
         fed = [var for var in self._reads if var.per_client]
 
-        def on_device(values: Any, feeds: Any, roster: Roster, entropy: Any) -> Any:
-            device = _device(shared, values, roster, source, entropy)
+        def on_device(
+            values: Any, feeds: Any, slot_table: SlotTable, entropy: Any
+        ) -> Any:
+            device = _device(shared, values, slot_table, source, entropy)
             states, kept, code = self._loop(device, dict(zip(fed, feeds, strict=True)))
             return jax.tree.map(lambda x: x[None], (states, code)), kept
 
         feeds = [env[var] for var in fed]
-        specs = (P(), [feed.specs() for feed in feeds], roster.specs(), P())
+        specs = (P(), [feed.specs() for feed in feeds], slot_table.specs(), P())
         partial, kept = self._shard(on_device, specs, P(AXIS))(
-            [env[var] for var in shared], feeds, roster, source.entropy
+            [env[var] for var in shared], feeds, slot_table, source.entropy
         )
-        return partial, dict(zip(self._stage.kept, map(Slotted, kept), strict=True))
+        return partial, dict(
+            zip(self._stage.kept, map(StackedInput, kept), strict=True)
+        )
 
     def combine(
         self,
         partial: Any,
         env: dict[Var, Any],
-        roster: Roster,
+        slot_table: SlotTable,
         source: local_calls.Source,
     ) -> tuple[dict[Var, Any], Any]:
         """Returns the results of the aggregations, and the pass's error code."""
         customs = [step for step in self._folds if isinstance(step, Aggregate)]
         shared = [var for step in customs for var in step.merge_captured]
 
-        def on_device(partial: Any, values: Any, roster: Roster, entropy: Any) -> Any:
-            device = _device(shared, values, roster, source, entropy)
+        def on_device(
+            partial: Any, values: Any, slot_table: SlotTable, entropy: Any
+        ) -> Any:
+            device = _device(shared, values, slot_table, source, entropy)
             states, code = jax.tree.map(lambda x: x[0], partial)
             results: list[Any] = []
             for (step, fold), state in zip(self._folds.items(), states, strict=True):
@@ -75,9 +81,9 @@ class ClientPass:
             codes = accumulators.over_devices(lax.all_gather, code[None], tiled=True)
             return results, error_codes.first_row(codes)
 
-        specs = (P(AXIS), P(), roster.specs(), P())
+        specs = (P(AXIS), P(), slot_table.specs(), P())
         results, code = self._shard(on_device, specs, P())(
-            partial, [env[var] for var in shared], roster, source.entropy
+            partial, [env[var] for var in shared], slot_table, source.entropy
         )
         outputs = [var for step in self._folds for var in step.outputs]
         return dict(zip(outputs, results, strict=True)), code
@@ -96,7 +102,7 @@ class ClientPass:
     def _client(self, device: accumulators.Device, feeds: Any, slot: Any) -> Any:
         """Runs one client; returns its members, its kept values and its error code."""
         env = device.shared | {var: feed.read(slot) for var, feed in feeds.items()}
-        thread = device.source.thread(columns.row(device.roster.clients, slot))
+        thread = device.source.thread(columns.row(device.slot_table.clients, slot))
         thread.run(self._stage.clients, env)
         members = [
             [thread.evaluated(s, env[v]) for v in s.members] for s in self._folds
@@ -105,7 +111,7 @@ class ClientPass:
         return members, kept, thread.error_code()
 
     def _loop(self, device: accumulators.Device, feeds: Any) -> Any:
-        options, slots = self._options, len(device.roster.clients)
+        options, slots = self._options, len(device.slot_table.clients)
         tuned = options.rewrites and not options.differentiable
         # What is worth narrowing is too large for a CPU to run in chunks unasked.
         with padding.narrowed(tuned and options.chunk_size in (None, 1)):
@@ -113,7 +119,7 @@ class ClientPass:
                 lambda slot: self._client(device, feeds, slot), np.int32(0)
             )
         client = client.pruned()
-        count, store = device.roster.counts[0], accumulators.Store()
+        count, store = device.slot_table.counts[0], accumulators.Store()
         self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
         run = functools.partial(
             client, consts, rule=rewrites.evaluate if tuned else jaxprs.bind
@@ -176,14 +182,14 @@ class ClientPass:
 def _device(
     shared: list[Var],
     values: Any,
-    roster: Roster,
+    slot_table: SlotTable,
     source: local_calls.Source,
     entropy: Any,
 ) -> accumulators.Device:
     """Gathers the arguments of a `shard_map`, which replace those outside it."""
     env = dict(zip(shared, values, strict=True))
     local = dataclasses.replace(source, entropy=entropy)
-    return accumulators.Device(env, roster, local)
+    return accumulators.Device(env, slot_table, local)
 
 
 def _accumulator(step: Aggregation) -> accumulators.Accumulator:

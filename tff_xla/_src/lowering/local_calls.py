@@ -13,7 +13,7 @@ from jax import lax
 
 from tff_xla._src import effects, errors, jaxprs, padding, rewrites, sequences
 from tff_xla._src.compiler.plan import Call, Step, Var
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.lowering import derivatives, error_codes
 from tff_xla._src.sequences import pytrees
 
@@ -50,12 +50,12 @@ class Source:
     def differentiable(self) -> bool:
         return self.late_rule is not None
 
-    def thread(self, client: Any = error_codes.SERVER, draw: Any = 0) -> "Thread":
+    def thread(self, client: Any = error_codes.SERVER, draw: Any = 0) -> "EffectScope":
         stream, on_server = next(self.streams), client is error_codes.SERVER
         state = effects.initial_state(self.entropy, stream, client, on_server)
         # Threads that one traced loop starts anew must not repeat their draws.
         state = state._replace(draws=jnp.asarray(draw, np.uint32) << 16)
-        return Thread(state, self, client)
+        return EffectScope(state, self, client)
 
     def loop(self, step: Any, initial: Any, length: Any, capacity: int) -> Any:
         """Folds `step(state, i)` over the `i` below `length`, at most `capacity`."""
@@ -64,7 +64,7 @@ class Source:
         return lax.fori_loop(np.int32(0), length, lambda i, x: step(x, i), initial)
 
 
-class Thread:
+class EffectScope:
     """The leaves that one client, or the server, runs in turn."""
 
     def __init__(self, state: effects.State, source: Source, client: Any) -> None:
@@ -75,10 +75,12 @@ class Thread:
         for call in calls:
             with blame(call):
                 inputs = [env[var] for var in call.inputs]
-                results = self.call(call.leaf, inputs, call.outputs)
+                results = self.call(call.local_comp, inputs, call.outputs)
             env.update(zip(call.outputs, results, strict=True))
 
-    def call(self, leaf: Leaf, inputs: Sequence[Any], step: Any = None) -> list[Any]:
+    def call(
+        self, local_comp: LocalComputation, inputs: Sequence[Any], step: Any = None
+    ) -> list[Any]:
         """Returns the sealed results of `leaf` on sealed inputs. `step` is any key."""
         # What depends on a symbolic size cannot outlive the trace as it is.
         whole = not any(map(padding.is_padded, inputs))
@@ -86,17 +88,19 @@ class Thread:
         def body(*opened: Any) -> list[Any]:
             with effects.turns.in_step(step):
                 return [
-                    pytrees.seal(atom, lazy=whole, keep_known=whole)
-                    for atom in leaf.function(list(map(pytrees.unseal, opened)))
+                    pytrees.as_pytree(value, lazy=whole, keep_known=whole)
+                    for value in local_comp.function(
+                        list(map(pytrees.from_pytree, opened))
+                    )
                 ]
 
-        return self._apply(leaf.name, body, inputs)
+        return self._apply(local_comp.name, body, inputs)
 
     def evaluated(self, step: Step, value: Any) -> Any:
         """Returns a sealed value as plain arrays, which a loop or a buffer can hold."""
-        if isinstance(value, pytrees.Known) and value.value.dtype != object:
+        if isinstance(value, pytrees.Static) and value.value.dtype != object:
             return jnp.asarray(value.value)
-        if not isinstance(value, sequences.Closed | sequences.Table):
+        if not isinstance(value, sequences.LazySequence | sequences.StackedSequence):
             return value
         with blame(step):
             return self._apply(

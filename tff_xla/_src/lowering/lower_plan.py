@@ -15,7 +15,7 @@ from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var
 from tff_xla._src.lowering import error_codes, local_calls
 from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.client_inputs import Pool
+from tff_xla._src.lowering.client_inputs import RaggedInput
 from tff_xla._src.lowering.client_pass import ClientPass
 
 
@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     """The arguments of a lowered plan."""
 
     values: list[Any]  # For each input: a feed if it is per client, else sealed.
-    roster: Any  # A `Roster`, or `None` if no step involves the clients.
+    slot_table: Any  # A `SlotTable`, or `None` if no step involves the clients.
     entropy: Any
 
 
@@ -86,15 +86,17 @@ class Lowered:
             self._late_rule(),
         )
         env = {
-            var: x.read(0) if isinstance(x, Pool) and not var.per_client else x
+            var: x.read(0) if isinstance(x, RaggedInput) and not var.per_client else x
             for var, x in zip(self._plan.inputs, inputs.values, strict=True)
         }
         for values, _, _ in earlier:
             env |= {self._vars[number]: value for number, value in values.items()}
         known, codes = set(env), []
         if earlier:
-            partial, roster = earlier[-1][1], inputs.roster
-            totals, code = self.passes[index - 1].combine(partial, env, roster, source)
+            partial, slot_table = earlier[-1][1], inputs.slot_table
+            totals, code = self.passes[index - 1].combine(
+                partial, env, slot_table, source
+            )
             env |= totals
             codes.append(code)
         server = source.thread()
@@ -108,14 +110,16 @@ class Lowered:
                 server.error_code(),
             ]
             return outputs, codes if self._failures else []
-        partial, kept = self.passes[index].stream(env, inputs.roster, source)
+        partial, kept = self.passes[index].stream(env, inputs.slot_table, source)
         env |= kept
         made = {
             i: env[v] for i, v in enumerate(self._vars) if v in env and v not in known
         }
         return made, partial, [*codes, server.error_code()]
 
-    def _outputs(self, env: dict[Var, Any], server: local_calls.Thread) -> list[Any]:
+    def _outputs(
+        self, env: dict[Var, Any], server: local_calls.EffectScope
+    ) -> list[Any]:
         makers = {var: step for step in self._plan.steps for var in step.outputs}
         mesh = self._options.mesh
 

@@ -23,25 +23,25 @@ class Layout:
 
     def __init__(
         self,
-        atom: per_client.OnHost,
+        value: per_client.HostData,
         groups: Sequence[np.ndarray] | None,
         dims: columns.Dims,
     ) -> None:
-        self._atom, self._in_order = atom, groups is None
-        groups = [np.arange(len(atom))] if groups is None else groups
-        self._indices = [atom.indices(group) for group in groups]
+        self._flat_value, self._in_order = value, groups is None
+        groups = [np.arange(len(value))] if groups is None else groups
+        self._indices = [value.indices(group) for group in groups]
         inner = None
-        if atom.lengths is not None:
-            inner = np.ones(atom.lengths.sum(), bool)
-            inner[np.cumsum(atom.lengths)[atom.lengths > 0] - 1] = False
-        self.axes = [dims.axes(measured, inner) for measured in atom.measured]
+        if value.lengths is not None:
+            inner = np.ones(value.lengths.sum(), bool)
+            inner[np.cumsum(value.lengths)[value.lengths > 0] - 1] = False
+        self.axes = [dims.axes(measured, inner) for measured in value.measured]
         self._measured = [
             [[m if isinstance(m, int) else m[i] for m in part] for i in self._indices]
-            for part in atom.measured
+            for part in value.measured
         ]
-        self.starts = np.zeros(len(atom), np.int32)
+        self.starts = np.zeros(len(value), np.int32)
         for group in groups:
-            counts = atom.counts[group]
+            counts = value.counts[group]
             # A client without data points at another's, never at spare room.
             self.starts[group] = np.where(counts, np.cumsum(counts) - counts, 0)
 
@@ -60,7 +60,7 @@ class Layout:
         """Returns the pools end to end, in sizes that are at least the needs."""
         packed, copies = [], len(self._indices)
         for arrays, part, axes, size in zip(
-            self._atom.parts, self._measured, self.axes, rows, strict=True
+            self._flat_value.parts, self._measured, self.axes, rows, strict=True
         ):
             column = columns.allocate(axes, arrays[0].dtype, count, size, copies)
             for i, (indices, measured) in enumerate(
@@ -87,36 +87,42 @@ class Resident:
     renamed: dict[str, Any] = dataclasses.field(default_factory=dict)  # By input.
 
 
-_residents: weakref.WeakKeyDictionary[per_client.OnHost, dict[Any, Resident | None]]
+_residents: weakref.WeakKeyDictionary[per_client.HostData, dict[Any, Resident | None]]
 _residents = weakref.WeakKeyDictionary()
 _packing = threading.Lock()
 
 
-def resident(stock: per_client.OnHost, where: meshes.Devices) -> Resident | None:
+def resident(
+    population_data: per_client.HostData, devices: meshes.Devices
+) -> Resident | None:
     """Packs a population's atom on first use; `None` if it must stay on the host."""
     with _packing:
-        by_mesh = _residents.setdefault(stock, {})
-        if where.mesh not in by_mesh:
-            by_mesh[where.mesh] = _upload(stock, where)
-        return by_mesh[where.mesh]
+        by_mesh = _residents.setdefault(population_data, {})
+        if devices.mesh not in by_mesh:
+            by_mesh[devices.mesh] = _upload(population_data, devices)
+        return by_mesh[devices.mesh]
 
 
-def _upload(stock: per_client.OnHost, where: meshes.Devices) -> Resident | None:
-    if not stock.counts.any():
+def _upload(
+    population_data: per_client.HostData, devices: meshes.Devices
+) -> Resident | None:
+    if not population_data.counts.any():
         return None
-    layout = Layout(stock, None, columns.Dims("population"))
+    layout = Layout(population_data, None, columns.Dims("population"))
     count, *rows = layout.needs()
     size = sum(
         columns.row_bytes(axes, part[0].dtype) * number
-        for axes, part, number in zip(layout.axes, stock.parts, rows, strict=True)
+        for axes, part, number in zip(
+            layout.axes, population_data.parts, rows, strict=True
+        )
     )
-    if size > where.storage:
+    if size > devices.storage:
         return None
-    sharding = jax.NamedSharding(where.mesh, P())
-    parts: Any = stock.parts
+    sharding = jax.NamedSharding(devices.mesh, P())
+    parts: Any = population_data.parts
     if all(isinstance(part, per_client.Joined) for part in parts):
         packed = tuple(map(per_client.Joined.column, parts, layout.axes))
     else:
         packed = layout.pack(count, *rows)
     packed = jax.tree.map(lambda x: multihost.place(x, sharding), packed)
-    return Resident(packed, layout.starts, int(stock.counts.max()))
+    return Resident(packed, layout.starts, int(population_data.counts.max()))

@@ -25,107 +25,122 @@ class Request:
     make: Callable[..., Any]
 
 
-class Feeder:
+class InputBuilder:
     """Makes the feeds of one call. `name` keeps their sequences' sizes apart."""
 
-    def __init__(self, deal: assignments.Deal, where: meshes.Devices) -> None:
-        self._deal, self._devices = deal, where
+    def __init__(
+        self, assignment: assignments.Assignment, devices: meshes.Devices
+    ) -> None:
+        self._assignment, self._devices = assignment, devices
         self._dims = columns.Dims("clients")  # Tensors share sizes that agree.
 
-    def request(self, var: Var, atom: Any, name: str) -> Request:
+    def request(self, var: Var, value: Any, name: str) -> Request:
         if not var.per_client:
-            return self._shared(var, atom, name)
-        if isinstance(atom, per_client.OnDevice):
-            return Request([], functools.partial(self._moved, atom, name))
-        if isinstance(atom, per_client.Selected):
-            if resident := buffers.resident(atom.stock, self._devices):
+            return self._shared(var, value, name)
+        if isinstance(value, per_client.DeviceData):
+            return Request([], functools.partial(self._moved, value, name))
+        if isinstance(value, per_client.CohortView):
+            if resident := buffers.resident(value.population_data, self._devices):
                 return Request(
-                    [], functools.partial(self._pointers, atom, resident, name)
+                    [], functools.partial(self._pointers, value, resident, name)
                 )
-            atom = atom.stock.select(atom.clients)
-        if not isinstance(atom, per_client.OnHost):  # An earlier call gave it to all.
-            count = sum(map(len, self._deal.hands))
-            atom = per_client.OnHost.of(var.type, per_client.members(atom, count))
-        return self._copied(atom, name)
+            value = value.population_data.select(value.clients)
+        if not isinstance(
+            value, per_client.HostData
+        ):  # An earlier call gave it to all.
+            count = sum(map(len, self._assignment.per_device))
+            value = per_client.HostData.of(var.type, per_client.members(value, count))
+        return self._copied(value, name)
 
-    def _shared(self, var: Var, atom: Any, name: str) -> Request:
-        if not isinstance(atom, sequences.Listed) or not atom.elements:
-            return Request([], lambda _: pytrees.seal(atom))
-        one = per_client.OnHost.of(var.type, [atom])
+    def _shared(self, var: Var, value: Any, name: str) -> Request:
+        if not isinstance(value, sequences.Listed) or not value.elements:
+            return Request([], lambda _: pytrees.as_pytree(value))
+        one = per_client.HostData.of(var.type, [value])
         layout = buffers.Layout(one, None, columns.Dims(name))
 
-        def make(_: int, longest: int, *sizes: int) -> lowering.Pool:
+        def make(_: int, longest: int, *sizes: int) -> lowering.RaggedInput:
             packed = layout.pack(*sizes)
-            return lowering.Pool(packed, layout.starts, one.lengths, longest, (), True)
+            return lowering.RaggedInput(
+                packed, layout.starts, one.lengths, longest, (), True
+            )
 
-        return Request([len(atom.elements), *layout.needs()], make)
+        return Request([len(value.elements), *layout.needs()], make)
 
-    def _copied(self, atom: per_client.OnHost, name: str) -> Request:
+    def _copied(self, value: per_client.HostData, name: str) -> Request:
         """Packs the clients for this call alone."""
-        if not atom.counts.any():
-            return Request([], lambda _: lowering.Slotted(pytrees.Unrolled()))
-        is_sequence, whole = atom.lengths is not None, self._devices.share_memory
+        if not value.counts.any():
+            return Request([], lambda _: lowering.StackedInput(pytrees.Unrolled()))
+        is_sequence, whole = value.lengths is not None, self._devices.share_memory
         dims = columns.Dims(name) if is_sequence else self._dims
-        layout = buffers.Layout(atom, None if whole else self._deal.hands, dims)
+        layout = buffers.Layout(
+            value, None if whole else self._assignment.per_device, dims
+        )
         local = [jax.process_index() in p for p in multihost.owners(self._devices.mesh)]
 
-        def make(slots: int, longest: int, *sizes: int) -> lowering.Pool:
-            return lowering.Pool(
+        def make(slots: int, longest: int, *sizes: int) -> lowering.RaggedInput:
+            return lowering.RaggedInput(
                 layout.pack(*sizes, wanted=local),
-                self._deal.by_slot(slots, layout.starts),
-                self._deal.by_slot(slots, atom.lengths) if is_sequence else None,
+                self._assignment.by_slot(slots, layout.starts),
+                self._assignment.by_slot(slots, value.lengths) if is_sequence else None,
                 longest,
                 () if is_sequence else layout.axes[0],
                 replicated=whole,
             )
 
-        return Request([int(atom.counts.max()), *layout.needs()], make)
+        return Request([int(value.counts.max()), *layout.needs()], make)
 
     def _pointers(
         self,
-        atom: per_client.Selected,
+        value: per_client.CohortView,
         resident: buffers.Resident,
         name: str,
         slots: int,
-    ) -> lowering.Pool:
+    ) -> lowering.RaggedInput:
         """Points at a cohort's data, which the devices already hold."""
-        starts = self._deal.by_slot(slots, resident.starts[atom.clients])
-        if atom.lengths is None:
-            whole = atom.stock.measured[0]
-            measured = [m if isinstance(m, int) else m[atom.clients] for m in whole]
+        starts = self._assignment.by_slot(slots, resident.starts[value.clients])
+        if value.lengths is None:
+            whole = value.population_data.measured[0]
+            measured = [m if isinstance(m, int) else m[value.clients] for m in whole]
             axes = self._dims.axes(_collapsed(measured))
-            return lowering.Pool(resident.columns, starts, None, 1, axes, True)
+            return lowering.RaggedInput(resident.columns, starts, None, 1, axes, True)
         if (renamed := resident.renamed.get(name)) is None:
             renamed = resident.renamed[name] = _renamed(resident.columns, name)
-        lengths = self._deal.by_slot(slots, atom.lengths)
-        return lowering.Pool(renamed, starts, lengths, resident.longest, (), True)
+        lengths = self._assignment.by_slot(slots, value.lengths)
+        return lowering.RaggedInput(
+            renamed, starts, lengths, resident.longest, (), True
+        )
 
     def _moved(
-        self, atom: per_client.OnDevice, name: str, slots: int
-    ) -> lowering.Slotted:
+        self, flat_value: per_client.DeviceData, name: str, slots: int
+    ) -> lowering.StackedInput:
         """Passes on what is on the devices, reordered if it was dealt otherwise."""
-        value, axes = atom.value, None
+        value, axes = flat_value.value, None
         if padding.is_padded(value):
             sizes = zip(value.sizes, value.data.shape[1:], strict=True)
             measured = [
-                n if s is None else multihost.fetch(s)[atom.places] for s, n in sizes
+                n if s is None else multihost.fetch(s)[flat_value.places]
+                for s, n in sizes
             ]
             axes = self._dims.axes(_collapsed(measured))
-        elif isinstance(value, sequences.Table):
+        elif isinstance(value, sequences.StackedSequence):
             element = _renamed(value.tree.unflatten(value.arrays), name)
             value = dataclasses.replace(value, tree=jax.tree.structure(element))
         sharding = jax.NamedSharding(self._devices.mesh, P(lowering.AXIS))
-        if not np.array_equal(atom.places, self._deal.places(slots)) or not all(
+        if not np.array_equal(
+            flat_value.places, self._assignment.places(slots)
+        ) or not all(
             len(x) == slots * self._devices.count
             and (not x.size or x.sharding.is_equivalent_to(sharding, x.ndim))
             for x in jax.tree.leaves(value)
         ):
-            value = _reordered(value, self._deal.by_slot(slots, atom.places), sharding)
+            value = _reordered(
+                value, self._assignment.by_slot(slots, flat_value.places), sharding
+            )
         # XLA replicates an empty array, whatever it is asked.
         value = jax.tree.map(
             lambda x: x if x.size else np.zeros(x.shape, x.dtype), value
         )
-        return lowering.Slotted(value, axes)
+        return lowering.StackedInput(value, axes)
 
 
 def _reordered(value: Any, rows: np.ndarray, sharding: Any) -> Any:

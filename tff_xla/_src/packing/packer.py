@@ -17,23 +17,23 @@ from tff_xla._src.packing import assignments, capacities, input_builder
 class Packer:
     """Packs the calls of one plan, in sizes that recur."""
 
-    def __init__(self, plan: plans.Plan, where: meshes.Devices) -> None:
-        self._plan, self._devices = plan, where
+    def __init__(self, plan: plans.Plan, devices: meshes.Devices) -> None:
+        self._plan, self._devices = plan, devices
         self._has_pass = any(map(plans.involves_clients, plan.steps))
         self.ordered = any(isinstance(step, plans.Aggregate) for step in plan.steps)
         self._stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
         # Left to itself, an accelerator makes its chunks as large as the slots allow.
-        self._tight = not where.options.on_cpu and where.options.chunk_size is None
+        self._tight = not devices.options.on_cpu and devices.options.chunk_size is None
         self._capacities = capacities.Capacities(self._tight)
 
     def pack(
-        self, atoms: list[Any], count: int, chunk: int
+        self, flat_values: list[Any], count: int, chunk: int
     ) -> tuple[lowering.Inputs, Any]:
         """Returns the inputs, and the slot of each client, for chunks up to `chunk`."""
-        atoms = lazy_clients.loaded(atoms, self._devices.mesh)
-        deal = self._deal(atoms, count)
-        requests = self._requests(atoms, deal)
-        most = max(map(len, deal.hands), default=0)
+        flat_values = lazy_clients.loaded(flat_values, self._devices.mesh)
+        assignment = self._assignment(flat_values, count)
+        requests = self._requests(flat_values, assignment)
+        most = max(map(len, assignment.per_device), default=0)
         if self._has_pass and not self._tight:
             most = max(most, chunk)  # Or earlier calls would bound it, and so the bits.
         needs = [need for request in requests for need in request.needs]
@@ -44,41 +44,43 @@ class Packer:
         ]
         if not self._has_pass:
             return lowering.Inputs(values, None, entropy()), None
-        places = deal.places(slots)
-        counts = np.array([len(hand) for hand in deal.hands], np.int32)
-        roster = lowering.Roster(
-            deal.by_slot(slots), counts, places if self._stacks else None
+        places = assignment.places(slots)
+        counts = np.array([len(own) for own in assignment.per_device], np.int32)
+        slot_table = lowering.SlotTable(
+            assignment.by_slot(slots), counts, places if self._stacks else None
         )
-        return lowering.Inputs(values, roster, entropy()), places
+        return lowering.Inputs(values, slot_table, entropy()), places
 
-    def _deal(self, atoms: list[Any], count: int) -> assignments.Deal:
+    def _assignment(self, values: list[Any], count: int) -> assignments.Assignment:
         if not self._has_pass:
-            return assignments.Deal([])
+            return assignments.Assignment([])
         work = np.ones(count, np.int64)
-        for atom in atoms:
-            if isinstance(atom, per_client.PerClient) and atom.lengths is not None:
-                work += atom.lengths
-        deal = assignments.in_order if self.ordered else assignments.by_work
+        for value in values:
+            if isinstance(value, per_client.PerClient) and value.lengths is not None:
+                work += value.lengths
+        assignment = assignments.in_order if self.ordered else assignments.by_work
         if not self._devices.mesh.is_multi_process:
-            return deal(work, self._devices.count)
+            return assignment(work, self._devices.count)
         # A host's clients are fixed first, since only it may have loaded them.
-        return assignments.Deal(
+        return assignments.Assignment(
             [
-                hand + run.start
+                own + run.start
                 for run, size, _ in multihost.shares(self._devices.mesh, count)
-                for hand in deal(work[run.start : run.stop], size).hands
+                for own in assignment(work[run.start : run.stop], size).per_device
             ]
         )
 
     def _requests(
-        self, atoms: list[Any], deal: assignments.Deal
+        self, values: list[Any], assignment: assignments.Assignment
     ) -> list[input_builder.Request]:
         requests = []
         causes: dict[plans.Step, str] = {}
-        feeder = input_builder.Feeder(deal, self._devices)
-        for index, (var, atom) in enumerate(zip(self._plan.inputs, atoms, strict=True)):
+        builder = input_builder.InputBuilder(assignment, self._devices)
+        for index, (var, value) in enumerate(
+            zip(self._plan.inputs, values, strict=True)
+        ):
             try:
-                requests.append(feeder.request(var, atom, f"input {index}"))
+                requests.append(builder.request(var, value, f"input {index}"))
             except errors.NotCompilableError as error:
                 causes |= {s: str(error) for s in self._plan.steps if var in s.inputs}
         if causes:

@@ -5,6 +5,7 @@ sizes by the `rules`. An equation that no rule covers switches over its exact si
 (`exact`); so does a whole function that needs its sizes as Python ints (`cases`).
 """
 
+from tff_xla._src.padding import rules  # It fills the table.
 from tff_xla._src.padding.api import call, expand
 from tff_xla._src.padding.buckets import narrowed
 from tff_xla._src.padding.values import Dim, Padded, is_padded

@@ -87,7 +87,7 @@ def _derived_dim(lengths: Sequence[symbols.Size], found: cases.Cases) -> Dim:
 def merge(tree: Any) -> Any:
     """Makes one `Padded` of an inner call's result whose data is padded too."""
 
-    def merge_leaf(x: Any) -> Any:
+    def merge_comp(x: Any) -> Any:
         if not is_padded(x) or not is_padded(x.data):
             return x
         if len(x.data.dims) != len(x.dims):
@@ -99,4 +99,4 @@ def merge(tree: Any) -> Any:
         dims = tuple(owner.dims[axis] for axis, owner in enumerate(owners))
         return Padded(x.data.data, sizes, dims)
 
-    return jax.tree.map(merge_leaf, tree, is_leaf=is_padded)
+    return jax.tree.map(merge_comp, tree, is_leaf=is_padded)

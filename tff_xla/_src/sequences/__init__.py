@@ -4,4 +4,9 @@ from tff_xla._src.sequences.base import Sequence
 from tff_xla._src.sequences.indexed import Indexed
 from tff_xla._src.sequences.listed import Listed
 from tff_xla._src.sequences.loops import fold
-from tff_xla._src.sequences.pytrees import Closed, Table, close, tabulate
+from tff_xla._src.sequences.pytrees import (
+    LazySequence,
+    StackedSequence,
+    close,
+    tabulate,
+)

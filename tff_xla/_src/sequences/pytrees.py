@@ -16,7 +16,7 @@ _STATIC = {"static": True}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Closed:
+class LazySequence:
     """A sequence that is still lazy: its function, and what that closed over."""
 
     length: Any
@@ -30,15 +30,15 @@ class Closed:
         )
 
 
-def close(sequence: indexed.Indexed) -> Closed:
+def close(sequence: indexed.Indexed) -> LazySequence:
     """Returns the sequence as a pytree, without evaluating any element."""
     element, consts = jaxprs.trace(sequence.element, np.int32(0))
-    return Closed(sequence.length, consts, element, sequence.capacity)
+    return LazySequence(sequence.length, consts, element, sequence.capacity)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Table:
+class StackedSequence:
     """A sequence whose elements are stacked: one array for each leaf of `tree`."""
 
     length: Any
@@ -73,12 +73,14 @@ class Table:
         ]
 
 
-def tabulate(sequence: indexed.Indexed) -> Table:
+def tabulate(sequence: indexed.Indexed) -> StackedSequence:
     """Evaluates each element once, in order."""
     capacity = sequence.bounded_capacity()
     stacked = indexed.stack(sequence.element, sequence.length, capacity)
     arrays, tree = jax.tree.flatten(stacked)
-    return Table(sequence.length, jnp.zeros((capacity, 0), bool), arrays, tree)
+    return StackedSequence(
+        sequence.length, jnp.zeros((capacity, 0), bool), arrays, tree
+    )
 
 
 def _unpad_rows(array: Any) -> Any:
@@ -97,7 +99,7 @@ _LARGEST_KNOWN = 256
 
 
 @jax.tree_util.register_static
-class Known:
+class Static:
     """A tensor that is known while tracing. This is the only form strings have."""
 
     def __init__(self, value: np.ndarray) -> None:
@@ -109,7 +111,7 @@ class Known:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Known) and self._key == other._key
+        return isinstance(other, Static) and self._key == other._key
 
 
 @jax.tree_util.register_dataclass
@@ -120,27 +122,29 @@ class Unrolled:
     elements: tuple[tuple[Any, ...], ...] = ()
 
 
-def seal(atom: Any, *, lazy: bool = False, keep_known: bool = False) -> Any:
+def as_pytree(value: Any, *, lazy: bool = False, keep_known: bool = False) -> Any:
     """Returns an atom as a pytree. Unless `lazy`, a sequence is evaluated now."""
-    if isinstance(atom, indexed.Indexed):
-        return close(atom) if lazy else tabulate(atom)
-    if isinstance(atom, listed.Listed):
-        return Unrolled(tuple(tuple(map(seal, element)) for element in atom.elements))
-    concrete = isinstance(atom, np.ndarray | np.generic)
-    if structures.is_text(atom) or (
-        keep_known and concrete and atom.size <= _LARGEST_KNOWN
+    if isinstance(value, indexed.Indexed):
+        return close(value) if lazy else tabulate(value)
+    if isinstance(value, listed.Listed):
+        return Unrolled(
+            tuple(tuple(map(as_pytree, element)) for element in value.elements)
+        )
+    concrete = isinstance(value, np.ndarray | np.generic)
+    if structures.is_text(value) or (
+        keep_known and concrete and value.size <= _LARGEST_KNOWN
     ):
-        return Known(np.asarray(atom))
-    return atom
+        return Static(np.asarray(value))
+    return value
 
 
-def unseal(value: Any) -> Any:
+def from_pytree(value: Any) -> Any:
     """Returns the atom as a leaf sees it."""
-    if isinstance(value, Known):
+    if isinstance(value, Static):
         return value.value
     if isinstance(value, Unrolled):
-        return listed.Listed(tuple(map(unseal, e)) for e in value.elements)
-    if isinstance(value, Closed | Table):
+        return listed.Listed(tuple(map(from_pytree, e)) for e in value.elements)
+    if isinstance(value, LazySequence | StackedSequence):
         return value.open()
     return value
 
@@ -155,10 +159,10 @@ def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
 
 def to_host(value: Any) -> Any:
     """Returns a concrete sealed value as the stepwise interpreter holds it."""
-    if isinstance(value, Known):
+    if isinstance(value, Static):
         return value.value
     if isinstance(value, Unrolled):
         return listed.Listed(tuple(map(to_host, e)) for e in value.elements)
-    if isinstance(value, Table):
+    if isinstance(value, StackedSequence):
         return listed.Listed(value.elements())
     return value.cropped() if padding.is_padded(value) else value

@@ -7,10 +7,10 @@ or one sequence, whose elements are in turn flat tuples of atoms.
 from tff_xla._src.structures import foreign
 from tff_xla._src.structures.flattening import (
     DICTS,
-    atom_types,
     attributes,
     build,
     fields,
+    flat_types,
     flatten,
     paths,
     steps,

@@ -18,59 +18,62 @@ DICTS = frozenset({dict, collections.OrderedDict})
 _STRUCTS = frozenset({fl.StructType, fl.StructWithPythonType})
 
 
-def atom_types(spec: fl.Type | None) -> list[fl.Type]:
+def flat_types(type_spec: fl.Type | None) -> list[fl.Type]:
     """Lists the tensor and sequence types in `spec`, in order."""
-    if isinstance(spec, fl.FederatedType):
-        return atom_types(spec.member)
-    if isinstance(spec, fl.StructType):
-        return [atom for field in spec for atom in atom_types(field)]
-    return [] if spec is None else [spec]
+    if isinstance(type_spec, fl.FederatedType):
+        return flat_types(type_spec.member)
+    if isinstance(type_spec, fl.StructType):
+        return [value for field in type_spec for value in flat_types(field)]
+    return [] if type_spec is None else [type_spec]
 
 
-def paths(spec: fl.Type) -> list[str]:
+def paths(type_spec: fl.Type) -> list[str]:
     """Lists where each part that is not a struct is, such as `.batch[0]`."""
-    if not isinstance(spec, fl.StructType):
+    if not isinstance(type_spec, fl.StructType):
         return [""]
-    pairs = zip(steps(spec), spec, strict=True)
+    pairs = zip(steps(type_spec), type_spec, strict=True)
     return [step + rest for step, field in pairs for rest in paths(field)]
 
 
-def steps(spec: fl.StructType) -> list[str]:
+def steps(type_spec: fl.StructType) -> list[str]:
     """Lists how a path names each field."""
     return [
-        f".{name}" if name else f"[{i}]" for i, (name, _) in enumerate(spec.items())
+        f".{name}" if name else f"[{i}]"
+        for i, (name, _) in enumerate(type_spec.items())
     ]
 
 
 def flatten(
-    value: Any, spec: fl.Type, convert: Callable[[Any, fl.Type], Any]
+    value: Any, type_spec: fl.Type, convert: Callable[[Any, fl.Type], Any]
 ) -> list[Any]:
     """Lists `convert(part, its type)` for the parts of `value` that are not structs."""
-    if type(spec) not in _STRUCTS:
-        return [convert(value, spec)]
+    if type(type_spec) not in _STRUCTS:
+        return [convert(value, type_spec)]
     flat = []
-    for i, (field, child) in enumerate(zip(spec, fields(value, spec), strict=True)):
+    for i, (field, child) in enumerate(
+        zip(type_spec, fields(value, type_spec), strict=True)
+    ):
         try:
             if type(field) in _STRUCTS:
                 flat += flatten(child, field, convert)
             else:
                 flat.append(convert(child, field))
         except MismatchError as error:
-            error.at(steps(spec)[i])
+            error.at(steps(type_spec)[i])
             raise
     return flat
 
 
-def fields(value: Any, spec: fl.StructType) -> Sequence[Any]:
+def fields(value: Any, type_spec: fl.StructType) -> Sequence[Any]:
     """Lists the fields of `value` in the order of `spec`, by name where both have."""
-    kind, names = type(value), structure.name_list_with_nones(spec)
+    kind, names = type(value), structure.name_list_with_nones(type_spec)
     if kind in (tuple, list) and len(value) == len(names):
         return value
     if kind is structure.Struct and structure.name_list_with_nones(value) == names:
         return list(value)
     if kind in DICTS and value.keys() == set(names) and all(names):
         return [value[name] for name in names]
-    given = _children(value, spec)
+    given = _children(value, type_spec)
     keys = [name for name, _ in given]
     if len(keys) == len(names):
         if keys == names or not any(keys) or _is_positional(value, names):
@@ -78,7 +81,7 @@ def fields(value: Any, spec: fl.StructType) -> Sequence[Any]:
         if all(names) and set(keys) == set(names):
             return list(map(dict(given).get, names))
     got = f"the fields {keys}" if any(keys) else describe(value)
-    raise MismatchError(spec, got)
+    raise MismatchError(type_spec, got)
 
 
 def _is_positional(value: Any, names: list[str | None]) -> bool:
@@ -86,8 +89,8 @@ def _is_positional(value: Any, names: list[str | None]) -> bool:
     return not any(names) and not isinstance(value, Mapping)
 
 
-def _children(value: Any, spec: fl.StructType) -> list[tuple[Any, Any]]:
-    container = spec.python_container
+def _children(value: Any, type_spec: fl.StructType) -> list[tuple[Any, Any]]:
+    container = type_spec.python_container
     is_node = container is not None and issubclass(container, containers.Node)
     if is_node and isinstance(value, container.original):
         if (node := containers.open_node(value)) is None:  # The bits of a PRNG key.
@@ -99,7 +102,7 @@ def _children(value: Any, spec: fl.StructType) -> list[tuple[Any, Any]]:
         return structure.to_elements(value)
     if isinstance(value, Mapping):
         if not all(isinstance(key, str) for key in value):
-            raise MismatchError(spec, f"the keys {list(value)}")
+            raise MismatchError(type_spec, f"the keys {list(value)}")
         return list(value.items())
     if hasattr(value, "_fields") or hasattr(value, "__attrs_attrs__"):
         return list(attributes(value).items())
@@ -111,11 +114,11 @@ def _children(value: Any, spec: fl.StructType) -> list[tuple[Any, Any]]:
         return list(attributes(value).items())
     if (columns := foreign.labelled(value)) is not None:
         return columns
-    names = structure.name_list_with_nones(spec)
+    names = structure.name_list_with_nones(type_spec)
     if not foreign.is_array(value) and names and all(names):
         with contextlib.suppress(AttributeError):  # As in a `tf.SparseTensor`.
             return [(name, getattr(value, name)) for name in names]
-    raise MismatchError(spec, describe(value))
+    raise MismatchError(type_spec, describe(value))
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -127,19 +130,26 @@ def attributes(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in declared}
 
 
-def build(spec: fl.Type, make: Callable[[fl.Type], Any], plain: bool = False) -> Any:
+def build(
+    type_spec: fl.Type, make: Callable[[fl.Type], Any], plain: bool = False
+) -> Any:
     """Builds a value in the containers of `spec`; `make` gives each part in turn.
 
     If `plain`, a pytree node that `fl` cannot index stays a dict or a tuple.
     """
-    if type(spec) not in _STRUCTS:
-        return make(spec)
-    return _constructor(spec, plain)([build(field, make, plain) for field in spec])
+    if type(type_spec) not in _STRUCTS:
+        return make(type_spec)
+    return _constructor(type_spec, plain)(
+        [build(field, make, plain) for field in type_spec]
+    )
 
 
 @functools.cache  # `fl` itself keeps every type for ever.
-def _constructor(spec: fl.StructType, plain: bool) -> Callable[[list[Any]], Any]:
-    container, names = spec.python_container, structure.name_list_with_nones(spec)
+def _constructor(type_spec: fl.StructType, plain: bool) -> Callable[[list[Any]], Any]:
+    container, names = (
+        type_spec.python_container,
+        structure.name_list_with_nones(type_spec),
+    )
     if container is not None and issubclass(container, containers.Node):
         if not plain:
             return container.rebuild

@@ -13,14 +13,14 @@ from tff_xla._src.structures.mismatch import MismatchError, describe
 from tff_xla._src.types import DType
 
 
-def dtype_of(spec: fl.TensorType) -> np.dtype:
+def dtype_of(type_spec: fl.TensorType) -> np.dtype:
     """Returns the dtype of the arrays that hold `spec`. Strings are `bytes` objects."""
-    return np.dtype(object) if spec.dtype.kind in "US" else spec.dtype
+    return np.dtype(object) if type_spec.dtype.kind in "US" else type_spec.dtype
 
 
-def empty_shape(spec: fl.TensorType) -> tuple[int, ...]:
+def empty_shape(type_spec: fl.TensorType) -> tuple[int, ...]:
     """Returns the shape of `spec` with 0 for each unknown size."""
-    return tuple(size or 0 for size in spec.shape or ())
+    return tuple(size or 0 for size in type_spec.shape or ())
 
 
 def is_text(value: Any) -> bool:
@@ -28,47 +28,48 @@ def is_text(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def fits(shape: tuple[Any, ...], spec: fl.TensorType) -> bool:
+def fits(shape: tuple[Any, ...], type_spec: fl.TensorType) -> bool:
     """Tells whether `spec` allows `shape`."""
-    if spec.shape is None or shape == spec.shape:
+    if type_spec.shape is None or shape == type_spec.shape:
         return True
-    return len(shape) == len(spec.shape) and all(
-        want is None or got == want for got, want in zip(shape, spec.shape, strict=True)
+    return len(shape) == len(type_spec.shape) and all(
+        want is None or got == want
+        for got, want in zip(shape, type_spec.shape, strict=True)
     )
 
 
-def to_tensor(value: Any, spec: fl.TensorType) -> Any:
+def to_tensor(value: Any, type_spec: fl.TensorType) -> Any:
     """Returns `value` as a NumPy or JAX array of type `spec`, copied only if needed."""
     array: Any
-    if spec.dtype.kind == "U":
-        array = _to_text(value, spec)
+    if type_spec.dtype.kind == "U":
+        array = _to_text(value, type_spec)
     elif (
         type(value) is np.ndarray or isinstance(value, jax.Array)
-    ) and value.dtype == spec.dtype:
+    ) and value.dtype == type_spec.dtype:
         array = value
     else:
-        array = _to_numbers(value, spec)
-    if not fits(array.shape, spec):
-        if array.shape == (0,) and spec.shape and spec.shape[0] is None:
-            return array.reshape(empty_shape(spec))  # From `[]`.
-        raise MismatchError(spec, describe(array))
+        array = _to_numbers(value, type_spec)
+    if not fits(array.shape, type_spec):
+        if array.shape == (0,) and type_spec.shape and type_spec.shape[0] is None:
+            return array.reshape(empty_shape(type_spec))  # From `[]`.
+        raise MismatchError(type_spec, describe(array))
     return array
 
 
-def _to_text(value: Any, spec: fl.TensorType) -> np.ndarray:
+def _to_text(value: Any, type_spec: fl.TensorType) -> np.ndarray:
     # Not through NumPy's own strings, which drop trailing zeros.
     array = np.array(
         foreign.to_numpy(value) if foreign.is_array(value) else value, object
     )
     items = [x.encode() if isinstance(x, str) else x for x in array.flat]
     if not all(isinstance(x, bytes) for x in items):
-        raise MismatchError(spec, describe(value))
+        raise MismatchError(type_spec, describe(value))
     return np.array([bytes(x) for x in items], dtype=object).reshape(array.shape)
 
 
-def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
+def _to_numbers(value: Any, type_spec: fl.TensorType) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise MismatchError(spec, "a masked array; fill or compress it")
+        raise MismatchError(type_spec, "a masked array; fill or compress it")
     cells = value
     try:
         array = foreign.to_numpy(value)
@@ -77,26 +78,28 @@ def _to_numbers(value: Any, spec: fl.TensorType) -> np.ndarray:
             array = foreign.to_numpy(cells)
         if (
             array.dtype.kind == "f"
-            and spec.dtype.kind in "iu"
+            and type_spec.dtype.kind in "iu"
             and type(cells) in (list, tuple)
         ):
             # NumPy makes floats of a list that mixes huge and small integers.
             exact = np.array(cells, object)
             if (exact == (floors := exact // 1)).all():
-                array = floors.astype(spec.dtype)
+                array = floors.astype(type_spec.dtype)
     except (OverflowError, TypeError, ValueError) as error:
-        raise MismatchError(spec, f"{describe(value)} ({error})") from None
-    if array.dtype == spec.dtype:
+        raise MismatchError(type_spec, f"{describe(value)} ({error})") from None
+    if array.dtype == type_spec.dtype:
         return array
-    if not _converts(array.dtype, spec.dtype):
-        raise MismatchError(spec, describe(value))
-    if spec.dtype.kind not in "biu":
-        return array.astype(spec.dtype)
+    if not _converts(array.dtype, type_spec.dtype):
+        raise MismatchError(type_spec, describe(value))
+    if type_spec.dtype.kind not in "biu":
+        return array.astype(type_spec.dtype)
     with np.errstate(invalid="ignore"):
-        converted = array.astype(spec.dtype)
+        converted = array.astype(type_spec.dtype)
     if (changed := converted != array).any():
         culprit = array[changed].flat[0]
-        raise MismatchError(spec, f"{describe(array)} with {culprit}, which won't fit")
+        raise MismatchError(
+            type_spec, f"{describe(array)} with {culprit}, which won't fit"
+        )
     return converted
 
 

@@ -31,7 +31,7 @@ from tff_xla._src.tensorflow.values import resources, tensors
 _MAX_NAME = 60
 
 
-def from_proto(proto: Any) -> local_computation.Leaf:
+def from_proto(proto: Any) -> local_computation.LocalComputation:
     """Returns the leaf for a `Computation` that holds a TensorFlow graph."""
     body, signature = proto.tensorflow, fl.Type.from_proto(proto.type)
     graph = schema.parse_graph(body.graph_def.value)
@@ -47,8 +47,8 @@ def from_proto(proto: Any) -> local_computation.Leaf:
         else [],
     )
     limits.check(function)
-    specs = structures.atom_types(signature.parameter)
-    result_specs = structures.atom_types(signature.result)
+    specs = structures.flat_types(signature.parameter)
+    result_specs = structures.flat_types(signature.result)
     bound = len(function.parameters) - len(token), len(function.results)
     if bound != (len(specs), len(result_specs)):
         raise ValueError(
@@ -58,8 +58,10 @@ def from_proto(proto: Any) -> local_computation.Leaf:
     needs_token = bool(token) and len(specs) in function.used
     generators = seeding.Generators(function, all(map(_is_fixed, specs)))
 
-    def run(atoms: Sequence[Any]) -> list[Any]:
-        args = [_argument(x, spec) for x, spec in zip(atoms, specs, strict=True)]
+    def run(values: Sequence[Any]) -> list[Any]:
+        args = [
+            _argument(x, type_spec) for x, type_spec in zip(values, specs, strict=True)
+        ]
         if needs_token and compat.is_tracing():
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
@@ -69,14 +71,14 @@ def from_proto(proto: Any) -> local_computation.Leaf:
             return list(map(_in_field_order, results, result_specs))
 
     unsupported = function.ops.difference(op_registry.RULES)
-    return local_computation.Leaf(
+    return local_computation.LocalComputation(
         _describe(function, signature), signature, run, unsupported
     )
 
 
-def _is_fixed(spec: fl.Type) -> bool:
-    return isinstance(spec, fl.TensorType) and fl.array_shape_is_fully_defined(
-        spec.shape
+def _is_fixed(type_spec: fl.Type) -> bool:
+    return isinstance(type_spec, fl.TensorType) and fl.array_shape_is_fully_defined(
+        type_spec.shape
     )
 
 
@@ -110,15 +112,15 @@ class _Endless(sequences.Listed):
         raise ValueError("Only a TensorFlow leaf can take an infinite sequence.")
 
 
-def _sorted_by_name(spec: fl.Type, start: int = 0) -> list[int]:
+def _sorted_by_name(type_spec: fl.Type, start: int = 0) -> list[int]:
     """Lists the atoms as `tf.data` does: by sorted name, even in an `OrderedDict`."""
-    if not isinstance(spec, fl.StructType):
+    if not isinstance(type_spec, fl.StructType):
         return [start]
     fields = []
-    for name, field in spec.items():
+    for name, field in type_spec.items():
         fields.append((name or "", _sorted_by_name(field, start)))
         start += len(fields[-1][1])
-    return [i for _, atoms in sorted(fields) for i in atoms]
+    return [i for _, values in sorted(fields) for i in values]
 
 
 def _reordered(x: sequences.Sequence, order: list[int]) -> Any:
@@ -127,18 +129,18 @@ def _reordered(x: sequences.Sequence, order: list[int]) -> Any:
     return x.restructure(lambda element: tuple(element[i] for i in order))
 
 
-def _in_field_order(x: Any, spec: fl.Type) -> Any:
-    if not isinstance(spec, fl.SequenceType) or isinstance(x, _Endless):
+def _in_field_order(x: Any, type_spec: fl.Type) -> Any:
+    if not isinstance(type_spec, fl.SequenceType) or isinstance(x, _Endless):
         return x
-    return _reordered(x, np.argsort(_sorted_by_name(spec.element)).tolist())
+    return _reordered(x, np.argsort(_sorted_by_name(type_spec.element)).tolist())
 
 
-def _argument(x: Any, spec: fl.Type) -> Any:
-    if not isinstance(spec, fl.SequenceType):
+def _argument(x: Any, type_spec: fl.Type) -> Any:
+    if not isinstance(type_spec, fl.SequenceType):
         return np.asarray(x) if isinstance(x, np.generic) else x
     if isinstance(x, _Endless):
         return x.source
-    order = _sorted_by_name(spec.element)
+    order = _sorted_by_name(type_spec.element)
     x = _reordered(x, order)
     if isinstance(x, sequences.Indexed):
         return dataset.Dataset(
@@ -148,7 +150,7 @@ def _argument(x: Any, spec: fl.Type) -> Any:
         return dataset.listed(
             [list(map(np.asarray, element)) for element in x.elements]
         )
-    parts = [structures.atom_types(spec.element)[i] for i in order]
+    parts = [structures.flat_types(type_spec.element)[i] for i in order]
     if any(structures.dtype_of(part) == attributes.STRING for part in parts):
         return dataset.listed([])
 
@@ -159,16 +161,20 @@ def _argument(x: Any, spec: fl.Type) -> Any:
     return dataset.Dataset(lambda: sequences.Indexed(0, 0, blank), lambda: iter(()))
 
 
-def _declared(x: Any, spec: fl.Type) -> Any:
+def _declared(x: Any, type_spec: fl.Type) -> Any:
     """Lets no corrupt graph pass a value off as one of another type."""
-    if isinstance(spec, fl.SequenceType):
+    if isinstance(type_spec, fl.SequenceType):
         fits = isinstance(x, dataset.Dataset)
     else:
         tensor = x.data if padding.is_padded(x) else x
-        fits = hasattr(tensor, "dtype") and tensor.dtype == structures.dtype_of(spec)
+        fits = hasattr(tensor, "dtype") and tensor.dtype == structures.dtype_of(
+            type_spec
+        )
     if not fits:
         made = getattr(x, "dtype", type(x).__name__)
-        raise ValueError(f"A TensorFlow leaf is corrupt: it gives {made} for a {spec}.")
+        raise ValueError(
+            f"A TensorFlow leaf is corrupt: it gives {made} for a {type_spec}."
+        )
     return x
 
 

@@ -18,23 +18,23 @@ def is_traced(value: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves)
 
 
-def read(value: Any, spec: fl.TensorType) -> Any:
+def read(value: Any, type_spec: fl.TensorType) -> Any:
     """Checks a tensor. An array on a device keeps its dtype until it is inside."""
     if not isinstance(value, jax.Array) and not is_traced(value):
         # A device may read a NumPy array in place, after the call has returned.
-        return narrowed(np.array(structures.to_tensor(value, spec)))
+        return narrowed(np.array(structures.to_tensor(value, type_spec)))
     array = jnp.asarray(value)
     kinds = [np.bool_, jnp.integer, jnp.floating, jnp.complexfloating]
     given, wanted = (
         [jnp.issubdtype(dtype, kind) for kind in kinds]
-        for dtype in (array.dtype, spec.dtype)
+        for dtype in (array.dtype, type_spec.dtype)
     )
     if any(given) and any(wanted) and given.index(True) <= wanted.index(True):
-        if structures.fits(array.shape, spec):
+        if structures.fits(array.shape, type_spec):
             return array
     elif not is_traced(array):
-        return narrowed(structures.to_tensor(array, spec))
-    raise structures.MismatchError(spec, structures.describe(array))
+        return narrowed(structures.to_tensor(array, type_spec))
+    raise structures.MismatchError(type_spec, structures.describe(array))
 
 
 def narrowed(array: np.ndarray) -> np.ndarray:

@@ -74,16 +74,16 @@ def _call(mesh: Any, entropy: Any, computation: Any, argument: Any) -> Any:
             "`to_jax` needs at least one client. Pass a value for each, or set the "
             "context's `default_num_clients`."
         )
-    atoms = _atoms(source.plan, reader.atoms)
-    flat, tree = jax.tree.flatten((list(atoms.values()), np.zeros(4, np.uint32)))
+    values = _flat_values(source.plan, reader.flat_values)
+    flat, tree = jax.tree.flatten((list(values.values()), np.zeros(4, np.uint32)))
 
     def make() -> _Whole:
         outputs = traced_plan.outputs(source.plan, signature.result)
-        code = traced_plan.Program(plan, list(atoms), outputs, count, options)
+        code = traced_plan.Program(plan, list(values), outputs, count, options)
         return _Whole(code, tree, flat, context.devices)
 
     layout = tree, count, jax.enable_x64.value, *((x.shape, x.dtype) for x in flat)
-    whole = _kept.setdefault(source, caches.Recent(_LAYOUTS)).get(layout, make)
+    whole = _kept.setdefault(source, caches.LRUCache(_LAYOUTS)).get(layout, make)
     if whole.drawing:
         flat[-1] = packer.entropy()[:4] if entropy is None else entropy
     results, code = whole.function(*map(_unsharded, flat))
@@ -98,16 +98,16 @@ def _call(mesh: Any, entropy: Any, computation: Any, argument: Any) -> Any:
     return _built(iter(results), signature.result)
 
 
-def _atoms(plan: plans.Plan, makers: Sequence[Any]) -> dict[plans.Var, Any]:
+def _flat_values(plan: plans.Plan, makers: Sequence[Any]) -> dict[plans.Var, Any]:
     """Packs the inputs that are read."""
-    atoms, used = {}, set(plans.free_vars(plan.steps, plan.outputs))
+    values, used = {}, set(plans.free_vars(plan.steps, plan.outputs))
     for var, make in zip(plan.inputs, makers, strict=True):
         try:
             if var in used:
-                atoms[var] = make()
+                values[var] = make()
         except errors.NotCompilableError as error:
             raise _refusal(f"its argument of type {var.type}", str(error)) from None
-    return atoms
+    return values
 
 
 def _unsharded(array: Any) -> Any:
@@ -191,11 +191,11 @@ def _finish(derivative: Callable[..., Any], *args: Any) -> Any:
     return derivative(None, *args)
 
 
-def _built(results: Any, spec: fl.Type) -> Any:
+def _built(results: Any, type_spec: fl.Type) -> Any:
     def make(part: fl.Type) -> Any:
         if isinstance(part, fl.FederatedType):
             return structures.build(part.member, make)
         result = next(results)
-        return result.value.copy()[()] if isinstance(result, pytrees.Known) else result
+        return result.value.copy()[()] if isinstance(result, pytrees.Static) else result
 
-    return structures.build(spec, make)
+    return structures.build(type_spec, make)

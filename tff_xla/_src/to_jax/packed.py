@@ -23,17 +23,17 @@ _STATIC = {"static": True}
 class Packed:
     """What `tff_xla.pack` returns. Indexing it copies no data."""
 
-    # For each atom: an array with a row for each client, a `Pool`, or `Unrolled`.
-    _atoms: list[Any]
+    # Each is an array with a row for each client, a `RaggedInput`, or `Unrolled`.
+    _flat_values: list[Any]
     _rows: Any  # Those of this cohort; -1 for a position that was out of range.
-    _spec: fl.Type = dataclasses.field(metadata=_STATIC)
+    _type_spec: fl.Type = dataclasses.field(metadata=_STATIC)
     _in_range: bool = dataclasses.field(default=True, metadata=_STATIC)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} packed clients of type {self._spec}>"
+        return f"<{len(self)} packed clients of type {self._type_spec}>"
 
     def __getitem__(self, positions: Any) -> "Packed":
         """Returns the cohort at `positions`, which may be traced, or of a slice."""
@@ -48,7 +48,9 @@ class Packed:
                 f"{structures.describe(positions)}."
             )
         rows = jnp.asarray(self._rows).at[positions].get(mode="fill", fill_value=-1)
-        return Packed(self._atoms, rows, self._spec, self._in_range and not traced)
+        return Packed(
+            self._flat_values, rows, self._type_spec, self._in_range and not traced
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -56,15 +58,17 @@ class Packed:
 class Chosen:
     """One atom of a `Packed`."""
 
-    atom: Any
+    flat_value: Any
     rows: Any
     in_range: bool = dataclasses.field(metadata=_STATIC)
 
 
-def chosen(value: Packed, spec: fl.Type, name: str) -> list[Chosen]:
+def chosen(value: Packed, type_spec: fl.Type, name: str) -> list[Chosen]:
     """Returns the atoms. `name` keeps their sizes apart from other arguments'."""
-    if not spec.is_assignable_from(value._spec):
-        raise structures.MismatchError(spec, f"clients packed as {value._spec}")
+    if not type_spec.is_assignable_from(value._type_spec):
+        raise structures.MismatchError(
+            type_spec, f"clients packed as {value._type_spec}"
+        )
 
     def rename(axes: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(
@@ -74,13 +78,19 @@ def chosen(value: Packed, spec: fl.Type, name: str) -> list[Chosen]:
             for axis in axes
         )
 
-    def renamed(atom: Any) -> Any:
-        if not isinstance(atom, lowering.Pool):
-            return atom
-        own = tuple(dataclasses.replace(c, dims=rename(c.dims)) for c in atom.columns)
-        return dataclasses.replace(atom, columns=own, axes=rename(atom.axes))
+    def renamed(flat_value: Any) -> Any:
+        if not isinstance(flat_value, lowering.RaggedInput):
+            return flat_value
+        own = tuple(
+            dataclasses.replace(c, dims=rename(c.dims)) for c in flat_value.columns
+        )
+        return dataclasses.replace(
+            flat_value, columns=own, axes=rename(flat_value.axes)
+        )
 
-    return [Chosen(renamed(x), value._rows, value._in_range) for x in value._atoms]
+    return [
+        Chosen(renamed(x), value._rows, value._in_range) for x in value._flat_values
+    ]
 
 
 def of_stacks(stacks: Sequence[Any]) -> Any:
@@ -94,36 +104,38 @@ def of_stacks(stacks: Sequence[Any]) -> Any:
         for fixed in [(None,) * (x.ndim - 2)]
     )
     starts = np.arange(count, dtype=np.int32) * length
-    return lowering.Pool(
+    return lowering.RaggedInput(
         own, starts, np.full(count, length, np.int32), length, (), True
     )
 
 
-def of_lists(atom: per_client.OnHost, dims: columns.Dims) -> Any:
+def of_lists(value: per_client.HostData, dims: columns.Dims) -> Any:
     """Packs lists of arrays, which may be traced, in sizes that recur."""
-    if not atom.counts.any():
+    if not value.counts.any():
         return pytrees.Unrolled()
-    traced = list(map(dtypes.is_traced, atom.parts))
+    traced = list(map(dtypes.is_traced, value.parts))
     if any(traced):
-        blanks = [[np.broadcast_to(False, x.shape) for x in p] for p in atom.parts]
+        blanks = [[np.broadcast_to(False, x.shape) for x in p] for p in value.parts]
         layout = buffers.Layout(
-            per_client.OnHost(atom.spec, blanks, atom.lengths), None, dims
+            per_client.HostData(value.type_spec, blanks, value.lengths), None, dims
         )
     else:
-        layout = buffers.Layout(atom, None, dims)
+        layout = buffers.Layout(value, None, dims)
     needs = layout.needs()
     own = []
     for column, arrays, used in zip(
-        layout.pack(*map(columns.bucket, needs)), atom.parts, needs[1:], strict=True
+        layout.pack(*map(columns.bucket, needs)), value.parts, needs[1:], strict=True
     ):
         column.rows[used:] = 0
         rows = _joined(arrays, column) if any(traced) else dtypes.narrowed(column.rows)
         own.append(dataclasses.replace(column, rows=rows))
-    if atom.lengths is None and not any(own[0].dims):
-        return own[0].rows[: len(atom)]
-    axes = layout.axes[0] if atom.lengths is None else ()
-    capacity = columns.bucket(int(atom.counts.max()))
-    return lowering.Pool(tuple(own), layout.starts, atom.lengths, capacity, axes, True)
+    if value.lengths is None and not any(own[0].dims):
+        return own[0].rows[: len(value)]
+    axes = layout.axes[0] if value.lengths is None else ()
+    capacity = columns.bucket(int(value.counts.max()))
+    return lowering.RaggedInput(
+        tuple(own), layout.starts, value.lengths, capacity, axes, True
+    )
 
 
 def _joined(arrays: Sequence[Any], column: columns.Column) -> Any:

@@ -38,28 +38,32 @@ class Program:
     options: lowering.Options
 
     def __call__(
-        self, lowered: lowering.Lowered, atoms: Sequence[Any], entropy: Any
+        self, lowered: lowering.Lowered, flat_values: Sequence[Any], entropy: Any
     ) -> tuple[list[Any], Any]:
         """Returns the results, and the first failure if there are checks."""
         before: list[tuple[Any, str]] = []
         after: list[tuple[Any, str]] = []
         env = {
-            var: _entered(var, atom, before)
-            for var, atom in zip(self.inputs, atoms, strict=True)
+            var: _entered(var, flat_value, before)
+            for var, flat_value in zip(self.inputs, flat_values, strict=True)
         }
-        roster = None
+        slot_table = None
         if any(map(plans.involves_clients, self.plan.steps)):
-            roster = self._deal([env[v] for v in self.plan.inputs if v.per_client])
+            slot_table = self._assignment(
+                [env[v] for v in self.plan.inputs if v.per_client]
+            )
         values = [
-            _fed(env[var], roster, self.options.differentiable)
+            _fed(env[var], slot_table, self.options.differentiable)
             if var.per_client
             else env[var]
             for var in self.plan.inputs
         ]
-        made, codes = lowered(lowering.Inputs(values, roster, entropy))
+        made, codes = lowered(lowering.Inputs(values, slot_table, entropy))
         for var, value in zip(self.plan.outputs, made, strict=True):
-            by_slot = roster is not None and var.per_client and hasattr(value, "shape")
-            env[var] = value[roster.places] if by_slot else value  # type: ignore[union-attr]
+            by_slot = (
+                slot_table is not None and var.per_client and hasattr(value, "shape")
+            )
+            env[var] = value[slot_table.places] if by_slot else value  # type: ignore[union-attr]
         results = [self._result(out, env[out.var], after) for out in self.outputs]
         codes = [
             *(lowered.require(*check) for check in before),
@@ -68,10 +72,10 @@ class Program:
         ]
         return results, error_codes.earliest(codes) if codes else None
 
-    def _deal(self, atoms: Sequence[Any]) -> lowering.Roster:
+    def _assignment(self, values: Sequence[Any]) -> lowering.SlotTable:
         devices = self.options.mesh.shape[lowering.AXIS]
         slots = -(-self.count // devices)
-        lengths = [x.lengths for x in atoms if getattr(x, "lengths", None) is not None]
+        lengths = [x.lengths for x in values if getattr(x, "lengths", None) is not None]
         ranks = np.arange(devices * slots, dtype=np.int32).reshape(devices, slots)
         order = jnp.arange(self.count, dtype=np.int32)
         if lengths and not any(isinstance(s, plans.Aggregate) for s in self.plan.steps):
@@ -82,10 +86,10 @@ class Program:
         slot_of_rank = np.argsort(ranks.ravel())[: self.count].astype(np.int32)
         places = jnp.zeros_like(order).at[order].set(slot_of_rank)
         clients = order[np.minimum(ranks.ravel(), self.count - 1)]
-        return lowering.Roster(clients, counts, places)
+        return lowering.SlotTable(clients, counts, places)
 
     def _result(self, out: Output, value: Any, checks: list[Any]) -> Any:
-        if isinstance(value, pytrees.Known) and not out.stacked:
+        if isinstance(value, pytrees.Static) and not out.stacked:
             return value
         if not hasattr(value, "shape"):
             raise NotImplementedError(
@@ -102,17 +106,17 @@ class Program:
         return value
 
 
-def outputs(plan: Plan, spec: fl.Type) -> list[Output]:
+def outputs(plan: Plan, type_spec: fl.Type) -> list[Output]:
     """Describes the atoms of a result of type `spec`, for the caller's dtypes."""
 
-    def parts(spec: fl.Type, path: str, stacked: bool) -> list[tuple[str, bool]]:
-        if isinstance(spec, fl.FederatedType):
-            return parts(spec.member, path, not spec.all_equal)
-        if not isinstance(spec, fl.StructType):
+    def parts(type_spec: fl.Type, path: str, stacked: bool) -> list[tuple[str, bool]]:
+        if isinstance(type_spec, fl.FederatedType):
+            return parts(type_spec.member, path, not type_spec.all_equal)
+        if not isinstance(type_spec, fl.StructType):
             return [(path, stacked)]
         return [
             part
-            for step, field in zip(structures.steps(spec), spec, strict=True)
+            for step, field in zip(structures.steps(type_spec), type_spec, strict=True)
             for part in parts(field, path + step, stacked)
         ]
 
@@ -120,48 +124,48 @@ def outputs(plan: Plan, spec: fl.Type) -> list[Output]:
         numbers = isinstance(var.type, fl.TensorType) and var.type.dtype.kind != "U"
         return jax.dtypes.canonicalize_dtype(var.type.dtype) if numbers else None
 
-    pairs = zip(plan.outputs, parts(spec, "result", False), strict=True)
+    pairs = zip(plan.outputs, parts(type_spec, "result", False), strict=True)
     return [Output(var, *part, dtype(var)) for var, part in pairs]
 
 
-def _entered(var: Var, atom: Any, checks: list[Any]) -> Any:
+def _entered(var: Var, value: Any, checks: list[Any]) -> Any:
     """Gives an atom its declared dtypes, and a row for each client of the cohort."""
-    if isinstance(atom, packed.Chosen):
-        if not atom.in_range:
-            checks.append((atom.rows >= 0, "A client's position is out of range."))
-        atom = _taken(atom.atom, atom.rows)
+    if isinstance(value, packed.Chosen):
+        if not value.in_range:
+            checks.append((value.rows >= 0, "A client's position is out of range."))
+        value = _taken(value.flat_value, value.rows)
 
-    def converted(array: Any, spec: fl.TensorType) -> Any:
-        result, fits = dtypes.convert(array, spec.dtype)
+    def converted(array: Any, type_spec: fl.TensorType) -> Any:
+        result, fits = dtypes.convert(array, type_spec.dtype)
         if fits is not None:
-            checks.append((fits, f"An argument does not fit its type, {spec}."))
+            checks.append((fits, f"An argument does not fit its type, {type_spec}."))
         return result
 
-    if isinstance(atom, lowering.Pool):
-        types = structures.atom_types(getattr(var.type, "element", var.type))
+    if isinstance(value, lowering.RaggedInput):
+        types = structures.flat_types(getattr(var.type, "element", var.type))
         own = tuple(
-            dataclasses.replace(column, rows=converted(column.rows, spec))
-            for column, spec in zip(atom.columns, types, strict=True)
+            dataclasses.replace(column, rows=converted(column.rows, type_spec))
+            for column, type_spec in zip(value.columns, types, strict=True)
         )
-        return dataclasses.replace(atom, columns=own)
-    return converted(atom, var.type) if hasattr(atom, "shape") else atom
+        return dataclasses.replace(value, columns=own)
+    return converted(value, var.type) if hasattr(value, "shape") else value
 
 
-def _taken(atom: Any, rows: Any) -> Any:
+def _taken(value: Any, rows: Any) -> Any:
     def take(tree: Any) -> Any:
         return jax.tree.map(lambda x: x[rows], tree)
 
-    if not isinstance(atom, lowering.Pool):
-        return take(atom)
-    starts, lengths = take((atom.starts, atom.lengths))
-    return dataclasses.replace(atom, starts=starts, lengths=lengths)
+    if not isinstance(value, lowering.RaggedInput):
+        return take(value)
+    starts, lengths = take((value.starts, value.lengths))
+    return dataclasses.replace(value, starts=starts, lengths=lengths)
 
 
-def _fed(atom: Any, roster: Any, differentiable: bool) -> Any:
-    atom = _taken(atom, roster.clients)
-    if not isinstance(atom, lowering.Pool):
-        return lowering.Slotted(atom)
-    return _Copied(atom) if differentiable and atom.lengths is not None else atom
+def _fed(value: Any, slot_table: Any, differentiable: bool) -> Any:
+    value = _taken(value, slot_table.clients)
+    if not isinstance(value, lowering.RaggedInput):
+        return lowering.StackedInput(value)
+    return _Copied(value) if differentiable and value.lengths is not None else value
 
 
 @jax.tree_util.register_dataclass
@@ -169,13 +173,15 @@ def _fed(atom: Any, roster: Any, differentiable: bool) -> Any:
 class _Copied:
     """Gives a leaf only its own elements: a derivative copies all that it takes."""
 
-    pool: lowering.Pool
+    pool: lowering.RaggedInput
 
     def specs(self) -> "_Copied":
         return _Copied(self.pool.specs())
 
-    def read(self, slot: Any) -> sequences.Table:
+    def read(self, slot: Any) -> sequences.StackedSequence:
         own, room = self.pool.read(slot).open(), self.pool.capacity
         stacked = jax.vmap(own.element)(jnp.arange(room, dtype=np.int32))
         arrays, tree = jax.tree.flatten(stacked)
-        return sequences.Table(own.length, jnp.zeros((room, 0), bool), arrays, tree)
+        return sequences.StackedSequence(
+            own.length, jnp.zeros((room, 0), bool), arrays, tree
+        )

@@ -64,11 +64,13 @@ def verify(computation: Any, /, *args: Any, **kwargs: Any) -> Any:
 class _Comparison:
     """Compiles a plan once more, keeping every value."""
 
-    def __init__(self, plan: Plan, where: meshes.Devices, env: Env, count: int) -> None:
+    def __init__(
+        self, plan: Plan, devices: meshes.Devices, env: Env, count: int
+    ) -> None:
         self._makers = {var: step for step in plan.steps for var in step.outputs}
         self._steps, self._count = plan.steps, count
         everything = Plan(plan.inputs, plan.steps, tuple(self._makers))
-        kept = plan_runner.Runner(everything, where, lambda _: None).run(env, count)
+        kept = plan_runner.Runner(everything, devices, lambda _: None).run(env, count)
         self._env = env | kept
 
     def run(self, results: Env) -> Iterator[str]:
@@ -83,17 +85,17 @@ class _Comparison:
                     break
                 self._require(step, client, self._env, want, "when it runs eagerly")
         # Keeping every value makes another program, in which a fault may not show.
-        for var, atom in results.items():
+        for var, value in results.items():
             step = self._makers[var]
             for client in self._places(step):
                 want = self._kept(step, client)
-                if not _first_difference(step, client, {var: atom}, want):
+                if not _first_difference(step, client, {var: value}, want):
                     continue
                 sources = plans.needed_for(self._steps, [var])
                 if drawing := next(filter(self._draws_anywhere, sources), None):
                     yield drawing.name
                     break
-                self._require(step, client, {var: atom}, want, "from verified inputs")
+                self._require(step, client, {var: value}, want, "from verified inputs")
 
     def _places(self, step: Step) -> Sequence[int | None]:
         on_each = isinstance(step, Call) and step.per_client
@@ -113,8 +115,8 @@ class _Comparison:
             raise _error(step, client, fault, source)
 
     def _kept(self, step: Step, client: int | None) -> Env:
-        atoms = stepwise.own(step.outputs, self._env, client or 0)
-        return dict(zip(step.outputs, atoms, strict=True))
+        values = stepwise.own(step.outputs, self._env, client or 0)
+        return dict(zip(step.outputs, values, strict=True))
 
     def _eager(
         self, step: Step, client: int | None, rng: np.random.Generator | None = None
@@ -122,23 +124,23 @@ class _Comparison:
         if client is None:
             env, count = {var: self._env[var] for var in step.inputs}, self._count
         else:
-            atoms = stepwise.own(step.inputs, self._env, client)
-            env, count = dict(zip(step.inputs, atoms, strict=True)), 1
+            values = stepwise.own(step.inputs, self._env, client)
+            env, count = dict(zip(step.inputs, values, strict=True)), 1
         if rng is not None:
-            env = {var: _nudged(var, atom, rng) for var, atom in env.items()}
+            env = {var: _nudged(var, value, rng) for var, value in env.items()}
 
         def run() -> list[Any]:
             if not isinstance(step, Call):
                 return stepwise.run(step, env, count)
             with effects.turns.in_step(step.outputs), effects.turns.on_client(client):
-                return stepwise.call(step.leaf, stepwise.own(step.inputs, env))
+                return stepwise.call(step.local_comp, stepwise.own(step.inputs, env))
 
         try:
             with jax.disable_jit():
-                atoms = run()
+                values = run()
         except Exception:  # Such as a `scan` of no steps, which JAX can only trace.
-            atoms = run()
-        return dict(zip(step.outputs, atoms, strict=True))
+            values = run()
+        return dict(zip(step.outputs, values, strict=True))
 
     def _draws_anywhere(self, step: Step) -> bool:
         return any(self._draws(step, client) for client in self._places(step))
@@ -149,26 +151,28 @@ class _Comparison:
             isinstance(step, Aggregate) and not self._count
         ):
             return False
-        inputs, leaf = step.inputs, step.leaves[0]
+        inputs, local_comp = step.inputs, step.leaves[0]
         if isinstance(step, Aggregate):
             inputs = step.zero + step.members + step.accumulate_captured
-        atoms = list(map(stepwise.local, stepwise.own(inputs, self._env, client or 0)))
+        values = list(map(stepwise.local, stepwise.own(inputs, self._env, client or 0)))
         try:
-            traced = effects.find_draws(lambda: _sealed(leaf.function(atoms)))
+            traced = effects.find_draws(lambda: _sealed(local_comp.function(values)))
         except errors.NotCompilableError:
             return True  # Both runs were eager, so only chance can set them apart.
         return traced[1]
 
 
-def _sealed(atoms: Sequence[Any]) -> list[Any]:
-    return list(map(pytrees.seal, atoms))
+def _sealed(values: Sequence[Any]) -> list[Any]:
+    return list(map(pytrees.as_pytree, values))
 
 
-def _nudged(var: Var, atom: Any, rng: np.random.Generator) -> Any:
-    if not isinstance(atom, per_client.PerClient):
-        return tolerances.nudged(atom, rng)
-    members = per_client.members(atom, len(atom))
-    return per_client.OnHost.of(var.type, [tolerances.nudged(x, rng) for x in members])
+def _nudged(var: Var, value: Any, rng: np.random.Generator) -> Any:
+    if not isinstance(value, per_client.PerClient):
+        return tolerances.nudged(value, rng)
+    members = per_client.members(value, len(value))
+    return per_client.HostData.of(
+        var.type, [tolerances.nudged(x, rng) for x in members]
+    )
 
 
 def _first_difference(
@@ -176,9 +180,9 @@ def _first_difference(
 ) -> str | None:
     for number, var in enumerate(step.outputs):
         if var in got:
-            [atom] = stepwise.own([var], got, client or 0)
+            [value] = stepwise.own([var], got, client or 0)
             if found := tolerances.difference(
-                atom, want[var], [x[var] for x in nearby]
+                value, want[var], [x[var] for x in nearby]
             ):
                 return f"{found}, in its result {number}"
     return None

@@ -14,12 +14,12 @@ _NUDGE = 4  # Units in the last place.
 _MARGIN = 8  # A few nudged runs do not find the largest change.
 
 
-def tensors(atom: Any) -> Iterator[np.ndarray]:
+def tensors(value: Any) -> Iterator[np.ndarray]:
     """Yields a tensor, or all those of a sequence, on the host."""
-    if isinstance(atom, sequences.Listed):
-        yield from (x for row in atom.elements for own in row for x in tensors(own))
+    if isinstance(value, sequences.Listed):
+        yield from (x for row in value.elements for own in row for x in tensors(own))
     else:
-        yield np.asarray(multihost.fetch(atom))
+        yield np.asarray(multihost.fetch(value))
 
 
 def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
@@ -27,7 +27,7 @@ def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
     ours, theirs = list(tensors(got)), list(tensors(want))
     if len(ours) != len(theirs):
         return f"a sequence of {len(got.elements)}, not {len(want.elements)}, elements"
-    others = [own for atom in nearby if len(own := list(tensors(atom))) == len(ours)]
+    others = [own for value in nearby if len(own := list(tensors(value))) == len(ours)]
     for x, y, *near in zip(ours, theirs, *others, strict=True):
         if x.shape != y.shape:
             return f"{structures.describe(x)}, not {structures.describe(y)}"
@@ -37,11 +37,11 @@ def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
     return None
 
 
-def nudged(atom: Any, rng: np.random.Generator) -> Any:
+def nudged(value: Any, rng: np.random.Generator) -> Any:
     """Changes the last bits, but not of 0 and 1, nor so that a label rounds down."""
-    if isinstance(atom, sequences.Listed):
-        return atom.restructure(lambda row: tuple(nudged(x, rng) for x in row))
-    [x] = tensors(atom)
+    if isinstance(value, sequences.Listed):
+        return value.restructure(lambda row: tuple(nudged(x, rng) for x in row))
+    [x] = tensors(value)
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x
     steps = rng.integers(-_NUDGE, _NUDGE + 1, x.shape)
@@ -62,7 +62,7 @@ def _wrong(got: np.ndarray, want: np.ndarray, nearby: list[np.ndarray]) -> np.nd
 
 
 def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
+    return float(np.abs(x).max(initial=0, devices=np.isfinite(x)))
 
 
 def _epsilon(dtype: np.dtype) -> float:

@@ -15,18 +15,20 @@ from tff_xla._src.worker import remote, values
 class Computation:
     """Plans it on the first call, and again when a leaf turns out not to run here."""
 
-    def __init__(self, proto: bytes, where: meshes.Devices, ask: remote.Ask) -> None:
+    def __init__(self, proto: bytes, devices: meshes.Devices, ask: remote.Ask) -> None:
         parsed = computation_pb2.Computation.FromString(proto)
         self._computation = fl.framework.ConcreteComputation.from_proto(parsed)
-        self._devices, self._ask = where, ask
+        self._devices, self._ask = devices, ask
         self._failed: dict[str, str] = {}
         self._program: invocation.Program | None = None
 
     @property
     def parameter_types(self) -> list[fl.Type]:
-        return structures.atom_types(self._computation.type_signature.parameter)
+        return structures.flat_types(self._computation.type_signature.parameter)
 
-    def run(self, atoms: list[Any], count: int) -> tuple[list[Any], list[Warning]]:
+    def run(
+        self, flat_values: list[Any], count: int
+    ) -> tuple[list[Any], list[Warning]]:
         """Returns the encoded atoms of the result, and the warnings to show."""
         self._program = self._program or self._plan(self._failed)
         trial, failed = self._program, self._failed
@@ -34,7 +36,7 @@ class Computation:
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", errors.FallbackWarning)
-                    results = trial.run(atoms, count)
+                    results = trial.run(flat_values, count)
                 break
             except Exception as error:
                 found = remote.culprit(error)
@@ -44,7 +46,7 @@ class Computation:
                 trial = self._plan(failed)
         # Only now: if TensorFlow fails too, the argument was at fault, not the leaf.
         self._program, self._failed = trial, failed
-        types = structures.atom_types(self._computation.type_signature.result)
+        types = structures.flat_types(self._computation.type_signature.result)
         shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
         return list(map(values.encode, results, types)), shown  # type: ignore[return-value]
 

@@ -27,27 +27,29 @@ class Reader:
     failed: dict[str, str]  # Why each leaf that was tried here did not run.
     causes: list[str] = dataclasses.field(default_factory=list)
 
-    def __call__(self, proto: Any) -> local_computation.Leaf:
+    def __call__(self, proto: Any) -> local_computation.LocalComputation:
         if not proto.HasField("tensorflow"):
             return protos.from_proto(proto)
         serialized = proto.SerializeToString(deterministic=True)
         key = hashlib.sha256(serialized).hexdigest()
         signature = fl.Type.from_proto(proto.type)
         try:
-            leaf = protos.from_proto(proto)
+            local_comp = protos.from_proto(proto)
         except NotImplementedError as error:
             name, cause = "a leaf", str(error)
         else:
-            name, cause = leaf.name, self.failed.get(key, "")
-            if leaf.unsupported:
-                cause = f"it uses {', '.join(sorted(leaf.unsupported))}"
+            name, cause = local_comp.name, self.failed.get(key, "")
+            if local_comp.unsupported:
+                cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
             if not cause and not _opens_data_by_name(signature):
-                return dataclasses.replace(leaf, function=_blamed(leaf, key))
+                return dataclasses.replace(
+                    local_comp, function=_blamed(local_comp, key)
+                )
         request = {"kind": "leaf", "leaf": key, "cause": None, "causes": self.causes}
         if not _opens_data(signature):
             request["cause"] = f"{name} ({cause})"
             self.causes.append(f"{name} ({cause})")
-        return _Remote(self.ask, request, serialized, signature).leaf(name)
+        return _Remote(self.ask, request, serialized, signature).local_comp(name)
 
 
 def culprit(error: BaseException | None) -> tuple[str, str] | None:
@@ -60,12 +62,14 @@ def culprit(error: BaseException | None) -> tuple[str, str] | None:
     return getattr(error, _CULPRIT), " ".join(words) or type(error).__name__
 
 
-def _blamed(leaf: local_computation.Leaf, key: str) -> Callable[..., Any]:
-    opens_data = _opens_data(leaf.signature)
+def _blamed(
+    local_comp: local_computation.LocalComputation, key: str
+) -> Callable[..., Any]:
+    opens_data = _opens_data(local_comp.signature)
 
-    def run(atoms: Sequence[Any]) -> Any:
+    def run(flat_values: Sequence[Any]) -> Any:
         try:
-            return leaf.function(atoms)
+            return local_comp.function(flat_values)
         except Exception as error:
             setattr(error, _CULPRIT, key)
             if opens_data and isinstance(error, errors.NotCompilableError):
@@ -76,8 +80,8 @@ def _blamed(leaf: local_computation.Leaf, key: str) -> Callable[..., Any]:
     return run
 
 
-def _has_sequence(spec: fl.Type | None) -> bool:
-    return any(isinstance(t, fl.SequenceType) for t in structures.atom_types(spec))
+def _has_sequence(type_spec: fl.Type | None) -> bool:
+    return any(isinstance(t, fl.SequenceType) for t in structures.flat_types(type_spec))
 
 
 def _opens_data(signature: fl.FunctionType) -> bool:
@@ -87,8 +91,8 @@ def _opens_data(signature: fl.FunctionType) -> bool:
 def _opens_data_by_name(signature: fl.FunctionType) -> bool:
     """XLA has no strings, so such a leaf would run stepwise here, with no cache."""
     return _opens_data(signature) and any(
-        structures.dtype_of(spec).kind == "O"
-        for spec in structures.atom_types(signature.parameter)
+        structures.dtype_of(type_spec).kind == "O"
+        for type_spec in structures.flat_types(signature.parameter)
     )
 
 
@@ -99,20 +103,20 @@ class _Remote:
         self._ask, self._request, self._signature = ask, request, signature
         self._unsent = {"proto": np.frombuffer(proto, np.uint8)}
 
-    def leaf(self, name: str) -> local_computation.Leaf:
-        return local_computation.Leaf(
+    def local_comp(self, name: str) -> local_computation.LocalComputation:
+        return local_computation.LocalComputation(
             name, self._signature, self._once, for_clients=self._run
         )
 
-    def _once(self, atoms: Sequence[Any]) -> list[Any]:
+    def _once(self, flat_values: Sequence[Any]) -> list[Any]:
         # Not by its arguments: they may all be known while it is traced.
         if compat.is_tracing():
             raise errors.NotCompilableError(NOT_COMPILED)
-        return self._run(atoms, None)
+        return self._run(flat_values, None)
 
-    def _run(self, atoms: Sequence[Any], count: int | None) -> list[Any]:
-        types = structures.atom_types(self._signature.parameter)
-        encoded = list(map(values.encode, atoms, types))
+    def _run(self, flat_values: Sequence[Any], count: int | None) -> list[Any]:
+        types = structures.flat_types(self._signature.parameter)
+        encoded = list(map(values.encode, flat_values, types))
         request = {**self._request, **self._unsent, "count": count, "atoms": encoded}
         self._unsent = {}
-        return self._ask(request, structures.atom_types(self._signature.result))
+        return self._ask(request, structures.flat_types(self._signature.result))

@@ -34,7 +34,7 @@ class _Server:
 
     def answer(self, call: wire.Message) -> wire.Message:
         try:
-            atoms, warnings = self._run(call)
+            flat_values, warnings = self._run(call)
         except wire.CorruptError:
             raise
         except (Exception, _Abandoned) as error:
@@ -45,7 +45,7 @@ class _Server:
                 "traceback": "".join(traceback.format_exception(error)),
             }
         shown = [{"types": _lineage(w), "text": str(w)} for w in warnings]
-        return {"kind": "result", "atoms": atoms, "warnings": shown}
+        return {"kind": "result", "atoms": flat_values, "warnings": shown}
 
     def _run(self, call: wire.Message) -> tuple[list[Any], list[Warning]]:
         for key in call["forget"]:
@@ -57,8 +57,8 @@ class _Server:
                 )
             computation = self._computations[call["computation"]]
             types, count = computation.parameter_types, call["count"]
-            atoms = self._decoder.decode(call["atoms"], types, count)
-        return computation.run(atoms, count)
+            flat_values = self._decoder.decode(call["atoms"], types, count)
+        return computation.run(flat_values, count)
 
     def _ask(self, request: wire.Message, types: Sequence[fl.Type]) -> list[Any]:
         wire.send(self._replies, request)

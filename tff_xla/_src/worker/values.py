@@ -40,26 +40,29 @@ class Decoder:
         self, values: list[Any], types: Sequence[fl.Type], count: int | None
     ) -> list[Any]:
         """Returns the atoms that `values` stand for, with `count` clients."""
-        atoms = [self._atom(x, spec) for x, spec in zip(values, types, strict=True)]
-        for atom in atoms:
-            if isinstance(atom, per_client.PerClient) and len(atom) != count:
-                raise ValueError(f"A message has {len(atom)} clients, not {count}.")
-        return atoms
+        flat_values = [
+            self._flat_value(x, type_spec)
+            for x, type_spec in zip(values, types, strict=True)
+        ]
+        for value in flat_values:
+            if isinstance(value, per_client.PerClient) and len(value) != count:
+                raise ValueError(f"A message has {len(value)} clients, not {count}.")
+        return flat_values
 
-    def _atom(self, value: Any, spec: fl.Type) -> Any:
+    def _flat_value(self, value: Any, type_spec: fl.Type) -> Any:
         if isinstance(value, np.ndarray):
-            return _checked([value], spec)[0]
+            return _checked([value], type_spec)[0]
         if "clients" not in value:
-            return self._sequences([value], spec).member(0)
-        if isinstance(spec, fl.SequenceType):
-            return self._sequences(value["clients"], spec)
-        members = _checked(wire.from_runs(value["clients"]), spec)
-        return per_client.OnHost(spec, [members], None)
+            return self._sequences([value], type_spec).member(0)
+        if isinstance(type_spec, fl.SequenceType):
+            return self._sequences(value["clients"], type_spec)
+        members = _checked(wire.from_runs(value["clients"]), type_spec)
+        return per_client.HostData(type_spec, [members], None)
 
     def _sequences(
-        self, values: list[wire.Message], spec: fl.Type
-    ) -> per_client.OnHost:
-        types = structures.atom_types(spec.element)
+        self, values: list[wire.Message], type_spec: fl.Type
+    ) -> per_client.HostData:
+        types = structures.flat_types(type_spec.element)
         parts: list[list[np.ndarray]] = [[] for _ in types]
         lengths = []
         for value in values:
@@ -74,12 +77,12 @@ class Decoder:
             for part, runs in zip(parts, table["columns"], strict=True):
                 part += _select(runs, picks)
         parts = list(map(_checked, parts, types))
-        return per_client.OnHost(spec, parts, np.array(lengths, np.int32))
+        return per_client.HostData(type_spec, parts, np.array(lengths, np.int32))
 
 
-def _checked(arrays: list[np.ndarray], spec: fl.Type) -> list[np.ndarray]:
-    for dtype in {array.dtype for array in arrays} - {structures.dtype_of(spec)}:
-        raise ValueError(f"A message has an array of {dtype} for a {spec}.")
+def _checked(arrays: list[np.ndarray], type_spec: fl.Type) -> list[np.ndarray]:
+    for dtype in {array.dtype for array in arrays} - {structures.dtype_of(type_spec)}:
+        raise ValueError(f"A message has an array of {dtype} for a {type_spec}.")
     return arrays
 
 
@@ -118,21 +121,22 @@ def _gather(rows: list[np.ndarray], index: np.ndarray) -> np.ndarray:
     return np.stack(arrays)
 
 
-def encode(atom: Any, spec: fl.Type) -> Any:
+def encode(value: Any, type_spec: fl.Type) -> Any:
     """Returns the value that stands for an atom. A sequence is sent as its table."""
-    if isinstance(atom, per_client.PerClient):
+    if isinstance(value, per_client.PerClient):
         members = [
-            encode(member, spec) for member in per_client.members(atom, len(atom))
+            encode(member, type_spec)
+            for member in per_client.members(value, len(value))
         ]
-        is_tensor = isinstance(spec, fl.TensorType)
+        is_tensor = isinstance(type_spec, fl.TensorType)
         return {"clients": wire.to_runs(members) if is_tensor else members}
-    if not isinstance(atom, sequences.Listed):
-        return np.asarray(atom, structures.dtype_of(spec))
-    parts = structures.atom_types(spec.element)
+    if not isinstance(value, sequences.Listed):
+        return np.asarray(value, structures.dtype_of(type_spec))
+    parts = structures.flat_types(type_spec.element)
     if not all(isinstance(part, fl.TensorType) for part in parts):
         raise NotImplementedError("A sequence of sequences cannot leave the worker.")
     columns = [
-        wire.to_runs(encode(element[i], part) for element in atom.elements)
+        wire.to_runs(encode(element[i], part) for element in value.elements)
         for i, part in enumerate(parts)
     ]
-    return {"length": len(atom.elements), "columns": columns}
+    return {"length": len(value.elements), "columns": columns}

@@ -15,7 +15,9 @@ from tff_xla._src.compiler.intrinsics import digits
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
 
 
-def reduce(kind: Any, builder: Builder, spec: fl.Type | None, value: Value) -> Value:
+def reduce(
+    kind: Any, builder: Builder, type_spec: fl.Type | None, value: Value
+) -> Value:
     """Adds the sum, the minimum, the maximum or the stack of `value`."""
     members = building.flat(value)
     outputs = tuple(
@@ -35,13 +37,13 @@ intrinsic(stack_intrinsic.URI)(functools.partial(reduce, "stack"))
 
 
 @intrinsic("federated_mean")
-def _mean(builder: Builder, spec: fl.Type, value: Value) -> Value:
+def _mean(builder: Builder, type_spec: fl.Type, value: Value) -> Value:
     one = builder.constant(np.ones((), np.int32), fl.TensorType(np.int32))
     return _divide_sums(builder, value, building.flat(value), one)
 
 
 @intrinsic("federated_weighted_mean")
-def _weighted_mean(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _weighted_mean(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     value, weight = argument
     members = building.flat(value)
     # Neither the products nor the total of the weights may overflow a narrow type.
@@ -52,8 +54,8 @@ def _weighted_mean(builder: Builder, spec: fl.Type, argument: Value) -> Value:
     in_digits = dtype.kind in "iu" and dtype.itemsize <= 4
     total = fl.TensorType(_at_least_single(dtype))
 
-    def weigh(*atoms: Any) -> list[Any]:
-        *xs, w = map(jnp.asarray, atoms)
+    def weigh(*values: Any) -> list[Any]:
+        *xs, w = map(jnp.asarray, values)
         pairs = zip(xs, types, strict=True)
         products = [x.astype(t.dtype) * w.astype(t.dtype) for x, t in pairs]
         return [*products, digits.split(w) if in_digits else w.astype(total.dtype)]
@@ -80,8 +82,8 @@ def _divide_sums(builder: Builder, value: Value, terms: Value, weight: Value) ->
     def divide(total: Any, *sums: Any) -> list[Any]:
         convert = digits.to_float if weight.type.shape else jnp.asarray
         return [
-            jnp.divide(x, convert(total, x.dtype)).astype(spec.dtype)
-            for x, spec in zip(sums, result, strict=True)
+            jnp.divide(x, convert(total, x.dtype)).astype(type_spec.dtype)
+            for x, type_spec in zip(sums, result, strict=True)
         ]
 
     sums = reduce("sum", builder, None, (weight, terms))
@@ -89,15 +91,15 @@ def _divide_sums(builder: Builder, value: Value, terms: Value, weight: Value) ->
 
 
 @intrinsic("federated_aggregate")
-def _aggregate(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _aggregate(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     value, zero, accumulate, merge, report = argument
-    accumulate_type, merge_type = spec.parameter[2], spec.parameter[3]
+    accumulate_type, merge_type = type_spec.parameter[2], type_spec.parameter[3]
     accumulate, accumulate_captured = builder.local(
         accumulate, accumulate_type.parameter
     )
     merge, merge_captured = builder.local(merge, merge_type.parameter)
-    state = structures.atom_types(merge_type.result)
-    outputs = tuple(plan.Var(atom, False) for atom in state)
+    state = structures.flat_types(merge_type.result)
+    outputs = tuple(plan.Var(flat_value, False) for flat_value in state)
     builder.steps.append(
         plan.Aggregate(
             accumulate,

@@ -14,25 +14,25 @@ from tff_xla._src.compiler.builder import Builder, Value
 from tff_xla._src.compiler.intrinsics.registry import Rule, intrinsic
 
 
-def zeros(spec: fl.TensorType) -> np.ndarray:
+def zeros(type_spec: fl.TensorType) -> np.ndarray:
     """Returns the zero of a type; where a size is unknown, it is empty."""
-    return np.zeros(structures.empty_shape(spec), spec.dtype)
+    return np.zeros(structures.empty_shape(type_spec), type_spec.dtype)
 
 
 @intrinsic("generic_zero")
-def _zero(builder: Builder, spec: fl.Type, _: Value) -> Value:
-    value = building.variables(spec)
+def _zero(builder: Builder, type_spec: fl.Type, _: Value) -> Value:
+    value = building.variables(type_spec)
     return jax.tree.map(lambda var: builder.constant(zeros(var.type), var.type), value)
 
 
 def _binary(name: str, op: Callable[[Any, Any], Any]) -> Rule:
-    def rule(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+    def rule(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
         left, right = argument
         # One tensor on the right applies to all of the struct on the left.
         pairs = zip(
             building.flat(left),
             building.flat(jax.tree.broadcast(right, left)),
-            structures.atom_types(spec.result),
+            structures.flat_types(type_spec.result),
             strict=True,
         )
         return building.like(left, [apply(builder, *each) for each in pairs])

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 _POWERS = 256 ** np.arange(4)
 
 
-def type_of(spec: fl.TensorType) -> fl.TensorType:
+def type_of(type_spec: fl.TensorType) -> fl.TensorType:
     """Returns the type of the digits of a tensor."""
-    shape = None if spec.shape is None else (len(_POWERS), *spec.shape)
+    shape = None if type_spec.shape is None else (len(_POWERS), *type_spec.shape)
     return fl.TensorType(np.int32, shape)
 
 

@@ -14,18 +14,18 @@ _rules = RuleTable[Rule]()
 intrinsic = _rules.register
 
 
-def value(uri: str, spec: fl.Type, builder: Builder) -> Value:
+def value(uri: str, type_spec: fl.Type, builder: Builder) -> Value:
     """Returns what the intrinsic evaluates to: a function, but for `generic_zero`."""
     if uri not in _rules:
         raise NotImplementedError(
             f"tff_xla does not know the intrinsic `{uri}`. Write it with these: "
             f"{', '.join(sorted(_rules))}."
         )
-    if not isinstance(spec, fl.FunctionType):
-        return _rules[uri](builder, spec, None)
+    if not isinstance(type_spec, fl.FunctionType):
+        return _rules[uri](builder, type_spec, None)
 
     def function(argument: Value) -> Value:
-        type_checks.require(argument, spec.parameter, f"the argument of `{uri}`")
-        return _rules[uri](builder, spec, argument)
+        type_checks.require(argument, type_spec.parameter, f"the argument of `{uri}`")
+        return _rules[uri](builder, type_spec, argument)
 
     return function

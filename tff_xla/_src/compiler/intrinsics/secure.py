@@ -28,15 +28,15 @@ def _each(
     """Applies `function` to each tensor and its bound; one bound may serve several."""
     members = building.flat(value)
 
-    def apply(var: Value, bound: Value, spec: fl.TensorType) -> Value:
+    def apply(var: Value, bound: Value, type_spec: fl.TensorType) -> Value:
         common = np.result_type(var.type.dtype, bound.type.dtype, np.int32)
         common = common if common.kind == "i" else np.dtype(np.int64)
 
         def converted(*operands: Any) -> list[Any]:
             result = function(*(jnp.asarray(x, common) for x in operands))
-            return [result.astype(spec.dtype)]
+            return [result.astype(type_spec.dtype)]
 
-        return builder.apply(name, converted, (var, bound), spec)
+        return builder.apply(name, converted, (var, bound), type_spec)
 
     each_bound = building.flat(jax.tree.broadcast(bounds, value))
     types = types or [var.type for var in members]
@@ -44,7 +44,7 @@ def _each(
 
 
 @intrinsic("federated_secure_sum")
-def _secure_sum(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _secure_sum(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     def checked(x: Any, largest: Any) -> Any:
         effects.check(
             x <= largest,
@@ -58,7 +58,9 @@ def _secure_sum(builder: Builder, spec: fl.Type, argument: Value) -> Value:
 
 
 @intrinsic("federated_secure_sum_bitwidth")
-def _secure_sum_bitwidth(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _secure_sum_bitwidth(
+    builder: Builder, type_spec: fl.Type, argument: Value
+) -> Value:
     def checked(x: Any, bits: Any) -> Any:
         effects.check(
             bits <= _MAX_BITWIDTH,
@@ -76,7 +78,7 @@ def _secure_sum_bitwidth(builder: Builder, spec: fl.Type, argument: Value) -> Va
 
 
 @intrinsic("federated_secure_modular_sum")
-def _secure_modular_sum(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _secure_modular_sum(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     def remainder(x: Any, modulus: Any) -> Any:
         effects.check(modulus > 0, f"`{name}` needs a positive modulus.")
         return x % modulus
@@ -91,7 +93,7 @@ def _secure_modular_sum(builder: Builder, spec: fl.Type, argument: Value) -> Val
         roomy = list(map(digits.type_of, types))
         split, join = digits.split, digits.remainder
     else:
-        roomy = [fl.TensorType(np.int64, spec.shape) for spec in types]
+        roomy = [fl.TensorType(np.int64, type_spec.shape) for type_spec in types]
         split, join = jnp.asarray, remainder
     terms = _each(
         builder, name, lambda x, m: split(remainder(x, m)), value, modulus, roomy

@@ -14,88 +14,96 @@ from tff_xla._src.compiler import builder as building
 from tff_xla._src.compiler.builder import Builder, Value
 from tff_xla._src.compiler.intrinsics import arithmetic
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 
 def _call_around(
     builder: Builder,
-    inner: Leaf,
+    inner: LocalComputation,
     function: Callable[..., Sequence[Any]],
     argument: Value,
     result: fl.Type,
 ) -> Value:
     """Adds a call of `function(*atoms)`, which calls `inner`."""
     signature = fl.FunctionType(building.types_of(building.flat(argument)), result)
-    leaf = dataclasses.replace(
+    local_comp = dataclasses.replace(
         inner, signature=signature, function=lambda a: function(*a)
     )
-    return builder.call(leaf, argument)
+    return builder.call(local_comp, argument)
 
 
-def _numbers(atoms: Sequence[Any]) -> tuple[Any, ...]:
+def _numbers(values: Sequence[Any]) -> tuple[Any, ...]:
     """Refuses strings in a loop on the device."""
-    if any(map(structures.is_text, atoms)):
+    if any(map(structures.is_text, values)):
         raise errors.NotCompilableError("it loops over a sequence with strings")
-    return tuple(atoms)
+    return tuple(values)
 
 
 @intrinsic("sequence_map")
-def _map(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _map(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     fn, sequence = argument
-    leaf, captured = builder.local(fn, spec.parameter[1].element)
+    local_comp, captured = builder.local(fn, type_spec.parameter[1].element)
 
     def function(sequence: sequences.Sequence, *rest: Any) -> list[Any]:
         guard = _numbers if isinstance(sequence, sequences.Indexed) else tuple
-        return [sequence.map(lambda element: guard(leaf.function([*element, *rest])))]
+        return [
+            sequence.map(lambda element: guard(local_comp.function([*element, *rest])))
+        ]
 
-    return _call_around(builder, leaf, function, (sequence, captured), spec.result)
+    return _call_around(
+        builder, local_comp, function, (sequence, captured), type_spec.result
+    )
 
 
 @intrinsic("sequence_reduce")
-def _reduce(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _reduce(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     sequence, zero, op = argument
-    leaf, captured = builder.local(op, spec.parameter[2].parameter)
+    local_comp, captured = builder.local(op, type_spec.parameter[2].parameter)
     count = len(building.flat(zero))
 
     def function(sequence: sequences.Sequence, *rest: Any) -> Sequence[Any]:
         guard = _numbers if isinstance(sequence, sequences.Indexed) else tuple
 
         def step(state: Any, element: Any) -> Any:
-            return guard(leaf.function([*state, *element, *rest[count:]]))
+            return guard(local_comp.function([*state, *element, *rest[count:]]))
 
         return sequence.reduce(guard(rest[:count]), step)
 
     return _call_around(
-        builder, leaf, function, (sequence, zero, captured), spec.result
+        builder, local_comp, function, (sequence, zero, captured), type_spec.result
     )
 
 
 @intrinsic("sequence_sum")
-def _sum(builder: Builder, spec: fl.Type, sequence: Value) -> Value:
+def _sum(builder: Builder, type_spec: fl.Type, sequence: Value) -> Value:
     def function(sequence: sequences.Sequence) -> Sequence[Any]:
-        zero = tuple(map(arithmetic.zeros, structures.atom_types(spec.result)))
+        zero = tuple(map(arithmetic.zeros, structures.flat_types(type_spec.result)))
         return sequence.reduce(zero, lambda total, x: tuple(map(jnp.add, total, x)))
 
-    return builder.apply("sequence_sum", function, sequence, spec.result)
+    return builder.apply("sequence_sum", function, sequence, type_spec.result)
 
 
 @intrinsic("federated_select", "federated_secure_select")
-def _select(builder: Builder, spec: fl.Type, argument: Value) -> Value:
+def _select(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     keys, _, table, fn = argument  # As in TFF, `max_key` is not enforced.
-    leaf, captured = builder.local(
+    local_comp, captured = builder.local(
         lambda key: fn((table, key)), fl.TensorType(np.int32)
     )
 
     def function(keys: Any, *rest: Any) -> list[Any]:
         if not isinstance(keys, jax.core.Tracer):
-            return [sequences.Listed(tuple(leaf.function([k, *rest])) for k in keys)]
+            return [
+                sequences.Listed(tuple(local_comp.function([k, *rest])) for k in keys)
+            ]
         count = keys.shape[0]
         if not jax.export.is_symbolic_dim(count) and count == 0:
             return [sequences.Listed([])]
         indices = sequences.Indexed(count, count, lambda i: keys[i])
-        return [indices.map(lambda key: _numbers(leaf.function([key, *rest])))]
+        return [indices.map(lambda key: _numbers(local_comp.function([key, *rest])))]
 
     def select(value: Value) -> Value:
-        return _call_around(builder, leaf, function, value, spec.result.member)
+        return _call_around(
+            builder, local_comp, function, value, type_spec.result.member
+        )
 
     return builder.at_clients(select, (keys, captured))

@@ -11,48 +11,46 @@ import numpy as np
 from tff_xla._src import padding, sequences, structures
 
 
-def to_pytree(atoms: Iterable[Any], spec: fl.Type) -> Any:
+def to_pytree(values: Iterable[Any], type_spec: fl.Type) -> Any:
     """Puts atoms into the containers of `spec`, with JAX arrays for tensors."""
-    remaining = iter(atoms)
-    return structures.build(spec, lambda part: _to_user(next(remaining), part))
+    remaining = iter(values)
+    return structures.build(type_spec, lambda part: _to_user(next(remaining), part))
 
 
-def _to_user(atom: Any, spec: fl.Type) -> Any:
-    if isinstance(spec, fl.SequenceType):
-        return atom.restructure(lambda element: to_pytree(element, spec.element))
-    if padding.is_padded(atom) or structures.is_text(atom):
-        return atom
-    return jnp.asarray(atom, spec.dtype)
+def _to_user(value: Any, type_spec: fl.Type) -> Any:
+    if isinstance(type_spec, fl.SequenceType):
+        return value.restructure(lambda element: to_pytree(element, type_spec.element))
+    if padding.is_padded(value) or structures.is_text(value):
+        return value
+    return jnp.asarray(value, type_spec.dtype)
 
 
-def to_atoms(value: Any, spec: fl.Type) -> list[Any]:
+def flatten(value: Any, type_spec: fl.Type) -> list[Any]:
     """Flattens a pytree of type `spec`."""
-    return structures.flatten(value, spec, _to_atom)
+    return structures.flatten(value, type_spec, _to_flat_value)
 
 
-def _to_atom(value: Any, spec: fl.Type) -> Any:
-    if isinstance(spec, fl.SequenceType):
+def _to_flat_value(value: Any, type_spec: fl.Type) -> Any:
+    if isinstance(type_spec, fl.SequenceType):
         if not isinstance(value, sequences.Sequence):
-            raise structures.MismatchError(spec, structures.describe(value))
-        return value.restructure(lambda x: tuple(to_atoms(x, spec.element)))
+            raise structures.MismatchError(type_spec, structures.describe(value))
+        return value.restructure(lambda x: tuple(flatten(x, type_spec.element)))
     if padding.is_padded(value):
         return value
     if not isinstance(value, jax.Array) and not hasattr(value, "dimension_as_value"):
-        if np.ndim(value) == 0 and not structures.fits((), spec):
-            value = np.full(structures.empty_shape(spec), value)
-        return structures.to_tensor(value, spec)
+        if np.ndim(value) == 0 and not structures.fits((), type_spec):
+            value = np.full(structures.empty_shape(type_spec), value)
+        return structures.to_tensor(value, type_spec)
     # The state of a loop that never ran may still be a bare, weakly typed number.
-    array = jax.lax.convert_element_type(jnp.asarray(value), spec.dtype)
-    if array.ndim == 0 and spec.shape and None not in spec.shape:
-        array = jnp.broadcast_to(array, spec.shape)
-    if not structures.fits(array.shape, spec):
-        raise structures.MismatchError(spec, structures.describe(array))
+    array = jax.lax.convert_element_type(jnp.asarray(value), type_spec.dtype)
+    if array.ndim == 0 and type_spec.shape and None not in type_spec.shape:
+        array = jnp.broadcast_to(array, type_spec.shape)
+    if not structures.fits(array.shape, type_spec):
+        raise structures.MismatchError(type_spec, structures.describe(array))
     return array
 
 
-def type_in_leaf(
-    value: Any, order: Callable[[Mapping[str, Any]], list[str]]
-) -> fl.Type:
+def local_type(value: Any, order: Callable[[Mapping[str, Any]], list[str]]) -> fl.Type:
     """As `type_of`, also for the sequences that only a leaf sees."""
 
     def first(node: Any) -> Any:
@@ -60,9 +58,9 @@ def type_in_leaf(
             sizes = zip(node.data.shape, node.dims, strict=True)
             return fl.TensorType(node.data.dtype, [None if d else s for s, d in sizes])
         if isinstance(node, sequences.Indexed):
-            return fl.SequenceType(type_in_leaf(node.element(np.int32(0)), order))
+            return fl.SequenceType(local_type(node.element(np.int32(0)), order))
         if isinstance(node, sequences.Listed):
-            return fl.SequenceType(type_in_leaf(node.elements[0], order))
+            return fl.SequenceType(local_type(node.elements[0], order))
         return node
 
     return structures.infer(value, order, first)
@@ -91,20 +89,20 @@ def join(a: fl.Type, b: fl.Type) -> fl.Type:
     )
 
 
-def _parts(spec: fl.Type | None) -> Iterator[fl.Type]:
-    if spec is not None:
-        yield spec
-        for child in spec.children():
+def _parts(type_spec: fl.Type | None) -> Iterator[fl.Type]:
+    if type_spec is not None:
+        yield type_spec
+        for child in type_spec.children():
             yield from _parts(child)
 
 
-def tensor_types(spec: fl.Type | None) -> list[fl.TensorType]:
+def tensor_types(type_spec: fl.Type | None) -> list[fl.TensorType]:
     """Lists the tensor types at any depth, those in sequences included."""
-    return [part for part in _parts(spec) if isinstance(part, fl.TensorType)]
+    return [part for part in _parts(type_spec) if isinstance(part, fl.TensorType)]
 
 
-def field_names(spec: fl.Type | None) -> list[list[str]]:
+def field_names(type_spec: fl.Type | None) -> list[list[str]]:
     """Lists the names of each struct, so that the first to have some keys is last."""
-    structs = [part for part in _parts(spec) if isinstance(part, fl.StructType)]
+    structs = [part for part in _parts(type_spec) if isinstance(part, fl.StructType)]
     # The outermost struct may be only the function's list of parameters.
     return [[name for name, _ in s.items()] for s in [*structs[:1], *structs[:0:-1]]]

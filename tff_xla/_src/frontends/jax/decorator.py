@@ -13,7 +13,7 @@ from federated_language.common_libs import structure
 
 from tff_xla._src import local_computation, sequences, structures
 from tff_xla._src.frontends.jax import closures, conversions, environment, signature
-from tff_xla._src.local_computation import Leaf
+from tff_xla._src.local_computation import LocalComputation
 
 
 def computation(*args: Any) -> Any:
@@ -59,13 +59,15 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     def __init__(self, fn: Callable[..., Any], required: int) -> None:
         super().__init__(None, None)
         self.__doc__, self._required = fn.__doc__, required
-        self._make = functools.cache(lambda spec, unpack, x64: _make(fn, spec, unpack))
+        self._make = functools.cache(
+            lambda type_spec, unpack, x64: _make(fn, type_spec, unpack)
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
         # `fl` passes the fields of a dict in their order, so the type must have it.
-        spec = conversions.type_in_leaf(packed, list)
-        return self.fn_for_argument_type(spec, unpack=True)(packed)
+        type_spec = conversions.local_type(packed, list)
+        return self.fn_for_argument_type(type_spec, unpack=True)(packed)
 
     def fn_for_argument_type(
         self, arg_type: fl.Type, unpack: bool | None = None
@@ -79,12 +81,12 @@ def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> An
     parameters = inspect.signature(fn).parameters.values()
     unnamed = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
-    def body(atoms: Sequence[Any]) -> Any:
+    def body(values: Sequence[Any]) -> Any:
         if parameter is None:
             return fn()
         if not unpack or not isinstance(parameter, fl.StructType):
-            return fn(conversions.to_pytree(atoms, parameter))
-        rest = iter(atoms)
+            return fn(conversions.to_pytree(values, parameter))
+        rest = iter(values)
         fields = [(key, conversions.to_pytree(rest, t)) for key, t in parameter.items()]
         named = {key: value for key, value in fields if key}
         args = [value for key, value in fields if not key]
@@ -93,16 +95,19 @@ def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> An
     with _locating(fn):
         result, x64 = signature.infer(body, parameter)
 
-    def function(atoms: Sequence[Any]) -> list[Any]:
+    def function(values: Sequence[Any]) -> list[Any]:
         with environment.user_code(x64):
-            value = body(atoms)
+            value = body(values)
             with _locating(fn), structures.inside(f"The result of `{name}`"):
                 return [
-                    _lazily(atom, x64) for atom in conversions.to_atoms(value, result)
+                    _lazily(flat_value, x64)
+                    for flat_value in conversions.flatten(value, result)
                 ]
 
-    leaf = Leaf(f"`{name}`", fl.FunctionType(parameter, result), function)
-    return local_computation.register(leaf)
+    local_comp = LocalComputation(
+        f"`{name}`", fl.FunctionType(parameter, result), function
+    )
+    return local_computation.register(local_comp)
 
 
 @contextlib.contextmanager
@@ -120,21 +125,21 @@ def _locating(fn: Any) -> Iterator[None]:
         raise
 
 
-def _lazily(atom: Any, x64: bool) -> Any:
+def _lazily(value: Any, x64: bool) -> Any:
     """Keeps the settings for a sequence's functions, which run after the leaf."""
-    if not isinstance(atom, sequences.Indexed):
-        return atom
-    element = environment.user_code(x64)(atom.element)
-    return sequences.Indexed(atom.length, atom.capacity, element)
+    if not isinstance(value, sequences.Indexed):
+        return value
+    element = environment.user_code(x64)(value.element)
+    return sequences.Indexed(value.length, value.capacity, element)
 
 
-def _check_local(spec: fl.Type | None, name: str) -> None:
-    if spec is None:
+def _check_local(type_spec: fl.Type | None, name: str) -> None:
+    if type_spec is None:
         return
-    if not isinstance(spec, fl.TensorType | fl.StructType | fl.SequenceType):
+    if not isinstance(type_spec, fl.TensorType | fl.StructType | fl.SequenceType):
         raise TypeError(
             f"`{name}` is local code, so it takes tensors, structs and sequences, "
-            f"not {spec}. Apply it to placed values with `federated_map`."
+            f"not {type_spec}. Apply it to placed values with `federated_map`."
         )
-    for child in spec.children():
+    for child in type_spec.children():
         _check_local(child, name)

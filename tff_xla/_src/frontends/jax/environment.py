@@ -21,12 +21,12 @@ def user_code(x64: bool) -> Iterator[None]:
     with (
         jax.enable_x64(x64),
         compat.allow_explicit_x64(),
-        fl.framework.get_context_stack().install(_LeafContext()),
+        fl.framework.get_context_stack().install(_LocalContext()),
     ):
         yield
 
 
-class _LeafContext(fl.framework.SyncContext):
+class _LocalContext(fl.framework.SyncContext):
     """Lets one leaf call another."""
 
     def invoke(self, comp: Any, arg: Any) -> Any:
@@ -38,7 +38,7 @@ class _LeafContext(fl.framework.SyncContext):
             )
         with structures.inside("argument"):
             parameter = signature.parameter
-            atoms = [] if parameter is None else conversions.to_atoms(arg, parameter)
+            values = [] if parameter is None else conversions.flatten(arg, parameter)
         with jax.enable_x64(True):
-            results = _called.get(comp).function(atoms)
+            results = _called.get(comp).function(values)
         return conversions.to_pytree(results, signature.result)

@@ -51,7 +51,7 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
     With 32-bit defaults JAX rounds constants even where they meet 64-bit values. So
     a function of 64-bit values gets 64-bit defaults if nothing else changes by it.
     """
-    dtypes = {spec.dtype for spec in conversions.tensor_types(parameter)}
+    dtypes = {type_spec.dtype for type_spec in conversions.tensor_types(parameter)}
     wide = {d for d in dtypes if d.itemsize == (16 if d.kind == "c" else 8)}
     if (x64 := jax.enable_x64.value) or not wide:
         return _trials(body, parameter, x64).result, x64
@@ -74,7 +74,7 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
 
 
 def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
-    shapes = [spec.shape for spec in conversions.tensor_types(parameter)]
+    shapes = [type_spec.shape for type_spec in conversions.tensor_types(parameter)]
     if None in shapes:
         raise TypeError(f"A JAX leaf needs the rank of each tensor, got {parameter}.")
     fixed = sorted({size for shape in shapes for size in shape if size})[:8]
@@ -111,9 +111,9 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
 
 def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
     """The sizes of a sequence's elements can only reach a result that is a sequence."""
-    if not any(isinstance(t, fl.SequenceType) for t in structures.atom_types(result)):
-        atoms = structures.atom_types(parameter)
-        return any(None in t.shape for t in atoms if isinstance(t, fl.TensorType))
+    if not any(isinstance(t, fl.SequenceType) for t in structures.flat_types(result)):
+        values = structures.flat_types(parameter)
+        return any(None in t.shape for t in values if isinstance(t, fl.TensorType))
     return any(None in t.shape for t in conversions.tensor_types(parameter))
 
 
@@ -125,14 +125,14 @@ def _trial(
     results = []
 
     def run(zero: Any) -> None:
-        atoms = [
-            _sample(spec, zero, functools.partial(sizes, number), length)
-            for number, spec in enumerate(structures.atom_types(parameter))
+        values = [
+            _sample(type_spec, zero, functools.partial(sizes, number), length)
+            for number, type_spec in enumerate(structures.flat_types(parameter))
         ]
         with environment.user_code(x64):
-            value = body(atoms)
+            value = body(values)
             results.append(
-                conversions.type_in_leaf(
+                conversions.local_type(
                     value, lambda d: orders.get(frozenset(d)) or sorted(d)
                 )
             )
@@ -161,16 +161,16 @@ def _is_long(constant: Any) -> bool:
 
 
 def _sample(
-    spec: fl.Type, zero: Any, sizes: Callable[[int], int], length: int | None
+    type_spec: fl.Type, zero: Any, sizes: Callable[[int], int], length: int | None
 ) -> Any:
     """Returns a traced atom of type `spec`, with `sizes` for its unknown ones."""
-    if isinstance(spec, fl.SequenceType):
-        parts = structures.atom_types(spec.element)
+    if isinstance(type_spec, fl.SequenceType):
+        parts = structures.flat_types(type_spec.element)
         element = tuple(_sample(part, zero, sizes, length) for part in parts)
         if length is None and all(isinstance(x, jax.Array) for x in element):
             return sequences.Indexed(zero, 2, lambda _: element)
         return sequences.Listed([element] * (length or 1))
-    shape = [sizes(i) if n is None else n for i, n in enumerate(spec.shape)]
-    if spec.dtype.kind == "U":
+    shape = [sizes(i) if n is None else n for i, n in enumerate(type_spec.shape)]
+    if type_spec.dtype.kind == "U":
         return np.full(shape, b"", object)
-    return jnp.broadcast_to(zero.astype(spec.dtype), shape)
+    return jnp.broadcast_to(zero.astype(type_spec.dtype), shape)

@@ -1,0 +1,68 @@
+"""Lets `pickle` find what earlier releases stored under other private names."""
+
+import functools
+import pkgutil
+import sys
+import types
+
+# For each module that is gone and held a part of a result or a model, the place of each
+# name that is not public. Add to it when you move or rename such a class.
+_MOVED: dict[str, dict[str, str]] = {
+    "explaining.report": {
+        "Block": "explain.report:Block",
+        "Explanation": "explain.report:Explanation",
+    },
+    "leaves.jax.closures.snapshots": {},
+    "lowering.feeds": {
+        "Pool": "lowering:RaggedInput",
+        "Slotted": "lowering:StackedInput",
+    },
+    "lowering.sealing": {
+        "Known": "sequences.pytrees:Static",
+        "Unrolled": "sequences.pytrees:Unrolled",
+    },
+    "runtime.clients": {
+        "OnDevice": "client_data.per_client:DeviceData",
+        "OnHost": "client_data.per_client:HostData",
+        "Selected": "client_data.per_client:CohortView",
+    },
+    "runtime.joined": {"Joined": "client_data.per_client:Joined"},
+    "runtime.results": {"ClientValues": "client_data.client_values:ClientValues"},
+    "sequences.crossing": {"Table": "sequences.pytrees:StackedSequence"},
+    "traceable.packed": {"Packed": "to_jax.packed:Packed"},
+}
+_ATTRIBUTES = {  # Their old names, and their new ones.
+    "_atoms": "_flat_values",
+    "_spec": "_type_spec",
+    "spec": "type_spec",
+    "stock": "population_data",
+}
+
+
+def install() -> None:
+    """Makes the old modules of `tff_xla._src` importable."""
+    for path, places in _MOVED.items():
+        name = "tff_xla._src"
+        for part in path.split("."):
+            name += f".{part}"
+            module = sys.modules.setdefault(name, types.ModuleType(name))
+        vars(module)["__getattr__"] = functools.partial(_find, places)
+
+
+def _find(places: dict[str, str], name: str) -> object:
+    if name in places:
+        return _renaming(pkgutil.resolve_name(f"tff_xla._src.{places[name]}"))
+    if name in sys.modules["tff_xla"].__all__:
+        return getattr(sys.modules["tff_xla"], name)
+    raise AttributeError(name)
+
+
+@functools.cache
+def _renaming(cls: type) -> type:
+    """Returns a class whose objects become those of `cls` when they are unpickled."""
+
+    def restore(self: object, state: dict[str, object]) -> None:
+        object.__setattr__(self, "__class__", cls)
+        vars(self).update({_ATTRIBUTES.get(key, key): x for key, x in state.items()})
+
+    return type(cls.__name__, (cls,), {"__setstate__": restore})
