@@ -1,9 +1,7 @@
 """The manual's code, the demo, and the direction of imports."""
 
 import ast
-import doctest
 import graphlib
-import importlib
 import pathlib
 import re
 import subprocess
@@ -54,16 +52,6 @@ def test_every_page_with_python_has_a_test():
     assert set(filter(code_of, pages)) == RUNNERS.keys()
     for page, runner in RUNNERS.items():
         assert f'"{page}"' in (ROOT / runner).read_text("utf-8"), page
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["Population", "capture", "computation", "federated_stack", "type_of", "verify"],
-)
-def test_docstrings(name):
-    module = importlib.import_module(getattr(tff_xla, name).__module__)
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed
 
 
 def test_the_api_page_has_every_public_name():

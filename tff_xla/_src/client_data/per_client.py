@@ -82,6 +82,10 @@ class PerClient(abc.ABC):
         return None
 
 
+# What a variable of a plan holds: one value, or one for each client.
+PlanValue = sequences.FlatValue | PerClient
+
+
 class HostData(PerClient):
     """NumPy arrays: for each tensor of an element, those of all clients in one list."""
 

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_xla._src.types import Array
+
 
 class Sequence(abc.ABC):
     """A sequence of pytrees. No method copies the elements."""
@@ -79,3 +81,7 @@ def batch_size(size: Any) -> int:
 
 NEGATIVE_REPEAT = "`repeat` needs a count of at least 0."
 UNEVEN_BATCH = "`batch` cannot stack elements of different shapes."
+
+
+# One tensor or sequence of a struct that has been flattened.
+FlatValue = Array | Sequence
