@@ -95,7 +95,10 @@ def test_the_bits_do_not_depend_on_earlier_calls(chunk_size):
 
 
 def test_another_process_gives_the_same_bits():
-    code = "from tests import conftest, test_long_runs as t; print(t.bits(None))"
+    code = (
+        "import tests.conftest, tests.execution.test_long_runs as t; "
+        "print(t.bits(None))"
+    )
     printed = subprocess.check_output(
         [sys.executable, "-c", code],
         cwd=pathlib.Path(__file__).parents[2],

@@ -62,7 +62,7 @@ def _wrong(got: np.ndarray, want: np.ndarray, nearby: list[np.ndarray]) -> np.nd
 
 
 def _largest(x: np.ndarray) -> float:
-    return float(np.abs(x).max(initial=0, devices=np.isfinite(x)))
+    return float(np.abs(x).max(initial=0, where=np.isfinite(x)))
 
 
 def _epsilon(dtype: np.dtype) -> float:
