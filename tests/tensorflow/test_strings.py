@@ -92,6 +92,38 @@ def test_no_strings():
     )
 
 
+def test_regular_expressions_on_text_that_is_not_utf8():
+    def fn(x):
+        return (
+            [strings.regex_replace(x, p, r"<\0>") for p in [*PATTERNS.split(), ""]],
+            strings.regex_replace(x, "a", b"\xfe"),
+            [strings.regex_full_match(x, p) for p in ("(?s).*", r"\C*")],
+        )
+
+    surrogate, overlong = b"\xed\xa0\x80z", b"\xe0\x80\x80\xc0\x80"
+    one_way.stepwise(fn, np.array([*BROKEN, surrogate, overlong], object))
+
+
+@pytest.mark.parametrize("pattern", [r"\p{Han}+", r"(?U)\w+", r"!(?m:$)", r"\C"])
+def test_patterns_that_pythons_engine_lacks(pattern):
+    one_way.stepwise(lambda x: strings.regex_replace(x, pattern, r"<\0>"), WORDS)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "rewrite", "message"),
+    [("a(?=b)", "", "not supported: invalid perl"), ("a", r"\1", "invalid escape")],
+)
+def test_a_bad_pattern_or_rewrite_is_refused_quietly(pattern, rewrite, message, capfd):
+    words = harness.as_array(WORDS)
+    proto = harness.to_proto(
+        lambda x: strings.regex_replace(x, pattern, rewrite), [words]
+    )
+    capfd.readouterr()
+    with pytest.raises(NotImplementedError, match=message):
+        harness.stepwise(harness.to_leaf(proto), [words])
+    assert not capfd.readouterr().err
+
+
 def test_hashes_of_every_length():
     def fn(x, numbers):
         return (
