@@ -1,4 +1,7 @@
-"""The nine functions of `tff.backends.native`."""
+"""The nine functions of `tff.backends.native`, with the same names and parameters.
+
+A program that was written for TFF's native runtime can call these in their place.
+"""
 
 from tff_xla._src.compiler.mergeable_form import compile_to_mergeable_comp_form
 from tff_xla._src.native import (

@@ -34,7 +34,9 @@ def main():
     signal.signal(signal.SIGPROF, _interrupt)
     outcomes = collections.Counter()
     for seed in range(options.start, options.stop):
-        print(seed, end="\r", file=sys.stderr)  # After a crash, it is the culprit.
+        print(
+            seed, end="\r", file=sys.stderr
+        )  # After a crash, the last seed caused it.
         signal.setitimer(signal.ITIMER_PROF, _SECONDS)
         try:
             accepted = TARGETS[options.target](random.Random(seed))

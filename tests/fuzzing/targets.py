@@ -39,7 +39,7 @@ def _corpus(hlo):
 
 
 @functools.cache
-def _leaves(kind):
+def _local_computations(kind):
     found = {
         message.SerializeToString(): None
         for data in _corpus(kind == "xla")
@@ -74,8 +74,8 @@ def load(rng):
 
 
 def graph(rng):
-    """A TensorFlow leaf runs, is refused, or fails with the name of a node."""
-    proto = _parse(rng.choice(_leaves("tensorflow")))
+    """A TensorFlow graph runs, is refused, or fails with the name of a node."""
+    proto = _parse(rng.choice(_local_computations("tensorflow")))
     packed = proto.tensorflow.graph_def
     if (way := rng.random()) < 0.7:
         mutations.of_proto(rng, parsed := schema.parse_graph(packed.value))
@@ -84,27 +84,35 @@ def graph(rng):
         packed.value = mutations.of_bytes(rng, packed.value)
     else:
         mutations.of_proto(rng, proto.tensorflow)
-    return _try_leaf(proto, _traced_or_run)
+    return _try(proto, _traced_or_run)
 
 
 def hlo(rng):
-    """An HLO leaf is refused, or compiles."""
-    proto = _parse(rng.choice(_leaves("xla")))
+    """An HLO module is refused, or compiles."""
+    proto = _parse(rng.choice(_local_computations("xla")))
     if rng.random() < 0.7:
         module = proto.xla.hlo_module
         module.value = mutations.of_bytes(rng, module.value)
     else:
         mutations.of_proto(rng, proto.xla)
-    return _try_leaf(proto, _compiled)
+    return _try(proto, _compiled)
 
 
-def _try_leaf(proto, run):
+def unchanged_hlo():
+    """Tries a module as it is, since nearly every mutant of one is refused."""
+    return _try(_parse(_local_computations("xla")[0]), _compiled)
+
+
+def _try(proto, run):
     try:
-        leaf = protos.from_proto(proto)
-        if leaf.unsupported:
+        local_comp = protos.from_proto(proto)
+        if local_comp.unsupported:
             return False
         with jax.enable_x64(True):
-            run(leaf, list(map(_ones, structures.flat_types(leaf.signature.parameter))))
+            run(
+                local_comp,
+                list(map(_ones, structures.flat_types(local_comp.signature.parameter))),
+            )
     except Exception as error:
         notes = getattr(error, "__notes__", [])
         if not _is_ours(error) and not any("(node " in note for note in notes):
@@ -120,25 +128,24 @@ def _is_ours(error):
     return ours and frame.line.startswith("raise") and isinstance(error, _REFUSALS)
 
 
-def _ones(spec):
-    if isinstance(spec, fl.SequenceType):
-        element = tuple(map(_ones, structures.flat_types(spec.element)))
+def _ones(type_spec):
+    if isinstance(type_spec, fl.SequenceType):
+        element = tuple(map(_ones, structures.flat_types(type_spec.element)))
         return sequences.Listed([element])
-    shape = [2 if size is None else size for size in spec.shape or ()]
-    return np.full(
-        shape, b"1" if spec.dtype.kind == "U" else 1, structures.dtype_of(spec)
-    )
+    shape = [2 if size is None else size for size in type_spec.shape or ()]
+    one = b"1" if type_spec.dtype.kind == "U" else 1
+    return np.full(shape, one, structures.dtype_of(type_spec))
 
 
-def _traced_or_run(leaf, atoms):
+def _traced_or_run(local_comp, inputs):
     try:
-        jax.make_jaxpr(lambda: leaf.function(atoms) and None)()
+        jax.make_jaxpr(lambda: local_comp.function(inputs) and None)()
     except errors.NotCompilableError:
-        leaf.function(atoms)
+        local_comp.function(inputs)
 
 
-def _compiled(leaf, atoms):
-    jax.jit(leaf.function).lower(atoms).compile()
+def _compiled(local_comp, inputs):
+    jax.jit(local_comp.function).lower(inputs).compile()
 
 
 @functools.cache

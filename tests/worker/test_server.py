@@ -28,7 +28,7 @@ def converse(*messages):
     return [wire.receive(replies) for _ in messages]
 
 
-def call(comp, atoms, count=0, **fields):
+def call(comp, values, count=0, **fields):
     proto = comp and np.frombuffer(comp.to_proto().SerializeToString(), np.uint8)
     blank = {
         "kind": "call",
@@ -37,7 +37,7 @@ def call(comp, atoms, count=0, **fields):
         "store": {},
         "drop": [],
     }
-    return blank | {"proto": proto, "atoms": atoms, "count": count, **fields}
+    return blank | {"proto": proto, "atoms": values, "count": count, **fields}
 
 
 def stored(batch=None, picks=None):
@@ -67,7 +67,7 @@ def test_a_table_serves_until_it_is_dropped(sequence, elements):
 
 
 @pytest.mark.parametrize(
-    ("spec", "value", "text"),
+    ("type_spec", "value", "text"),
     [
         (np.int32, np.array(0.5), "float64 for a int32"),
         (NUMBERS, stored(batch=[-1, False]), "batches of -1"),
@@ -79,8 +79,8 @@ def test_a_table_serves_until_it_is_dropped(sequence, elements):
         ),
     ],
 )
-def test_a_message_that_contradicts_itself_is_refused(spec, value, text):
-    echo = fl.federated_computation(lambda x: x, spec)
+def test_a_message_that_contradicts_itself_is_refused(type_spec, value, text):
+    echo = fl.federated_computation(lambda x: x, type_spec)
     [error] = converse(call(echo, [value], 3, store={"rows": TABLE}))
     assert error["types"][0] == "ValueError"
     assert text in error["text"]
@@ -103,14 +103,14 @@ def test_the_process_ends_with_one_line_at_a_broken_frame():
 
 @pytest.fixture
 def late_failure(monkeypatch):
-    """A sum over a TensorFlow leaf that finds out only while running that it cannot."""
+    """A sum over a local computation that is refused only once it runs."""
 
     def fail(_):
         raise NotImplementedError("no rule for this mode")
 
     signature = fl.FunctionType(np.int32, np.int32)
-    leaf = local_computation.LocalComputation("fickle", signature, fail)
-    monkeypatch.setattr(protos, "from_proto", lambda _: leaf)
+    local_comp = local_computation.LocalComputation("fickle", signature, fail)
+    monkeypatch.setattr(protos, "from_proto", lambda _: local_comp)
     proto = fl.federated_computation(lambda x: x, np.int32).to_proto()
     proto = type(proto)(type=proto.type, tensorflow={"initialize_op": "none"})
     graph = fl.framework.ConcreteComputation.from_proto(proto)
@@ -120,7 +120,7 @@ def late_failure(monkeypatch):
     )
 
 
-def test_a_leaf_that_fails_late_goes_to_the_bridge(late_failure):
+def test_a_local_computation_that_fails_late_goes_to_the_bridge(late_failure):
     given, made = ([{"clients": [np.array(x, np.int32)]}] for x in ([1, 2], [30, 40]))
     answer = {"kind": "result", "atoms": made, "store": {}, "drop": []}
     _, abandoned, request, result, later, _ = converse(

@@ -11,7 +11,7 @@ _WATCH_MILLISECONDS = 200
 
 
 def _end_with_parent(requests: int) -> None:
-    """Also ends a worker that is busy, and so does not read."""
+    """Exits once the bridge is gone, which a busy worker would not notice itself."""
     parent, pipe = os.getppid(), select.poll()
     pipe.register(requests, select.POLLHUP)
     # A fork of the parent may keep the pipe open, so a new parent counts too.

@@ -1,35 +1,36 @@
-"""One computation of the bridge's, and which of its leaves run here."""
+"""Runs one of the bridge's computations, with as much of it here as possible."""
 
 import warnings
-from typing import Any
 
 import federated_language as fl
 from federated_language.proto import computation_pb2
 
 from tff_xla._src import errors, structures
+from tff_xla._src.client_data.per_client import PlanValue
 from tff_xla._src.devices import meshes
 from tff_xla._src.execution import invocation
-from tff_xla._src.worker import remote, values
+from tff_xla._src.worker import remote, values, wire
+
+Result = tuple[list[wire.Value], list[Warning | str]]  # With the warnings to show.
 
 
 class Computation:
-    """Plans it on the first call, and again when a leaf turns out not to run here."""
+    """A computation, and the plan that has worked for it so far.
+
+    Some local computations find out only while they run that they cannot run here.
+    The computation is then planned again, with that one left to the bridge.
+    """
 
     def __init__(self, proto: bytes, devices: meshes.Devices, ask: remote.Ask) -> None:
         parsed = computation_pb2.Computation.FromString(proto)
         self._computation = fl.framework.ConcreteComputation.from_proto(parsed)
+        self.signature: fl.FunctionType = self._computation.type_signature
         self._devices, self._ask = devices, ask
         self._failed: dict[str, str] = {}
         self._program: invocation.Program | None = None
 
-    @property
-    def parameter_types(self) -> list[fl.Type]:
-        return structures.flat_types(self._computation.type_signature.parameter)
-
-    def run(
-        self, flat_values: list[Any], count: int
-    ) -> tuple[list[Any], list[Warning]]:
-        """Returns the encoded atoms of the result, and the warnings to show."""
+    def run(self, flat_values: list[PlanValue], count: int) -> Result:
+        """Runs it for `count` clients, and encodes the result."""
         self._program = self._program or self._plan(self._failed)
         trial, failed = self._program, self._failed
         while True:
@@ -39,16 +40,17 @@ class Computation:
                     results = trial.run(flat_values, count)
                 break
             except Exception as error:
-                found = remote.culprit(error)
+                found = remote.origin_of(error)
                 if found is None or found[0] in failed:
                     raise
                 failed = failed | dict([found])
                 trial = self._plan(failed)
-        # Only now: if TensorFlow fails too, the argument was at fault, not the leaf.
+        # Keep the new plan only once it has worked. If TensorFlow fails too, then the
+        # argument was at fault, and the local computation may stay here.
         self._program, self._failed = trial, failed
-        types = structures.flat_types(self._computation.type_signature.result)
+        types = structures.flat_types(self.signature.result)
         shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
-        return list(map(values.encode, results, types)), shown  # type: ignore[return-value]
+        return list(map(values.encode, results, types)), shown
 
     def _plan(self, failed: dict[str, str]) -> invocation.Program:
         reader = remote.Reader(self._ask, failed)
@@ -56,6 +58,6 @@ class Computation:
 
 
 def _repeats_the_bridge(warning: Warning | str) -> bool:
-    """The bridge has its own warning for the leaves that it runs."""
+    """The bridge has its own warning for the local computations that it runs."""
     parts = str(warning).count(" is not compiled: ")
     return parts > 0 and parts == str(warning).count(remote.NOT_COMPILED)

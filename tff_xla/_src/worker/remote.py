@@ -1,4 +1,4 @@
-"""Leaves that the user's own TensorFlow runs."""
+"""Local computations that the bridge runs for us, in the user's own TensorFlow."""
 
 import dataclasses
 import hashlib
@@ -7,27 +7,33 @@ from typing import Any
 
 import federated_language as fl
 import numpy as np
+from federated_language.proto import computation_pb2
 
-from tff_xla._src import compat, errors, local_computation, structures
+from tff_xla._src import compat, errors, structures
+from tff_xla._src.client_data.per_client import PlanValue
 from tff_xla._src.frontends import protos
+from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.sequences import FlatValue
 from tff_xla._src.worker import values, wire
 
-# Sends a request to the bridge, and returns the atoms, of these types, of its answer.
+# Sends a request to the bridge, and returns its answer as flat values of these types.
+# They are `PerClient` only if the request has a number of clients.
 Ask = Callable[[wire.Message, Sequence[fl.Type]], list[Any]]
 
 NOT_COMPILED = "it runs in the user's TensorFlow"
-_CULPRIT = "_tff_xla_leaf"
+_ORIGIN = "_tff_xla_origin"  # On an error, the key of the local computation it is from.
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """Reads the leaves of one plan, and leaves to the bridge what cannot run here."""
+    """Reads the local computations of one plan, and decides where each one runs."""
 
     ask: Ask
-    failed: dict[str, str]  # Why each leaf that was tried here did not run.
+    failed: dict[str, str]  # For the key of each one that was tried here, the cause.
+    # Every request holds this same list, so it names all of the plan's fallbacks.
     causes: list[str] = dataclasses.field(default_factory=list)
 
-    def __call__(self, proto: Any) -> local_computation.LocalComputation:
+    def __call__(self, proto: computation_pb2.Computation) -> LocalComputation:
         if not proto.HasField("tensorflow"):
             return protos.from_proto(proto)
         serialized = proto.SerializeToString(deterministic=True)
@@ -36,48 +42,66 @@ class Reader:
         try:
             local_comp = protos.from_proto(proto)
         except NotImplementedError as error:
-            name, cause = "a leaf", str(error)
+            name, cause = "a local computation", str(error)
         else:
             name, cause = local_comp.name, self.failed.get(key, "")
             if local_comp.unsupported:
                 cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
             if not cause and not _opens_data_by_name(signature):
-                return dataclasses.replace(
-                    local_comp, function=_blamed(local_comp, key)
-                )
+                return _marking_errors(local_comp, key)
         request = {"kind": "leaf", "leaf": key, "cause": None, "causes": self.causes}
-        if not _opens_data(signature):
+        if not _opens_data(signature):  # That is TensorFlow's job, and no fallback.
             request["cause"] = f"{name} ({cause})"
             self.causes.append(f"{name} ({cause})")
-        return _Remote(self.ask, request, serialized, signature).local_comp(name)
+        return self._in_bridge(name, signature, request, serialized)
+
+    def _in_bridge(
+        self, name: str, signature: fl.FunctionType, request: wire.Message, proto: bytes
+    ) -> LocalComputation:
+        unsent = {"proto": np.frombuffer(proto, np.uint8)}  # The bridge keeps it.
+
+        def run(inputs: Sequence[PlanValue], count: int | None) -> list[Any]:
+            types = structures.flat_types(signature.parameter)
+            encoded = list(map(values.encode, inputs, types))
+            message = {**request, **unsent, "count": count, "atoms": encoded}
+            unsent.clear()
+            return self.ask(message, structures.flat_types(signature.result))
+
+        def run_once(inputs: Sequence[FlatValue]) -> list[FlatValue]:
+            # The inputs cannot tell us this: inside a trace they may all be concrete.
+            if compat.is_tracing():
+                raise errors.NotCompilableError(NOT_COMPILED)
+            return run(inputs, None)
+
+        return LocalComputation(name, signature, run_once, for_clients=run)
 
 
-def culprit(error: BaseException | None) -> tuple[str, str] | None:
-    """Returns the key of the leaf that raised `error`, and the cause in words."""
-    while error is not None and not hasattr(error, _CULPRIT):
+def origin_of(error: BaseException | None) -> tuple[str, str] | None:
+    """Returns the key of the local computation that raised `error`, and the cause."""
+    while error is not None and not hasattr(error, _ORIGIN):
         error = error.__cause__
+    # A failed check is the program's own answer, and would fail in TensorFlow too.
     if error is None or isinstance(error, errors.CheckError):
         return None
     words = [*str(error).splitlines()[:1], *getattr(error, "__notes__", [])[:1]]
-    return getattr(error, _CULPRIT), " ".join(words) or type(error).__name__
+    return getattr(error, _ORIGIN), " ".join(words) or type(error).__name__
 
 
-def _blamed(
-    local_comp: local_computation.LocalComputation, key: str
-) -> Callable[..., Any]:
+def _marking_errors(local_comp: LocalComputation, key: str) -> LocalComputation:
+    """Returns a copy whose errors `origin_of` can trace back to it."""
     opens_data = _opens_data(local_comp.signature)
 
-    def run(flat_values: Sequence[Any]) -> Any:
+    def run(inputs: Sequence[FlatValue]) -> Sequence[FlatValue]:
         try:
-            return local_comp.function(flat_values)
+            return local_comp.function(inputs)
         except Exception as error:
-            setattr(error, _CULPRIT, key)
+            setattr(error, _ORIGIN, key)
             if opens_data and isinstance(error, errors.NotCompilableError):
                 # TensorFlow reads it faster than the stepwise interpreter would.
                 raise NotImplementedError(str(error)) from error
             raise
 
-    return run
+    return dataclasses.replace(local_comp, function=run)
 
 
 def _has_sequence(type_spec: fl.Type | None) -> bool:
@@ -89,34 +113,6 @@ def _opens_data(signature: fl.FunctionType) -> bool:
 
 
 def _opens_data_by_name(signature: fl.FunctionType) -> bool:
-    """XLA has no strings, so such a leaf would run stepwise here, with no cache."""
-    return _opens_data(signature) and any(
-        structures.dtype_of(type_spec).kind == "O"
-        for type_spec in structures.flat_types(signature.parameter)
-    )
-
-
-class _Remote:
-    def __init__(
-        self, ask: Ask, request: wire.Message, proto: bytes, signature: fl.FunctionType
-    ) -> None:
-        self._ask, self._request, self._signature = ask, request, signature
-        self._unsent = {"proto": np.frombuffer(proto, np.uint8)}
-
-    def local_comp(self, name: str) -> local_computation.LocalComputation:
-        return local_computation.LocalComputation(
-            name, self._signature, self._once, for_clients=self._run
-        )
-
-    def _once(self, flat_values: Sequence[Any]) -> list[Any]:
-        # Not by its arguments: they may all be known while it is traced.
-        if compat.is_tracing():
-            raise errors.NotCompilableError(NOT_COMPILED)
-        return self._run(flat_values, None)
-
-    def _run(self, flat_values: Sequence[Any], count: int | None) -> list[Any]:
-        types = structures.flat_types(self._signature.parameter)
-        encoded = list(map(values.encode, flat_values, types))
-        request = {**self._request, **self._unsent, "count": count, "atoms": encoded}
-        self._unsent = {}
-        return self._ask(request, structures.flat_types(self._signature.result))
+    """XLA has no strings, so this would run stepwise here, and without a cache."""
+    dtypes = map(structures.dtype_of, structures.flat_types(signature.parameter))
+    return _opens_data(signature) and any(dtype.kind == "O" for dtype in dtypes)

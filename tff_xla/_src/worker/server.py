@@ -3,16 +3,21 @@
 import contextlib
 import traceback
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO
 
 import federated_language as fl
 
+from tff_xla._src import structures
+from tff_xla._src.client_data.per_client import PlanValue
 from tff_xla._src.devices import meshes
 from tff_xla._src.worker import computations, values, wire
 
 
 class _Abandoned(BaseException):
-    """The bridge gave up the call. No leaf is to blame, so none may catch this."""
+    """The bridge gave up the call.
+
+    It is not an `Exception`, so that it is not taken for a local computation's failure.
+    """
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
@@ -40,14 +45,14 @@ class _Server:
         except (Exception, _Abandoned) as error:
             return {
                 "kind": "error",
-                "types": _lineage(error),
+                "types": _class_names(error),
                 "text": "\n".join([str(error), *getattr(error, "__notes__", [])]),
                 "traceback": "".join(traceback.format_exception(error)),
             }
-        shown = [{"types": _lineage(w), "text": str(w)} for w in warnings]
+        shown = [{"types": _class_names(w), "text": str(w)} for w in warnings]
         return {"kind": "result", "atoms": flat_values, "warnings": shown}
 
-    def _run(self, call: wire.Message) -> tuple[list[Any], list[Warning]]:
+    def _run(self, call: wire.Message) -> computations.Result:
         for key in call["forget"]:
             self._computations.pop(key, None)
         with self._decoder.updated(call):
@@ -56,11 +61,11 @@ class _Server:
                     call["proto"].tobytes(), self._devices, self._ask
                 )
             computation = self._computations[call["computation"]]
-            types, count = computation.parameter_types, call["count"]
-            flat_values = self._decoder.decode(call["atoms"], types, count)
-        return computation.run(flat_values, count)
+            types = structures.flat_types(computation.signature.parameter)
+            flat_values = self._decoder.decode(call["atoms"], types, call["count"])
+        return computation.run(flat_values, call["count"])
 
-    def _ask(self, request: wire.Message, types: Sequence[fl.Type]) -> list[Any]:
+    def _ask(self, request: wire.Message, types: Sequence[fl.Type]) -> list[PlanValue]:
         wire.send(self._replies, request)
         answer = wire.receive(self._requests)
         if answer["kind"] == "abandon":
@@ -69,6 +74,6 @@ class _Server:
             return self._decoder.decode(answer["atoms"], types, request["count"])
 
 
-def _lineage(problem: BaseException) -> list[str]:
+def _class_names(problem: object) -> list[str]:
     """Names the classes, so that the bridge can pick the first that it has too."""
     return [cls.__name__ for cls in type(problem).__mro__]

@@ -1,23 +1,27 @@
-"""Turns the values in messages into atoms, and back.
+"""Converts between the values in messages and flat values.
+
+In a message, arrays are sent as *runs*: neighbours of one shape are stacked.
 
 * A tensor is an array.
-* A table is `{"length", "columns"}`: for each tensor of an element, its runs.
-* A sequence is `{"table", "batch", "picks"}`. The table may be the key of a stored
-  one. `batch` is a size and whether to drop a short batch; `picks` are runs of
-  indices, one array of them for each element.
+* A table is `{"length", "columns"}`. It holds rows of data, with one column for each
+  tensor of a row. A column is a list of runs.
+* A sequence is `{"table", "batch", "picks"}`. The table may be the key of a stored one.
+  The other two say how rows become elements: `batch` is a size and whether to drop a
+  short batch, and `picks` are runs with one array of row numbers for each element.
 * A value at the clients is `{"clients"}`: runs of tensors, or a list of sequences.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import federated_language as fl
 import numpy as np
 
 from tff_xla._src import sequences, structures
-from tff_xla._src.client_data import per_client
+from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.worker import wire
+
+Picks = Sequence[np.ndarray | slice]  # For each element, its rows.
 
 
 class Decoder:
@@ -37,19 +41,16 @@ class Decoder:
                 del self._tables[key]
 
     def decode(
-        self, values: list[Any], types: Sequence[fl.Type], count: int | None
-    ) -> list[Any]:
-        """Returns the atoms that `values` stand for, with `count` clients."""
-        flat_values = [
-            self._flat_value(x, type_spec)
-            for x, type_spec in zip(values, types, strict=True)
-        ]
+        self, values: list[wire.Value], types: Sequence[fl.Type], count: int | None
+    ) -> list[PlanValue]:
+        """Returns the flat values that `values` stand for, with `count` clients."""
+        flat_values = [self._decode(x, t) for x, t in zip(values, types, strict=True)]
         for value in flat_values:
-            if isinstance(value, per_client.PerClient) and len(value) != count:
+            if isinstance(value, PerClient) and len(value) != count:
                 raise ValueError(f"A message has {len(value)} clients, not {count}.")
         return flat_values
 
-    def _flat_value(self, value: Any, type_spec: fl.Type) -> Any:
+    def _decode(self, value: wire.Value, type_spec: fl.Type) -> PlanValue:
         if isinstance(value, np.ndarray):
             return _checked([value], type_spec)[0]
         if "clients" not in value:
@@ -57,27 +58,24 @@ class Decoder:
         if isinstance(type_spec, fl.SequenceType):
             return self._sequences(value["clients"], type_spec)
         members = _checked(wire.from_runs(value["clients"]), type_spec)
-        return per_client.HostData(type_spec, [members], None)
+        return HostData(type_spec, [members], None)
 
-    def _sequences(
-        self, values: list[wire.Message], type_spec: fl.Type
-    ) -> per_client.HostData:
+    def _sequences(self, values: list[wire.Message], type_spec: fl.Type) -> HostData:
         types = structures.flat_types(type_spec.element)
         parts: list[list[np.ndarray]] = [[] for _ in types]
         lengths = []
         for value in values:
             table = value["table"]
             table = self._tables[table] if isinstance(table, str) else table
-            if any(sum(map(len, runs)) != table["length"] for runs in table["columns"]):
-                raise ValueError(
-                    "A message has a table of another length than it says."
-                )
-            picks = _picks(value, table["length"])
-            lengths.append(table["length"] if picks is None else len(picks))
-            for part, runs in zip(parts, table["columns"], strict=True):
+            length, columns = table["length"], table["columns"]
+            if any(sum(map(len, runs)) != length for runs in columns):
+                raise ValueError("A message has a table of the wrong length.")
+            picks = _picks(value, length)
+            lengths.append(length if picks is None else len(picks))
+            for part, runs in zip(parts, columns, strict=True):
                 part += _select(runs, picks)
         parts = list(map(_checked, parts, types))
-        return per_client.HostData(type_spec, parts, np.array(lengths, np.int32))
+        return HostData(type_spec, parts, np.array(lengths, np.int32))
 
 
 def _checked(arrays: list[np.ndarray], type_spec: fl.Type) -> list[np.ndarray]:
@@ -86,8 +84,8 @@ def _checked(arrays: list[np.ndarray], type_spec: fl.Type) -> list[np.ndarray]:
     return arrays
 
 
-def _picks(sequence: wire.Message, length: int) -> list[Any] | None:
-    """Lists the rows of each element, or `None` if each row is one."""
+def _picks(sequence: wire.Message, length: int) -> Picks | None:
+    """Lists the rows of each element, or returns `None` if each row is an element."""
     if sequence["picks"] is not None:
         return wire.from_runs(sequence["picks"])
     if sequence["batch"] is None:
@@ -99,7 +97,7 @@ def _picks(sequence: wire.Message, length: int) -> list[Any] | None:
     return [slice(start, start + size) for start in range(0, end, size)]
 
 
-def _select(runs: list[np.ndarray], picks: list[Any] | None) -> list[np.ndarray]:
+def _select(runs: list[np.ndarray], picks: Picks | None) -> list[np.ndarray]:
     if picks is None:
         return wire.from_runs(runs)
     if len(runs) == 1:
@@ -121,22 +119,21 @@ def _gather(rows: list[np.ndarray], index: np.ndarray) -> np.ndarray:
     return np.stack(arrays)
 
 
-def encode(value: Any, type_spec: fl.Type) -> Any:
-    """Returns the value that stands for an atom. A sequence is sent as its table."""
-    if isinstance(value, per_client.PerClient):
-        members = [
-            encode(member, type_spec)
-            for member in per_client.members(value, len(value))
-        ]
-        is_tensor = isinstance(type_spec, fl.TensorType)
-        return {"clients": wire.to_runs(members) if is_tensor else members}
+def encode(value: PlanValue, type_spec: fl.Type) -> wire.Value:
+    """Returns a flat value as it is in a message. A sequence is sent as its table."""
+    if isinstance(value, PerClient):
+        members = map(value.member, range(len(value)))
+        if isinstance(type_spec, fl.TensorType):
+            return {"clients": _to_runs(members, type_spec)}
+        return {"clients": [encode(member, type_spec) for member in members]}
     if not isinstance(value, sequences.Listed):
         return np.asarray(value, structures.dtype_of(type_spec))
-    parts = structures.flat_types(type_spec.element)
-    if not all(isinstance(part, fl.TensorType) for part in parts):
+    types, rows = structures.flat_types(type_spec.element), value.elements
+    if not all(isinstance(t, fl.TensorType) for t in types):
         raise NotImplementedError("A sequence of sequences cannot leave the worker.")
-    columns = [
-        wire.to_runs(encode(element[i], part) for element in value.elements)
-        for i, part in enumerate(parts)
-    ]
-    return {"length": len(value.elements), "columns": columns}
+    columns = [_to_runs((row[i] for row in rows), t) for i, t in enumerate(types)]
+    return {"length": len(rows), "columns": columns}
+
+
+def _to_runs(tensors: Iterable[object], type_spec: fl.TensorType) -> list[np.ndarray]:
+    return wire.to_runs(np.asarray(x, structures.dtype_of(type_spec)) for x in tensors)

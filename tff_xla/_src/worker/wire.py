@@ -16,7 +16,7 @@ import math
 import operator
 import struct
 from collections.abc import Iterable
-from typing import IO, Any
+from typing import IO, Any, Union
 
 import numpy as np
 
@@ -24,6 +24,8 @@ import numpy as np
 GREETING = b"tff_xla worker, protocol 1\n"
 
 Message = dict[str, Any]
+# A flat value in a message: a tensor, a sequence, or one of them for each client.
+Value = Union[np.ndarray, Message]  # noqa: UP007, RUF100
 
 _SIZE = struct.Struct("<Q")
 _ARRAY = "$array"
@@ -55,13 +57,13 @@ def send(stream: IO[bytes], message: Message) -> None:
 def receive(stream: IO[bytes]) -> Message:
     """Reads a message, or raises `EOFError` or `CorruptError`."""
 
-    def read(shape: list[int], dtype: Any) -> np.ndarray:
+    def read(shape: list[int], dtype: str | type) -> np.ndarray:
         array = np.empty(shape, dtype)
         if stream.readinto(_bytes_of(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise EOFError("The other process has closed the pipe.")
         return array
 
-    def restore(value: Message) -> Any:
+    def restore(value: Message) -> Value:
         if _ARRAY not in value:
             return value
         dtype, shape = value[_ARRAY]
@@ -94,7 +96,10 @@ def _bytes_of(array: np.ndarray) -> np.ndarray:
 
 
 def to_runs(arrays: Iterable[np.ndarray]) -> list[np.ndarray]:
-    """Stacks neighbours of one shape, since a few large arrays cross faster."""
+    """Stacks each run of neighbours that have the same shape.
+
+    A few large arrays cross the pipe faster than many small ones.
+    """
     return [np.stack(list(run)) for _, run in itertools.groupby(arrays, np.shape)]
 
 
