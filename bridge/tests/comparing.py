@@ -50,8 +50,8 @@ def at_clients(member):
     return tff.FederatedType(member, tff.CLIENTS)
 
 
-def identity(spec):
-    return tff.federated_computation(lambda x: x, spec)
+def identity(type_spec):
+    return tff.federated_computation(lambda x: x, type_spec)
 
 
 def echo_of(dataset):

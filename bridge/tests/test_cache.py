@@ -24,9 +24,7 @@ def traffic(monkeypatch):
     send, load = wire.send, graphs.load
 
     def counting_send(stream, message):
-        groups = [
-            atom["clients"] for atom in message["atoms"] if isinstance(atom, dict)
-        ]
+        groups = [x["clients"] for x in message["atoms"] if isinstance(x, dict)]
         tables = [x["table"] for group in groups for x in group if isinstance(x, dict)]
         counts["inline"] += sum(isinstance(table, dict) for table in tables)
         counts["stored"] += len(message["store"])

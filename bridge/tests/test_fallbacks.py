@@ -18,9 +18,10 @@ def through_png(image):
 
 
 def mapped(fn, member):
-    leaf = tff.tensorflow.computation(fn, member)
+    local_comp = tff.tensorflow.computation(fn, member)
     return tff.federated_computation(
-        lambda x: tff.federated_sum(tff.federated_map(leaf, x)), at_clients(member)
+        lambda x: tff.federated_sum(tff.federated_map(local_comp, x)),
+        at_clients(member),
     )
 
 
@@ -32,7 +33,7 @@ def warns_once(lenient, native, comp, argument, match):
     assert "tff_xla_bridge" not in warning.filename
 
 
-def test_a_leaf_runs_in_tensorflow(lenient, native, bridge):
+def test_a_local_computation_runs_in_tensorflow(lenient, native, bridge):
     comp = mapped(through_png, IMAGE)
     warns_once(lenient, native, comp, IMAGES, "DecodePng, EncodePng")
     with pytest.raises(NotImplementedError, match="DecodePng, EncodePng"):
@@ -40,7 +41,7 @@ def test_a_leaf_runs_in_tensorflow(lenient, native, bridge):
     assert run(bridge, mapped(lambda x: x + 1, np.int32), [1, 2]) == 5
 
 
-def test_such_a_leaf_has_variables_and_datasets(lenient, native):
+def test_such_a_fallback_has_variables_and_datasets(lenient, native):
     def total(numbers):
         seen = tf.Variable(np.int64(1))
 
@@ -56,7 +57,7 @@ def test_such_a_leaf_has_variables_and_datasets(lenient, native):
     warns_once(lenient, native, mapped(total, NUMBERS), clients, "EncodePng")
 
 
-def test_such_a_leaf_in_an_aggregation(lenient, native):
+def test_such_a_fallback_in_an_aggregation(lenient, native):
     add = tff.tensorflow.computation(lambda s, x: s + through_png(x), np.int64, IMAGE)
     merge = tff.tensorflow.computation(lambda a, b: a + b, np.int64, np.int64)
     report = tff.tensorflow.computation(lambda s: s, np.int64)
@@ -67,7 +68,7 @@ def test_such_a_leaf_in_an_aggregation(lenient, native):
     warns_once(lenient, native, comp, IMAGES, "EncodePng")
 
 
-def test_an_error_in_such_a_leaf(lenient):
+def test_an_error_in_such_a_fallback(lenient):
     comp = mapped(lambda x: tf.size(tf.io.decode_png(x)), np.str_)
     with pytest.raises(tf.errors.InvalidArgumentError):
         run(lenient, comp, [b"not an image"])
@@ -75,7 +76,7 @@ def test_an_error_in_such_a_leaf(lenient):
         assert run(lenient, comp, [tf.io.encode_png(IMAGES[0])]) == 4
 
 
-def test_a_leaf_that_opens_data_is_no_fallback(bridge, native):
+def test_a_local_computation_that_opens_data_is_no_fallback(bridge, native):
     names = ["ann", "bo"]
     clients = {name: (np.arange(len(name), dtype=np.int64),) for name in names}
     data = tff.simulation.datasets.TestClientData(clients).preprocess(
@@ -124,7 +125,7 @@ def test_a_second_pass_draws_anew(lenient, native, randomise):
     warns_once(lenient, native, comp, data, "more than once")
 
 
-def test_a_second_pass_reshuffles_what_another_leaf_shuffled(lenient, native):
+def test_a_second_pass_reshuffles_what_the_computation_shuffled(lenient, native):
     shuffle = tff.tensorflow.computation(lambda d: d.shuffle(20), NUMBERS)
     rest = mapped(distinct_in_two_epochs, NUMBERS)
     comp = tff.federated_computation(

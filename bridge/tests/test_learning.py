@@ -1,5 +1,6 @@
 """TFF's own learning programs, for several rounds, strictly and against native."""
 
+import asyncio
 import collections
 
 import databases
@@ -167,6 +168,16 @@ def test_an_algorithm_in_the_style_of_the_tutorials(bridge, native):
     assert_same(run(bridge, three_rounds), run(native, three_rounds), TOLERANCE)
 
 
+@pytest.fixture
+def current_loop():
+    """TFF's training loop needs an event loop, and `asyncio.run` leaves none behind."""
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    yield
+    asyncio.set_event_loop(None)
+    loop.close()
+
+
+@pytest.mark.usefixtures("current_loop")
 @pytest.mark.parametrize("argument", ["datasets", "ids"])
 def test_the_training_loop_over_sql(bridge, native, tmp_path, argument):
     def pipeline(dataset):

@@ -92,7 +92,7 @@ def test_gives_natives_batches(bridge, native, name):
         assert_same(got, want)
 
 
-def test_a_leaf_sees_natives_order_and_names(bridge, native):
+def test_a_local_computation_sees_natives_order_and_names(bridge, native):
     dataset = (
         Dataset.range(9)
         .map(lambda i: collections.OrderedDict(z=i, a=2 * i + 1))

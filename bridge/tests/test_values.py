@@ -1,6 +1,7 @@
 """Arguments and results are as native takes and returns them."""
 
 import collections
+import re
 
 import attrs
 import numpy as np
@@ -18,34 +19,22 @@ class Record:
     names: object
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [
-        "bool",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint8",
-        "uint16",
-        "uint32",
-        "uint64",
-        "float16",
-        "float32",
-        "float64",
-        "complex64",
-        "complex128",
-    ],
-)
-def test_dtypes(bridge, native, dtype):
-    values = np.array([[3, 0], [1, 100]]).astype(dtype)
-    spec = [values.dtype.type, tff.TensorType(values.dtype.type, [None, 2])]
-    copy = tff.tensorflow.computation(lambda x: [tf.identity(x[0]), x[1][::-1]], spec)
-    agree(bridge, native, copy, [values[0, 0], values.T])
+DTYPES = [np.bool_, np.int8, np.int16, np.int32, np.int64]
+DTYPES += [np.uint8, np.uint16, np.uint32, np.uint64]
+DTYPES += [np.float16, np.float32, np.float64, np.complex64, np.complex128]
+
+
+def test_dtypes(bridge, native):
+    @tff.tensorflow.computation([[t, tff.TensorType(t, [None, 2])] for t in DTYPES])
+    def copy(pairs):
+        return [[tf.identity(scalar), matrix[::-1]] for scalar, matrix in pairs]
+
+    arrays = [np.array([[3, 0], [1, 100]]).astype(dtype) for dtype in DTYPES]
+    agree(bridge, native, copy, [[array[0, 0], array.T] for array in arrays])
 
 
 @pytest.mark.parametrize(
-    ("spec", "value"),
+    ("type_spec", "value"),
     [
         (np.int64, 2**62 + 1),
         (np.float64, 0.1),
@@ -70,12 +59,12 @@ def test_dtypes(bridge, native, dtype):
     ],
     ids=lambda x: str(x) if isinstance(x, tff.Type) else "",
 )
-def test_containers_and_bytes(bridge, native, spec, value):
-    agree(bridge, native, identity(spec), value)
+def test_containers_and_bytes(bridge, native, type_spec, value):
+    agree(bridge, native, identity(type_spec), value)
 
 
 @pytest.mark.filterwarnings("ignore::tff_xla_bridge.FallbackWarning")
-def test_a_dataset_that_a_leaf_makes(bridge, native):
+def test_a_dataset_that_a_local_computation_makes(bridge, native):
     @tff.tensorflow.computation(np.int64)
     def make(n):
         numbers = tf.data.Dataset.range(n)
@@ -101,21 +90,27 @@ def test_no_clients(bridge, native):
 
 
 @pytest.mark.parametrize(
-    ("spec", "value"),
+    ("member", "value", "message"),
     [
-        (at_clients(np.int32), [1.5]),
-        (at_clients(np.int32), [2**40]),
-        (at_clients(np.float32), [np.float64(1)]),
-        (at_clients(np.str_), [1]),
-        (at_clients(tff.TensorType(np.int32, [2])), [[1, 2, 3]]),
-        (at_clients([np.int32, np.int32]), [(1,)]),
-        (at_clients(np.int32), 1),
+        (np.int32, [1.5], "a value of type int32, got one of float."),
+        (np.int32, [2**40], "a value of type int32, got one of int."),
+        (np.float32, [np.float64(1)], "a value of type float32, got one of float64."),
+        (np.str_, [1], "a value of type str, got one of int."),
+        (
+            tff.TensorType(np.int32, [2]),
+            [[1, 2, 3]],
+            "a value of type int32[2], got the shape (3,).",
+        ),
+        ([np.int32, np.int32], [(1,)], "a value of type <int32,int32>, got 1 fields."),
+        (np.int32, 1, "a list for {int32}@CLIENTS, got int."),
     ],
 )
-def test_a_wrong_argument_is_refused(bridge, native, spec, value):
-    for context in (native, bridge):
-        with pytest.raises(TypeError):
-            run(context, identity(spec), value)
+def test_a_wrong_argument_is_refused(bridge, native, member, value, message):
+    echo = identity(at_clients(member))
+    with pytest.raises(TypeError):
+        run(native, echo, value)
+    with pytest.raises(TypeError, match=re.escape(f"Expected {message}")):
+        run(bridge, echo, value)
 
 
 def test_the_numbers_of_clients_must_agree(bridge):
@@ -127,8 +122,8 @@ def test_the_numbers_of_clients_must_agree(bridge):
 def test_more_than_two_gigabytes(bridge):
     block = np.zeros(2**30 + 8, np.uint8)
     block[-1] = 7
-    spec = tff.TensorType(np.uint8, [None])
-    pair = tff.federated_computation(lambda a, b: (b, a), spec, spec)
+    type_spec = tff.TensorType(np.uint8, [None])
+    pair = tff.federated_computation(lambda a, b: (b, a), type_spec, type_spec)
     assert [(len(x), x[-1]) for x in run(bridge, pair, block, block)] == [
         (len(block), 7)
     ] * 2

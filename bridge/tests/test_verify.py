@@ -19,9 +19,9 @@ def verified():
 
 
 def on_each(fn):
-    leaf = tff.tensorflow.computation(fn, np.float32)
+    local_comp = tff.tensorflow.computation(fn, np.float32)
     return tff.federated_computation(
-        lambda x: tff.federated_map(leaf, x), at_clients(np.float32)
+        lambda x: tff.federated_map(local_comp, x), at_clients(np.float32)
     )
 
 

@@ -1,9 +1,13 @@
 """Runs a TensorFlow Federated 0.87 program on `tff_xla`, in a worker process.
 
-import tensorflow_federated as tff
-import tff_xla_bridge
+TFF 0.87 cannot share a process with a current JAX. So the worker runs in another Python
+environment, which has `tff_xla`, and which `$TFF_XLA_PYTHON` names. Set the context
+after importing TFF, and change nothing else:
 
-tff_xla_bridge.set_sync_local_cpp_execution_context()
+    import tensorflow_federated as tff
+    import tff_xla_bridge
+
+    tff_xla_bridge.set_sync_local_cpp_execution_context()
 """
 
 from tff_xla_bridge._src.contexts import (

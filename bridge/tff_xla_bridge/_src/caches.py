@@ -5,18 +5,17 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class Recent(Generic[T]):
+class LRUCache(Generic[T]):
     """Holds values whose sizes add up to at most `capacity`."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._used = capacity, 0
-        self._entries: collections.OrderedDict[Hashable, tuple[T, int]]
-        self._entries = collections.OrderedDict()
+        self._entries = collections.OrderedDict[Hashable, tuple[T, int]]()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> T | None:
@@ -26,7 +25,7 @@ class Recent(Generic[T]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
-    def put(self, key: Hashable, value: T, size: int = 1) -> list[Any]:
+    def put(self, key: Hashable, value: T, size: int = 1) -> list[Hashable]:
         """Returns the keys that it forgot, which may include `key`."""
         if size > self._capacity:
             return [key]

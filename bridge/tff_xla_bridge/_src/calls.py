@@ -10,97 +10,85 @@ import threading
 import traceback
 import warnings
 import weakref
-from typing import Any
 
 import tensorflow_federated as tff
 
-from tff_xla_bridge._src import arguments, errors, results, verifying, waiting, worker
+from tff_xla_bridge._src import arguments, errors, results, verifying, worker
+from tff_xla_bridge._src.cancellation import CancelToken
+
+Outcome = tuple[object, list[Warning]]  # A call's result, and the warnings for `show`.
 
 
 class Caller:
     """Shares one worker among threads, and replaces it when it has gone."""
 
-    def __init__(
-        self, default_num_clients: int, options: worker.Options, verify: int
-    ) -> None:
-        self._verify = verify
-        self._verified: collections.Counter[str] = collections.Counter()
-        self._default_num_clients, self._options = default_num_clients, options
+    def __init__(self, options: worker.Options) -> None:
+        self._options = options
         self._worker = worker.Worker(options)
         self._turn = threading.Lock()
-        # By identity: hashing a computation serialises it.
-        self._computations: dict[int, tuple[worker.Computation, Any]] = {}
+        # By identity, since hashing a computation serialises it. The weak reference
+        # removes the entry when the computation is dropped.
+        self._computations: dict[int, tuple[worker.Computation, weakref.ref]] = {}
+        self._verified = collections.Counter[str]()
         self._warned: set[tuple[str, str]] = set()
-        self._native: Any = None
 
-    def call(
-        self, comp: Any, arg: Any, patience: waiting.Patience
-    ) -> tuple[Any, list[Warning]]:
-        """Returns the result, and the warnings for `show`."""
-        computation, signature = self._computation(comp), comp.type_signature
+    def call(self, comp: tff.Computation, arg: object, token: CancelToken) -> Outcome:
+        """Runs the call on the worker, or else on native."""
+        computation = self._computation(comp)
         try:
-            result, found = self._on_worker(computation, signature, arg, patience)
+            result, found = self._on_worker(computation, arg, token)
         except errors.NeedsNativeError as error:
             cause = f"tff_xla cannot run this computation: {error}."
         else:
-            if self._verified[computation.key] < self._verify:
+            if self._verified[computation.key] < self._options.verify:
                 self._verified[computation.key] += 1
-                on_native = functools.partial(self._on_native, comp, arg)
-                found += verifying.compare(result, on_native, signature)
+                found += verifying.compare(
+                    result, lambda: self._native.invoke(comp, arg), comp.type_signature
+                )
             return result, found
         remedy = "all of it runs on TFF's native runtime"
         if self._options.strict:
             raise NotImplementedError(f"{cause} Without `strict=True`, {remedy}.")
-        result = self._on_native(comp, arg)
+        result = self._native.invoke(comp, arg)
         return result, self._once(computation, "native", f"{cause} So {remedy}.")
 
-    def _on_native(self, comp: Any, arg: Any) -> Any:
-        self._native = (
-            self._native
-            or tff.backends.native.create_sync_local_cpp_execution_context(
-                self._default_num_clients
-            )
-        )
-        return self._native.invoke(comp, arg)
+    @functools.cached_property
+    def _native(self) -> tff.framework.SyncContext:
+        count = self._options.default_num_clients
+        return tff.backends.native.create_sync_local_cpp_execution_context(count)
 
     def _on_worker(
-        self,
-        computation: worker.Computation,
-        signature: Any,
-        arg: Any,
-        patience: waiting.Patience,
-    ) -> tuple[Any, list[Warning]]:
-        arguments.check_can_cross(signature.parameter)
-        arguments.check_can_cross(signature.result)
-        atoms, count = arguments.to_atoms(arg, signature.parameter)
-        count = self._default_num_clients if count is None else count
-        patience.until(lambda seconds: self._turn.acquire(timeout=seconds))
+        self, comp: worker.Computation, arg: object, token: CancelToken
+    ) -> Outcome:
+        arguments.check_can_be_sent(comp.signature.parameter)
+        arguments.check_can_be_sent(comp.signature.result)
+        values, count = arguments.flatten(arg, comp.signature.parameter)
+        count = self._options.default_num_clients if count is None else count
+        token.wait(lambda seconds: self._turn.acquire(timeout=seconds))
         try:
-            if not self._worker.usable:
+            if not self._worker.process.usable:
                 self._worker = worker.Worker(self._options)
-            outcome = self._worker.call(computation, atoms, count, patience)
+            reply, fallbacks = self._worker.call(comp, values, count, token)
         finally:
             self._turn.release()
-        if outcome.borrowed:
-            outcome.warnings += self._once(
-                computation,
-                "leaves",
-                f"tff_xla cannot run {'; '.join(outcome.borrowed)}. That part runs in "
-                "this process's TensorFlow, which is slower; the rest is compiled.",
+        found = list(map(errors.warning_from_worker, reply["warnings"]))
+        if fallbacks:
+            text = (
+                f"tff_xla cannot run {'; '.join(fallbacks)}. That part runs in this "
+                "process's TensorFlow, which is slower; the rest is compiled."
             )
-        return results.to_python(
-            outcome.atoms, signature.result, count
-        ), outcome.warnings
+            found += self._once(comp, "local", text)
+        return results.to_python(reply["atoms"], comp.signature.result, count), found
 
-    def _computation(self, comp: Any) -> worker.Computation:
+    def _computation(self, comp: tff.Computation) -> worker.Computation:
         key, known = id(comp), self._computations
         if key not in known:
-            proto = tff.framework.serialize_computation(comp)
             watcher = weakref.ref(comp, lambda _: known.pop(key, None))
-            known[key] = worker.Computation(proto), watcher
+            known[key] = worker.Computation(comp), watcher
         return known[key][0]
 
     def _once(self, comp: worker.Computation, topic: str, text: str) -> list[Warning]:
+        """Returns a warning, unless the computation has had one on this topic."""
         if (comp.key, topic) in self._warned:
             return []
         self._warned.add((comp.key, topic))

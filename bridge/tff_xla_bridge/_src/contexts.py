@@ -5,69 +5,62 @@ from __future__ import annotations
 import asyncio
 import operator
 import os
-from typing import Any
 
 import tensorflow_federated as tff
 
-from tff_xla_bridge._src import calls, interpreter, waiting, worker
+from tff_xla_bridge._src import calls, interpreter, worker
+from tff_xla_bridge._src.cancellation import CancelToken
 
 _CACHE_BYTES = 2**31
 
 
 class _SyncContext(tff.framework.SyncContext):
-    def __init__(self, caller: calls.Caller) -> None:
-        self._caller = caller
+    def __init__(self, options: worker.Options) -> None:
+        self._call = calls.Caller(options).call
 
-    def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: tff.Computation, arg: object) -> object:
         if asyncio.iscoroutine(arg):
             raise TypeError("Await the argument, or use the async context.")
-        patience = waiting.Patience()
-        try:
-            result, warnings = self._caller.call(comp, arg, patience)
-        finally:
-            patience.cancel()
+        with CancelToken() as token:
+            result, warnings = self._call(comp, arg, token)
         calls.show(warnings)
         return result
 
 
 class _AsyncContext(tff.framework.AsyncContext):
-    def __init__(self, caller: calls.Caller) -> None:
-        self._caller = caller
+    def __init__(self, options: worker.Options) -> None:
+        self._call = calls.Caller(options).call
 
-    async def invoke(self, comp: Any, arg: Any) -> Any:
+    async def invoke(self, comp: tff.Computation, arg: object) -> object:
         if asyncio.iscoroutine(arg):
             arg = await arg
-        patience = waiting.Patience()
-        try:
-            result, warnings = await asyncio.to_thread(
-                self._caller.call, comp, arg, patience
-            )
-        finally:
-            patience.cancel()
+        with CancelToken() as token:
+            result, warnings = await asyncio.to_thread(self._call, comp, arg, token)
         calls.show(warnings)
         return result
 
 
-def _caller(
+def _options(
     default_num_clients: int,
-    max_concurrent_computation_calls: int,
+    limit: int,
     python: str | os.PathLike[str] | None,
     strict: bool,
     cache_bytes: int,
     verify: int,
-) -> calls.Caller:
-    sizes = {
-        "default_num_clients": default_num_clients,
-        "cache_bytes": cache_bytes,
-        "verify": verify,
-    }
-    for name, size in sizes.items():
-        if operator.index(size) < 0:
-            raise ValueError(f"`{name}` must be at least 0, got {size}.")
-    threads = operator.index(max_concurrent_computation_calls)
-    threads = threads if threads > 0 else worker.default_threads()
-    options = worker.Options(interpreter.find(python), threads, strict, cache_bytes)
-    return calls.Caller(operator.index(default_num_clients), options, verify)
+) -> worker.Options:
+    count = _at_least_zero("default_num_clients", default_num_clients)
+    cache_bytes = _at_least_zero("cache_bytes", cache_bytes)
+    verify = _at_least_zero("verify", verify)
+    # By default more threads than cores, since reading also waits for disks.
+    threads = max(operator.index(limit), 0) or min(32, (os.cpu_count() or 1) + 2)
+    path = interpreter.find(python)
+    return worker.Options(count, threads, path, strict, cache_bytes, verify)
+
+
+def _at_least_zero(name: str, value: int) -> int:
+    if operator.index(value) < 0:
+        raise ValueError(f"`{name}` must be at least 0, got {value}.")
+    return operator.index(value)
 
 
 def create_sync_local_cpp_execution_context(
@@ -80,24 +73,39 @@ def create_sync_local_cpp_execution_context(
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
 ) -> tff.framework.SyncContext:
-    """Returns a context that runs each computation on `tff_xla`, in a child process.
+    """Creates a context that runs each computation on `tff_xla`, in a child process.
+
+    The child starts at once, and ends when the context is dropped.
 
     Args:
         default_num_clients: The number of clients of a call whose argument has none.
         max_concurrent_computation_calls: If positive, how many clients this process's
             TensorFlow reads or runs at once.
-        stream_structs: Has no effect, since a value of any size can cross.
+        stream_structs: Has no effect, since a value of any size can be sent.
         python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
-        strict: Raise `NotImplementedError`, instead of warning, where the worker
-            cannot run a leaf or a computation. Leaves that open data are exempt.
+        strict: Whether to raise `NotImplementedError`, instead of warning, if a part
+            of a call has to run in this process or on TFF's native runtime. Parts that
+            only open a client's data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
-        verify: How many of each computation's first calls also run on native. A
-            difference gives a `RuntimeWarning`.
+        verify: How many of each computation's first calls also run on TFF's native
+            runtime. A difference gives a `RuntimeWarning`.
+
+    Returns:
+        A context, to install on TFF's context stack.
+
+    Example:
+        >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
+        >>> @tff.federated_computation(at_clients)
+        ... def total(x):
+        ...     return tff.federated_sum(x)
+        >>> context = tff_xla_bridge.create_sync_local_cpp_execution_context()
+        >>> with tff.framework.get_context_stack().install(context):
+        ...     print(total([1, 2, 3]))
+        6
     """
     limit = max_concurrent_computation_calls
-    return _SyncContext(
-        _caller(default_num_clients, limit, python, strict, cache_bytes, verify)
-    )
+    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    return _SyncContext(options)
 
 
 def create_async_local_cpp_execution_context(
@@ -110,11 +118,41 @@ def create_async_local_cpp_execution_context(
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
 ) -> tff.framework.AsyncContext:
-    """As `create_sync_local_cpp_execution_context`, but calls are awaited."""
+    """Creates a context like the sync one, in which a call gives a coroutine.
+
+    Its one child process runs the calls in turn. A call that is cancelled ends at once.
+
+    Args:
+        default_num_clients: The number of clients of a call whose argument has none.
+        max_concurrent_computation_calls: If positive, how many clients this process's
+            TensorFlow reads or runs at once.
+        stream_structs: Has no effect, since a value of any size can be sent.
+        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        strict: Whether to raise `NotImplementedError`, instead of warning, if a part
+            of a call has to run in this process or on TFF's native runtime. Parts that
+            only open a client's data are exempt.
+        cache_bytes: How much client data each of the two processes may keep.
+        verify: How many of each computation's first calls also run on TFF's native
+            runtime. A difference gives a `RuntimeWarning`.
+
+    Returns:
+        A context, to install on TFF's context stack. It also works inside TFF's
+        mergeable context and `tff.program.NativeFederatedContext`.
+
+    Example:
+        >>> import asyncio
+        >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
+        >>> @tff.federated_computation(at_clients)
+        ... def total(x):
+        ...     return tff.federated_sum(x)
+        >>> context = tff_xla_bridge.create_async_local_cpp_execution_context()
+        >>> with tff.framework.get_context_stack().install(context):
+        ...     print(asyncio.run(total([1, 2, 3])))
+        6
+    """
     limit = max_concurrent_computation_calls
-    return _AsyncContext(
-        _caller(default_num_clients, limit, python, strict, cache_bytes, verify)
-    )
+    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    return _AsyncContext(options)
 
 
 def set_sync_local_cpp_execution_context(
@@ -127,17 +165,35 @@ def set_sync_local_cpp_execution_context(
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
 ) -> None:
-    """Makes a new sync context the default of this thread."""
-    context = create_sync_local_cpp_execution_context(
-        default_num_clients,
-        max_concurrent_computation_calls,
-        stream_structs,
-        python=python,
-        strict=strict,
-        cache_bytes=cache_bytes,
-        verify=verify,
-    )
-    tff.framework.set_default_context(context)
+    """Makes the computations that this thread calls run on `tff_xla`.
+
+    This is the one line that an existing program needs.
+
+    Args:
+        default_num_clients: The number of clients of a call whose argument has none.
+        max_concurrent_computation_calls: If positive, how many clients this process's
+            TensorFlow reads or runs at once.
+        stream_structs: Has no effect, since a value of any size can be sent.
+        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        strict: Whether to raise `NotImplementedError`, instead of warning, if a part
+            of a call has to run in this process or on TFF's native runtime. Parts that
+            only open a client's data are exempt.
+        cache_bytes: How much client data each of the two processes may keep.
+        verify: How many of each computation's first calls also run on TFF's native
+            runtime. A difference gives a `RuntimeWarning`.
+
+    Example:
+        >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
+        >>> @tff.federated_computation(at_clients)
+        ... def total(x):
+        ...     return tff.federated_sum(x)
+        >>> tff_xla_bridge.set_sync_local_cpp_execution_context()
+        >>> print(total([1, 2, 3]))
+        6
+    """
+    limit = max_concurrent_computation_calls
+    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    tff.framework.set_default_context(_SyncContext(options))
 
 
 def set_async_local_cpp_execution_context(
@@ -150,14 +206,31 @@ def set_async_local_cpp_execution_context(
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
 ) -> None:
-    """Makes a new async context the default of this thread."""
-    context = create_async_local_cpp_execution_context(
-        default_num_clients,
-        max_concurrent_computation_calls,
-        stream_structs,
-        python=python,
-        strict=strict,
-        cache_bytes=cache_bytes,
-        verify=verify,
-    )
-    tff.framework.set_default_context(context)
+    """Makes a new async context the default of this thread, so calls are awaited.
+
+    Args:
+        default_num_clients: The number of clients of a call whose argument has none.
+        max_concurrent_computation_calls: If positive, how many clients this process's
+            TensorFlow reads or runs at once.
+        stream_structs: Has no effect, since a value of any size can be sent.
+        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        strict: Whether to raise `NotImplementedError`, instead of warning, if a part
+            of a call has to run in this process or on TFF's native runtime. Parts that
+            only open a client's data are exempt.
+        cache_bytes: How much client data each of the two processes may keep.
+        verify: How many of each computation's first calls also run on TFF's native
+            runtime. A difference gives a `RuntimeWarning`.
+
+    Example:
+        >>> import asyncio
+        >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
+        >>> @tff.federated_computation(at_clients)
+        ... def total(x):
+        ...     return tff.federated_sum(x)
+        >>> tff_xla_bridge.set_async_local_cpp_execution_context()
+        >>> print(asyncio.run(total([1, 2, 3])))
+        6
+    """
+    limit = max_concurrent_computation_calls
+    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    tff.framework.set_default_context(_AsyncContext(options))

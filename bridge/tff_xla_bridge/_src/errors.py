@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 import builtins
-from typing import Any
+from typing import TypeVar
 
 from tff_xla_bridge._src import wire
 
+E = TypeVar("E", bound=Exception)
+
 
 class FallbackWarning(UserWarning):
-    """A part of a computation is not compiled. The answer is the same, but slower."""
+    """Says that a part of a computation is not compiled, and why.
+
+    The answer is the same, but the call is slower.
+
+    Example:
+        To make every such call an error:
+
+        >>> import warnings
+        >>> warnings.simplefilter("error", tff_xla_bridge.FallbackWarning)
+    """
 
 
 class NeedsNativeError(Exception):
@@ -36,7 +47,7 @@ def warning_from_worker(warning: wire.Message) -> Warning:
     return _instance(warning, Warning, UserWarning)
 
 
-def _instance(problem: wire.Message, base: type, default: type) -> Any:
+def _instance(problem: wire.Message, base: type[E], default: type[E]) -> E:
     for name in problem["types"]:
         cls = getattr(builtins, name, base)
         # The Unicode errors cannot be made from a message alone.

@@ -14,7 +14,8 @@ import threading
 import weakref
 from typing import IO
 
-from tff_xla_bridge._src import interpreter, waiting, wire
+from tff_xla_bridge._src import interpreter, wire
+from tff_xla_bridge._src.cancellation import CancelToken
 
 _PIPE_BYTES = 1 << 20  # The most that Linux grants by default.
 _LAST_LINES = 30
@@ -22,7 +23,10 @@ _GRACE_SECONDS = 2
 
 
 class Process:
-    """Starts at once, so that it imports JAX while the user builds a computation."""
+    """A worker, which ends when this object is dropped or `stop` is called.
+
+    It starts at once, so that it imports JAX while the user builds a computation.
+    """
 
     def __init__(self, python: str) -> None:
         self._python, self._owner = python, os.getpid()
@@ -58,29 +62,27 @@ class Process:
             return False
         return not self._greeted or self._child.poll() is None
 
-    def exchange(
-        self, message: wire.Message, patience: waiting.Patience
-    ) -> wire.Message:
-        """Returns the worker's next message."""
+    def exchange(self, message: wire.Message, token: CancelToken) -> wire.Message:
+        """Sends a message, and returns the worker's next one."""
         try:
             if not self._greeted:
-                self._await(patience)
+                self._await(token)
                 self._greet(self._reader.readline(len(wire.GREETING) + 10))
             wire.send(self._writer, message)
-            self._await(patience)
+            self._await(token)
             return wire.receive(self._reader)
         except (EOFError, BrokenPipeError):
-            raise RuntimeError(self._post_mortem()) from None
+            raise RuntimeError(self._describe_exit()) from None
         except wire.CorruptError as error:
             raise RuntimeError(
                 f"The tff_xla worker in {self._python} is out of step. {error} The "
                 "next call starts another."
             ) from None
 
-    def _await(self, patience: waiting.Patience) -> None:
+    def _await(self, token: CancelToken) -> None:
         with selectors.DefaultSelector() as selector:
             selector.register(self._reader, selectors.EVENT_READ)
-            patience.until(selector.select)
+            token.wait(selector.select)
 
     def _greet(self, line: bytes) -> None:
         if not line:
@@ -93,7 +95,7 @@ class Process:
             )
         self._greeted = True
 
-    def _post_mortem(self) -> str:
+    def _describe_exit(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(_GRACE_SECONDS)
         self.stop()
@@ -129,7 +131,7 @@ def _echo(output: IO[bytes], last_lines: collections.deque[str]) -> None:
 
 
 def _stop(child: subprocess.Popen[bytes], owner: int, pipes: list[IO[bytes]]) -> None:
-    if os.getpid() != owner:
+    if os.getpid() != owner:  # A fork must leave its parent's worker alone.
         return
     if child.poll() is None:
         with contextlib.suppress(ProcessLookupError):

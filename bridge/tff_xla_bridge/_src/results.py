@@ -1,4 +1,4 @@
-"""Turns the worker's atoms into what native would return."""
+"""Turns the worker's flat values into what native would return."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from tff_xla_bridge._src import elements, wire
 from tff_xla_bridge._src.data import graphs, tables
 
 
-def to_python(atoms: list[Any], spec: Any, count: int) -> Any:
-    """Returns the value of type `spec`, in the containers that it names."""
-    return tff.types.type_to_py_container(_build(iter(atoms), spec, count), spec)
+def to_python(values: list[wire.Value], type_spec: tff.Type, count: int) -> object:
+    """Returns the value of a type, in the containers that the type names."""
+    value = _build(iter(values), type_spec, count)
+    return tff.types.type_to_py_container(value, type_spec)
 
 
-def members(atom: Any, spec: Any, count: int) -> list[Any]:
-    """Lists an atom for each client, also if they all share one."""
-    if not isinstance(atom, dict) or "clients" not in atom:
-        return [atom] * count
-    is_tensor = isinstance(spec, tff.TensorType)
-    return wire.from_runs(atom["clients"]) if is_tensor else atom["clients"]
+def members(value: wire.Value, type_spec: tff.Type, count: int) -> list[Any]:
+    """Lists each client's tensor or table, also if they all share one."""
+    if not isinstance(value, dict) or "clients" not in value:
+        return [value] * count
+    is_tensor = isinstance(type_spec, tff.TensorType)
+    return wire.from_runs(value["clients"]) if is_tensor else value["clients"]
 
 
 def to_graph(table: wire.Message, element: elements.Element) -> bytes:
@@ -31,22 +32,21 @@ def to_graph(table: wire.Message, element: elements.Element) -> bytes:
     return graphs.serialize(tables.to_node(ordered, element.specs))
 
 
-def _build(atoms: Iterator[Any], spec: Any, count: int) -> Any:
-    if isinstance(spec, tff.TensorType):
-        array = next(atoms)
+def _build(values: Iterator[Any], type_spec: tff.Type, count: int) -> object:
+    if isinstance(type_spec, tff.TensorType):
+        array = next(values)
         array.flags.writeable = False  # As native's. Clients may share one.
         return array if array.ndim else array[()]
-    if isinstance(spec, tff.SequenceType):
-        element = elements.Element(spec.element)
-        variant = graphs.load(to_graph(next(atoms), element))
+    if isinstance(type_spec, tff.SequenceType):
+        element = elements.Element(type_spec.element)
+        variant = graphs.load(to_graph(next(values), element))
         return tf.data.experimental.from_variant(variant, element.structure)
-    if isinstance(spec, tff.StructType):
-        fields = tff.structure.iter_elements(spec)
-        return tff.structure.Struct([(k, _build(atoms, t, count)) for k, t in fields])
-    if spec.all_equal:
-        return _build(atoms, spec.member, count)
-    columns = [members(next(atoms), t, count) for t in elements.atom_types(spec)]
-    return [
-        _build((column[client] for column in columns), spec.member, count)
-        for client in range(count)
-    ]
+    if isinstance(type_spec, tff.StructType):
+        fields = tff.structure.iter_elements(type_spec)
+        return tff.structure.Struct([(k, _build(values, t, count)) for k, t in fields])
+    if type_spec.all_equal:
+        return _build(values, type_spec.member, count)
+    types = elements.flat_types(type_spec)
+    columns = [members(next(values), t, count) for t in types]
+    clients = ([column[i] for column in columns] for i in range(count))
+    return [_build(iter(client), type_spec.member, count) for client in clients]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,18 @@ from tff_xla_bridge._src import arguments
 Tensors = dict[str, np.ndarray]  # By path.
 
 
-def compare(result: Any, on_native: Callable[[], Any], spec: Any) -> list[Warning]:
-    """Returns a warning for a difference, and one for what cannot be compared."""
-    call, ours = f"the call of {spec}"[:200], dict(_tensors(result, spec.result))
+def compare(
+    result: object, on_native: Callable[[], object], signature: tff.FunctionType
+) -> list[Warning]:
+    """Returns a warning if `result` differs from native's, or cannot be compared."""
+    call, type_spec = f"the call of {signature}"[:200], signature.result
+    ours = _tensors(result, type_spec)
     try:
-        theirs = dict(_tensors(on_native(), spec.result))
+        theirs = _tensors(on_native(), type_spec)
         if not (paths := _differing(ours, theirs)):
             return []
-        random = _differing(
-            dict(_tensors(on_native(), spec.result)), theirs, strict=True
-        )
+        # What differs between two of native's own runs is random, and not wrong.
+        random = _differing(_tensors(on_native(), type_spec), theirs, strict=True)
     except Exception as error:  # Native raises many kinds, and the result stands.
         return [RuntimeWarning(f"Native could not verify {call}: {error}")]
     if wrong := [path for path in paths if path not in random]:
@@ -40,36 +42,30 @@ def compare(result: Any, on_native: Callable[[], Any], spec: Any) -> list[Warnin
     return [RuntimeWarning(text)]
 
 
-def _tensors(value: Any, spec: Any, path: str = "result") -> Iterator[Any]:
-    if isinstance(spec, tff.TensorType):
-        yield path, np.asarray(value)
-    elif isinstance(spec, tff.SequenceType):
+def _tensors(value: Any, type_spec: tff.Type, path: str = "result") -> Tensors:
+    found: Tensors = {}
+    if isinstance(type_spec, tff.TensorType):
+        found[path] = np.asarray(value)
+    elif isinstance(type_spec, tff.SequenceType):
         for i, element in enumerate(value):
             for j, x in enumerate(tf.nest.flatten(element, expand_composites=True)):
-                yield f"{path}, element {i}, tensor {j}", np.asarray(x)
-    elif isinstance(spec, tff.StructType):
-        fields = zip(
-            arguments.fields_of(value, spec), tff.structure.iter_elements(spec)
-        )
-        for i, (child, (name, field)) in enumerate(fields):
-            yield from _tensors(child, field, path + (f".{name}" if name else f"[{i}]"))
-    elif not isinstance(spec, tff.FederatedType):
-        return
-    elif spec.all_equal:
-        yield from _tensors(value, spec.member, path)
+                found[f"{path}, element {i}, tensor {j}"] = np.asarray(x)
+    elif isinstance(type_spec, tff.StructType):
+        names = tff.structure.name_list_with_nones(type_spec)
+        for i, child in enumerate(arguments.fields(value, type_spec)):
+            step = f".{names[i]}" if names[i] else f"[{i}]"
+            found |= _tensors(child, type_spec[i], path + step)
+    elif type_spec.all_equal:
+        return _tensors(value, type_spec.member, path)
     else:
         for i, member in enumerate(value):
-            yield from _tensors(member, spec.member, f"{path}[client {i}]")
+            found |= _tensors(member, type_spec.member, f"{path}[client {i}]")
+    return found
 
 
 def _differing(got: Tensors, want: Tensors, strict: bool = False) -> list[str]:
-    return [
-        path
-        for path in {**want, **got}
-        if path not in got
-        or path not in want
-        or not _agree(got[path], want[path], strict)
-    ]
+    same = {p for p in want if p in got and _agree(got[p], want[p], strict)}
+    return [path for path in want | got if path not in same]
 
 
 def _agree(got: np.ndarray, want: np.ndarray, strict: bool) -> bool:

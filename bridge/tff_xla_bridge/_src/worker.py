@@ -5,149 +5,132 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import os
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+import tensorflow_federated as tff
 
-from tff_xla_bridge._src import caches, errors, leaves, passes, process, waiting, wire
-from tff_xla_bridge._src.data import shipping
+from tff_xla_bridge._src import errors, process, wire
+from tff_xla_bridge._src.caches import LRUCache
+from tff_xla_bridge._src.cancellation import CancelToken
+from tff_xla_bridge._src.data import rereading
+from tff_xla_bridge._src.data.encoding import Encoder, FlatValue, Payload
+from tff_xla_bridge._src.local_computations import LocalComputation
 
-_COMPUTATIONS = 64
+_COMPUTATIONS = 64  # How many the worker keeps.
+
+# The worker's `result` message, and the fallbacks: each local computation that ran in
+# this process though it opens no data, with the cause.
+Reply = tuple[wire.Message, list[str]]
+# The worker sends a local computation only once, so it is kept even if loading fails.
+_Loaders = dict[str, Callable[[], LocalComputation]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments of a context."""
+    """The arguments of a context, checked and with their defaults filled in."""
 
-    python: str
+    default_num_clients: int
     threads: int
+    python: str
     strict: bool
     cache_bytes: int
+    verify: int
 
 
 class Computation:
-    """What is worked out once about a computation."""
+    """What is worked out once about a computation, which it does not keep alive."""
 
-    def __init__(self, proto: Any) -> None:
-        self.proto = proto
-        serialized = proto.SerializeToString(deterministic=True)
+    def __init__(self, comp: tff.Computation) -> None:
+        self.signature = comp.type_signature
+        self.proto = tff.framework.serialize_computation(comp)
+        serialized = self.proto.SerializeToString(deterministic=True)
         self.key = hashlib.sha256(serialized).hexdigest()
 
     @functools.cached_property
     def rereads(self) -> bool:
-        return passes.rereads(self.proto)
+        return rereading.rereads(self.proto)
 
     @functools.cached_property
     def rereads_its_own(self) -> bool:
-        return passes.rereads_its_own(self.proto)
-
-
-@dataclasses.dataclass
-class Outcome:
-    """The answer to a call."""
-
-    atoms: list[Any]
-    warnings: list[Warning]
-    borrowed: list[str]  # Each leaf that ran here though it opens no data, and why.
+        return rereading.rereads_its_own(self.proto)
 
 
 class Worker:
-    """Serves one call at a time. After an interrupted call it is no longer usable."""
+    """Serves one call at a time. An interrupted call stops its process."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._process = process.Process(options.python)
-        self._shipper = shipping.Shipper(options.cache_bytes)
-        self._leaves = caches.Recent[dict[str, Callable[[], leaves.Leaf]]](
-            _COMPUTATIONS
-        )
+        self.process = process.Process(options.python)
+        self._encoder = Encoder(options.cache_bytes, options.threads)
+        self._computations = LRUCache[_Loaders](_COMPUTATIONS)  # Those that it has.
         self._midway = False  # Whether what it holds, or expects next, is in doubt.
 
-    @property
-    def usable(self) -> bool:
-        return self._process.usable
-
     def call(
-        self,
-        comp: Computation,
-        atoms: list[Any],
-        count: int,
-        patience: waiting.Patience,
-    ) -> Outcome:
+        self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
+    ) -> Reply:
+        """Reads the argument's data, and runs the computation for `count` clients."""
+        argument = self._read(comp, values, token)
         try:
-            return self._call(comp, atoms, count, patience)
+            self._midway = True
+            call = {"kind": "call", "computation": comp.key, "count": count}
+            call |= {"proto": None, "forget": [], **self._encoder.encode(argument)}
+            return self._converse(comp, call, token)
         finally:
             if self._midway:
-                self._process.stop()
+                self.process.stop()
 
-    def _call(
-        self,
-        comp: Computation,
-        atoms: list[Any],
-        count: int,
-        patience: waiting.Patience,
-    ) -> Outcome:
-        shipment = self._read(comp, atoms, patience)
-        self._midway = True
-        call = {"kind": "call", "computation": comp.key, "count": count}
-        call |= {"proto": None, "forget": [], **self._shipper.commit(shipment)}
-        known = self._leaves.get(comp.key)
-        if known is None:
-            known = {}
-            call["forget"] = self._leaves.put(comp.key, known)
+    def _converse(
+        self, comp: Computation, call: wire.Message, token: CancelToken
+    ) -> Reply:
+        """Sends the call, and answers the worker's requests until it has a result."""
+        loaders = self._computations.get(comp.key)
+        if loaders is None:
+            loaders = {}
+            call["forget"] = self._computations.put(comp.key, loaders)
             call["proto"] = np.frombuffer(comp.proto.SerializeToString(), np.uint8)
-        borrowed: dict[str | None, None] = {}
-        reply = self._process.exchange(call, patience)
+        causes: dict[str | None, None] = {}  # A set that keeps its order.
+        reply = self.process.exchange(call, token)
         while reply["kind"] == "leaf":
             if "proto" in reply:
-                load = functools.partial(leaves.Leaf, reply["proto"].tobytes())
-                known[reply["leaf"]] = functools.cache(load)
+                load = functools.partial(LocalComputation, reply["proto"].tobytes())
+                loaders[reply["leaf"]] = functools.cache(load)
             try:
-                shipment = self._run_leaf(comp, known[reply["leaf"]](), reply, patience)
+                values = self._run_here(loaders[reply["leaf"]](), reply, token)
+                result = self._read(comp, values, token)
             except Exception:
-                self._process.exchange({"kind": "abandon"}, patience)
+                self.process.exchange({"kind": "abandon"}, token)
                 self._midway = False
                 raise
-            borrowed[reply["cause"]] = None
-            answer = {"kind": "result", **self._shipper.commit(shipment)}
-            reply = self._process.exchange(answer, patience)
+            causes[reply["cause"]] = None
+            answer = {"kind": "result", **self._encoder.encode(result)}
+            reply = self.process.exchange(answer, token)
         self._midway = False
         if reply["kind"] == "error":
             raise errors.from_worker(reply)
-        warnings = list(map(errors.warning_from_worker, reply["warnings"]))
-        return Outcome(reply["atoms"], warnings, list(filter(None, borrowed)))
+        return reply, list(filter(None, causes))
 
-    def _run_leaf(
-        self,
-        comp: Computation,
-        leaf: leaves.Leaf,
-        request: wire.Message,
-        patience: waiting.Patience,
-    ) -> shipping.Shipment:
-        each = functools.partial(patience.map, threads=self._options.threads)
-        atoms = leaf.answer(request, each)
-        # Afterwards: a leaf that the argument made fail should raise its own error.
+    def _run_here(
+        self, local_comp: LocalComputation, request: wire.Message, token: CancelToken
+    ) -> list[FlatValue]:
+        values = local_comp.answer(request, token, self._options.threads)
+        # Only afterwards: if the argument is at fault, that error is the one to show.
         if self._options.strict and request["cause"]:
             raise NotImplementedError(
                 f"tff_xla cannot run {'; '.join(request['causes'])}. Without "
                 "`strict=True`, that part runs in this process's TensorFlow."
             )
-        return self._read(comp, atoms, patience)
+        return values
 
     def _read(
-        self, comp: Computation, atoms: list[Any], patience: waiting.Patience
-    ) -> shipping.Shipment:
-        shipment = self._shipper.read(atoms, patience, self._options.threads)
-        if (shipment.redraws and comp.rereads) or comp.rereads_its_own:
+        self, comp: Computation, values: list[FlatValue], token: CancelToken
+    ) -> Payload:
+        payload = self._encoder.read(values, token)
+        redraws = any(reading.redraws for reading in payload.readings.values())
+        if (redraws and comp.rereads) or comp.rereads_its_own:
             raise errors.NeedsNativeError(
-                "a leaf goes over a shuffled or random dataset more than once, and "
-                "would get the same each time; repeat it in the input pipeline instead"
+                "a local computation goes over a shuffled or random dataset more than "
+                "once, and would get the same each time; repeat it in the input "
+                "pipeline instead"
             )
-        return shipment
-
-
-def default_threads() -> int:
-    """Returns more than the cores, since reading also waits for disks."""
-    return min(32, (os.cpu_count() or 1) + 2)
+        return payload

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from tff_xla_bridge._src.data import files, graphs, ops
 
@@ -24,7 +24,7 @@ class Fingerprint:
     digest: bytes = b""
     repeatable: bool = True  # Whether each new copy of it gives the same elements.
     shuffles: bool = False  # Whether one copy may give them in another order each time.
-    borrows: bool = False  # Whether it reads a variable or a table of the user's.
+    reads_resources: bool = False  # Whether it reads the user's variables or tables.
     files: tuple[tuple[bytes, bool], ...] = ()  # Paths, and whether of a database.
 
     def key(self) -> str | None:
@@ -43,27 +43,20 @@ class Fingerprint:
 _UNREPEATABLE = Fingerprint(repeatable=False)
 
 
-def _join(content: bytes, parts: Iterable[Fingerprint]) -> Fingerprint:
-    digest, repeatable, shuffles, borrows = hashlib.sha256(content), True, False, False
-    paths: tuple[tuple[bytes, bool], ...] = ()
-    for part in parts:
-        digest.update(part.digest)
-        repeatable &= part.repeatable
-        shuffles |= part.shuffles
-        borrows |= part.borrows
-        paths += part.files
-    return Fingerprint(digest.digest(), repeatable, shuffles, borrows, paths)
-
-
-def is_seeded(shuffle: graphs.Node) -> bool:
-    """TensorFlow writes two zeros for a shuffle without a seed."""
-    return bool(shuffle.value(2) or shuffle.value(3))
+def _join(content: bytes, parts: Sequence[Fingerprint]) -> Fingerprint:
+    return Fingerprint(
+        hashlib.sha256(content + b"".join(part.digest for part in parts)).digest(),
+        all(part.repeatable for part in parts),
+        any(part.shuffles for part in parts),
+        any(part.reads_resources for part in parts),
+        tuple(file for part in parts for file in part.files),
+    )
 
 
 class Fingerprinter:
     """Takes the fingerprints of the nodes of one graph."""
 
-    def __init__(self, library: Any) -> None:
+    def __init__(self, library: graphs.Library) -> None:
         self._bodies = {f.signature.name: f for f in library.function}
         self._functions: dict[tuple[str, bool], Fingerprint] = {}
         self._nodes: dict[graphs.Node, Fingerprint] = {}
@@ -85,14 +78,13 @@ class Fingerprinter:
         # Only here can the files that a function opens be known.
         names_files = op in ops.NESTS and _lists_paths(node.inputs[0])
         parts = [self._nodes[n] for n in node.inputs + node.after]
-        parts += [
-            self._function(f, names_files) for f in graphs.functions_of(node.proto)
-        ]
-        parts.append(_traits(node))
+        for name in graphs.functions_of(node.proto):
+            parts.append(self._function(name, names_files))
+        parts.append(_of_op(node))
         if names_files and _reader(self._bodies[attrs["f"].func.name]) is not None:
             paths = node.inputs[0].value(0).flat
             parts.append(Fingerprint(files=tuple((path, False) for path in paths)))
-        copy = tf.compat.v1.NodeDef(op=op, attr=attrs)
+        copy = graphs.NodeDef(op=op, attr=attrs)
         return _join(_anonymous(copy).SerializeToString(deterministic=True), parts)
 
     def _function(self, name: str, may_read: bool = False) -> Fingerprint:
@@ -100,10 +92,10 @@ class Fingerprinter:
             self._functions[name, may_read] = self._body(self._bodies[name], may_read)
         return self._functions[name, may_read]
 
-    def _body(self, function: Any, may_read: bool) -> Fingerprint:
+    def _body(self, function: FunctionDef, may_read: bool) -> Fingerprint:
         reader = _reader(function) if may_read else None
         parts: list[Fingerprint] = []
-        copy = type(function)()
+        copy = FunctionDef()
         copy.CopyFrom(function)
         copy.signature.name = ""
         for node in copy.node_def:
@@ -122,7 +114,8 @@ def _is_pure(op: str) -> bool:
     return ops.is_repeatable(op) and not op.startswith(("Shuffle", "CacheDataset"))
 
 
-def _anonymous(proto: Any) -> Any:
+def _anonymous(proto: graphs.NodeDef) -> graphs.NodeDef:
+    """Removes, in place, the names that differ between equal pipelines."""
     for label in _LABELS:
         if label in proto.attr:
             del proto.attr[label]
@@ -132,11 +125,12 @@ def _anonymous(proto: Any) -> Any:
     return proto
 
 
-def _traits(node: graphs.Node) -> Fingerprint:
+def _of_op(node: graphs.Node) -> Fingerprint:
     """Returns what a node outside any function adds to its inputs."""
     op = node.op
     if op in ops.SHUFFLES:
-        return Fingerprint(repeatable=is_seeded(node), shuffles=True)
+        seeded = bool(node.value(2) or node.value(3))  # Two zeros stand for no seed.
+        return Fingerprint(repeatable=seeded, shuffles=True)
     if op.startswith("CacheDataset"):
         return Fingerprint(repeatable=not node.value(1).item())
     if op == "SqlDataset" and _VARYING_SQL.search(node.value(2).item()):
@@ -145,7 +139,7 @@ def _traits(node: graphs.Node) -> Fingerprint:
         paths = node.value(ops.FILES[op]).flat
         return Fingerprint(files=tuple((path, op == "SqlDataset") for path in paths))
     if op in ops.RESOURCES or op in ops.INITIALIZERS:
-        return Fingerprint(borrows=True)
+        return Fingerprint(reads_resources=True)
     return Fingerprint(repeatable=ops.is_repeatable(op))
 
 
@@ -156,7 +150,7 @@ def _lists_paths(node: graphs.Node) -> bool:
     return source.op == "Const" and source.proto.attr["dtype"].type == tf.string
 
 
-def _reader(function: Any) -> str | None:
+def _reader(function: FunctionDef) -> str | None:
     """Returns the name of the node that opens the function's first argument."""
     argument = function.signature.input_arg[0].name
     for node in function.node_def:

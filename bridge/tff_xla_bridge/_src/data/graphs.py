@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.function_pb2 import FunctionDefLibrary as Library
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-_NodeDef = tf.compat.v1.NodeDef
+Specs = Sequence[tf.TensorSpec]  # Of the tensors of a dataset's element.
+
 _IGNORE_STATE = 1  # Otherwise each generator logs a warning.
 
 # Where an op takes a resource of this process, and the op that stands for a new one.
@@ -27,7 +29,7 @@ _RESOURCES = {
 class Node:
     """An op and its inputs. The name and the inputs in `proto` do not count."""
 
-    proto: Any
+    proto: NodeDef
     inputs: tuple[Node, ...] = ()
     after: tuple[Node, ...] = ()  # Control inputs.
 
@@ -53,7 +55,7 @@ class Graph:
     """A dataset, and the functions that its ops name."""
 
     output: Node
-    library: Any
+    library: Library
 
 
 class UnreadableError(Exception):
@@ -85,7 +87,7 @@ def parse(serialized: bytes) -> Graph:
             after = [nodes[name[1:]] for name in proto.input if name[0] == "^"]
             if proto.op in _RESOURCES:
                 index, op = _RESOURCES[proto.op]
-                inputs[index] = Node(_NodeDef(op=op))
+                inputs[index] = Node(NodeDef(op=op))
             if "use_node_name_sharing" in proto.attr:
                 _unshare(proto)
             nodes[proto.name] = Node(proto, tuple(inputs), tuple(after))
@@ -94,7 +96,7 @@ def parse(serialized: bytes) -> Graph:
         raise UnreadableError from error
 
 
-def _unshare(table: Any) -> None:
+def _unshare(table: NodeDef) -> None:
     """A table named after its node would outlive the dataset, and clash with others."""
     table.op = "Anonymous" + table.op.removesuffix("V2")
     for name in ("container", "shared_name", "use_node_name_sharing"):
@@ -115,9 +117,9 @@ def ancestors(output: Node) -> list[Node]:
     return list(done)
 
 
-def serialize(output: Node, library: Any = None) -> bytes:
+def serialize(output: Node, library: Library | None = None) -> bytes:
     """Returns the graph of a dataset, as `load` takes it."""
-    result = Node(_NodeDef(op="_Retval"), (output,))
+    result = Node(NodeDef(op="_Retval"), (output,))
     result.proto.attr["index"].i = 0
     result.proto.attr["T"].type = tf.variant.as_datatype_enum
     graph, names = tf.compat.v1.GraphDef(library=library), {}
@@ -125,15 +127,14 @@ def serialize(output: Node, library: Any = None) -> bytes:
         proto = graph.node.add()
         proto.CopyFrom(node.proto)
         proto.name = names[node] = f"n{number}"
-        proto.input[:] = [names[n] for n in node.inputs] + [
-            f"^{names[n]}" for n in node.after
-        ]
+        proto.input[:] = [names[n] for n in node.inputs]
+        proto.input.extend(f"^{names[n]}" for n in node.after)
     return graph.SerializeToString()
 
 
-def constant(value: Any) -> Node:
+def constant(value: np.typing.ArrayLike) -> Node:
     """Returns the node for an array or a NumPy scalar."""
-    proto = _NodeDef(op="Const")
+    proto = NodeDef(op="Const")
     array = np.asarray(value)
     tensor = proto.attr["value"].tensor
     tensor.dtype = proto.attr["dtype"].type = tf.as_dtype(array.dtype).as_datatype_enum
@@ -146,11 +147,9 @@ def constant(value: Any) -> Node:
     return Node(proto)
 
 
-def transformation(
-    op: str, inputs: Sequence[Node], specs: Sequence[tf.TensorSpec]
-) -> Node:
+def transformation(op: str, inputs: Sequence[Node], specs: Specs) -> Node:
     """Returns a dataset op whose elements have `specs`."""
-    proto = _NodeDef(op=op)
+    proto = NodeDef(op=op)
     types = "Toutput_types" if op == "TensorSliceDataset" else "output_types"
     proto.attr[types].list.type.extend(s.dtype.as_datatype_enum for s in specs)
     proto.attr["output_shapes"].list.shape.extend(s.shape.as_proto() for s in specs)
@@ -167,12 +166,12 @@ def specs_of(node: Node) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(tf.TensorShape(shape), dtype) for shape, dtype in pairs]
 
 
-def functions_of(proto: Any) -> list[str]:
+def functions_of(proto: NodeDef) -> list[str]:
     """Lists the functions that the attributes of a `NodeDef` name."""
     return [reference.name for reference in references(proto)]
 
 
-def references(proto: Any) -> Iterator[Any]:
+def references(proto: NodeDef) -> Iterator[tf.compat.v1.NameAttrList]:
     """Yields the messages in a `NodeDef` that name a function."""
     for name in sorted(proto.attr):
         attr = proto.attr[name]
@@ -182,7 +181,7 @@ def references(proto: Any) -> Iterator[Any]:
             yield from attr.list.func
 
 
-def all_nodes(graph_def: Any) -> Iterator[Any]:
+def all_nodes(graph_def: tf.compat.v1.GraphDef) -> Iterator[NodeDef]:
     """Yields the `NodeDef`s of a graph and of its functions."""
     bodies = (function.node_def for function in graph_def.library.function)
     return itertools.chain(graph_def.node, *bodies)

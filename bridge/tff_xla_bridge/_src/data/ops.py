@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import op_def_registry
 
 
 def _named(names: str) -> frozenset[str]:
+    """Splits a list of names, in which `*` stands for `Dataset`."""
     return frozenset(name.replace("*", "Dataset") for name in names.split())
 
 
@@ -62,7 +63,7 @@ _IMPURE = ("File", "PyFunc", "Fractional", "Immutable", "Restore", "Dataset", ">
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "SampleDistorted")
 
 
-def draws(node: Any) -> bool:
+def draws(node: NodeDef) -> bool:
     """Tells whether a `NodeDef` draws anew in each pass over its dataset."""
     for switch in ("reshuffle_each_iteration", "rerandomize_each_iteration"):
         if switch in node.attr:

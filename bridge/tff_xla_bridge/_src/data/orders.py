@@ -8,18 +8,22 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tff_xla_bridge._src import caches, waiting
+from tff_xla_bridge._src import caches
+from tff_xla_bridge._src.cancellation import CancelToken
 from tff_xla_bridge._src.data import fingerprints, graphs, ops, tables
 
 Picks = list[np.ndarray]  # Runs of arrays of indices, one array for each element.
 
-_NO_FUNCTIONS = tf.compat.v1.GraphDef().library
-_seeded = caches.Recent[Picks](1 << 25)  # In bytes.
+_NO_FUNCTIONS = graphs.Library()
+_seeded = caches.LRUCache[Picks](1 << 25)  # In bytes.
 
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """Shuffles, repeats, batches and the like. TensorFlow runs them: seeds hold."""
+    """The stages that only arrange rows: shuffles, repeats, batches and the like.
+
+    TensorFlow itself runs them, so a seed gives the same order as on native.
+    """
 
     stages: tuple[graphs.Node, ...]
     key: str | None  # `None` if it is another order each time.
@@ -30,15 +34,13 @@ class Order:
         chain = chained(_numbers(0), copies)
         return cls(copies, fingerprints.Fingerprinter(_NO_FUNCTIONS)(chain).key())
 
-    def picks(self, length: int, patience: waiting.Patience) -> Picks:
+    def picks(self, length: int, token: CancelToken) -> Picks:
         """Returns the order for `length` rows."""
         if self.key and (known := _seeded.get((self.key, length))) is not None:
             return known
         batches = any(stage.op in ops.BATCHES for stage in self.stages)
         specs = [tf.TensorSpec(None if batches else [], tf.int64)]
-        table = tables.read(
-            chained(_numbers(length), self.stages), None, specs, patience
-        )
+        table = tables.read(chained(_numbers(length), self.stages), None, specs, token)
         if self.key:
             _seeded.put((self.key, length), table.columns[0], table.nbytes)
         return table.columns[0]
@@ -57,7 +59,7 @@ def _numbers(length: int) -> graphs.Node:
 
 
 def _detached(node: graphs.Node) -> graphs.Node:
-    """A part of a message keeps the whole graph, with all its data, in memory."""
-    proto = type(node.proto)()
+    """Copies a node, whose proto would keep the whole graph and its data alive."""
+    proto = graphs.NodeDef()
     proto.CopyFrom(node.proto)
     return graphs.Node(proto, tuple(map(_detached, node.inputs)))

@@ -10,7 +10,10 @@ from tff_xla_bridge._src.data import fingerprints, graphs, ops, orders
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How the worker makes a sequence. It holds no data, so it can be remembered."""
+    """Which rows a sequence is made of, and how the worker arranges them.
+
+    It holds no data, so it is cheap to remember for each dataset.
+    """
 
     rows: fingerprints.Fingerprint
     batch: tuple[int, bool] | None = None  # The size, and whether to drop a short one.
@@ -35,8 +38,9 @@ def split(graph: graphs.Graph) -> Split:
     fingerprint = fingerprints.Fingerprinter(graph.library)
     source, stages = _unchain(graph.output)
     redraws = _redraws(graph)
+    # The source takes in each stage whose elements are the same in every pass.
     while stages and stages[0].op != "RepeatDataset":
-        if not _is_steady(fingerprint(stages[0])) or _only_batches(stages):
+        if not _is_constant(fingerprint(stages[0])) or _only_batches(stages):
             break
         source, stages = stages[0], stages[1:]
     stages = [stage for stage in stages if stage.op not in ops.TRANSPARENT]
@@ -48,16 +52,17 @@ def split(graph: graphs.Graph) -> Split:
     maps = [stage for stage in _before_batch(stages) if stage.op in ops.MAPS]
     rest = [stage for stage in stages if stage not in maps]
     rows = orders.chained(source, maps)
-    if all(map(_picks, rest)) and _is_steady(fingerprint(rows)):
+    if all(map(_only_arranges, rest)) and _is_constant(fingerprint(rows)):
         recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), redraws)
         return Split(recipe, rows, [], None, stops)
-    worth = _is_steady(fingerprint(source)) and source.op != "TensorSliceDataset"
+    # The stages must run again in each call. Only the source can be kept, and here.
+    worth = _is_constant(fingerprint(source)) and source.op != "TensorSliceDataset"
     recipe = Recipe(fingerprint(graph.output), None, None, redraws)
     return Split(recipe, source, stages, fingerprint(source) if worth else None, stops)
 
 
 def check_ends(output: graphs.Node) -> None:
-    """Raises if the dataset repeats for ever, which only a leaf can cut short."""
+    """Raises if the dataset repeats for ever, which only its reader can cut short."""
     endless: set[graphs.Node] = set()
     for node in graphs.ancestors(output):
         inputs = [source in endless for source in node.inputs]
@@ -67,9 +72,8 @@ def check_ends(output: graphs.Node) -> None:
             stops = node.proto.attr["stop_on_empty_dataset"].b
             is_endless = inputs[0] and (all if stops else any)(inputs[1:])
         else:
-            is_endless = _starts_endless(node) or (
-                any(inputs) and node.op not in ops.STOPS
-            )
+            goes_on = any(inputs) and node.op not in ops.STOPS
+            is_endless = _starts_endless(node) or goes_on
         if is_endless:
             endless.add(node)
     if output in endless:
@@ -92,7 +96,7 @@ def _unchain(output: graphs.Node) -> tuple[graphs.Node, list[graphs.Node]]:
     return output, stages[::-1]
 
 
-def _is_steady(fingerprint: fingerprints.Fingerprint) -> bool:
+def _is_constant(fingerprint: fingerprints.Fingerprint) -> bool:
     """Tells whether every pass over the dataset gives the same elements."""
     return fingerprint.repeatable and not fingerprint.shuffles
 
@@ -117,7 +121,7 @@ def _before_batch(stages: list[graphs.Node]) -> list[graphs.Node]:
     return stages[: next(batches, len(stages))]
 
 
-def _picks(stage: graphs.Node) -> bool:
+def _only_arranges(stage: graphs.Node) -> bool:
     if stage.op.startswith("CacheDataset"):
         return not stage.value(1).item()  # A file would get the rows' numbers.
     return stage.op in ops.PICKS or stage.op in ops.BATCHES

@@ -6,13 +6,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tff_xla_bridge._src import waiting, wire
+from tff_xla_bridge._src import wire
+from tff_xla_bridge._src.cancellation import CancelToken
 from tff_xla_bridge._src.data import graphs
+from tff_xla_bridge._src.data.graphs import Library, Node, Specs
 
 _CHUNK_VALUES, _CHUNK_ELEMENTS = 1 << 22, 1 << 12
 _ARRAY_BYTES = 128  # What Python spends on an array or a string, besides its content.
@@ -20,7 +21,10 @@ _ARRAY_BYTES = 128  # What Python spends on an array or a string, besides its co
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """For each tensor of an element, in `tf.data`'s order, the runs of its values."""
+    """Rows of data, with a column for each tensor of a row, in `tf.data`'s order.
+
+    A column is a list of runs, as `wire.to_runs` makes them.
+    """
 
     length: int
     columns: list[list[np.ndarray]]
@@ -41,10 +45,10 @@ def _size(array: np.ndarray) -> int:
 
 
 def read(
-    node: graphs.Node,
-    library: Any,
-    specs: Sequence[tf.TensorSpec],
-    patience: waiting.Patience,
+    node: Node,
+    library: Library | None,
+    specs: Specs,
+    token: CancelToken,
     limit: float = math.inf,
 ) -> Table:
     """Returns the elements of a new copy of a dataset, in at most `limit` bytes."""
@@ -52,27 +56,24 @@ def read(
         columns = [[node.value(i)] for i in range(len(node.inputs))]
         return Table(len(columns[0][0]), columns)
     if not all(spec.shape.is_fully_defined() for spec in specs):
-        return iterate(_open(node, library, specs), specs, patience, limit)
+        return iterate(_open(node, library, specs), specs, token, limit)
     # Each step of an iterator costs more than a small element does.
     values = sum(spec.shape.num_elements() for spec in specs)
     size = np.int64(np.clip(_CHUNK_VALUES // max(values, 1), 1, _CHUNK_ELEMENTS))
     inputs = [node, graphs.constant(size), graphs.constant(False)]
     chunked = graphs.transformation("BatchDatasetV2", inputs, specs)
-    chunks = list(_elements(_open(chunked, library, specs), specs, patience, limit))
+    chunks = list(_elements(_open(chunked, library, specs), specs, token, limit))
+    if not chunks:
+        return Table(0, [[] for _ in specs])
     columns = [[np.concatenate(parts)] for parts in zip(*chunks)]
-    return (
-        Table(len(columns[0][0]), columns) if chunks else Table(0, [[] for _ in specs])
-    )
+    return Table(len(columns[0][0]), columns)
 
 
 def iterate(
-    variant: tf.Tensor,
-    specs: Sequence[tf.TensorSpec],
-    patience: waiting.Patience,
-    limit: float = math.inf,
+    variant: tf.Tensor, specs: Specs, token: CancelToken, limit: float = math.inf
 ) -> Table:
     """Returns the elements of a live dataset."""
-    rows = list(_elements(variant, specs, patience, limit))
+    rows = list(_elements(variant, specs, token, limit))
     columns = [wire.to_runs(row[i] for row in rows) for i in range(len(specs))]
     return Table(len(rows), columns)
 
@@ -88,17 +89,14 @@ def _plain_options() -> bytes:
 _OPTIONS = _plain_options()
 
 
-def _open(node: graphs.Node, library: Any, specs: Sequence[tf.TensorSpec]) -> tf.Tensor:
+def _open(node: Node, library: Library | None, specs: Specs) -> tf.Tensor:
     plain = graphs.transformation("OptionsDataset", [node], specs)
     plain.proto.attr["serialized_options"].s = _OPTIONS
     return graphs.load(graphs.serialize(plain, library))
 
 
 def _elements(
-    variant: tf.Tensor,
-    specs: Sequence[tf.TensorSpec],
-    patience: waiting.Patience,
-    limit: float,
+    variant: tf.Tensor, specs: Specs, token: CancelToken, limit: float
 ) -> Iterator[list[np.ndarray]]:
     types = {
         "output_types": [spec.dtype for spec in specs],
@@ -108,7 +106,7 @@ def _elements(
         iterator = tf.raw_ops.AnonymousIteratorV3(**types)
         tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
         while limit >= 0:
-            patience.check()
+            token.check()
             try:
                 tensors = tf.raw_ops.IteratorGetNextSync(iterator=iterator, **types)
             except tf.errors.OutOfRangeError:
@@ -120,7 +118,7 @@ def _elements(
     raise TooLargeError
 
 
-def to_node(table: Table, specs: Sequence[tf.TensorSpec]) -> graphs.Node:
+def to_node(table: Table, specs: Specs) -> Node:
     """Returns a dataset of the table's elements."""
     if not table.length:
         shapes = [[size or 0 for size in spec.shape or ()] for spec in specs]
@@ -144,6 +142,7 @@ def _ends(runs: list[np.ndarray]) -> Iterator[int]:
 
 
 def _cut(runs: list[np.ndarray], ends: list[int]) -> Iterator[np.ndarray]:
+    """Yields the rows of a column in pieces that stop at `ends`."""
     rest, run = iter(runs), runs[0][:0]
     for start, end in zip([0, *ends], ends):
         while not len(run):
@@ -152,9 +151,7 @@ def _cut(runs: list[np.ndarray], ends: list[int]) -> Iterator[np.ndarray]:
         run = run[end - start :]
 
 
-def _slices(
-    arrays: Sequence[np.ndarray], specs: Sequence[tf.TensorSpec]
-) -> graphs.Node:
+def _slices(arrays: Sequence[np.ndarray], specs: Specs) -> Node:
     exact = [tf.TensorSpec(a.shape[1:], s.dtype) for a, s in zip(arrays, specs)]
     constants = list(map(graphs.constant, arrays))
     return graphs.transformation("TensorSliceDataset", constants, exact)

@@ -18,21 +18,24 @@ class CancelledError(BaseException):
     """Ends the threads of a call that nobody waits for."""
 
 
-class Patience:
-    """Tells the threads of one call whether to go on."""
+class CancelToken:
+    """Tells the threads of one call to stop, once its `with` block has been left."""
 
     def __init__(self) -> None:
         self._cancelled = threading.Event()
 
-    def cancel(self) -> None:
+    def __enter__(self) -> CancelToken:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._cancelled.set()
 
     def check(self) -> None:
         if self._cancelled.is_set():
             raise CancelledError
 
-    def until(self, done: Callable[[float], Any]) -> None:
-        """Calls `done(timeout)` until it is true."""
+    def wait(self, done: Callable[[float], object]) -> None:
+        """Calls `done(timeout)` until it is true, or the call is cancelled."""
         while not done(_SECONDS):
             self.check()
 
@@ -55,12 +58,10 @@ class Patience:
                 outcome.set_result(None)
 
         # Not an executor: Python would wait at exit for a generator that is stuck.
-        outcomes: list[futures.Future[None]] = [
-            futures.Future() for _ in items[:threads]
-        ]
+        outcomes = [futures.Future[None]() for _ in items[:threads]]
         for outcome in outcomes:
             threading.Thread(target=work, args=[outcome], daemon=True).start()
-        self.until(lambda seconds: not futures.wait(outcomes, seconds).not_done)
+        self.wait(lambda seconds: not futures.wait(outcomes, seconds).not_done)
         for outcome in outcomes:
             outcome.result()
         return results

@@ -1,0 +1,69 @@
+"""Puts flat values into messages, and tells the worker which tables to store."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Union
+
+from tff_xla_bridge._src import caches, wire
+from tff_xla_bridge._src.cancellation import CancelToken
+from tff_xla_bridge._src.data.reading import Reader, Reading, UnreadSequence
+
+# As in a message, except that each sequence, also a client's, has yet to be read.
+FlatValue = Union[wire.Value, UnreadSequence]
+
+
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    """Flat values whose sequences have been read."""
+
+    values: list[FlatValue]
+    readings: dict[UnreadSequence, Reading]
+
+
+class Encoder:
+    """Decides what one worker stores and drops, so that it never needs to be asked.
+
+    There are two steps. `read` may fail or be interrupted, and the worker need not
+    know. `encode` records what the worker will hold, so its message must be sent.
+    """
+
+    def __init__(self, cache_bytes: int, threads: int) -> None:
+        self._stored = caches.LRUCache[int](cache_bytes)  # The length of each table.
+        self._reader, self._threads = Reader(self._stored, cache_bytes), threads
+
+    def read(self, values: list[FlatValue], token: CancelToken) -> Payload:
+        """Reads the sequences among `values`; in parallel, if they need TensorFlow."""
+        members = (x["clients"] if isinstance(x, dict) else [x] for x in values)
+        sequences = [x for xs in members for x in xs if isinstance(x, UnreadSequence)]
+        readings = {s: found for s in sequences if (found := self._reader.recall(s))}
+        rest = [sequence for sequence in sequences if sequence not in readings]
+        read = token.map(lambda s: self._reader.read(s, token), rest, self._threads)
+        return Payload(values, readings | dict(zip(rest, read)))
+
+    def encode(self, payload: Payload) -> wire.Message:
+        """Returns the fields of a message."""
+        store: dict[str, wire.Message] = {}
+        drop: list[Hashable] = []
+
+        def encode(value: FlatValue) -> wire.Value:
+            if isinstance(value, dict):
+                return {"clients": list(map(encode, value["clients"]))}
+            if not isinstance(value, UnreadSequence):
+                return value
+            reading = payload.readings[value]
+            name, table = reading.name, reading.table
+            sequence = {"table": name, "batch": reading.batch, "picks": reading.picks}
+            if table is not None:
+                columns = value.element.in_field_order(table.columns)
+                rows = {"length": table.length, "columns": columns}
+                if name is None:
+                    return {**sequence, "table": rows}
+                if name not in store:
+                    store[name] = rows
+                    drop.extend(self._stored.put(name, table.length, table.nbytes))
+            return sequence
+
+        values = list(map(encode, payload.values))
+        return {"atoms": values, "store": store, "drop": drop}

@@ -1,0 +1,86 @@
+"""Tells whether a computation may go over one dataset more than once.
+
+On native, a second pass over a shuffled or random dataset gives other elements. The
+worker has only those of one pass, so such a call has to run on native.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow_federated.proto.v0.computation_pb2 import Computation
+
+from tff_xla_bridge._src import elements
+from tff_xla_bridge._src.data import graphs, ops
+
+_ITERATE = {"DatasetToSingleElement", "MakeIterator", "ReduceDataset"}
+_REPEAT = {"RepeatDataset", "ShuffleAndRepeatDataset", "ShuffleAndRepeatDatasetV2"}
+_CALL_ONCE = {
+    "Case", "If", "PartitionedCall", "StatefulPartitionedCall", "StatelessCase",
+    "StatelessIf",
+}  # fmt: skip
+
+
+def rereads(proto: Computation) -> bool:
+    """Looks at each local computation alone, since native opens a dataset for each."""
+    return any(map(_rereads, _local_computations(proto)))
+
+
+def rereads_its_own(proto: Computation) -> bool:
+    """Tells whether a local computation may reread a random dataset made by another."""
+    parts = _local_computations(proto)
+    makers = list(filter(_returns_random_dataset, parts))
+    return any(any(m != part for m in makers) and _rereads(part) for part in parts)
+
+
+def _local_computations(proto: Computation) -> list[Computation]:
+    if proto.HasField("tensorflow"):
+        return [proto]
+    if not proto.WhichOneof("computation"):
+        return []
+    # The fields that are not set read as empty computations, which end the walk above.
+    children = [getattr(proto, "lambda").result, proto.selection.source]
+    children += [proto.call.function, proto.call.argument, proto.block.result]
+    children += [named.value for named in (*proto.block.local, *proto.struct.element)]
+    return [part for child in children for part in _local_computations(child)]
+
+
+def _graph(local_comp: Computation) -> tf.compat.v1.GraphDef:
+    return tf.compat.v1.GraphDef.FromString(local_comp.tensorflow.graph_def.value)
+
+
+def _count_sequences(type_spec: tff.Type | None) -> int:
+    return sum(isinstance(t, tff.SequenceType) for t in elements.flat_types(type_spec))
+
+
+def _returns_random_dataset(local_comp: Computation) -> bool:
+    made = _count_sequences(tff.types.deserialize_type(local_comp.type).result)
+    return made > 0 and any(map(ops.draws, graphs.all_nodes(_graph(local_comp))))
+
+
+def _rereads(local_comp: Computation) -> bool:
+    """Tells whether its graph may make more passes than it is given datasets."""
+    given = _count_sequences(tff.types.deserialize_type(local_comp.type).parameter)
+    if not given:
+        return False
+    graph = _graph(local_comp)
+    bodies = {f.signature.name: f.node_def for f in graph.library.function}
+
+    @functools.cache
+    def in_function(name: str) -> int:
+        return count(bodies.get(name, ()))
+
+    def count(nodes: Iterable[graphs.NodeDef]) -> int:
+        total = 0
+        for node in nodes:
+            inner = [in_function(name) for name in graphs.functions_of(node)]
+            many = given + 1  # A repeat, or a pass inside a loop, is enough alone.
+            total += (node.op in _ITERATE) + (node.op in _REPEAT) * many
+            total += max(inner, default=0) * (1 if node.op in _CALL_ONCE else many)
+            total += in_function(node.op)
+        return total
+
+    return count(graph.node) > given
