@@ -1,26 +1,29 @@
 """Collects the steps of a plan while a computation is evaluated.
 
-A value is a `Var`, a tuple of values, or a function from a value to a value. A
-placed struct and a struct of placed values are the same tuple.
+The evaluation is symbolic. In place of each tensor or sequence it has a `Var`, and in
+place of a struct a tuple, so a placed struct and a struct of placed values look alike.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import federated_language as fl
 import jax
 
 from tff_xla._src.compiler import plan as plans
-from tff_xla._src.compiler.plan import Call, Step, Var
+from tff_xla._src.compiler.plan import Call, Reduce, ReduceKind, Step, Var
+from tff_xla._src.compiler.stack_intrinsic import stacked_type
 from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.sequences import FlatValue
+from tff_xla._src.types import Array, PyTree
 
-Value = Any
+Value = PyTree  # Nested tuples, whose leaves are `Var`s and `Function`s.
 Function = Callable[[Value], Value]
+Code = Callable[..., Sequence[FlatValue]]  # JAX code, from flat values to flat values.
 
 
 def variables(type_spec: fl.Type | None, per_client: bool = False) -> Value:
-    """Returns a value of type `spec`, made of new variables."""
+    """Returns a value of this type, made of new variables."""
     if type_spec is None:
         return None
     if isinstance(type_spec, fl.FederatedType):
@@ -39,7 +42,7 @@ def variables(type_spec: fl.Type | None, per_client: bool = False) -> Value:
 def flat(value: Value) -> tuple[Var, ...]:
     """Lists the variables of a value."""
     values = tuple(jax.tree.leaves(value))
-    if not all(isinstance(flat_value, Var) for flat_value in values):
+    if not all(isinstance(var, Var) for var in values):
         raise NotImplementedError(
             "A function cannot be a result or a client's value. Call it inside the "
             "`federated_computation`."
@@ -48,7 +51,7 @@ def flat(value: Value) -> tuple[Var, ...]:
 
 
 def like(value: Value, values: Sequence[Var]) -> Value:
-    """Puts `atoms` into the tuples of `value`."""
+    """Nests `values` in tuples like those of `value`."""
     return jax.tree.unflatten(jax.tree.structure(value), values)
 
 
@@ -79,27 +82,31 @@ class Builder:
             return fn(argument)
 
     def call(self, local_comp: LocalComputation, argument: Value) -> Value:
-        """Adds a call of `leaf`, which may give each client another answer."""
+        """Adds a call of `local_comp`, which may give each client another answer."""
         return self._call(local_comp, flat(argument), self._at_clients)
 
-    def apply(
-        self,
-        name: str,
-        function: Callable[..., Sequence[Any]],
-        argument: Value,
-        result: fl.Type,
-    ) -> Value:
-        """Adds a call of `function(*atoms)`, which depends on nothing else."""
+    def apply(self, name: str, code: Code, argument: Value, result: fl.Type) -> Value:
+        """Adds a call of `code`, which takes the flat values of `argument`.
+
+        It must depend on nothing else, since it runs only once unless one of those
+        differs between the clients. Messages and `explain` call the step `name`.
+        """
         inputs = flat(argument)
         signature = fl.FunctionType(types_of(inputs), result)
-        local_comp = LocalComputation(
-            f"`{name}`", signature, lambda values: function(*values)
-        )
+        local_comp = LocalComputation(f"`{name}`", signature, lambda xs: code(*xs))
         return self._call(local_comp, inputs, False)
 
-    def constant(self, array: Any, type_spec: fl.TensorType) -> Var:
+    def constant(self, array: Array, type_spec: fl.TensorType) -> Var:
         """Adds a literal."""
         return self.apply("literal", lambda: [array], (), type_spec)
+
+    def reduce(self, kind: ReduceKind, value: Value) -> Value:
+        """Adds the sum, minimum, maximum or stack of `value` over the clients."""
+        members = flat(value)
+        types = (stacked_type(v.type) if kind == "stack" else v.type for v in members)
+        outputs = tuple(Var(type_spec, False) for type_spec in types)
+        self.steps.append(Reduce(kind, members, outputs))
+        return like(value, outputs)
 
     def _call(
         self, local_comp: LocalComputation, inputs: tuple[Var, ...], at_clients: bool
@@ -112,7 +119,11 @@ class Builder:
     def local(
         self, fn: Function, parameter: fl.Type
     ) -> tuple[LocalComputation, tuple[Var, ...]]:
-        """Makes one leaf of `fn`. It takes the parameter, then what it captured."""
+        """Makes one local computation of `fn`, for a step that calls it in a loop.
+
+        Also returns the variables that `fn` closes over. The local computation takes
+        their values after those of the parameter.
+        """
         argument = variables(parameter)
         with self._within([], False):
             outputs = flat(fn(argument))
@@ -123,7 +134,7 @@ class Builder:
         own = flat(argument)
         inputs = tuple(dict.fromkeys(own + plans.free_vars(calls, outputs)))
 
-        def function(values: Sequence[Any]) -> list[Any]:
+        def function(values: Sequence[FlatValue]) -> list[FlatValue]:
             env = dict(zip(inputs, values, strict=True))
             for call in calls:
                 results = call.local_comp.function([env[var] for var in call.inputs])

@@ -1,15 +1,15 @@
-"""`tff_xla.load`."""
+"""`tff_xla.load`: reads a serialised computation, and refuses a corrupt one."""
 
 import contextlib
 import gzip
 import io
 import os
-from typing import Any
 
 import federated_language as fl
 from federated_language.proto import computation_pb2
 
-from tff_xla._src import compiler, local_computation
+from tff_xla._src import compiler
+from tff_xla._src.local_computation import ForeignComputationError
 
 _LARGEST = 2**31 - 1  # What protobuf can parse.
 # A gzipped file may expand to this many bytes, or else by this factor.
@@ -18,7 +18,7 @@ _CHUNK = 2**20
 
 
 class _TooLargeError(ValueError):
-    """The file may well be whole."""
+    """Is reported as it is, since the file need not be corrupt."""
 
 
 def load(path: str | os.PathLike[str]) -> fl.framework.ConcreteComputation:
@@ -30,8 +30,24 @@ def load(path: str | os.PathLike[str]) -> fl.framework.ConcreteComputation:
 
     A computation is a program: load only files that you trust.
 
+    Args:
+        path: The file to read.
+
+    Returns:
+        The computation, which runs in the current context when it is called.
+
     Raises:
-        ValueError: if the file is cut short, corrupt or too large.
+        ValueError: If the file is cut short, corrupt or too large.
+
+    Example:
+        >>> import pathlib
+        >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
+        ... def total(x):
+        ...     return fl.federated_sum(x)
+        >>> path = pathlib.Path("total.pb")
+        >>> _ = path.write_bytes(total.to_proto().SerializeToString())
+        >>> print(tff_xla.load(path)([1, 2, 3]))
+        6
     """
     with open(path, "rb") as file:
         try:
@@ -56,15 +72,14 @@ def _contents(file: io.BufferedReader) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         return data
     most = min(max(_ALWAYS_EXPANDED, _EXPANSION * len(data)), _LARGEST)
-    return _read(
-        gzip.GzipFile(fileobj=io.BytesIO(data)),
-        most,
+    too_large = (
         f"expands from {len(data):,} to more than {most:,} bytes. If it is meant to, "
-        "decompress it first.",
+        "decompress it first."
     )
+    return _read(gzip.GzipFile(fileobj=io.BytesIO(data)), most, too_large)
 
 
-def _read(file: Any, most: int, complaint: str) -> bytes:
+def _read(file: io.BufferedIOBase, most: int, complaint: str) -> bytes:
     """Reads in chunks, since neither a pipe nor gzip tells its size beforehand."""
     data = io.BytesIO()
     while chunk := file.read(_CHUNK):
@@ -80,8 +95,6 @@ def _parse(data: bytes) -> fl.framework.ConcreteComputation:
         raise ValueError("it holds no function")
     computation = fl.framework.ConcreteComputation.from_proto(proto)
     # Planning finds what is corrupt. What is whole but cannot run is refused at a call.
-    with contextlib.suppress(
-        NotImplementedError, local_computation.ForeignComputationError
-    ):
+    with contextlib.suppress(NotImplementedError, ForeignComputationError):
         compiler.make_plan(proto)
     return computation

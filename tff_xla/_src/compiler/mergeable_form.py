@@ -1,56 +1,75 @@
 """Splits a plan at its aggregations, so that a cohort can run in parts."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
+from federated_language.framework import ConcreteComputation
 
 from tff_xla._src import structures
 from tff_xla._src.compiler import plan as plans
-from tff_xla._src.compiler import to_computation
+from tff_xla._src.compiler import reductions
 from tff_xla._src.compiler.builder import types_of
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Call, Plan, Step, Var
+from tff_xla._src.compiler.to_computation import plan_of, to_computation
 from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.types import Array
 
 
 @dataclasses.dataclass(frozen=True)
 class MergeableCompForm:
     """A computation in three parts, typed as in TFF."""
 
-    up_to_merge: Any  # (arg) -> T@SERVER, for some of the clients.
-    merge: Any  # <T,T> -> T
-    after_merge: Any  # <arg,T@SERVER> -> result, or T@SERVER -> result.
-    _whole: Any = dataclasses.field(repr=False)
+    up_to_merge: ConcreteComputation  # (arg) -> T@SERVER, for some of the clients.
+    merge: ConcreteComputation  # <T,T> -> T
+    after_merge: ConcreteComputation  # <arg,T@SERVER> -> result, or T@SERVER -> result.
+    _whole: ConcreteComputation = dataclasses.field(repr=False)
 
 
-def compile_to_mergeable_comp_form(comp: Any) -> MergeableCompForm:
-    """Splits a computation at its aggregations.
+def compile_to_mergeable_comp_form(comp: ConcreteComputation) -> MergeableCompForm:
+    """Splits a computation at its aggregations, so that a cohort can run in parts.
+
+    Args:
+        comp: A federated computation.
+
+    Returns:
+        Its three parts. `up_to_merge` takes the argument with some of the clients, and
+        returns their partial aggregates. `merge` combines two of those. `after_merge`
+        takes the argument and the merged aggregates, and returns the result. A
+        mergeable context can run the form in place of `comp`.
 
     Raises:
-        ValueError: if one aggregation depends on another.
+        ValueError: If one aggregation depends on another.
+
+    Example:
+        >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
+        ... def total(x):
+        ...     return fl.federated_sum(x)
+        >>> form = tff_xla.native.compile_to_mergeable_comp_form(total)
+        >>> merged = form.merge(form.up_to_merge([1, 2]), form.up_to_merge([3]))
+        >>> print(form.after_merge([1, 2, 3], merged))
+        6
     """
-    plan, signature = to_computation.plan_of(comp), comp.type_signature
+    plan, signature = plan_of(comp), comp.type_signature
     state = state_of(plan)
     before = Plan(plan.inputs, plans.needed_for(plan.steps, state), state)
     state_type = fl.FederatedType(types_of(state), fl.SERVER)
     # What the merges captured is in the state, and also comes with the argument.
-    aggregated = {var for step in aggregations(plan) for var in step.outputs}
+    aggregated = plans.makers(aggregations(plan))
     merged = tuple(v if v in aggregated else Var(v.type, False) for v in state)
     calls = [step for step in plan.steps if isinstance(step, Call)]
-    after = Plan(
-        plan.inputs + merged, plans.needed_for(calls, plan.outputs), plan.outputs
-    )
+    steps = plans.needed_for(calls, plan.outputs)
+    after = Plan(plan.inputs + merged, steps, plan.outputs)
     parameter = state_type
     if signature.parameter is not None:
         fields = [("top_level_arg", signature.parameter), ("merge_result", state_type)]
         parameter = fl.StructType(fields)
     return MergeableCompForm(
-        to_computation.to_computation(before, signature.parameter, state_type),
+        to_computation(before, signature.parameter, state_type),
         merge_computation(plan),
-        to_computation.to_computation(after, parameter, signature.result),
+        to_computation(after, parameter, signature.result),
         comp,
     )
 
@@ -70,8 +89,9 @@ def aggregations(plan: Plan) -> list[Aggregation]:
     return found
 
 
-def _dependence(found: list[Aggregation], route: Sequence[Any]) -> str:
-    def name(step: Aggregation) -> str:
+def _dependence(found: list[Aggregation], route: Sequence[Step]) -> str:
+    def name(step: Step) -> str:
+        assert not isinstance(step, Call)
         number = found.index(step) + 1
         return f"aggregation {number}, the {step.name} of {types_of(step.members)}"
 
@@ -92,7 +112,7 @@ def _state(step: Aggregation) -> tuple[Var, ...]:
     return step.outputs + (step.merge_captured if isinstance(step, Aggregate) else ())
 
 
-def merge_computation(plan: Plan) -> Any:
+def merge_computation(plan: Plan) -> ConcreteComputation:
     """Returns `<T,T> -> T`, for the states of earlier and of later clients."""
     lefts: list[Var] = []
     rights: list[Var] = []
@@ -107,29 +127,20 @@ def merge_computation(plan: Plan) -> Any:
         outputs += [*merged, *left[count:]]
     state = types_of(outputs)
     merge = Plan((*lefts, *rights), tuple(calls), tuple(outputs))
-    return to_computation.to_computation(merge, fl.StructType([state, state]), state)
+    return to_computation(merge, fl.StructType([state, state]), state)
 
 
-def _concatenate(first: Any, second: Any) -> Any:
-    if (
-        len(first) == 0 or len(second) == 0
-    ):  # With no rows, its other sizes are unknown.
+def _concatenate(first: Array, second: Array) -> Array:
+    if len(first) == 0 or len(second) == 0:  # With no rows, other sizes are unknown.
         return second if len(first) == 0 else first
     return (np if structures.is_text(first) else jnp).concatenate([first, second])
-
-
-_MERGES = {
-    "sum": jnp.add,
-    "min": jnp.minimum,
-    "max": jnp.maximum,
-    "stack": _concatenate,
-}
 
 
 def _merge_comp(step: Aggregation) -> LocalComputation:
     if isinstance(step, Aggregate):
         return step.merge
-    merge: Any = _MERGES[step.kind]
+    merge: Callable[..., Array]
+    merge = _concatenate if step.kind == "stack" else reductions.OPS[step.kind]
     count = len(step.outputs)
     return LocalComputation(
         step.name,

@@ -1,10 +1,15 @@
-"""Works out again where each variable of a plan lives, as `fl` types say it."""
+"""Works out where each variable of a plan lives, in the terms of `fl`'s types.
+
+A plan knows only whether a variable differs between the clients. To write it back as a
+computation, each variable needs a placement again.
+"""
 
 import enum
 from collections.abc import Iterable
 
 import federated_language as fl
 
+from tff_xla._src import structures
 from tff_xla._src.compiler.plan import Call, Plan, Var
 
 
@@ -37,9 +42,8 @@ Places = dict[Var, Place]
 
 def of_variables(plan: Plan, parameter: fl.Type | None) -> Places:
     """Gives each variable the lowest place that its inputs allow."""
-    places = dict(
-        zip(plan.inputs, _of_flat_values(parameter, Place.UNPLACED), strict=True)
-    )
+    given = [Place.of(p) for p in parts_of(parameter) for _ in structures.flat_types(p)]
+    places = dict(zip(plan.inputs, given, strict=True))
     for step in plan.steps:
         if not isinstance(step, Call):
             place = Place.SERVER
@@ -56,9 +60,8 @@ def struct_of(variables: Iterable[Var], places: Places) -> fl.StructType:
     return fl.StructType([places[var].holding(var.type) for var in variables])
 
 
-def _of_flat_values(type_spec: fl.Type | None, place: Place) -> list[Place]:
-    if isinstance(type_spec, fl.FederatedType):
-        return _of_flat_values(type_spec.member, Place.of(type_spec))
+def parts_of(type_spec: fl.Type | None) -> list[fl.Type]:
+    """Lists the placed values, and the unplaced tensors and sequences, in a type."""
     if isinstance(type_spec, fl.StructType):
-        return [found for field in type_spec for found in _of_flat_values(field, place)]
-    return [] if type_spec is None else [place]
+        return [part for field in type_spec for part in parts_of(field)]
+    return [] if type_spec is None else [type_spec]

@@ -8,6 +8,8 @@ import federated_language as fl
 
 from tff_xla._src.local_computation import LocalComputation
 
+ReduceKind = Literal["sum", "min", "max", "stack"]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Var:
@@ -19,7 +21,7 @@ class Var:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """Runs a leaf, once or on each client."""
+    """Runs a local computation, once or on each client."""
 
     local_comp: LocalComputation
     inputs: tuple[Var, ...]
@@ -31,7 +33,7 @@ class Call:
         return self.local_comp.name
 
     @property
-    def leaves(self) -> tuple[LocalComputation, ...]:
+    def local_comps(self) -> tuple[LocalComputation, ...]:
         return (self.local_comp,)
 
 
@@ -39,7 +41,7 @@ class Call:
 class Reduce:
     """Combines each input over the clients."""
 
-    kind: Literal["sum", "min", "max", "stack"]
+    kind: ReduceKind
     inputs: tuple[Var, ...]
     outputs: tuple[Var, ...]
 
@@ -51,7 +53,7 @@ class Reduce:
     def members(self) -> tuple[Var, ...]:
         return self.inputs
 
-    leaves = ()
+    local_comps = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Aggregate:
         return self.members + self.zero + self.accumulate_captured + self.merge_captured
 
     @property
-    def leaves(self) -> tuple[LocalComputation, ...]:
+    def local_comps(self) -> tuple[LocalComputation, ...]:
         return (self.accumulate, self.merge)
 
 
@@ -95,6 +97,11 @@ def involves_clients(step: Step) -> bool:
     return not isinstance(step, Call) or step.per_client
 
 
+def makers(steps: Iterable[Step]) -> dict[Var, Step]:
+    """Maps each variable that the steps make to the step that makes it."""
+    return {var: step for step in steps for var in step.outputs}
+
+
 def needed_for(steps: Sequence[Step], outputs: Iterable[Var]) -> tuple[Step, ...]:
     """Drops the steps that `outputs` do not depend on."""
     needed, kept = set(outputs), []
@@ -107,6 +114,6 @@ def needed_for(steps: Sequence[Step], outputs: Iterable[Var]) -> tuple[Step, ...
 
 def free_vars(steps: Sequence[Step], outputs: Iterable[Var] = ()) -> tuple[Var, ...]:
     """Lists what the steps and outputs read, and the steps do not make."""
-    made = {var for step in steps for var in step.outputs}
+    made = makers(steps)
     read = [*(var for step in steps for var in step.inputs), *outputs]
     return tuple(dict.fromkeys(var for var in read if var not in made))

@@ -1,34 +1,44 @@
 """`tff_xla.federated_stack`, the one intrinsic that `fl` does not define."""
 
-from typing import Any
-
 import federated_language as fl
 
 URI = "tff_xla_federated_stack"
 
 
-def federated_stack(value: Any) -> fl.Value:
+def federated_stack(value: object) -> fl.Value:
     """Stacks `{T}@CLIENTS` at the server, on a new first axis, in client order.
 
-    It is for what no fold can compute: medians, Krum, a report for each client. The
-    server holds all the members, and each number of clients is compiled anew.
+    It is for what no sum or fold can compute: medians, Krum, a report for each client.
+    The server holds all the members, and each number of clients is compiled anew.
 
-    >>> import numpy as np
-    >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
-    ... def collect(x):
-    ...     return federated_stack(x)
-    >>> print(collect.type_signature)
-    ({float32}@CLIENTS -> float32[?]@SERVER)
+    Args:
+        value: A tensor or a struct of tensors at the clients, inside a
+            `federated_computation`. Each tensor must have one shape on all clients.
+
+    Returns:
+        The same structure at the server, with a row for each client in each tensor.
+
+    Raises:
+        TypeError: If `value` is not at the clients, or holds a sequence.
+
+    Example:
+        >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
+        ... def collect(x):
+        ...     return tff_xla.federated_stack(x)
+        >>> print(collect.type_signature)
+        ({float32}@CLIENTS -> float32[?]@SERVER)
+        >>> print(collect([3.0, 1.0, 2.0]))
+        [3. 1. 2.]
     """
-    value = fl.framework.ensure_federated_value(
+    placed = fl.framework.ensure_federated_value(
         fl.to_value(value, type_spec=None), fl.CLIENTS, "value to be stacked"
     )
-    member = value.type_signature.member
+    member = placed.type_signature.member
     signature = fl.FunctionType(
         fl.FederatedType(member, fl.CLIENTS),
         fl.FederatedType(stacked_type(member), fl.SERVER),
     )
-    return fl.Value(fl.framework.Intrinsic(URI, signature))(value)
+    return fl.Value(fl.framework.Intrinsic(URI, signature))(placed)
 
 
 def stacked_type(type_spec: fl.Type) -> fl.Type:

@@ -48,6 +48,7 @@ def around(plan: Plan, apart: Collection[Step]) -> list[Plan | Step]:
 
 
 def _levels(plan: Plan, ends_level: Callable[[Step], bool]) -> list[list[Step]]:
+    """Groups the steps. What reads a step that `ends_level` is in a later group."""
     ready: dict[Var, int] = collections.defaultdict(int)
     level: dict[Step, int] = {}
     for step in plan.steps:

@@ -1,37 +1,43 @@
-"""The computations that run a plan in subrounds.
+"""The computations that a mergeable context runs, to take a cohort in subrounds.
 
-Unlike the mergeable form they run no step twice, so an unseeded draw has one value.
+The three parts of TFF's mergeable form repeat some steps. These run no step twice, so
+an unseeded random number has one value for the whole call.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import federated_language as fl
 
-from tff_xla._src.compiler import mergeable_form, placements, stages, to_computation
+from tff_xla._src.compiler import mergeable_form, placements, stages
 from tff_xla._src.compiler import plan as plans
-from tff_xla._src.compiler.placements import Place
+from tff_xla._src.compiler.placements import Place, parts_of
 from tff_xla._src.compiler.plan import Plan, Step, Var
+from tff_xla._src.compiler.to_computation import plan_of, to_computation
 
 _NOTHING_EACH = fl.FederatedType((), fl.CLIENTS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Takes the pair of some of the user's own values and the variables it `reads`."""
+    """Takes a pair: some of the user's argument, and the variables that it `reads`."""
 
-    computation: Any
+    computation: fl.framework.ConcreteComputation
     reads: tuple[Var, ...]
     writes: tuple[Var, ...]
 
 
 class Subrounds:
-    """In order: `before` once, `first` in each subround, `merge`, `after`, `last`."""
+    """The parts of one computation, in the order in which they run.
 
-    def __init__(self, comp: Any) -> None:
+    `before` is the server's work. `first` runs the clients of a subround up to their
+    aggregations, and `merge` combines the subrounds. `after` is the server's work on
+    the aggregates, and `last` is any work of the clients that follows it.
+    """
+
+    def __init__(self, comp: fl.framework.ConcreteComputation) -> None:
         self.signature = comp.type_signature
-        self.plan = plan = to_computation.plan_of(comp)
+        self.plan = plan = plan_of(comp)
         self.state = mergeable_form.state_of(plan)
         self.merge = mergeable_form.merge_computation(plan)
         self._places = placements.of_variables(plan, self.signature.parameter)
@@ -45,13 +51,11 @@ class Subrounds:
         counter = _NOTHING_EACH if self.has_clients else fl.StructType([])
 
         # Its result has one member for each of a context's default clients.
-        self.census = to_computation.to_computation(
-            Plan((), (), ()), None, _NOTHING_EACH
-        )
+        self.census = to_computation(Plan((), (), ()), None, _NOTHING_EACH)
 
-        needed = set(plan.outputs)
-        self.last = self._part(two.clients, counter, (), needed)
-        self.after = self._part(two.server, fl.StructType([]), (), needed)
+        needed = set(plan.outputs)  # The parts are made from the last to the first.
+        self.last = self._part(two.clients, counter, [], needed)
+        self.after = self._part(two.server, fl.StructType([]), [], needed)
         needed.update(self.state)
         own = [var for var in plan.inputs if var.per_client]
         self.first = self._part(one.clients + one.aggregations, per_client, own, needed)
@@ -59,31 +63,19 @@ class Subrounds:
         self.before = self._part(one.server, shared, own, needed)
 
     def _part(
-        self,
-        steps: Sequence[Step],
-        type_spec: fl.Type,
-        own: Sequence[Var],
-        needed: set[Var],
+        self, steps: Sequence[Step], own_type: fl.Type, own: list[Var], needed: set[Var]
     ) -> Part:
         """Makes a part that writes what is `needed`, and adds to that what it reads."""
         given = set(own)
         reads = tuple(var for var in plans.free_vars(steps) if var not in given)
-        made = [*own, *(var for step in steps for var in step.outputs)]
-        writes = tuple(var for var in made if var in needed)
+        writes = tuple(var for var in (*own, *plans.makers(steps)) if var in needed)
         needed.update(reads)
-        computation = to_computation.to_computation(
+        computation = to_computation(
             Plan((*own, *reads), tuple(steps), writes),
-            fl.StructType([type_spec, placements.struct_of(reads, self._places)]),
+            fl.StructType([own_type, placements.struct_of(reads, self._places)]),
             placements.struct_of(writes, self._places),
         )
         return Part(computation, reads, writes)
-
-
-def parts_of(type_spec: fl.Type | None) -> list[fl.Type]:
-    """Lists the placed values and the unplaced atoms in a type."""
-    if isinstance(type_spec, fl.StructType):
-        return [part for field in type_spec for part in parts_of(field)]
-    return [] if type_spec is None else [type_spec]
 
 
 def is_per_client(type_spec: fl.Type) -> bool:

@@ -1,20 +1,15 @@
 """Turns a plan back into a `Computation`: one lambda around one flat block."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import federated_language as fl
-from federated_language.framework import (
-    Block,
-    Call,
-    Lambda,
-    Reference,
-    Selection,
-    Struct,
-)
+from federated_language.framework import Call, Lambda, Reference, Selection, Struct
+from federated_language.framework import ComputationBuildingBlock as Node
 
-from tff_xla._src import local_computation, structures
+from tff_xla._src import structures
 from tff_xla._src.compiler import placements, stack_intrinsic, to_plan
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.builder import types_of
@@ -22,8 +17,10 @@ from tff_xla._src.compiler.intrinsics import placement
 from tff_xla._src.compiler.placements import Place
 from tff_xla._src.compiler.plan import Var
 from tff_xla._src.frontends import protos
+from tff_xla._src.local_computation import LocalComputation
 
-Node = Any  # One of `fl`'s building blocks.
+Vars = Sequence[Var]
+Body = Callable[[list[Node]], Node]  # Writes code, given the flat values that it takes.
 
 _ZIP = {
     Place.SERVER: "federated_zip_at_server",
@@ -37,20 +34,22 @@ _MAP = {
 }
 
 
-def plan_of(comp: Any) -> plans.Plan:
-    """Returns a plan whose leaves `to_computation` can write as they were read."""
+def plan_of(comp: fl.framework.ConcreteComputation) -> plans.Plan:
+    """Returns a plan whose local computations keep the protos that they came from."""
     return to_plan.make_plan(comp.to_proto(), protos.from_proto_for_writing)
 
 
-def to_computation(plan: plans.Plan, parameter: fl.Type | None, result: fl.Type) -> Any:
-    """Returns the computation whose parameter and result have the plan's atoms."""
+def to_computation(
+    plan: plans.Plan, parameter: fl.Type | None, result: fl.Type
+) -> fl.framework.ConcreteComputation:
+    """Returns the computation of these types, whose flat values are the plan's."""
     writer = _Writer(placements.of_variables(plan, parameter))
     if parameter is not None:
         writer.unpack(Reference("arg", parameter), plan.inputs)
     for step in plan.steps:
         writer.unpack(writer.bind(writer.step(step)), step.outputs)
     value = writer.pack(iter(plan.outputs), result)
-    body = Block(writer.bindings, value) if writer.bindings else value
+    body = fl.framework.Block(writer.bindings, value) if writer.bindings else value
     proto = Lambda(None if parameter is None else "arg", parameter, body).to_proto()
     signature = fl.FunctionType(parameter, result)
     proto.type.CopyFrom(signature.to_proto())
@@ -62,7 +61,7 @@ def to_computation(plan: plans.Plan, parameter: fl.Type | None, result: fl.Type)
 
 
 def _intrinsic(
-    uri: str, argument: Node, result: fl.Type, parameter: Any = None
+    uri: str, argument: Node, result: fl.Type, parameter: fl.Type | None = None
 ) -> Node:
     signature = fl.FunctionType(parameter or argument.type_signature, result)
     return Call(fl.framework.Intrinsic(uri, signature), argument)
@@ -73,9 +72,8 @@ def _flat_values(node: Node) -> list[Node]:
     type_spec = node.type_signature
     if not isinstance(type_spec, fl.StructType):
         return [node]
-    return [
-        x for i in range(len(type_spec)) for x in _flat_values(Selection(node, index=i))
-    ]
+    fields = (Selection(node, index=i) for i in range(len(type_spec)))
+    return [part for field in fields for part in _flat_values(field)]
 
 
 def _nest(type_spec: fl.Type, make: Callable[[fl.Type], Node]) -> Node:
@@ -84,14 +82,16 @@ def _nest(type_spec: fl.Type, make: Callable[[fl.Type], Node]) -> Node:
     return Struct([(name, _nest(field, make)) for name, field in type_spec.items()])
 
 
-def _call(
-    local_comp: local_computation.LocalComputation, values: Sequence[Node]
-) -> Node:
+def _unflatten(type_spec: fl.Type, values: list[Node]) -> Node:
+    rest = iter(values)
+    return _nest(type_spec, lambda _: next(rest))
+
+
+def _call(local_comp: LocalComputation, values: list[Node]) -> Node:
     function = fl.framework.CompiledComputation(protos.to_proto(local_comp))
-    rest, parameter = iter(values), local_comp.signature.parameter
-    if parameter is None:
+    if (parameter := local_comp.signature.parameter) is None:
         return Call(function)
-    return Call(function, _nest(parameter, lambda _: next(rest)))
+    return Call(function, _unflatten(parameter, values))
 
 
 class _Writer:
@@ -107,8 +107,8 @@ class _Writer:
         self.bindings.append((next(self._names), node))
         return Reference(self.bindings[-1][0], node.type_signature)
 
-    def unpack(self, node: Node, variables: Sequence[Var]) -> None:
-        """Names the atoms of a value."""
+    def unpack(self, node: Node, variables: Vars) -> None:
+        """Binds `variables` to the flat values of `node`."""
         values = []
         for part in _flat_values(node):
             type_spec = part.type_signature
@@ -116,21 +116,17 @@ class _Writer:
                 values.append(part)
                 continue
             for i in range(len(structures.flat_types(type_spec))):
-                select = self._lambda(type_spec.member, lambda values, i=i: values[i])  # type: ignore[misc]
+                select = self._lambda(type_spec.member, operator.itemgetter(i))
                 values.append(self.bind(self._map(select, part, Place.of(type_spec))))
         self._nodes |= zip(variables, values, strict=True)
 
     def pack(self, variables: Iterator[Var], type_spec: fl.Type) -> Node:
-        """Returns a value of type `spec`, made of the next variables."""
+        """Returns a value of this type, made of the next variables."""
 
         def part(type_spec: fl.Type) -> Node:
             own = [next(variables) for _ in structures.flat_types(type_spec)]
             member = getattr(type_spec, "member", type_spec)
-
-            def nest(values: list[Node]) -> Node:
-                rest = iter(values)
-                return _nest(member, lambda _: next(rest))
-
+            nest = functools.partial(_unflatten, member)
             return self.bind(self._run(nest, own, Place.of(type_spec)))
 
         return _nest(type_spec, part)
@@ -138,58 +134,44 @@ class _Writer:
     def step(self, step: plans.Step) -> Node:
         if isinstance(step, plans.Call):
             place = self._places[step.outputs[0]]
-            return self._run(
-                lambda values: _call(step.local_comp, values), step.inputs, place
-            )
+            return self._run(lambda xs: _call(step.local_comp, xs), step.inputs, place)
         members = self.bind(self._run(Struct, step.members, Place.EACH_CLIENT))
         state = types_of(step.outputs)
         if isinstance(step, plans.Reduce):
-            uri = (
-                stack_intrinsic.URI
-                if step.kind == "stack"
-                else f"federated_{step.kind}"
-            )
+            stacks = step.kind == "stack"
+            uri = stack_intrinsic.URI if stacks else f"federated_{step.kind}"
             return _intrinsic(uri, members, Place.SERVER.holding(state))
+        return self._aggregate(step, members, state)
 
-        def closure(
-            local_comp: local_computation.LocalComputation,
-            second: fl.Type,
-            captured: Sequence[Var],
-        ) -> Node:
-            rest = [self._nodes[var] for var in captured]
-            return self._lambda(
-                fl.StructType([state, second]), lambda a: _call(local_comp, a + rest)
-            )
+    def _aggregate(self, step: plans.Aggregate, members: Node, state: fl.Type) -> Node:
+        def closure(comp: LocalComputation, second: fl.Type, captured: Vars) -> Node:
+            pair, rest = fl.StructType([state, second]), self._nodes_of(captured)
+            return self._lambda(pair, lambda values: _call(comp, values + rest))
 
-        arguments = [
-            members,
-            Struct([self._nodes[var] for var in step.zero]),
-            closure(step.accumulate, types_of(step.members), step.accumulate_captured),
-            closure(step.merge, state, step.merge_captured),
-            self._lambda(state, Struct),
-        ]
-        declared = fl.StructType(
-            [
-                members.type_signature,
-                state,
-                fl.FunctionType((state, types_of(step.members)), state),
-                fl.FunctionType((state, state), state),
-                fl.FunctionType(state, state),
-            ]
-        )
+        member = types_of(step.members)
+        zero = Struct(self._nodes_of(step.zero))
+        accumulate = closure(step.accumulate, member, step.accumulate_captured)
+        merge = closure(step.merge, state, step.merge_captured)
+        report = self._lambda(state, Struct)
+        # The state's type may be more general than the zero's or the functions' own.
+        takes = (state, member), (state, state), state
+        functions = [fl.FunctionType(parameter, state) for parameter in takes]
+        declared = fl.StructType([members.type_signature, state, *functions])
+        argument = Struct([members, zero, accumulate, merge, report])
         result = Place.SERVER.holding(state)
-        return _intrinsic("federated_aggregate", Struct(arguments), result, declared)
+        return _intrinsic("federated_aggregate", argument, result, declared)
 
-    def _lambda(self, parameter: fl.Type, body: Callable[[list[Node]], Node]) -> Node:
+    def _nodes_of(self, variables: Vars) -> list[Node]:
+        return [self._nodes[var] for var in variables]
+
+    def _lambda(self, parameter: fl.Type, body: Body) -> Node:
         name = next(self._names)
         return Lambda(name, parameter, body(_flat_values(Reference(name, parameter))))
 
-    def _run(
-        self, body: Callable[[list[Node]], Node], inputs: Sequence[Var], place: Place
-    ) -> Node:
+    def _run(self, body: Body, inputs: Vars, place: Place) -> Node:
         """Evaluates local code on `inputs`, moved to `place`."""
         if place is Place.UNPLACED:
-            return body([self._nodes[var] for var in inputs])
+            return body(self._nodes_of(inputs))
         member = types_of(inputs)
         if inputs:
             moved = Struct([self._moved(var, place) for var in inputs])

@@ -1,20 +1,27 @@
-"""Evaluates lambdas, blocks, structs and selections away."""
+"""Makes a plan, by evaluating lambdas, blocks, structs and selections away."""
 
 import bisect
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import federated_language as fl
 import jax
+from federated_language.proto import computation_pb2
+from federated_language.proto.computation_pb2 import Computation
 
 from tff_xla._src import local_computation, structures
 from tff_xla._src.compiler import builder, intrinsics, type_checks
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.builder import Value
 from tff_xla._src.frontends import protos
+from tff_xla._src.local_computation import LocalComputation
+
+LocalReader = Callable[[Computation], LocalComputation]
+Versions = list[tuple[int, Value]]  # Where in its block a name is bound, and to what.
+
+_MAX_CALLS = 200_000  # Twenty lambdas that each call the last twice make a million.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,9 +29,7 @@ class Scope:
     """The first `count` bindings of a block. Closures share it instead of copying."""
 
     parent: "Scope | None" = None
-    bindings: dict[str, list[tuple[int, Value]]] = dataclasses.field(
-        default_factory=dict
-    )
+    bindings: dict[str, Versions] = dataclasses.field(default_factory=dict)
     count: int = 0
 
     def bind(self, name: str, value: Value) -> "Scope":
@@ -41,17 +46,12 @@ class Scope:
         raise type_checks.malformed(f"it refers to `{name}`, which it does not define")
 
 
-LocalReader = Callable[[Any], local_computation.LocalComputation]
-
-_MAX_CALLS = 200_000  # Twenty lambdas that each call the last twice make a million.
-
-
 def make_plan(
-    proto: Any,
+    proto: Computation,
     read_local: LocalReader = protos.from_proto,
-    functions: Sequence[Any] = (),
+    functions: Sequence[Computation] = (),
 ) -> plans.Plan:
-    """Returns the plan of a `Computation`, over the atoms of its type.
+    """Returns the plan of a `Computation`, over the flat values of its type.
 
     `functions` are the `Computation`s for the functions in its parameter, in order.
     """
@@ -77,9 +77,7 @@ def make_plan(
     type_checks.require(result, signature.result, "its result", local=False)
     outputs = builder.flat(result)
     steps = plans.needed_for(evaluator.builder.steps, outputs)
-    missing = {
-        op for s in steps for local_comp in s.leaves for op in local_comp.unsupported
-    }
+    missing = {op for s in steps for comp in s.local_comps for op in comp.unsupported}
     if missing:
         raise NotImplementedError(
             f"The computation uses ops that tff_xla cannot run: "
@@ -93,10 +91,10 @@ class _Evaluator:
     def __init__(self, read_local: LocalReader) -> None:
         self.builder = builder.Builder()
         self._read_local = read_local
-        self._leaves: dict[bytes, local_computation.LocalComputation] = {}
+        self._local_comps: dict[bytes, LocalComputation] = {}
         self._calls = 0
 
-    def value(self, proto: Any, scope: Scope) -> Value:
+    def value(self, proto: Computation, scope: Scope) -> Value:
         match proto.WhichOneof("computation"):
             case "reference":
                 return scope.look_up(proto.reference.name)
@@ -124,11 +122,11 @@ class _Evaluator:
             case "literal":
                 type_spec = fl.Type.from_proto(proto.type)
                 array = fl.array_from_proto(proto.literal.value)
-                return self.builder.constant(
-                    structures.to_tensor(array, type_spec), type_spec
-                )
+                tensor = structures.to_tensor(array, type_spec)
+                return self.builder.constant(tensor, type_spec)
             case "tensorflow" | "xla":
-                local_comp = functools.cache(lambda: self._leaf(proto))
+                # One that is never called is never read.
+                local_comp = functools.cache(lambda: self._read(proto))
                 return lambda argument: self._call_local(local_comp(), argument)
             case "placement":
                 return ()
@@ -146,31 +144,30 @@ class _Evaluator:
         if self._calls > _MAX_CALLS:
             raise ValueError(
                 f"The computation makes more than {_MAX_CALLS:,} calls. Put the loop "
-                "inside a leaf, or around the computation."
+                "inside a local computation, or around the computation."
             )
         return function(argument)
 
-    def _enter(self, function: Any, scope: Scope, argument: Value) -> Value:
-        inner = Scope(scope).bind(function.parameter_name, argument)
-        return self.value(function.result, inner)
-
-    def _call_local(
-        self, local_comp: local_computation.LocalComputation, argument: Value
+    def _enter(
+        self, fn: computation_pb2.Lambda, scope: Scope, argument: Value
     ) -> Value:
-        type_checks.require(
-            argument,
-            local_comp.signature.parameter,
-            f"the argument of {local_comp.name}",
-        )
+        inner = Scope(scope).bind(fn.parameter_name, argument)
+        return self.value(fn.result, inner)
+
+    def _call_local(self, local_comp: LocalComputation, argument: Value) -> Value:
+        what = f"the argument of {local_comp.name}"
+        type_checks.require(argument, local_comp.signature.parameter, what)
         return self.builder.call(local_comp, argument)
 
-    def _leaf(self, proto: Any) -> local_computation.LocalComputation:
+    def _read(self, proto: Computation) -> LocalComputation:
         if not proto.type.HasField("function"):
-            raise type_checks.malformed("the type of a leaf is not a function")
+            raise type_checks.malformed(
+                "the type of a local computation is not a function"
+            )
         key = proto.SerializeToString(deterministic=True)
-        if key not in self._leaves:
-            self._leaves[key] = self._read_local(proto)
-        return self._leaves[key]
+        if key not in self._local_comps:
+            self._local_comps[key] = self._read_local(proto)
+        return self._local_comps[key]
 
 
 def _select(source: Value, index: int) -> Value:
@@ -181,11 +178,7 @@ def _select(source: Value, index: int) -> Value:
 
 def _require_moderate(type_spec: fl.Type) -> None:
     """An intrinsic that is no function is a constant, of any size that it declares."""
-    tensors = [
-        t for t in structures.flat_types(type_spec) if isinstance(t, fl.TensorType)
-    ]
-    local_computation.require_moderate_constants(
-        sum(
-            math.prod(n or 0 for n in t.shape or ()) * t.dtype.itemsize for t in tensors
-        )
-    )
+    types = structures.flat_types(type_spec)
+    tensors = [t for t in types if isinstance(t, fl.TensorType)]
+    sizes = (math.prod(structures.empty_shape(t)) * t.dtype.itemsize for t in tensors)
+    local_computation.require_moderate_constants(sum(sizes))

@@ -18,7 +18,7 @@ def malformed(problem: str) -> ValueError:
 def require(
     value: Value, type_spec: fl.Type | None, what: str, local: bool = True
 ) -> None:
-    """Raises unless `value` can be a `spec`.
+    """Raises unless `value` can be of this type.
 
     In `local` code, a value without a placement may differ between the clients.
     """
@@ -30,19 +30,13 @@ def _fits(value: Value, type_spec: fl.Type | None, may_differ: bool) -> bool:
     if isinstance(type_spec, fl.FederatedType):
         return _fits(value, type_spec.member, not type_spec.all_equal)
     if isinstance(type_spec, fl.StructType):
-        return (
-            isinstance(value, tuple)
-            and len(value) == len(type_spec)
-            and all(
-                _fits(*pair, may_differ) for pair in zip(value, type_spec, strict=True)
-            )
-        )
+        if not isinstance(value, tuple) or len(value) != len(type_spec):
+            return False
+        return all(_fits(*x, may_differ) for x in zip(value, type_spec, strict=True))
     if isinstance(type_spec, fl.TensorType | fl.SequenceType):
-        return (
-            isinstance(value, Var)
-            and (may_differ or not value.per_client)
-            and _agree(value.type, type_spec)
-        )
+        if not isinstance(value, Var) or (value.per_client and not may_differ):
+            return False
+        return _agree(value.type, type_spec)
     if isinstance(type_spec, fl.FunctionType):
         return callable(value)
     return value == (None if type_spec is None else ())

@@ -10,8 +10,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from tff_xla._src import compat, lowering
+from tff_xla._src.lowering import chunks
 
 # XLA's CPU collectives abort the process when a device is a minute late.
 _COLLECTIVE_TIMEOUT = "--xla_cpu_collective_call_terminate_timeout_seconds"
@@ -21,7 +23,6 @@ _FLAGS = (
     # A loop this small becomes one kernel. No compiler option can say so.
     "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=262144"
 )
-_LARGEST_CHUNK = 2**14
 _UNKNOWN_MEMORY = 2**33  # For a device that does not tell; the smallest TPU has this.
 _FORCE = "TFF_XLA_FORCE_ACCELERATOR"  # Lets a CPU take an accelerator's path.
 _starting = threading.Lock()
@@ -33,15 +34,23 @@ class Devices:
     """The devices of a context."""
 
     options: lowering.Options
-    given_mesh: jax.sharding.Mesh  # Its axes may be explicit; the program's are not.
-    split_at_collectives: bool  # Whether a late device would abort the process.
+    given_mesh: Mesh  # The user's. Its axes may be explicit; the program's are not.
+    # Whether a program must end before its collectives. On CPUs, a device that waits in
+    # one for a minute aborts the process, unless XLA started with a longer timeout.
+    split_at_collectives: bool
     storage: float  # The bytes that one population may take on each device.
-    share_memory: bool  # Whether one buffer on the host serves all of them.
-    fill_cores: bool = False  # Whether they leave no core for an operation's threads.
-    fuses_loops: bool = False  # Whether a tiny model's loop becomes one kernel.
+    # Whether they are CPUs of this process, which can all read one NumPy buffer in
+    # place. The clients' data are then packed once, and not in a part for each device.
+    share_memory: bool
+    # Whether they are CPUs, and at least as many as the cores. XLA is then told not to
+    # split an operation over threads, which would only compete with the other devices.
+    fill_cores: bool = False
+    # Whether they are CPUs and JAX started with `_FLAGS`. XLA then compiles the whole
+    # loop of a tiny model into one kernel, which is faster than running it in chunks.
+    fuses_loops: bool = False
 
     @property
-    def mesh(self) -> jax.sharding.Mesh:
+    def mesh(self) -> Mesh:
         return self.options.mesh
 
     @property
@@ -54,43 +63,32 @@ class Devices:
         return dataclasses.replace(self, options=options)
 
 
-def choose(mesh: jax.sharding.Mesh | None, chunk_size: int | None) -> Devices:
+def choose(mesh: Mesh | None, chunk_size: int | None) -> Devices:
     """Returns the devices for a context's arguments, starting JAX if need be."""
-    if chunk_size is not None:
-        if not float(chunk_size).is_integer() or chunk_size < 1:
-            raise ValueError(
-                f"`chunk_size` must be at least 1, and an integer; got {chunk_size}."
-            )
-        chunk_size = int(chunk_size)
+    chunk_size = chunks.validated(chunk_size)
     if mesh is None:
         _start_jax()
-        mesh = jax.sharding.Mesh(
-            np.array(sorted(jax.devices(), key=_by_host)), (lowering.AXIS,)
-        )
+        mesh = Mesh(np.array(sorted(jax.devices(), key=_by_host)), (lowering.AXIS,))
     if lowering.AXIS not in mesh.axis_names:
         raise ValueError(
             f"The mesh needs an axis named {lowering.AXIS!r} to spread the clients "
             f"over, but its axes are {mesh.axis_names}."
         )
     given, auto = mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
-    mesh = jax.sharding.Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
+    mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
     device = mesh.local_devices[0]
-    long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    flags = os.environ.get("XLA_FLAGS", "")
+    long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in flags
     split = device.platform == "cpu" and mesh.size > 1 and not long_timeout
     if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
-        options = lowering.Options(mesh, chunk_size, 0, chunk_size or 1, on_cpu=True)
+        options = chunks.options(mesh, chunk_size, memory=0)
         # Asking for chunks asks for the accelerators' way, their packing included.
-        shared = not mesh.is_multi_process and options.largest_chunk == 1
+        shared = not mesh.is_multi_process and chunks.prefers_loop(options)
         full = len(mesh.local_devices) >= _cores()
-        return Devices(
-            options, given, split, float("inf"), shared, full, _started_with_flags
-        )
-    # Of the total, not of what is free, so that runs repeat.
+        return Devices(options, given, split, np.inf, shared, full, _started_with_flags)
+    # The total, not what is free, so that runs repeat.
     memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
-    largest = chunk_size or _LARGEST_CHUNK
-    options = lowering.Options(mesh, chunk_size, memory // 2, largest, on_cpu=False)
+    options = chunks.options(mesh, chunk_size, memory)
     return Devices(options, given, split, memory // 4, False)
 
 
@@ -125,17 +123,17 @@ def _cores() -> int:
     return os.cpu_count() or 1
 
 
-_locks: dict[Any, Any] = {}
+_locks: dict[object, "threading.RLock"] = {}
 
 
 @functools.lru_cache
-def _locks_of(mesh: jax.sharding.Mesh) -> list[Any]:
+def _locks_of(mesh: Mesh) -> list["threading.RLock"]:
     ordered = sorted(mesh.local_devices, key=lambda device: device.id)
     return [_locks.setdefault(device, threading.RLock()) for device in ordered]
 
 
 @contextlib.contextmanager
-def exclusive(mesh: jax.sharding.Mesh) -> Iterator[None]:
+def exclusive(mesh: Mesh) -> Iterator[None]:
     """Keeps other threads from launching on any of the mesh's devices.
 
     Devices that start two programs in different orders deadlock in their collectives.

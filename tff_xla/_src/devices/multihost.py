@@ -29,31 +29,28 @@ def owners(mesh: Mesh) -> list[frozenset[int]]:
 def shares(mesh: Mesh, count: int) -> list[tuple[range, int, frozenset[int]]]:
     """Cuts a cohort by host: each run of clients, its devices, and their processes."""
     runs = [(key, len(list(run))) for key, run in itertools.groupby(owners(mesh))]
-    ends = (
-        np.cumsum([0, *(size for _, size in runs)]) * count // mesh.shape[lowering.AXIS]
-    )
+    ends = np.cumsum([0, *(size for _, size in runs)]) * count // len(owners(mesh))
     return [
         (range(start, stop), size, processes)
         for (processes, size), start, stop in zip(runs, ends, ends[1:], strict=False)
     ]
 
 
-def place(array: Any, sharding: jax.NamedSharding) -> jax.Array:
+def place(array: object, sharding: jax.NamedSharding) -> jax.Array:
     """As `device_put`, but each host reads only its own part of the array."""
-    if sharding.is_fully_addressable or not getattr(
-        array, "is_fully_addressable", True
-    ):
+    on_other_hosts = not getattr(array, "is_fully_addressable", True)
+    if sharding.is_fully_addressable or on_other_hosts:
         return jax.device_put(array, sharding)
-    array = np.asarray(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda i: array[i])
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda i: whole[i])
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _replicated(array: Any, mesh: Mesh) -> Any:
+def _replicated(array: jax.Array, mesh: Mesh) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, P()))
 
 
-def fetch(array: Any) -> np.ndarray:
+def fetch(array: object) -> np.ndarray:
     """Brings the whole of an array to every host."""
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
@@ -73,8 +70,11 @@ def fingerprint(*parts: bytes) -> str:
     return digest.hexdigest()
 
 
-def exchange(mesh: Mesh, subject: str, message: Any = None) -> dict[int, Any]:
-    """Returns each process's message, once all agree on what they are about to do."""
+def exchange(mesh: Mesh, subject: str, message: object = None) -> dict[int, Any]:
+    """Returns each process's message, once all agree on what they are about to do.
+
+    `subject` says what that is, after "is about to". A message is what JSON can hold.
+    """
     digest = fingerprint(subject.encode()).encode()
     body = json.dumps(message).encode()
     headers = _gather(mesh, digest + len(body).to_bytes(_LENGTH) + body, _HEADER)
@@ -85,9 +85,7 @@ def exchange(mesh: Mesh, subject: str, message: Any = None) -> dict[int, Any]:
             "server values and cohorts, and read the same client results."
         )
     start = _DIGEST + _LENGTH
-    lengths = {
-        p: int.from_bytes(header[_DIGEST:start]) for p, header in headers.items()
-    }
+    lengths = {p: int.from_bytes(h[_DIGEST:start]) for p, h in headers.items()}
     bodies = {p: header[start:] for p, header in headers.items()}
     if (longest := max(lengths.values())) > _HEADER - start:
         bodies = _gather(mesh, body, columns.power_of_two(longest))
@@ -97,9 +95,8 @@ def exchange(mesh: Mesh, subject: str, message: Any = None) -> dict[int, Any]:
 def _gather(mesh: Mesh, data: bytes, size: int) -> dict[int, bytes]:
     row = np.frombuffer(data[:size].ljust(size), np.uint8)
     rows = np.broadcast_to(row, (mesh.size, size))
+    sharding = jax.NamedSharding(mesh, P(mesh.axis_names))
     with meshes.exclusive(mesh):
-        table = _replicated(
-            place(rows, jax.NamedSharding(mesh, P(mesh.axis_names))), mesh
-        )
+        table = _replicated(place(rows, sharding), mesh)
     pairs = zip(mesh.devices.flat, np.asarray(table), strict=True)
     return {device.process_index: row.tobytes() for device, row in pairs}

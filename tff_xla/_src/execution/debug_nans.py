@@ -5,7 +5,7 @@ padding and idle slots, and what a later step masks.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,16 @@ import numpy as np
 
 from tff_xla._src import sequences
 from tff_xla._src.client_data import per_client
-from tff_xla._src.compiler.plan import Call, Plan, Step, Var
-from tff_xla._src.devices import meshes, multihost
-from tff_xla._src.execution import plan_runner, stepwise
+from tff_xla._src.compiler.plan import Call, Step, Var, makers
+from tff_xla._src.devices import multihost
+from tff_xla._src.execution import stepwise
+from tff_xla._src.execution.plan_runner import Runner
+from tff_xla._src.execution.stepwise import Env
 
-Env = dict[Var, Any]
-Test = Callable[[np.ndarray], Any]
+Test = Callable[[np.ndarray], np.ndarray]  # Marks the bad elements.
+Found = list[tuple[Var, int | None]]  # Variables with a bad value, and on which client.
+
+_CHECKS = {"nan": (jax.debug_nans, np.isnan), "inf": (jax.debug_infs, np.isinf)}
 
 
 def wanted() -> bool:
@@ -34,15 +38,14 @@ def unchecked() -> Iterator[None]:
         yield
 
 
-def run(main: plan_runner.Runner, devices: meshes.Devices, env: Env, count: int) -> Env:
-    """As `main.run`, but raises `FloatingPointError` for a bad result."""
-    tests = {"nan": (jax.debug_nans, np.isnan), "inf": (jax.debug_infs, np.isinf)}
-    chosen = {name: test for name, (flag, test) in tests.items() if flag.value}
+def run(runner: Runner, env: Env, count: int) -> Env:
+    """As `runner.run`, but raises `FloatingPointError` for a bad result."""
+    chosen = {name: test for name, (flag, test) in _CHECKS.items() if flag.value}
     with unchecked():
-        made = main.run(env, count)
+        made = runner.run(env, count)
         for name, test in chosen.items():
             if any(_holds(value, test) for value in made.values()):
-                raise _explained(main.plan, devices, env, count, name, test)
+                raise _explained(runner, env, count, name)
     return made
 
 
@@ -55,31 +58,27 @@ def _holds(value: Any, test: Test) -> bool:
     return floating and bool(test(multihost.fetch(value)).any())
 
 
-def _explained(
-    plan: Plan, devices: meshes.Devices, env: Env, count: int, name: str, test: Test
-) -> FloatingPointError:
+def _explained(runner: Runner, env: Env, count: int, name: str) -> FloatingPointError:
     """Runs the plan again, keeping every value, and follows the bad one back."""
-    makers = {var: step for step in plan.steps for var in step.outputs}
-    everything = Plan(plan.inputs, plan.steps, tuple(makers))
-    env = env | plan_runner.Runner(everything, devices, lambda _: None).run(env, count)
+    plan, (_, test) = runner.plan, _CHECKS[name]
+    env, made_by = runner.all_values(env, count), makers(plan.steps)
 
-    def bad(among: Any, client: int | None, test: Test) -> list[tuple[Var, Any]]:
+    def bad(among: Sequence[Var], client: int | None, test: Test) -> Found:
+        """Looks at one client, or else finds the first; then at the shared values."""
+        own = [var for var in among if var.per_client]
         for i in range(count) if client is None else [client]:
-            own = [v for v in among if v.per_client]
-            values = stepwise.own(own, env, i)
-            if found := [
-                (v, i) for v, x in zip(own, values, strict=True) if _holds(x, test)
-            ]:
-                return found
+            pairs = zip(own, stepwise.own(own, env, i), strict=True)
+            if culprits := [var for var, x in pairs if _holds(x, test)]:
+                return [(var, i) for var in culprits]
         return [(v, None) for v in among if not v.per_client and _holds(env[v], test)]
 
     if not (found := bad(plan.outputs, None, test)):
         return FloatingPointError(
             f"invalid value ({name}) encountered in a result, but not in a second run."
         )
-    while made := [(var, client) for var, client in found if var in makers]:
+    while made := [(var, client) for var, client in found if var in made_by]:
         var, client = made[0]
-        step = makers[var]
+        step = made_by[var]
         found = bad(step.inputs, client, test)
         if not found and not isinstance(step, Call):  # As in a sum of inf and -inf.
             found = bad(step.inputs, None, lambda x: ~np.isfinite(x))
@@ -89,22 +88,19 @@ def _explained(
     if found:
         client = found[0][1]
         message += ", which was given one in the argument of the call"
-    error = FloatingPointError(
-        f"{message}." if client is None else f"On client {client}: {message}."
-    )
+    place = "" if client is None else f"On client {client}: "
+    error = FloatingPointError(f"{place}{message}.")
     if not found:
-        error.__cause__ = _first_operation(step, env, client, name)
+        error.__cause__ = _first_operation(step, env, client or 0, name)
     return error
 
 
-def _first_operation(
-    step: Step, env: Env, client: int | None, name: str
-) -> FloatingPointError | None:
+def _first_operation(step: Step, env: Env, client: int, name: str) -> Exception | None:
     """Returns JAX's own error, whose traceback leads to the user's line."""
     if not isinstance(step, Call) or step.local_comp.for_clients:
         return None
-    values = stepwise.own(step.inputs, env, client or 0)
-    flag = jax.debug_nans if name == "nan" else jax.debug_infs
+    values = stepwise.own(step.inputs, env, client)
+    flag, _ = _CHECKS[name]
     try:
         with jax.disable_jit(), flag(True):
             stepwise.call(step.local_comp, values)

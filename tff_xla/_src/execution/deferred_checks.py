@@ -1,6 +1,7 @@
 """Lets a call return before the devices have finished its checks."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 
@@ -16,11 +17,25 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def deferred_checks() -> Iterator[None]:
-    """Inside the block, a failed check is raised by the next call or at its end.
+    """Lets calls return before the devices have made their checks.
 
-    A call with checks, such as a secure sum's bounds, otherwise waits for the devices.
-    With this, the next cohort is packed and sent while they work. A block inside
-    another begins by making the checks that the outer one has put off.
+    A call with checks, such as a secure sum's bounds, normally waits for the devices,
+    so that it can raise. Inside this block it returns at once, and the next cohort is
+    packed and sent while the devices work. A check that fails is raised by this
+    thread's next call, or else at the end of the block. A block inside another begins
+    by making the checks that the outer one has put off.
+
+    Yields:
+        Nothing; use it in a `with` statement.
+
+    Example:
+        >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
+        ... def total(x):
+        ...     return fl.federated_secure_sum(x, max_input=9)
+        >>> with tff_xla.deferred_checks():
+        ...     result = total([1, 10])  # The error comes when the block ends.
+        Traceback (most recent call last):
+        tff_xla...CheckError: On client 1: `federated_secure_sum` got a value above ...
     """
     outer = _thread.waiting
     while outer:
@@ -55,7 +70,7 @@ def one_call(explain: Callable[[Exception], None]) -> Iterator[None]:
     finally:
         if earlier is not None:
             own = _thread.waiting or []
-            _thread.waiting = [_explaining(check, explain) for check in own]
+            _thread.waiting = [functools.partial(_explained, c, explain) for c in own]
             for check in earlier:
                 try:
                     check()
@@ -64,12 +79,9 @@ def one_call(explain: Callable[[Exception], None]) -> Iterator[None]:
                     raise
 
 
-def _explaining(check: Check, explain: Callable[[Exception], None]) -> Check:
-    def explained() -> None:
-        try:
-            check()
-        except Exception as error:
-            explain(error)
-            raise
-
-    return explained
+def _explained(check: Check, explain: Callable[[Exception], None]) -> None:
+    try:
+        check()
+    except Exception as error:
+        explain(error)
+        raise

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import federated_language as fl
 
 from tff_xla._src import errors, structures
-from tff_xla._src.compiler import subrounds
+from tff_xla._src.compiler import placements, subrounds
 
 _CLIENT = re.compile(r"^(On|,|It was raised by .* on) client (\d+)")
 _WITH_CLIENT = errors.CheckError, errors.DisagreementError, FloatingPointError
@@ -38,14 +38,13 @@ def _rename(error: Exception, name: Callable[[int], object]) -> None:
 
 @contextlib.contextmanager
 def fields(type_spec: fl.Type, *, per_client: bool) -> Iterator[None]:
-    """Makes an error about a list from `slicing.divide` name the user's own field."""
+    """Makes an error about a subround's argument name the user's own field."""
     try:
         yield
     except structures.MismatchError as error:
         if error.path[:2] == ["argument", "[0]"]:
-            pairs = zip(
-                structures.paths(type_spec), subrounds.parts_of(type_spec), strict=True
-            )
+            parts = placements.parts_of(type_spec)
+            pairs = zip(structures.paths(type_spec), parts, strict=True)
             paths = [p for p, t in pairs if subrounds.is_per_client(t) == per_client]
             error.path[1:3] = [paths[int(error.path[2][1:-1])]]
         raise

@@ -2,70 +2,61 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
+from jax.stages import Compiled, Lowered, Traced
 
 from tff_xla._src import effects, jaxprs, lowering
 from tff_xla._src.compiler.plan import Plan
 from tff_xla._src.devices import meshes, multihost
 from tff_xla._src.execution import deferred_checks, operands, xla_options
+from tff_xla._src.lowering import Inputs, chunks, lower_plan
 from tff_xla._src.sequences import columns
+from tff_xla._src.types import Array, PyTree
 
+T = TypeVar("T")
 _WIDE = "int64", "uint64", "float64", "complex128"
-
-
-class ChunkTooLargeError(Exception):
-    """The device's memory does not hold this many clients at once."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__(f"{size} clients at once do not fit the device's memory")
-        self.size = size
 
 
 class Executable:
     """One XLA program, or one for each phase where a late device would abort it."""
 
-    def __init__(
-        self, plan: Plan, devices: meshes.Devices, inputs: lowering.Inputs
-    ) -> None:
+    def __init__(self, plan: Plan, devices: meshes.Devices, inputs: Inputs) -> None:
         self.lowered = lowering.Lowered(plan, devices.options)
         self.operands = operands.Operands(plan, inputs, devices.mesh)
-        self.programs: list[jax.stages.Compiled] = []
+        self.programs: list[Compiled] = []
         self._devices, self._mesh, self._has_run = devices, devices.mesh, False
         self._name = ""  # What several hosts compare the code by.
         with self._fitting():
-            whole = None if devices.split_at_collectives else self._trace(self._whole)
+            whole = None
+            if not devices.split_at_collectives:
+                whole = self._trace(lambda inputs, _: self.lowered(inputs))
             # A callback that raises would leave the other devices in a collective.
-            if whole and not (
-                devices.mesh.size > 1 and effects.calls_host(whole.jaxpr)
-            ):
+            if whole and not (self._mesh.size > 1 and effects.calls_host(whole.jaxpr)):
                 self._compile(whole)
             else:
                 for phase in self.lowered.phases():
                     self._compile(self._trace(phase))
 
-    def _whole(self, inputs: lowering.Inputs, _: Any) -> Any:
-        return self.lowered(inputs)
-
-    def _trace(self, phase: Callable[[lowering.Inputs, Any], Any]) -> Any:
-        def federated(flat: Any, earlier: Any) -> Any:
+    def _trace(self, phase: lower_plan.Phase) -> Traced:
+        def federated(flat: list[jax.Array], earlier: list[PyTree]) -> PyTree:
             return phase(self.operands.unflatten(flat), earlier)
 
         earlier = [program.out_info for program in self.programs]
         return jax.jit(federated).trace(self.operands.shapes, earlier)
 
-    def _lower(self, traced: Any) -> Any:
+    def _lower(self, traced: Traced) -> Lowered:
         """In 64-bit mode, JAX would count the steps of each `scan` in 64 bits."""
         if self._devices.options.on_cpu or _has_64_bits(traced.jaxpr):
             return traced.lower()
         with jax.enable_x64(False):
             return traced.lower()
 
-    def _compile(self, traced: Any) -> None:
+    def _compile(self, traced: Traced) -> None:
         module, options = self._lower(traced), {}
         if self.lowered.passes:
             options = xla_options.compiler_options(traced.jaxpr, self._devices)
@@ -83,10 +74,10 @@ class Executable:
             # One host must not take another way than the others.
             alone = not self._mesh.is_multi_process
             if "RESOURCE_EXHAUSTED" in str(error) and chunk > 1 and alone:
-                raise ChunkTooLargeError(chunk) from error
+                raise chunks.TooLargeError(chunk) from error
             raise
 
-    def __call__(self, inputs: lowering.Inputs) -> list[Any]:
+    def __call__(self, inputs: Inputs) -> list[PyTree]:
         if self._mesh.is_multi_process:
             flat = self.operands.flatten(self._agreed(inputs))
             shardings = (shape.sharding for shape in self.operands.shapes)
@@ -98,9 +89,9 @@ class Executable:
         self._has_run = True
         return outputs
 
-    def launch(self, flat: Sequence[Any]) -> list[Any]:
-        """Returns the sealed outputs. Only a program with checks is waited for."""
-        made: list[Any] = []
+    def launch(self, flat: Sequence[Array]) -> list[PyTree]:
+        """Returns the outputs. Only a program with checks is waited for."""
+        made: list[PyTree] = []
         with meshes.exclusive(self._mesh):
             for program in self.programs:
                 made.append(program(flat, made and jax.block_until_ready(made)))
@@ -108,19 +99,25 @@ class Executable:
         deferred_checks.now_or_later(functools.partial(self.lowered.check, codes))
         return outputs
 
-    def _agreed(self, inputs: lowering.Inputs) -> lowering.Inputs:
+    def _agreed(self, inputs: Inputs) -> Inputs:
         """Makes sure that all hosts make this call, and gives them one randomness."""
-        parts = jax.tree.leaves(
-            (inputs.values, inputs.slot_table), lambda x: isinstance(x, columns.Column)
-        )
-        common = multihost.fingerprint(
-            *(x.tobytes() for x in parts if isinstance(x, np.ndarray))
-        )
+        # The columns are left out, since each host has only its own clients' data.
+        given = inputs.values, inputs.slot_table
+        parts = jax.tree.leaves(given, lambda x: isinstance(x, columns.Column))
+        arrays = (x.tobytes() for x in parts if isinstance(x, np.ndarray))
+        common = multihost.fingerprint(*arrays)
         subject = f"run the program {self._name} on the argument {common}"
-        entropy, *_ = multihost.exchange(
-            self._mesh, subject, inputs.entropy.tolist()
-        ).values()
+        messages = multihost.exchange(self._mesh, subject, inputs.entropy.tolist())
+        entropy, *_ = messages.values()
         return inputs._replace(entropy=np.array(entropy, np.uint32))
+
+
+class Prepared(NamedTuple):
+    """A call that is packed and compiled, and has not run yet."""
+
+    program: Executable
+    inputs: Inputs
+    places: Any  # Each client's slot, or `None` if no step involves the clients.
 
 
 def _has_64_bits(jaxpr: Any) -> bool:
@@ -130,7 +127,7 @@ def _has_64_bits(jaxpr: Any) -> bool:
     return any(str(dtype) in _WIDE for dtype in dtypes)
 
 
-def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
+def on_mesh(array: T, mesh: jax.sharding.Mesh) -> T | jax.Array:
     """Gives every client's device a shared array. Sharding over other axes is kept."""
     if not isinstance(array, jax.Array):
         return array
@@ -141,7 +138,7 @@ def on_mesh(array: Any, mesh: jax.sharding.Mesh) -> Any:
 
 
 @functools.lru_cache
-def _target(sharding: Any, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:
+def _target(sharding: object, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:
     """Returns `None` for an array that can stay where it is."""
     if isinstance(sharding, jax.NamedSharding):
         used = set(jax.tree.leaves(tuple(sharding.spec)))

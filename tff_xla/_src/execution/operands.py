@@ -10,33 +10,32 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import lowering
 from tff_xla._src.compiler.plan import Plan
+from tff_xla._src.lowering import AXIS, Inputs, RaggedInput
+from tff_xla._src.types import Array, PyTree
 
 
 class Operands:
     """Converts between the two, for inputs of one layout. The table comes last."""
 
-    def __init__(
-        self, plan: Plan, inputs: lowering.Inputs, mesh: jax.sharding.Mesh
-    ) -> None:
+    def __init__(self, plan: Plan, inputs: Inputs, mesh: Mesh) -> None:
         self.inputs = _shapes(plan, inputs, mesh)
         shapes, self._tree = jax.tree.flatten(self.inputs)
-        self._devices = mesh.shape[lowering.AXIS]
+        self._devices = mesh.shape[AXIS]
         tables = set(map(id, _tables(self.inputs)))
         self._merged = [i for i, shape in enumerate(shapes) if id(shape) in tables]
         self._apart = [i for i, shape in enumerate(shapes) if id(shape) not in tables]
         widths = [shapes[i].size // self._devices for i in self._merged]
         self._ends = list(itertools.accumulate(widths, initial=0))
-        sharding = jax.NamedSharding(mesh, P(lowering.AXIS))
-        table = jax.ShapeDtypeStruct(
-            (self._devices, self._ends[-1]), np.int32, sharding=sharding
-        )
+        sharding = jax.NamedSharding(mesh, P(AXIS))
+        shape = self._devices, self._ends[-1]
+        table = jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
         self.shapes = [shapes[i] for i in self._apart] + [table] * bool(self._merged)
 
-    def flatten(self, inputs: lowering.Inputs) -> list[Any]:
+    def flatten(self, inputs: Inputs) -> list[Array]:
         arrays = jax.tree.leaves(inputs)
         operands = [arrays[i] for i in self._apart]
         if self._merged:
@@ -44,23 +43,24 @@ class Operands:
             operands.append(np.concatenate(parts, axis=1))
         return operands
 
-    def unflatten(self, operands: Sequence[Any]) -> lowering.Inputs:
+    def unflatten(self, operands: Sequence[jax.Array]) -> Inputs:
         arrays = dict(zip(self._apart, operands, strict=False))
         for i, span in zip(self._merged, itertools.pairwise(self._ends), strict=True):
             arrays[i] = operands[-1][:, slice(*span)].reshape(-1)
         return jax.tree.unflatten(self._tree, (arrays[i] for i in range(len(arrays))))
 
 
-def _tables(inputs: lowering.Inputs) -> list[Any]:
+def _tables(inputs: Inputs) -> list[jax.ShapeDtypeStruct]:
+    """Picks, from the shapes of the inputs, those that travel in the one table."""
     if inputs.slot_table is None:
         return []
-    pools = [x for x in inputs.values if isinstance(x, lowering.RaggedInput)]
+    ragged = [x for x in inputs.values if isinstance(x, RaggedInput)]
     parts = [inputs.slot_table.clients, inputs.slot_table.counts]
-    parts += jax.tree.leaves([(pool.starts, pool.lengths) for pool in pools])
-    return [part for part in parts if part.sharding.spec == P(lowering.AXIS)]
+    parts += jax.tree.leaves([(x.starts, x.lengths) for x in ragged])
+    return [part for part in parts if part.sharding.spec == P(AXIS)]
 
 
-def layout(inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Hashable:
+def layout(inputs: Inputs, mesh: Mesh) -> Hashable:
     """Returns all that an executable depends on."""
     arrays, tree = jax.tree.flatten(inputs)
     if len(mesh.axis_names) == 1:
@@ -68,7 +68,7 @@ def layout(inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Hashable:
     return tree, *((x.shape, getattr(x, "sharding", None)) for x in arrays)
 
 
-def _shapes(plan: Plan, inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Any:
+def _shapes(plan: Plan, inputs: Inputs, mesh: Mesh) -> Inputs:
     """Replaces each array with its shape, dtype and sharding."""
 
     def describe(array: Any, spec: P | None = None) -> jax.ShapeDtypeStruct:
@@ -77,13 +77,12 @@ def _shapes(plan: Plan, inputs: lowering.Inputs, mesh: jax.sharding.Mesh) -> Any
         sharding = jax.NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(np.shape(array), array.dtype, sharding=sharding)
 
+    def sharded(x: PyTree) -> PyTree:
+        return jax.tree.map(describe, x, x.specs())
+
     values = [
-        jax.tree.map(describe, x, x.specs())
-        if v.per_client
-        else jax.tree.map(describe, x)
-        for v, x in zip(plan.inputs, inputs.values, strict=True)
+        sharded(x) if var.per_client else jax.tree.map(describe, x)
+        for var, x in zip(plan.inputs, inputs.values, strict=True)
     ]
-    slot_table = inputs.slot_table and jax.tree.map(
-        describe, inputs.slot_table, inputs.slot_table.specs()
-    )
-    return lowering.Inputs(values, slot_table, describe(inputs.entropy))
+    slot_table = inputs.slot_table and sharded(inputs.slot_table)
+    return Inputs(values, slot_table, describe(inputs.entropy))

@@ -5,8 +5,6 @@ we support, so an untested JAX gets none. `xla_cpu_copy_insertion_use_region_ana
 does not pass: it miscompiles nested loops.
 """
 
-from typing import Any
-
 import jax
 
 from tff_xla._src import compat, jaxprs
@@ -16,16 +14,16 @@ from tff_xla._src.types import Jaxpr
 _SMALL = 2**22  # Multiplications in one matrix product.
 
 
-def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, bool | str]:
+    """Returns the options with which to compile `jaxpr`."""
+    options: dict[str, bool | str] = {}
     if not (compat.is_tested() and devices.options.on_cpu):
         return options
-    equations = list(jaxprs.walk(jaxpr))
     if devices.fill_cores:
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if max(map(jaxprs.multiplications, equations), default=0) <= _SMALL:
-        # XLA's library hands each product to other threads, which pays only if large.
+    if max(map(jaxprs.multiplications, jaxprs.walk(jaxpr)), default=0) <= _SMALL:
+        # XLA's library gives each product to other threads, which pays only if large.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options
 

@@ -1,8 +1,7 @@
-"""`tff_xla.explain`: prepares a call as the runtime would, and stops short of it."""
+"""`tff_xla.explain`: prepares a call as a context would, and does not run it."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -10,39 +9,54 @@ import numpy as np
 
 from tff_xla._src import lowering, sequences, structures
 from tff_xla._src.client_data import arguments, per_client
-from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler import stages
-from tff_xla._src.compiler.plan import Plan, Var
+from tff_xla._src.compiler.plan import Var
 from tff_xla._src.contexts import dry_run
-from tff_xla._src.devices import meshes
-from tff_xla._src.execution import plan_runner, xla_options
+from tff_xla._src.devices.meshes import Devices
+from tff_xla._src.execution import xla_options
+from tff_xla._src.execution.plan_runner import Runner
+from tff_xla._src.execution.stepwise import Env
 from tff_xla._src.explain import report
-from tff_xla._src.explain.report import Block, Explanation
+from tff_xla._src.explain.report import Block, Explanation, plural
 
 _GUESS = 4  # For each size that only the data would tell.
 
 
-def explain(computation: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Tells what `computation(*args)` would run in this context, without running it.
+def explain(
+    computation: fl.Computation, /, *args: object, **kwargs: object
+) -> Explanation:
+    """Tells what a call would run in the current context, without running it.
 
-    The result prints as text, and shows as a picture in a notebook: the stages, the
-    collectives, what is not compiled and why, and the memory. Without arguments it
-    assumes that all the clients' data have one shape, and leaves out what they decide.
+    It compiles the call, so a real call with such arguments then starts at once.
 
-    >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
-    ... def summarise(x):
-    ...     return fl.federated_mean(x), fl.federated_max(x)
-    >>> explain(summarise).passes
-    1
+    Args:
+        computation: The computation to explain.
+        *args: Its arguments. Without any, all the clients' data are assumed to have
+            one shape, and the report leaves out what the data decide.
+        **kwargs: Its arguments by name.
+
+    Returns:
+        A report that prints as text, and shows as a picture in a notebook: the stages,
+        the collectives, what is not compiled and why, and the memory. Its attribute
+        `passes` counts the compiled passes over the clients, `not_compiled` lists the
+        parts that run stepwise, and `memory` is XLA's estimate of the bytes on each
+        device, or `None` without arguments.
+
+    Example:
+        >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
+        ... def summarise(x):
+        ...     return fl.federated_mean(x), fl.federated_max(x)
+        >>> report = tff_xla.explain(summarise, [1.0, 2.0])
+        >>> report.passes, report.not_compiled
+        (1, [])
     """
     dry_run.require_computation(computation, "explain")
     context = dry_run.context()
     if args or kwargs:
         computation, argument = dry_run.capture(computation, args, kwargs)
         program = context.program(computation, argument)
-        values, count = arguments.flatten_argument(
-            argument, program.signature.parameter
-        )
+        parameter = program.signature.parameter
+        values, count = arguments.flatten_argument(argument, parameter)
         env = dict(zip(program.plan.inputs, values, strict=True))
     elif isinstance(computation, fl.framework.ConcreteComputation):
         program, env, count = context.program(computation), {}, None
@@ -61,48 +75,40 @@ def explain(computation: Any, /, *args: Any, **kwargs: Any) -> Explanation:
 class _Examiner:
     """Compiles each part, with stand-ins for the values that it does not have."""
 
-    def __init__(
-        self, devices: meshes.Devices, env: dict[Var, Any], count: int, given: bool
-    ) -> None:
+    def __init__(self, devices: Devices, env: Env, count: int, given: bool) -> None:
+        """`given` tells whether `env` holds the arguments of a real call."""
         self._devices, self._env, self._count, self._given = devices, env, count, given
         self._programs, self._guessed, self._untraced = 0, False, False
-        self.memory: list[tuple[int, int, int]] = []
+        self.memory: list[tuple[int, int, int]] = []  # Arguments, results and scratch.
 
-    def examine(self, part: plan_runner.Runner) -> Iterator[Block]:
-        plan = part.plan
-        if not plan.steps:
+    def examine(self, runner: Runner) -> Iterator[Block]:
+        """Yields a block for each part of a plan, in the order in which they run."""
+        if not runner.plan.steps:
             return
         try:
-            chunks = self._compile(part)
+            chunks = self._compile(runner)
         except lowering.StepNotCompilableError as error:
-            for piece in stages.around(plan, error.causes):
-                if isinstance(piece, Plan):
-                    yield from self.examine(self._runner(piece))
+            for part in runner.split(error.causes):
+                if isinstance(part, Runner):
+                    yield from self.examine(part)
                 else:
-                    yield report.of_stepwise(piece, error.causes[piece])
+                    yield report.of_stepwise(part, error.causes[part])
             return
-        for index, stage in enumerate(stages.into_stages(plan)):
+        for index, stage in enumerate(stages.into_stages(runner.plan)):
             chunk = chunks.get(index) if self._given else None
             pace = f", {chunk} at a time on each device" if chunk else ""
             yield from report.of_stage(stage, self._devices.count, pace)
 
-    def _runner(self, plan: Plan) -> plan_runner.Runner:
-        return plan_runner.Runner(plan, self._devices, warn=lambda causes: None)
-
-    def _compile(self, part: plan_runner.Runner) -> dict[int, int]:
+    def _compile(self, runner: Runner) -> dict[int, int]:
         """Returns the chunk size of each pass."""
-        plan, count = part.plan, self._count
-        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            causes = dict.fromkeys(plan.steps, "`jax.disable_jit` is on")
-            raise lowering.StepNotCompilableError(causes)
-        if not count and (steps := list(filter(plans.involves_clients, plan.steps))):
-            causes = dict.fromkeys(steps, "there are no clients")
+        plan, count = runner.plan, self._count
+        if causes := runner.untraceable(count):
             raise lowering.StepNotCompilableError(causes)
         guesses = {v: _stand_in(v, count) for v in plan.inputs if v not in self._env}
         if guesses:  # The context keeps only what a real call could use.
-            part, self._guessed = self._runner(plan), True
+            runner, self._guessed = Runner(plan, self._devices, None), True
         try:
-            executable = part.prepare(self._env | guesses, count)[0]
+            executable = runner.prepare(self._env | guesses, count).program
         except lowering.StepNotCompilableError:
             raise
         except Exception:
@@ -118,19 +124,13 @@ class _Examiner:
 
     def summary(self, found: list[Block]) -> Block:
         kinds, mesh = [block.kind for block in found], self._devices.mesh
-        parts = [
-            report.plural(self._programs, "XLA program"),
-            report.plural(kinds.count("clients"), "pass", "es") + " over the clients",
-        ]
+        passes = plural(kinds.count("clients"), "pass", "es")
+        parts = [plural(self._programs, "XLA program"), f"{passes} over the clients"]
         if stepwise := kinds.count("stepwise"):
-            parts.append(f"{report.plural(stepwise, 'step')} not compiled")
-        where = report.plural(
-            mesh.size, f"{mesh.devices.flat[0].platform.upper()} device"
-        )
-        if self._given and self._count:
-            lines = [f"{report.plural(self._count, 'client')} on {where}"]
-        else:
-            lines = [f"on {where}"]
+            parts.append(f"{plural(stepwise, 'step')} not compiled")
+        platform = mesh.devices.flat[0].platform.upper()
+        who = f"{plural(self._count, 'client')} " if self._given and self._count else ""
+        lines = [f"{who}on {plural(mesh.size, f'{platform} device')}"]
         if self._given and self.memory:
             largest = max(self.memory, key=sum)
             total, *sizes = map(report.size, (sum(largest), *largest))
@@ -149,16 +149,18 @@ class _Examiner:
         return Block("summary", ", ".join(parts), lines)
 
 
-def _stand_in(var: Var, count: int) -> Any:
-    def value(type_spec: fl.Type) -> Any:
+def _stand_in(var: Var, count: int) -> per_client.PlanValue:
+    """Returns zeros in place of a value that is not known."""
+
+    def value(type_spec: fl.Type) -> sequences.FlatValue:
         if isinstance(type_spec, fl.SequenceType):
             element = tuple(map(value, structures.flat_types(type_spec.element)))
             return sequences.Listed(itertools.repeat(element, _GUESS))
         shape = [_GUESS if size is None else size for size in type_spec.shape or ()]
         dtype = structures.dtype_of(type_spec)
-        return (
-            np.full(shape, b"", dtype) if dtype.kind == "O" else np.zeros(shape, dtype)
-        )
+        if dtype.kind == "O":
+            return np.full(shape, b"", dtype)
+        return np.zeros(shape, dtype)
 
     one = value(var.type)
     return per_client.HostData.of(var.type, [one] * count) if var.per_client else one

@@ -16,7 +16,7 @@ from tff_xla._src.compiler.stages import Stage
 
 Kind = Literal["summary", "server", "clients", "collective", "stepwise"]
 
-_COLUMNS = 76
+_COLUMNS, _MOST_LINES = 76, 10
 # Each box has its own fill, so that it is legible on a light page and a dark one.
 _COLOURS = {
     "summary": ("#f1f3f4", "#80868b"),
@@ -47,7 +47,7 @@ class Block:
 
 
 class Explanation:
-    """It prints as text, and shows as a picture in a notebook.
+    """What a call would run. It prints as text, and is a picture in a notebook.
 
     Attributes:
         passes: How many compiled passes there are over the clients.
@@ -107,9 +107,6 @@ def _arrow(top: int) -> str:
     )
 
 
-_MOST_LINES = 10
-
-
 def of_stage(stage: Stage, devices: int, pace: str) -> Iterator[Block]:
     """Yields the work at the server, the pass, and its collectives."""
     if work := [call for call in stage.server if call.name != "`literal`"]:
@@ -160,18 +157,15 @@ def _counted(lines: Iterable[str]) -> list[str]:
 
 
 def amount(values: Sequence[Var]) -> str:
-    """Names the type of one atom, or counts several and their bytes."""
+    """Names the type of one variable, or counts several and their bytes."""
     types = [var.type for var in values]
     if len(types) == 1:
         return str(types[0])
-    tensors = [type_spec for type_spec in types if isinstance(type_spec, fl.TensorType)]
-    if len(tensors) < len(types):
+    if not all(isinstance(t, fl.TensorType) for t in types):
         return f"{len(types)} tensors and sequences"
-    if any(t.shape is None or None in t.shape or t.dtype.kind == "U" for t in tensors):
+    if any(t.shape is None or None in t.shape or t.dtype.kind == "U" for t in types):
         return plural(len(types), "tensor")
-    total = sum(
-        math.prod(type_spec.shape) * type_spec.dtype.itemsize for type_spec in tensors
-    )
+    total = sum(math.prod(t.shape) * t.dtype.itemsize for t in types)
     return f"{plural(len(types), 'tensor')} ({size(total)})"
 
 

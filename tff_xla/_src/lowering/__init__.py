@@ -1,17 +1,16 @@
-"""From a plan to JAX functions over a mesh.
+"""Turns a plan into one JAX function over a mesh of devices.
 
-`program` lowers a whole plan, with a `client_pass` for each of its stages. A pass reads
-`feeds`, runs the clients in `chunks`, and folds them into `accumulators`. Leaves run
-through `calls`, and values cross between them by `sealing`. Only `to_jax` needs
-`derivatives` and `opaque`.
+Read `lower_plan` first. It alternates the server's work with a `client_pass` for each
+stage. In a pass, each device reads its clients from `client_inputs`, runs them singly
+or in `chunks`, and folds their results into `accumulators`. Every local computation is
+called through `local_calls`, and a check that fails comes out as one of `error_codes`.
+Only `to_jax` needs `derivatives` and `program_primitive`.
+
+Between local computations, a flat value has the form that `sequences.pytrees` gives
+it, so that JAX can carry it through loops. Hence the many `PyTree`s here.
 """
 
-from tff_xla._src.lowering.chunks import Options
-from tff_xla._src.lowering.client_inputs import (
-    AXIS,
-    RaggedInput,
-    SlotTable,
-    StackedInput,
-)
+from tff_xla._src.lowering.client_inputs import RaggedInput, SlotTable, StackedInput
 from tff_xla._src.lowering.local_calls import StepNotCompilableError
 from tff_xla._src.lowering.lower_plan import Inputs, Lowered
+from tff_xla._src.lowering.options import AXIS, Options

@@ -2,8 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable
 
 import federated_language as fl
 import jax
@@ -12,100 +12,116 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import errors
-from tff_xla._src.compiler import identities
-from tff_xla._src.compiler.plan import Aggregate, Var
+from tff_xla._src.compiler import reductions
+from tff_xla._src.compiler.plan import Aggregate, Aggregation, Reduce
 from tff_xla._src.local_computation import LocalComputation
-from tff_xla._src.lowering import error_codes, local_calls
-from tff_xla._src.lowering.client_inputs import AXIS, SlotTable
+from tff_xla._src.lowering import error_codes
+from tff_xla._src.lowering.client_inputs import SlotTable
+from tff_xla._src.lowering.local_calls import EffectScope, EffectSource, Env
+from tff_xla._src.lowering.options import AXIS
 from tff_xla._src.sequences import columns
+from tff_xla._src.types import Array, PyTree
+
+Members = list[PyTree]  # One client's values, or a row of them for each of a chunk.
+Combined = tuple[list[PyTree], Array]  # The results, and an error code.
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """What an accumulator may use on one device."""
+    """What the code of a pass may use on one device."""
 
-    shared: dict[Var, Any]
+    shared: Env  # The values that are the same for all clients.
     slot_table: SlotTable
-    source: local_calls.Source
+    source: EffectSource
+
+    def scope(self, slot: Array) -> EffectScope:
+        """Starts the scope of the client in a slot."""
+        return EffectScope(self.source, columns.row(self.slot_table.clients, slot))
 
 
+@dataclasses.dataclass
 class Accumulator(abc.ABC):
-    """Folds a list of members for each client into a pytree of arrays."""
+    """Folds the members of one device's clients into a state, a pytree of arrays."""
+
+    device: Device
 
     @abc.abstractmethod
-    def start(self, device: Device, members: Sequence[Any]) -> Any:
+    def start(self, members: Members) -> PyTree:
         """Returns the state for no clients, given the shapes of the members."""
 
     @abc.abstractmethod
-    def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
+    def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
         """Adds one client."""
 
-    def add_chunk(
-        self, device: Device, state: Any, members: Any, first: Any, real: Any
-    ) -> Any:
-        """Adds the clients from slot `first` on, in the rows that `real` marks."""
+    def add_chunk(self, state: PyTree, rows: Members, at: Array, real: Array) -> PyTree:
+        """Adds the clients from slot `at` on, in the rows that `real` marks."""
 
-        def add(state: Any, i: Any) -> Any:
-            member = jax.tree.map(lambda rows: columns.row(rows, i), members)
-            return self.add(device, state, member, first + i)
+        def add(state: PyTree, i: Array) -> PyTree:
+            members = jax.tree.map(lambda x: columns.row(x, i), rows)
+            return self.add(state, members, at + i)
 
-        return device.source.loop(add, state, real.sum(dtype=np.int32), len(real))
+        return self.device.source.loop(add, state, real.sum(dtype=np.int32), len(real))
 
     @abc.abstractmethod
-    def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
-        """Returns the result over all devices, by collectives, and an error code."""
+    def combine(self, state: PyTree) -> Combined:
+        """Returns the result over all devices, by collectives."""
 
 
-def over_devices(collective: Callable[..., Any], x: Any, **options: Any) -> Any:
+def of(step: Aggregation, device: Device) -> Accumulator:
+    """Returns the accumulator for a step."""
+    if isinstance(step, Aggregate):
+        return Custom(device, step)
+    return Stack(device) if step.kind == "stack" else Elementwise(device, step)
+
+
+def over_devices(collective: Callable[..., PyTree], x: PyTree, **flags: bool) -> PyTree:
     """Applies a collective, unless there is one device: XLA then rejects some."""
-    return x if lax.axis_size(AXIS) == 1 else collective(x, AXIS, **options)
+    return x if lax.axis_size(AXIS) == 1 else collective(x, AXIS, **flags)
 
 
-def _require_arrays(members: Sequence[Any]) -> None:
+def _require_arrays(members: Members) -> None:
     if not all(isinstance(member, jax.ShapeDtypeStruct) for member in members):
         raise errors.NotCompilableError("its members are strings, or differ in size")
 
 
+@dataclasses.dataclass
 class Elementwise(Accumulator):
     """A sum, a minimum or a maximum."""
 
-    def __init__(self, kind: str, dtypes: Sequence[Any]) -> None:
-        self._kind, self._dtypes = kind, dtypes
-        self._op = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}[kind]
+    step: Reduce
 
-    def start(self, device: Device, members: Sequence[Any]) -> Any:
+    def start(self, members: Members) -> PyTree:
         _require_arrays(members)
-        return [jnp.full(x.shape, identities.of(self._kind, x.dtype)) for x in members]
+        kind = self.step.kind
+        return [jnp.full(x.shape, reductions.identity(kind, x.dtype)) for x in members]
 
-    def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
-        pairs = zip(state, members, strict=True)
-        return [self._op(total, x.astype(total.dtype)) for total, x in pairs]
+    def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
+        op, pairs = reductions.OPS[self.step.kind], zip(state, members, strict=True)
+        return [op(total, x.astype(total.dtype)) for total, x in pairs]
 
-    def add_chunk(
-        self, device: Device, state: Any, members: Any, first: Any, real: Any
-    ) -> Any:
-        def fold(rows: Any) -> Any:
-            identity = identities.of(self._kind, rows.dtype)
-            mask = lax.broadcast_in_dim(real, rows.shape, [0])
-            rows = jnp.where(mask, rows.astype(identity.dtype), identity)
-            if self._kind == "sum":  # By default, a sum of int32 would be an int64.
-                return jnp.sum(rows, axis=0, dtype=rows.dtype)
-            return getattr(jnp, self._kind)(rows, axis=0)
+    def add_chunk(self, state: PyTree, rows: Members, at: Array, real: Array) -> PyTree:
+        def fold(x: jax.Array) -> jax.Array:
+            identity = reductions.identity(self.step.kind, x.dtype)
+            mask = lax.broadcast_in_dim(real, x.shape, [0])
+            x = jnp.where(mask, x.astype(identity.dtype), identity)
+            if self.step.kind == "sum":  # By default, a sum of int32 would be an int64.
+                return jnp.sum(x, axis=0, dtype=x.dtype)
+            return getattr(jnp, self.step.kind)(x, axis=0)
 
-        return self.add(device, state, list(map(fold, members)), first)
+        return self.add(state, list(map(fold, rows)), at)
 
-    def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
-        if self._kind == "sum":
+    def combine(self, state: PyTree) -> Combined:
+        if (kind := self.step.kind) == "sum":
             totals = over_devices(lax.psum, state)
-        elif device.source.differentiable:  # `pmin` and `pmax` have no derivatives.
-            totals = [getattr(lax.all_gather(x, AXIS), self._kind)(0) for x in state]
+        elif self.device.source.differentiable:  # `pmin` and `pmax` have no derivative.
+            totals = [getattr(lax.all_gather(x, AXIS), kind)(0) for x in state]
         else:
-            totals = map(self._pick, state)
-        pairs = zip(totals, self._dtypes, strict=True)
-        return [total.astype(dtype) for total, dtype in pairs], error_codes.PASSED
+            totals = map(self._extreme, state)
+        pairs = zip(totals, self.step.outputs, strict=True)
+        return [x.astype(var.type.dtype) for x, var in pairs], error_codes.PASSED
 
-    def _pick(self, x: Any) -> Any:
-        extreme = over_devices(lax.pmin if self._kind == "min" else lax.pmax, x)
+    def _extreme(self, x: jax.Array) -> jax.Array:
+        extreme = over_devices(lax.pmin if self.step.kind == "min" else lax.pmax, x)
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return extreme
         # Whether a collective passes NaN on depends on the platform.
@@ -116,96 +132,81 @@ class Elementwise(Accumulator):
 class Store(Accumulator):
     """Keeps each client's members, in its slot."""
 
-    def start(self, device: Device, members: Sequence[Any]) -> Any:
-        slots = len(device.slot_table.clients)
+    def start(self, members: Members) -> PyTree:
+        slots = len(self.device.slot_table.clients)
         return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), members)
 
-    def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
-        def put(rows: Any, x: Any) -> Any:
-            return lax.dynamic_update_index_in_dim(rows, x, slot, 0)
-
+    def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)
         return jax.tree.map(put, state, members)
 
-    def add_chunk(
-        self, device: Device, state: Any, members: Any, first: Any, real: Any
-    ) -> Any:
-        slots = first + jnp.arange(len(real), dtype=np.int32)
-        return jax.tree.map(
-            lambda a, x: a.at[slots].set(x, mode="drop"), state, members
-        )
+    def add_chunk(self, state: PyTree, rows: Members, at: Array, real: Array) -> PyTree:
+        slots = at + jnp.arange(len(real), dtype=np.int32)
+        return jax.tree.map(lambda a, x: a.at[slots].set(x, mode="drop"), state, rows)
 
-    def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
+    def combine(self, state: PyTree) -> Combined:
         gathered = over_devices(lax.all_gather, state, tiled=True)
-        return [rows[device.slot_table.places] for rows in gathered], error_codes.PASSED
+        return [x[self.device.slot_table.places] for x in gathered], error_codes.PASSED
 
 
 class Stack(Store):
     """`federated_stack`."""
 
-    def start(self, device: Device, members: Sequence[Any]) -> Any:
+    def start(self, members: Members) -> PyTree:
         _require_arrays(members)
-        return super().start(device, members)
+        return super().start(members)
 
 
+@dataclasses.dataclass
 class Custom(Accumulator):
     """`federated_aggregate`. Its state is the user's, and an error code."""
 
-    def __init__(self, step: Aggregate) -> None:
-        self._step = step
+    step: Aggregate
 
-    def start(self, device: Device, members: Sequence[Any]) -> Any:
-        if any(isinstance(v.type, fl.SequenceType) for v in self._step.zero):
+    def start(self, members: Members) -> PyTree:
+        if any(isinstance(v.type, fl.SequenceType) for v in self.step.zero):
             raise errors.NotCompilableError("its state holds a sequence")
-        thread = device.source.thread()
-        zero = [thread.evaluated(self._step, device.shared[v]) for v in self._step.zero]
+        scope, shared = EffectScope(self.device.source), self.device.shared
+        zero = [scope.evaluated(self.step, shared[var]) for var in self.step.zero]
         return zero, error_codes.PASSED
 
-    def add(self, device: Device, state: Any, members: Any, slot: Any) -> Any:
-        thread = device.source.thread(columns.row(device.slot_table.clients, slot))
-        captured = [device.shared[var] for var in self._step.accumulate_captured]
-        return self._apply(thread, self._step.accumulate, state, [*members, *captured])
+    def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
+        rest = members + [self.device.shared[v] for v in self.step.accumulate_captured]
+        return self._apply(self.device.scope(slot), self.step.accumulate, state, rest)
 
-    def combine(self, device: Device, state: Any) -> tuple[Sequence[Any], Any]:
+    def combine(self, state: PyTree) -> Combined:
         if lax.axis_size(AXIS) == 1:
             return state
-        captured = [device.shared[var] for var in self._step.merge_captured]
-        (parts, codes), counts = lax.all_gather(
-            (state, device.slot_table.counts[0]), AXIS
-        )
+        source, count = self.device.source, self.device.slot_table.counts[0]
+        captured = [self.device.shared[var] for var in self.step.merge_captured]
+        (parts, codes), counts = lax.all_gather((state, count), AXIS)
 
         # Idle devices go last, and their zeros are left out.
         _, order = lax.sort_key_val(counts == 0, lax.iota(np.int32, len(counts)))
         busy = jnp.sum(counts > 0, dtype=np.int32)
 
-        def part(i: Any) -> Any:
+        def part(i: Array | int) -> PyTree:
             return jax.tree.map(lambda rows: columns.row(rows, order[i]), parts)
 
-        def merge(total: Any, i: Any) -> Any:
-            thread, rest = device.source.thread(draw=i), [*part(i + 1), *captured]
-            return self._apply(thread, self._step.merge, total, rest)
+        def merge(total: PyTree, i: Array) -> PyTree:
+            scope, rest = EffectScope(source, turn=i), [*part(i + 1), *captured]
+            return self._apply(scope, self.step.merge, total, rest)
 
         first = part(0), error_codes.first_row(codes)
-        return device.source.loop(merge, first, busy - 1, len(counts) - 1)
+        return source.loop(merge, first, busy - 1, len(counts) - 1)
 
     def _apply(
-        self,
-        thread: local_calls.EffectScope,
-        local_comp: LocalComputation,
-        state: Any,
-        rest: Sequence[Any],
-    ) -> Any:
+        self, scope: EffectScope, comp: LocalComputation, state: PyTree, rest: Members
+    ) -> PyTree:
         before, code = state
-        after = [
-            thread.evaluated(self._step, x)
-            for x in thread.call(local_comp, [*before, *rest])
-        ]
+        results = scope.call(comp, [*before, *rest])
+        after = [scope.evaluated(self.step, x) for x in results]
         if _layout(before) != _layout(after):
-            raise errors.NotCompilableError(
-                "its state grows, or holds changing strings"
-            )
-        return after, error_codes.first(code, thread.error_code())
+            cause = "its state grows, or holds changing strings"
+            raise errors.NotCompilableError(cause)
+        return after, error_codes.first(code, scope.error_code())
 
 
-def _layout(tree: Any) -> Any:
+def _layout(tree: PyTree) -> object:
     arrays, structure = jax.tree.flatten(tree)
     return structure, [(array.shape, array.dtype) for array in arrays]

@@ -2,6 +2,10 @@
 
 Each device has the same number of slots, and its clients fill the first of them.
 Arrays with an entry for each slot are sharded over the mesh axis `clients`.
+
+An input has two methods: `specs` says how to shard it, and `read` returns the value of
+the client in one slot. The classes are pytrees, so their fields may also hold shapes or
+`PartitionSpec`s in place of arrays.
 """
 
 import dataclasses
@@ -12,10 +16,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from tff_xla._src import padding, sequences
+from tff_xla._src.lowering.options import AXIS
 from tff_xla._src.sequences import columns
 from tff_xla._src.sequences.columns import Axes, Column
+from tff_xla._src.types import PyTree
 
-AXIS = "clients"
 _STATIC = {"static": True}
 
 
@@ -40,8 +45,9 @@ class RaggedInput:
     columns: tuple[Column, ...]
     starts: Any
     lengths: Any  # `None` for tensors.
-    capacity: int = dataclasses.field(metadata=_STATIC)
+    capacity: int = dataclasses.field(metadata=_STATIC)  # Bounds the `lengths`.
     axes: Axes = dataclasses.field(metadata=_STATIC)  # Of a tensor.
+    # Whether each device has all of the columns, and not only its own clients' part.
     replicated: bool = dataclasses.field(metadata=_STATIC)
 
     def specs(self) -> "RaggedInput":
@@ -51,7 +57,7 @@ class RaggedInput:
         whole = jax.tree.map(lambda _: P(), self.columns)
         return dataclasses.replace(by_slot, columns=whole)
 
-    def read(self, slot: Any) -> Any:
+    def read(self, slot: jax.Array | int) -> PyTree:
         start = columns.row(self.starts, slot)
         if self.lengths is None:
             return _fit(self.columns[0].read(start), self.axes)
@@ -59,7 +65,7 @@ class RaggedInput:
         # In a chunk, a client that has finished goes on with its last element.
         last = jnp.maximum(length - 1, 0)
 
-        def element(i: Any) -> tuple[Any, ...]:
+        def element(i: jax.Array) -> PyTree:
             index = start + jnp.minimum(i, last)
             return tuple(column.read(index) for column in self.columns)
 
@@ -69,28 +75,26 @@ class RaggedInput:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StackedInput:
-    """A sealed value whose arrays have a row for each slot, as a pass leaves it."""
+    """A pytree whose arrays have a row for each slot, as a pass leaves it."""
 
-    value: Any
+    value: PyTree
     axes: Axes | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def specs(self) -> "StackedInput":
         return jax.tree.map(lambda _: P(AXIS), self)
 
-    def read(self, slot: Any) -> Any:
+    def read(self, slot: jax.Array | int) -> PyTree:
         value = jax.tree.map(lambda array: columns.row(array, slot), self.value)
         return value if self.axes is None else _fit(value, self.axes)
 
 
-def _fit(value: Any, axes: Axes) -> Any:
+def _fit(value: PyTree, axes: Axes) -> PyTree:
     """Gives a tensor that was padded for other clients the axes of this call's."""
     if not padding.is_padded(value):
         return value
     dims = tuple(axis if isinstance(axis, padding.Dim) else None for axis in axes)
     bounds = [axis.bound if isinstance(axis, padding.Dim) else axis for axis in axes]
-    growth = [
-        (0, b - size, 0) for b, size in zip(bounds, value.data.shape, strict=True)
-    ]
+    growth = [(0, b - n, 0) for b, n in zip(bounds, value.data.shape, strict=True)]
     data = jax.lax.pad(value.data, jnp.zeros((), value.data.dtype), growth)
     if not any(dims):
         return data

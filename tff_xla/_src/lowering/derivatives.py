@@ -1,7 +1,12 @@
-"""Calls of leaves that JAX can differentiate: it does so first, and pads afterwards."""
+"""Calls a local computation so that JAX can differentiate it.
+
+Padded code masks what lies outside its arrays, and the derivative of a masked NaN is
+still NaN. So the derivative is taken of the code as the user wrote it, and is padded
+afterwards.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,29 +15,28 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import effects, errors, jaxprs, padding, rewrites
+from tff_xla._src.effects import State
 from tff_xla._src.frontends.jax import environment
-from tff_xla._src.lowering import program_primitive
+from tff_xla._src.lowering.program_primitive import Body, Defined, Home, floating
 from tff_xla._src.padding import arrays
 from tff_xla._src.sequences import pytrees
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Array, Jaxpr, PyTree
 
 
 def call(
-    name: str,
-    pure: Callable[..., Any],
-    body: Callable[..., Any],
-    rule: jaxprs.Rule,
-    state: effects.State,
-    inputs: Sequence[Any],
-) -> Any:
-    """Returns `pure(state, inputs)`, with the derivatives of `body`."""
+    name: str, pure: Body, body: Body, rule: jaxprs.Rule, state: State, inputs: PyTree
+) -> PyTree:
+    """Returns `pure(state, inputs)`, with the derivatives of `body`.
+
+    `body` is the user's code, and `pure` is that code padded and without effects.
+    """
     tree: Any
     flat, tree = jax.tree.flatten((state, list(inputs)))
 
-    def value(*args: Any) -> Any:
+    def value(*args: Array) -> PyTree:
         return pure(*tree.unflatten(args))
 
-    def smooth(contents: Sequence[Any], *args: Any) -> dict[int, Any]:
+    def smooth(contents: PyTree, *args: Array) -> dict[int, Array]:
         """Crops the arguments like `contents`, and pads the results with zeros."""
         state, inputs = tree.unflatten(args)
         opened = [
@@ -42,40 +46,37 @@ def call(
             for x, like in zip(inputs, contents, strict=True)
         ]
 
-        def floats() -> list[Any]:
+        def floats() -> list[Array]:
             results = jax.tree.leaves((state, body(*opened)))
             results = [x for x in results if hasattr(x, "dtype")]
-            return [results[i] for i in program_primitive.floating(results)]
+            return [results[i] for i in floating(results)]
 
-        # As in `value`, the leaf sees plain tracers, so it closes over the same ones.
+        # As in `value`, the code sees plain tracers, so it closes over the same ones.
         with jax.enable_x64(True):
             traced, consts = jaxprs.trace(floats)
         avals = primal.trace(args)[0].out_avals
-        pairs = zip(program_primitive.floating(avals), traced(consts), strict=True)
+        pairs = zip(floating(avals), traced(consts), strict=True)
         return {i: arrays.fit(x, avals[i].shape) for i, x in pairs}
 
-    def finish(derivative: Callable[..., Any], *args: Any) -> Any:
+    def finish(derivative: Body, *args: Array) -> PyTree:
         state, inputs = tree.unflatten(args[: tree.num_leaves])
 
-        def inside(*contents: Any) -> Any:
+        def inside(*contents: PyTree) -> PyTree:
             # A user's custom rule is traced only now, and expects their default dtypes.
             with environment.user_code(_has_doubles(primal.trace(args)[0])):
                 return derivative(contents, *args)
 
         with _differentiating(name):
             fn, draws = effects.find_draws(lambda: pytrees.expand(inside, inputs))
-            if draws:  # It would draw other numbers than the leaf itself did.
+            if draws:  # It would draw other numbers than the call itself did.
                 raise errors.NotCompilableError(
                     "its derivative depends on unseeded random numbers. Draw them "
                     "from a seed or a key that it takes as an argument"
                 )
-            return effects.discharge(fn, state, effects.Failures(), rewrites.repaired)[
-                1
-            ]
+            unused = effects.Failures()  # The call itself reports the checks that fail.
+            return effects.discharge(fn, state, unused, rewrites.repaired)[1]
 
-    primal: program_primitive.Function = program_primitive.Defined(
-        value, smooth, finish, program_primitive.Home(), rule
-    )
+    primal: Defined = Defined(value, smooth, finish, Home(), rule)
     return primal(*flat)
 
 
@@ -87,9 +88,8 @@ def _has_doubles(jaxpr: Jaxpr) -> bool:
         if not list(core.jaxprs_in_params(eqn.params))
         for var in (*eqn.invars, *eqn.outvars)
     )
-    return any(
-        a.dtype in (np.float64, np.complex128) and not a.weak_type for a in avals
-    )
+    doubles = np.float64, np.complex128
+    return any(aval.dtype in doubles and not aval.weak_type for aval in avals)
 
 
 @contextlib.contextmanager

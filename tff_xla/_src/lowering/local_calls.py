@@ -1,25 +1,34 @@
-"""Calls leaves in traced code: padded exactly, and with their effects made pure."""
+"""Calls local computations in traced code, on padded arrays and without effects.
+
+A check, an unseeded random number or the clock becomes pure code that updates an
+`effects.State`. Each client, and the server, carries such a state through its calls.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from tff_xla._src import effects, errors, jaxprs, padding, rewrites, sequences
 from tff_xla._src.compiler.plan import Call, Step, Var
 from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.lowering import derivatives, error_codes
+from tff_xla._src.lowering.error_codes import SERVER
+from tff_xla._src.lowering.program_primitive import Body
 from tff_xla._src.sequences import pytrees
+from tff_xla._src.types import Array, PyTree
+
+Env = dict[Var, PyTree]
 
 
 class StepNotCompilableError(Exception):
-    """Tells the runtime which steps to run stepwise, and why."""
+    """Tells the caller which steps to run stepwise, and why."""
 
     def __init__(self, causes: dict[Step, str]) -> None:
         super().__init__(*causes.values())
@@ -36,28 +45,22 @@ def blame(step: Step) -> Iterator[None]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """Starts threads, each with its own randomness."""
+class EffectSource:
+    """What all the effect scopes of a program share."""
 
-    entropy: Any
+    entropy: Array  # The call's random bits and its time; see `effects.initial_state`.
     failures: effects.Failures
-    streams: Iterator[int]
-    drawing: list[str] | None = None  # If given, gets the steps that need the entropy.
-    # If given, JAX may differentiate the leaves, and this lowers their equations.
-    late_rule: jaxprs.Rule | None = None
+    streams: Iterator[int]  # Numbers the scopes, so that each draws other bits.
+    drawing: list[str] | None  # If given, gets the steps that need the entropy.
+    # If given, JAX may differentiate the local computations, and this rule lowers their
+    # equations afterwards.
+    late_rule: jaxprs.Rule | None
 
     @property
     def differentiable(self) -> bool:
         return self.late_rule is not None
 
-    def thread(self, client: Any = error_codes.SERVER, draw: Any = 0) -> "EffectScope":
-        stream, on_server = next(self.streams), client is error_codes.SERVER
-        state = effects.initial_state(self.entropy, stream, client, on_server)
-        # Threads that one traced loop starts anew must not repeat their draws.
-        state = state._replace(draws=jnp.asarray(draw, np.uint32) << 16)
-        return EffectScope(state, self, client)
-
-    def loop(self, step: Any, initial: Any, length: Any, capacity: int) -> Any:
+    def loop(self, step: Body, initial: PyTree, length: Array, capacity: int) -> PyTree:
         """Folds `step(state, i)` over the `i` below `length`, at most `capacity`."""
         if self.differentiable:
             return sequences.fold(step, initial, length, capacity)
@@ -65,13 +68,19 @@ class Source:
 
 
 class EffectScope:
-    """The leaves that one client, or the server, runs in turn."""
+    """The local computations that one client, or the server, runs in turn."""
 
-    def __init__(self, state: effects.State, source: Source, client: Any) -> None:
-        self._state, self._source, self._client = state, source, client
+    def __init__(
+        self, source: EffectSource, client: ArrayLike = SERVER, turn: ArrayLike = 0
+    ) -> None:
+        """If a traced loop starts the scope anew, its `turn` keeps the draws apart."""
+        stream, on_server = next(source.streams), client is SERVER
+        state = effects.initial_state(source.entropy, stream, client, on_server)
+        self._state = state._replace(draws=jnp.asarray(turn, np.uint32) << 16)
+        self._source, self._client = source, client
 
-    def run(self, calls: Sequence[Call], env: dict[Var, Any]) -> None:
-        """Adds the sealed results of `calls` to `env`."""
+    def run(self, calls: Sequence[Call], env: Env) -> None:
+        """Adds the results of `calls` to `env`."""
         for call in calls:
             with blame(call):
                 inputs = [env[var] for var in call.inputs]
@@ -79,39 +88,33 @@ class EffectScope:
             env.update(zip(call.outputs, results, strict=True))
 
     def call(
-        self, local_comp: LocalComputation, inputs: Sequence[Any], step: Any = None
-    ) -> list[Any]:
-        """Returns the sealed results of `leaf` on sealed inputs. `step` is any key."""
+        self, local_comp: LocalComputation, inputs: list[PyTree], step: Hashable = None
+    ) -> list[PyTree]:
+        """Returns the results of `local_comp`. `step` tells this call from others."""
         # What depends on a symbolic size cannot outlive the trace as it is.
         whole = not any(map(padding.is_padded, inputs))
 
-        def body(*opened: Any) -> list[Any]:
+        def body(*opened: PyTree) -> list[PyTree]:
             with effects.turns.in_step(step):
-                return [
-                    pytrees.as_pytree(value, lazy=whole, keep_known=whole)
-                    for value in local_comp.function(
-                        list(map(pytrees.from_pytree, opened))
-                    )
-                ]
+                out = local_comp.function(list(map(pytrees.from_pytree, opened)))
+                return [pytrees.as_pytree(x, lazy=whole, keep_known=whole) for x in out]
 
         return self._apply(local_comp.name, body, inputs)
 
-    def evaluated(self, step: Step, value: Any) -> Any:
-        """Returns a sealed value as plain arrays, which a loop or a buffer can hold."""
+    def evaluated(self, step: Step, value: PyTree) -> PyTree:
+        """Returns a value as plain arrays, which a loop or a buffer can hold."""
         if isinstance(value, pytrees.Static) and value.value.dtype != object:
             return jnp.asarray(value.value)
         if not isinstance(value, sequences.LazySequence | sequences.StackedSequence):
             return value
         with blame(step):
-            return self._apply(
-                step.name, lambda sealed: sequences.tabulate(sealed.open()), [value]
-            )
+            return self._apply(step.name, lambda x: pytrees.tabulate(x.open()), [value])
 
-    def _apply(self, name: str, body: Any, inputs: Sequence[Any]) -> Any:
+    def _apply(self, name: str, body: Body, inputs: list[PyTree]) -> PyTree:
         failures, drawing = self._source.failures, self._source.drawing
 
-        def pure(state: effects.State, inputs: Sequence[Any]) -> Any:
-            fn: Any = functools.partial(pytrees.expand, body, inputs)
+        def pure(state: effects.State, inputs: list[PyTree]) -> PyTree:
+            fn: Body = functools.partial(pytrees.expand, body, inputs)
             if drawing is not None:
                 fn, draws = effects.find_draws(fn)
                 drawing.extend([name] * draws)

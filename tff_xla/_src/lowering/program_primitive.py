@@ -11,30 +11,32 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
 from tff_xla._src import batching, compat, jaxprs
+from tff_xla._src.types import Array, Aval, PyTree
 
+Body = Callable[..., PyTree]  # JAX code, from pytrees to a pytree.
 Indices = tuple[int, ...]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Home:
     """Where a function and its derivatives run, whatever their caller has set."""
 
-    mesh: Any = None  # An abstract mesh; by default the caller's.
-    launch: Callable[..., list[Any]] = operator.call  # Makes an eager call.
+    mesh: jax.sharding.AbstractMesh | None = None  # By default the caller's.
+    launch: Body = operator.call  # Makes an eager call.
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        mesh = jax.sharding.use_abstract_mesh(
-            jax.sharding.get_abstract_mesh() if self.mesh is None else self.mesh
-        )
-        with jax.enable_x64(True), jax.disable_jit(False), mesh:
+        mesh = jax.sharding.get_abstract_mesh() if self.mesh is None else self.mesh
+        on_mesh = jax.sharding.use_abstract_mesh(mesh)
+        with jax.enable_x64(True), jax.disable_jit(False), on_mesh:
             yield
 
 
@@ -44,12 +46,12 @@ class Function(abc.ABC):
     def __init__(self, home: Home, rule: jaxprs.Rule) -> None:
         self.home, self.rule = home, rule  # The rule lowers its equations.
         self.tangents = 0  # How many of its last arguments it is linear in.
-        self._traced: Any = None
+        self._traced: Any = None  # What `trace` returned.
         self.derivative = functools.cache(self._derivative)
         self.mapped = functools.cache(self._mapped)
 
     @abc.abstractmethod
-    def value(self, *args: Any) -> Any:
+    def value(self, *args: jax.Array) -> PyTree:
         """The code."""
 
     @abc.abstractmethod
@@ -65,7 +67,7 @@ class Function(abc.ABC):
     def _mapped(self, size: int, shared: tuple[bool, ...]) -> "Function":
         return _Mapped(self, size, shared, [False] * len(self._traced[0].out_avals))
 
-    def trace(self, args: Sequence[Any]) -> tuple[core.ClosedJaxpr, Any]:
+    def trace(self, args: Sequence[object]) -> tuple[core.ClosedJaxpr, PyTree]:
         """Returns the jaxpr, and the shapes of the result."""
         if self._traced is None:
             with self.home.entered():
@@ -74,7 +76,7 @@ class Function(abc.ABC):
                 self._traced = jax.make_jaxpr(self.value, return_shape=True)(*shapes)
         return self._traced
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: jax.Array) -> PyTree:
         closed, shapes = self.trace(args)
         results = _call_p.bind(*args, function=self, jaxpr=closed)
         # Data that only pass through would otherwise be copied for each `vmap` member.
@@ -83,12 +85,12 @@ class Function(abc.ABC):
         flat = [passed.get(id(var), x) for var, x in pairs]
         return jax.tree.unflatten(jax.tree.structure(shapes), flat)
 
-    def evaluate(self, *args: Any) -> list[Any]:
-        """Returns the flat results, with the code laid open."""
+    def evaluate(self, *args: Array) -> list[jax.Array]:
+        """Returns the flat results, with the code inlined in place of the primitive."""
         return jaxprs.interpret(self.trace(args)[0], args, self.rule)
 
     @functools.cached_property
-    def compiled(self) -> Callable[..., list[Any]]:
+    def compiled(self) -> Body:
         return jax.jit(self.evaluate)
 
     def __repr__(self) -> str:
@@ -104,25 +106,25 @@ class Defined(Function):
 
     def __init__(
         self,
-        value: Callable[..., Any],
-        smooth: Callable[..., Any],
-        finish: Callable[..., Any],
+        value: Body,
+        smooth: Body,
+        finish: Body,
         home: Home,
         rule: jaxprs.Rule = jaxprs.bind,
     ) -> None:
         super().__init__(home, rule)
         self._value, self._smooth, self._finish = value, smooth, finish
-        self._origin: Any = None
+        self._origin: tuple[Function, Indices, Indices]  # Of a JVP: what it derives.
 
-    def value(self, *args: Any) -> Any:
+    def value(self, *args: jax.Array) -> PyTree:
         return self._value(*args)
 
     def _derivative(self, inputs: Indices, outputs: Indices, reverse: bool) -> Function:
-        def smooth(context: Any, *both: Any) -> Any:
+        def smooth(context: object, *both: Array) -> PyTree:
             count = len(both) - len(outputs if reverse else inputs)
             args, vector = both[:count], both[count:]
 
-            def part(*moving: Any) -> tuple[Any, ...]:
+            def part(*moving: Array) -> tuple[Array, ...]:
                 merged = dict(enumerate(args)) | dict(zip(inputs, moving, strict=True))
                 return _pick(self._smooth(context, *merged.values()), outputs)
 
@@ -151,14 +153,12 @@ class _Mapped(Function):
         self._inner, self._size, self.tangents = inner, size, inner.tangents
         self._shared, self._summed = tuple(shared), tuple(summed)
 
-    def value(self, *args: Any) -> Any:
-        pairs = zip(args, self._shared, strict=True)
-        closed, _ = self._inner.trace(
-            [
-                x if one else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
-                for x, one in pairs
-            ]
-        )
+    def value(self, *args: jax.Array) -> PyTree:
+        rows = [
+            x if shared else jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+            for x, shared in zip(args, self._shared, strict=True)
+        ]
+        closed, _ = self._inner.trace(rows)
         if closed.effects or all(self._shared) or batching.is_plain(closed):
             axes = [None if shared else 0 for shared in self._shared]
             member = functools.partial(jaxprs.interpret, closed)
@@ -182,18 +182,16 @@ class _Mapped(Function):
         return _Mapped(inner, self._size, shared, self._shared[count:])
 
 
-def floating(arrays: Sequence[Any]) -> Indices:
+def floating(xs: Sequence[Any]) -> Indices:
     """Returns where the arrays are that can have tangents."""
-    return tuple(
-        i for i, x in enumerate(arrays) if jnp.issubdtype(x.dtype, jnp.inexact)
-    )
+    return tuple(i for i, x in enumerate(xs) if jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _pick(items: Any, indices: Indices) -> tuple[Any, ...]:
+def _pick(items: Sequence[T], indices: Indices) -> tuple[T, ...]:
     return tuple(items[i] for i in indices)
 
 
-def _nonzero(vector: Sequence[Any]) -> Indices:
+def _nonzero(vector: Sequence[object]) -> Indices:
     return tuple(
         i
         for i, x in enumerate(vector)
@@ -201,7 +199,10 @@ def _nonzero(vector: Sequence[Any]) -> Indices:
     )
 
 
-def _jvp(primals: Any, tangents: Any, *, function: Function, jaxpr: Any) -> Any:
+# The rules of the primitive. Its parameters are the function, and the function's jaxpr.
+
+
+def _jvp(primals: PyTree, tangents: PyTree, function: Function, jaxpr: Any) -> PyTree:
     results = _call_p.bind(*primals, function=function, jaxpr=jaxpr)
     pushed = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     inputs, outputs = _nonzero(tangents), floating(jaxpr.out_avals)
@@ -224,20 +225,20 @@ def _reached(jaxpr: core.Jaxpr, first: int) -> list[bool]:
     return [id(var) in reached for var in jaxpr.outvars]
 
 
-def _transpose(cotangents: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
+def _transpose(cts: PyTree, *args: PyTree, function: Function, **_: object) -> PyTree:
     count = len(args) - function.tangents
     if any(map(compat.is_undefined_primal, args[:count])):
         raise NotImplementedError("A computation is not transposed; use `jax.vjp`.")
-    if not (outputs := _nonzero(cotangents)):
+    if not (outputs := _nonzero(cts)):
         return [None] * len(args)
-    pulled = function.transposed(outputs)(*args[:count], *_pick(cotangents, outputs))
+    pulled = function.transposed(outputs)(*args[:count], *_pick(cts, outputs))
     return [
         ct if compat.is_undefined_primal(x) else None
         for x, ct in zip(args, [*[None] * count, *pulled], strict=True)
     ]
 
 
-def _batch(args: Any, dims: Any, *, function: Function, jaxpr: Any) -> Any:
+def _batch(args: PyTree, dims: PyTree, function: Function, **_: object) -> PyTree:
     pairs = list(zip(args, dims, strict=True))
     size = next(x.shape[dim] for x, dim in pairs if dim is not None)
     args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]
@@ -245,21 +246,18 @@ def _batch(args: Any, dims: Any, *, function: Function, jaxpr: Any) -> Any:
     return results, [0] * len(results)
 
 
-def _abstract(*_: Any, function: Function, jaxpr: Any) -> Any:
+def _abstract(*_: object, function: Function, jaxpr: Any) -> object:
     """The results are of the caller's mesh, whose axes may be of another type."""
-    avals = [
-        jax.core.ShapedArray(aval.shape, aval.dtype, aval.weak_type)
-        for aval in jaxpr.out_avals
-    ]
+    avals = [Aval(aval.shape, aval.dtype, aval.weak_type) for aval in jaxpr.out_avals]
     return avals, jaxpr.effects
 
 
-def _run(*args: Any, function: Function, jaxpr: Any) -> list[Any]:
+def _run(*args: Array, function: Function, **_: object) -> list[jax.Array]:
     with jax.enable_x64(True), jax.disable_jit(False):
         return function.home.launch(function.compiled, *args)
 
 
-def _lower(context: Any, *args: Any, function: Function, jaxpr: Any) -> Any:
+def _lower(context: Any, *args: object, function: Function, jaxpr: Any) -> object:
     context = context.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
     with function.home.entered():
         return compat.lower_fun(function.evaluate)(context, *args)

@@ -6,39 +6,53 @@ So rounding does not grow from step to step, and a mean does not hide a wrong cl
 import contextlib
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import federated_language as fl
 import jax
 import numpy as np
 
 from tff_xla._src import effects, errors
 from tff_xla._src.client_data import per_client
+from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.compiler import plan as plans
-from tff_xla._src.compiler.plan import Aggregate, Call, Plan, Reduce, Step, Var
+from tff_xla._src.compiler.plan import Aggregate, Call, Step, Var
 from tff_xla._src.contexts import dry_run
-from tff_xla._src.devices import meshes
-from tff_xla._src.execution import debug_nans, plan_runner, stepwise
-from tff_xla._src.sequences import pytrees
+from tff_xla._src.execution import debug_nans, stepwise
+from tff_xla._src.execution.plan_runner import Runner
+from tff_xla._src.execution.stepwise import Env
+from tff_xla._src.sequences.pytrees import as_pytree
+from tff_xla._src.types import PyTree
 from tff_xla._src.verify import tolerances
 
-_NUDGED_RUNS = 4
-
-Env = dict[Var, Any]
+_NUDGED_RUNS = 4  # With slightly changed inputs, to see how much rounding can matter.
 
 
-def verify(computation: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Returns `computation(*args)`, after checking it against eager, unpadded leaves.
+def verify(computation: fl.Computation, /, *args: object, **kwargs: object) -> PyTree:
+    """Calls a computation, and checks the compiled program against eager JAX.
 
-    Raises `AssertionError`, naming the first leaf and client, if the two differ by
-    more than rounding. A leaf that differs because it draws unseeded random numbers
-    or reads the clock gets a `RuntimeWarning` instead.
+    Each local computation runs again for each client, without padding or compiling, on
+    the values that the compiled program gave it. That is slow, so use a small cohort.
+    One that draws unseeded random numbers or reads the clock cannot be checked, and
+    gets a `RuntimeWarning`.
 
-    >>> import federated_language as fl
-    >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
-    ... def mean(x):
-    ...     return fl.federated_mean(x)
-    >>> print(verify(mean, [1.0, 2.0]))
-    1.5
+    Args:
+        computation: The computation to call in the current context.
+        *args: Its arguments.
+        **kwargs: Its arguments by name.
+
+    Returns:
+        The result of the compiled call.
+
+    Raises:
+        AssertionError: If the two differ by more than rounding. It names the first
+            step and client that do.
+
+    Example:
+        >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
+        ... def mean(x):
+        ...     return fl.federated_mean(x)
+        >>> print(tff_xla.verify(mean, [1.0, 2.0]))
+        1.5
     """
     dry_run.require_computation(computation, "verify")
     context, unchecked = dry_run.context(), list[str]()
@@ -47,8 +61,7 @@ def verify(computation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def check(env: Env, made: Env, count: int) -> None:
         with debug_nans.unchecked():
-            comparison = _Comparison(program.runner.plan, context.devices, env, count)
-            unchecked.extend(comparison.run(made))
+            unchecked.extend(_Comparison(program.runner, env, count).run(made))
 
     result = program(argument, context.default_num_clients, check)
     if unchecked:
@@ -62,16 +75,12 @@ def verify(computation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Comparison:
-    """Compiles a plan once more, keeping every value."""
+    """Compares the values of one call with those of eager steps."""
 
-    def __init__(
-        self, plan: Plan, devices: meshes.Devices, env: Env, count: int
-    ) -> None:
-        self._makers = {var: step for step in plan.steps for var in step.outputs}
-        self._steps, self._count = plan.steps, count
-        everything = Plan(plan.inputs, plan.steps, tuple(self._makers))
-        kept = plan_runner.Runner(everything, devices, lambda _: None).run(env, count)
-        self._env = env | kept
+    def __init__(self, runner: Runner, env: Env, count: int) -> None:
+        self._steps, self._count = runner.plan.steps, count
+        self._makers = plans.makers(self._steps)
+        self._env = runner.all_values(env, count)
 
     def run(self, results: Env) -> Iterator[str]:
         """Raises at the first difference, and yields the steps that it cannot check."""
@@ -98,6 +107,7 @@ class _Comparison:
                 self._require(step, client, {var: value}, want, "from verified inputs")
 
     def _places(self, step: Step) -> Sequence[int | None]:
+        """Lists the clients that run a step; `None` stands for the server."""
         on_each = isinstance(step, Call) and step.per_client
         return range(self._count) if on_each else [None]
 
@@ -112,7 +122,14 @@ class _Comparison:
                 with contextlib.suppress(errors.CheckError):  # It may cross a bound.
                     nearby.append(self._eager(step, client, rng))
         if fault := _first_difference(step, client, got, want, nearby):
-            raise _error(step, client, fault, source)
+            place = "" if client is None else f"On client {client}: "
+            raise errors.DisagreementError(
+                f"{place}{step.name} gives other numbers in the compiled call than "
+                f"{source}: {fault}. Unless that is the rounding of a sum that "
+                "cancels, or it has side effects in Python, such as a draw from "
+                "`np.random`, this is a fault in tff_xla. Under `jax.disable_jit()` "
+                "the call runs eagerly."
+            )
 
     def _kept(self, step: Step, client: int | None) -> Env:
         values = stepwise.own(step.outputs, self._env, client or 0)
@@ -129,7 +146,7 @@ class _Comparison:
         if rng is not None:
             env = {var: _nudged(var, value, rng) for var, value in env.items()}
 
-        def run() -> list[Any]:
+        def run() -> Sequence[PlanValue]:
             if not isinstance(step, Call):
                 return stepwise.run(step, env, count)
             with effects.turns.in_step(step.outputs), effects.turns.on_client(client):
@@ -137,42 +154,35 @@ class _Comparison:
 
         try:
             with jax.disable_jit():
-                values = run()
+                results = run()
         except Exception:  # Such as a `scan` of no steps, which JAX can only trace.
-            values = run()
-        return dict(zip(step.outputs, values, strict=True))
+            results = run()
+        return dict(zip(step.outputs, results, strict=True))
 
     def _draws_anywhere(self, step: Step) -> bool:
         return any(self._draws(step, client) for client in self._places(step))
 
     def _draws(self, step: Step, client: int | None) -> bool:
         """Tells whether a step's result needs fresh bits or the clock."""
-        if isinstance(step, Reduce) or (
-            isinstance(step, Aggregate) and not self._count
-        ):
-            return False
-        inputs, local_comp = step.inputs, step.leaves[0]
-        if isinstance(step, Aggregate):
+        if isinstance(step, Call):
+            inputs, function = step.inputs, step.local_comp.function
+        elif isinstance(step, Aggregate) and self._count:
             inputs = step.zero + step.members + step.accumulate_captured
+            function = step.accumulate.function
+        else:
+            return False
         values = list(map(stepwise.local, stepwise.own(inputs, self._env, client or 0)))
         try:
-            traced = effects.find_draws(lambda: _sealed(local_comp.function(values)))
+            return effects.find_draws(lambda: [*map(as_pytree, function(values))])[1]
         except errors.NotCompilableError:
             return True  # Both runs were eager, so only chance can set them apart.
-        return traced[1]
 
 
-def _sealed(values: Sequence[Any]) -> list[Any]:
-    return list(map(pytrees.as_pytree, values))
-
-
-def _nudged(var: Var, value: Any, rng: np.random.Generator) -> Any:
-    if not isinstance(value, per_client.PerClient):
+def _nudged(var: Var, value: PlanValue, rng: np.random.Generator) -> PlanValue:
+    if not isinstance(value, PerClient):
         return tolerances.nudged(value, rng)
     members = per_client.members(value, len(value))
-    return per_client.HostData.of(
-        var.type, [tolerances.nudged(x, rng) for x in members]
-    )
+    return HostData.of(var.type, [tolerances.nudged(x, rng) for x in members])
 
 
 def _first_difference(
@@ -181,19 +191,7 @@ def _first_difference(
     for number, var in enumerate(step.outputs):
         if var in got:
             [value] = stepwise.own([var], got, client or 0)
-            if found := tolerances.difference(
-                value, want[var], [x[var] for x in nearby]
-            ):
+            others = [env[var] for env in nearby]
+            if found := tolerances.difference(value, want[var], others):
                 return f"{found}, in its result {number}"
     return None
-
-
-def _error(step: Step, client: int | None, fault: str, other: str) -> Exception:
-    message = (
-        f"{step.name} gives other numbers in the compiled call than {other}: {fault}. "
-        "Unless that is the rounding of a sum that cancels, or it has side effects in "
-        "Python, such as a draw from `np.random`, "
-        "this is a fault in tff_xla. Under `jax.disable_jit()` the call runs eagerly."
-    )
-    place = "" if client is None else f"On client {client}: "
-    return errors.DisagreementError(place + message)

@@ -1,4 +1,4 @@
-"""Tells a difference between two atoms from rounding."""
+"""Tells a difference between two flat values from rounding."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ _NUDGE = 4  # Units in the last place.
 _MARGIN = 8  # A few nudged runs do not find the largest change.
 
 
-def tensors(value: Any) -> Iterator[np.ndarray]:
+def tensors(value: object) -> Iterator[np.ndarray]:
     """Yields a tensor, or all those of a sequence, on the host."""
     if isinstance(value, sequences.Listed):
         yield from (x for row in value.elements for own in row for x in tensors(own))
@@ -22,7 +22,7 @@ def tensors(value: Any) -> Iterator[np.ndarray]:
         yield np.asarray(multihost.fetch(value))
 
 
-def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
+def difference(got: Any, want: Any, nearby: Sequence[object] = ()) -> str | None:
     """Describes it, unless it is as small as those between `want` and `nearby`."""
     ours, theirs = list(tensors(got)), list(tensors(want))
     if len(ours) != len(theirs):
@@ -37,7 +37,7 @@ def difference(got: Any, want: Any, nearby: Sequence[Any] = ()) -> str | None:
     return None
 
 
-def nudged(value: Any, rng: np.random.Generator) -> Any:
+def nudged(value: object, rng: np.random.Generator) -> sequences.FlatValue:
     """Changes the last bits, but not of 0 and 1, nor so that a label rounds down."""
     if isinstance(value, sequences.Listed):
         return value.restructure(lambda row: tuple(nudged(x, rng) for x in row))

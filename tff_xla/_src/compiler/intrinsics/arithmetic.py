@@ -1,7 +1,6 @@
 """The generic arithmetic intrinsics."""
 
 from collections.abc import Callable
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -9,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import structures
-from tff_xla._src.compiler import builder as building
-from tff_xla._src.compiler.builder import Builder, Value
-from tff_xla._src.compiler.intrinsics.registry import Rule, intrinsic
+from tff_xla._src.compiler.builder import Builder, Value, flat, like, variables
+from tff_xla._src.compiler.intrinsics.registry import intrinsic
+from tff_xla._src.types import Array
 
 
 def zeros(type_spec: fl.TensorType) -> np.ndarray:
@@ -21,35 +20,27 @@ def zeros(type_spec: fl.TensorType) -> np.ndarray:
 
 @intrinsic("generic_zero")
 def _zero(builder: Builder, type_spec: fl.Type, _: Value) -> Value:
-    value = building.variables(type_spec)
+    value = variables(type_spec)
     return jax.tree.map(lambda var: builder.constant(zeros(var.type), var.type), value)
 
 
-def _binary(name: str, op: Callable[[Any, Any], Any]) -> Rule:
+def _binary(name: str, op: Callable[[Array, Array], Array]) -> None:
+    @intrinsic(name)
     def rule(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
+        def apply(x: Value, y: Value, result: fl.TensorType) -> Value:
+            def code(*operands: Array) -> list[Array]:
+                return [op(*(jnp.asarray(a, result.dtype) for a in operands))]
+
+            return builder.apply(name, code, (x, y), result)
+
         left, right = argument
         # One tensor on the right applies to all of the struct on the left.
-        pairs = zip(
-            building.flat(left),
-            building.flat(jax.tree.broadcast(right, left)),
-            structures.flat_types(type_spec.result),
-            strict=True,
-        )
-        return building.like(left, [apply(builder, *each) for each in pairs])
-
-    def apply(builder: Builder, x: Value, y: Value, result: fl.TensorType) -> Value:
-        def function(*operands: Any) -> list[Any]:
-            return [op(*(jnp.asarray(a, result.dtype) for a in operands))]
-
-        return builder.apply(name, function, (x, y), result)
-
-    return intrinsic(name)(rule)
-
-
-def _divide(x: Any, y: Any) -> Any:
-    return (x / y).astype(x.dtype)
+        rights = flat(jax.tree.broadcast(right, left))
+        results = structures.flat_types(type_spec.result)
+        triples = zip(flat(left), rights, results, strict=True)
+        return like(left, [apply(*triple) for triple in triples])
 
 
 _binary("generic_plus", jnp.add)
 _binary("generic_multiply", jnp.multiply)
-_binary("generic_divide", _divide)
+_binary("generic_divide", lambda x, y: (x / y).astype(x.dtype))

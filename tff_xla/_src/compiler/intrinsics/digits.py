@@ -29,7 +29,7 @@ def split(x: ArrayLike) -> jax.Array:
     return jnp.stack(digits).astype(np.int32)
 
 
-def to_float(sums: jax.Array, dtype: DTypeLike) -> jax.Array:
+def to_float(sums: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """Returns the scalar that the sums of digits stand for."""
     return jnp.sum(jnp.asarray(sums, dtype) * _POWERS.astype(dtype))
 

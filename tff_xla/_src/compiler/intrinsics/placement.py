@@ -17,6 +17,7 @@ ZIP_ALL_EQUAL = "tff_xla_zip_all_equal"  # The zip of `fl` forgets that they are
     "federated_zip_at_server",
 )
 def _share(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
+    """Needs no step: a plan has no placements, and all can read a shared value."""
     return argument
 
 

@@ -10,22 +10,22 @@ from tff_xla._src.rule_table import RuleTable
 
 # A rule takes the builder, the intrinsic's type and its argument.
 Rule = Callable[[Builder, fl.Type, Value], Value]
-_rules = RuleTable[Rule]()
-intrinsic = _rules.register
+RULES = RuleTable[Rule]()
+intrinsic = RULES.register
 
 
 def value(uri: str, type_spec: fl.Type, builder: Builder) -> Value:
-    """Returns what the intrinsic evaluates to: a function, but for `generic_zero`."""
-    if uri not in _rules:
+    """Returns what the intrinsic evaluates to: a function, or else a constant."""
+    if uri not in RULES:
         raise NotImplementedError(
             f"tff_xla does not know the intrinsic `{uri}`. Write it with these: "
-            f"{', '.join(sorted(_rules))}."
+            f"{', '.join(sorted(RULES))}."
         )
     if not isinstance(type_spec, fl.FunctionType):
-        return _rules[uri](builder, type_spec, None)
+        return RULES[uri](builder, type_spec, None)
 
     def function(argument: Value) -> Value:
         type_checks.require(argument, type_spec.parameter, f"the argument of `{uri}`")
-        return _rules[uri](builder, type_spec, argument)
+        return RULES[uri](builder, type_spec, argument)
 
     return function

@@ -1,8 +1,7 @@
 """Intrinsics that make or consume sequences."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import federated_language as fl
 import jax
@@ -10,31 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, sequences, structures
-from tff_xla._src.compiler import builder as building
-from tff_xla._src.compiler.builder import Builder, Value
+from tff_xla._src.compiler.builder import Builder, Code, Value, flat, types_of
 from tff_xla._src.compiler.intrinsics import arithmetic
 from tff_xla._src.compiler.intrinsics.registry import intrinsic
 from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.sequences import FlatValue
+from tff_xla._src.types import Array
+
+Flat = Sequence[FlatValue]
 
 
 def _call_around(
-    builder: Builder,
-    inner: LocalComputation,
-    function: Callable[..., Sequence[Any]],
-    argument: Value,
-    result: fl.Type,
+    builder: Builder, inner: LocalComputation, code: Code, value: Value, result: fl.Type
 ) -> Value:
-    """Adds a call of `function(*atoms)`, which calls `inner`."""
-    signature = fl.FunctionType(building.types_of(building.flat(argument)), result)
-    local_comp = dataclasses.replace(
-        inner, signature=signature, function=lambda a: function(*a)
-    )
-    return builder.call(local_comp, argument)
+    """Adds a call of `code`, which calls `inner`, and takes its name."""
+    signature = fl.FunctionType(types_of(flat(value)), result)
+    outer = dataclasses.replace(inner, signature=signature, function=lambda a: code(*a))
+    return builder.call(outer, value)
 
 
-def _numbers(values: Sequence[Any]) -> tuple[Any, ...]:
-    """Refuses strings in a loop on the device."""
-    if any(map(structures.is_text, values)):
+def _carried(sequence: sequences.Sequence, values: Flat) -> Flat:
+    """Returns what a loop over `sequence` carries; on a device, never strings."""
+    if isinstance(sequence, sequences.Indexed) and any(map(structures.is_text, values)):
         raise errors.NotCompilableError("it loops over a sequence with strings")
     return tuple(values)
 
@@ -42,68 +38,53 @@ def _numbers(values: Sequence[Any]) -> tuple[Any, ...]:
 @intrinsic("sequence_map")
 def _map(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     fn, sequence = argument
-    local_comp, captured = builder.local(fn, type_spec.parameter[1].element)
+    inner, captured = builder.local(fn, type_spec.parameter[1].element)
 
-    def function(sequence: sequences.Sequence, *rest: Any) -> list[Any]:
-        guard = _numbers if isinstance(sequence, sequences.Indexed) else tuple
-        return [
-            sequence.map(lambda element: guard(local_comp.function([*element, *rest])))
-        ]
+    def code(xs: sequences.Sequence, *rest: FlatValue) -> Flat:
+        return [xs.map(lambda x: _carried(xs, inner.function([*x, *rest])))]
 
-    return _call_around(
-        builder, local_comp, function, (sequence, captured), type_spec.result
-    )
+    return _call_around(builder, inner, code, (sequence, captured), type_spec.result)
 
 
 @intrinsic("sequence_reduce")
 def _reduce(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     sequence, zero, op = argument
-    local_comp, captured = builder.local(op, type_spec.parameter[2].parameter)
-    count = len(building.flat(zero))
+    inner, captured = builder.local(op, type_spec.parameter[2].parameter)
+    count, inputs = len(flat(zero)), (sequence, zero, captured)
 
-    def function(sequence: sequences.Sequence, *rest: Any) -> Sequence[Any]:
-        guard = _numbers if isinstance(sequence, sequences.Indexed) else tuple
+    def code(xs: sequences.Sequence, *rest: FlatValue) -> Flat:
+        def step(state: Flat, element: Flat) -> Flat:
+            return _carried(xs, inner.function([*state, *element, *rest[count:]]))
 
-        def step(state: Any, element: Any) -> Any:
-            return guard(local_comp.function([*state, *element, *rest[count:]]))
+        return xs.reduce(_carried(xs, rest[:count]), step)
 
-        return sequence.reduce(guard(rest[:count]), step)
-
-    return _call_around(
-        builder, local_comp, function, (sequence, zero, captured), type_spec.result
-    )
+    return _call_around(builder, inner, code, inputs, type_spec.result)
 
 
 @intrinsic("sequence_sum")
 def _sum(builder: Builder, type_spec: fl.Type, sequence: Value) -> Value:
-    def function(sequence: sequences.Sequence) -> Sequence[Any]:
+    def code(xs: sequences.Sequence) -> Flat:
         zero = tuple(map(arithmetic.zeros, structures.flat_types(type_spec.result)))
-        return sequence.reduce(zero, lambda total, x: tuple(map(jnp.add, total, x)))
+        return xs.reduce(zero, lambda total, x: tuple(map(jnp.add, total, x)))
 
-    return builder.apply("sequence_sum", function, sequence, type_spec.result)
+    return builder.apply("sequence_sum", code, sequence, type_spec.result)
 
 
 @intrinsic("federated_select", "federated_secure_select")
 def _select(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
     keys, _, table, fn = argument  # As in TFF, `max_key` is not enforced.
-    local_comp, captured = builder.local(
-        lambda key: fn((table, key)), fl.TensorType(np.int32)
-    )
+    inner, captured = builder.local(lambda k: fn((table, k)), fl.TensorType(np.int32))
 
-    def function(keys: Any, *rest: Any) -> list[Any]:
+    def code(keys: Array, *rest: FlatValue) -> Flat:
         if not isinstance(keys, jax.core.Tracer):
-            return [
-                sequences.Listed(tuple(local_comp.function([k, *rest])) for k in keys)
-            ]
+            return [sequences.Listed(tuple(inner.function([k, *rest])) for k in keys)]
         count = keys.shape[0]
         if not jax.export.is_symbolic_dim(count) and count == 0:
             return [sequences.Listed([])]
-        indices = sequences.Indexed(count, count, lambda i: keys[i])
-        return [indices.map(lambda key: _numbers(local_comp.function([key, *rest])))]
+        xs = sequences.Indexed(count, count, lambda i: keys[i])
+        return [xs.map(lambda key: _carried(xs, inner.function([key, *rest])))]
 
     def select(value: Value) -> Value:
-        return _call_around(
-            builder, local_comp, function, value, type_spec.result.member
-        )
+        return _call_around(builder, inner, code, value, type_spec.result.member)
 
     return builder.at_clients(select, (keys, captured))

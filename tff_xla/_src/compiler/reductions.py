@@ -1,14 +1,15 @@
-"""What a sum, a minimum or a maximum starts from."""
-
-from typing import Any
+"""A sum, a minimum or a maximum: what it starts from, and how it takes a value."""
 
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import structures
+from tff_xla._src.types import DType
+
+OPS = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 
 
-def of(kind: str, dtype: Any) -> np.ndarray:
+def identity(kind: str, dtype: DType) -> np.ndarray:
     """Returns the result for no clients, in the dtype to accumulate in.
 
     As in TFF, the extremes start from the largest finite values.
