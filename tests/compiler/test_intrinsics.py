@@ -1,8 +1,7 @@
 """What the corpus does not record: our own intrinsic, checks, stages and fallbacks."""
 
-import gc
+import doctest
 import warnings
-import weakref
 
 import federated_language as fl
 import jax
@@ -14,7 +13,7 @@ import tff_xla
 from tests import programs, ways
 from tests.programs import ROWS, WEIGHTS, at_clients
 from tff_xla._src import compiler
-from tff_xla._src.compiler import stages
+from tff_xla._src.compiler import intrinsics, stages
 
 FLOATS, INTEGERS = at_clients(np.float32), at_clients(np.int32)
 
@@ -24,12 +23,22 @@ def intrinsic(uri, argument, result):
     return fl.Value(fl.framework.Intrinsic(uri, signature))(argument)
 
 
+def test_the_recipe_for_a_new_intrinsic_works(every_way):
+    try:
+        failed, attempted = doctest.testmod(intrinsics)
+    finally:
+        intrinsics.registry.RULES.pop("federated_range", None)
+    assert attempted and not failed
+
+
 @pytest.mark.parametrize("count", [0, 1, 11])
 def test_stack_keeps_the_clients_order(every_way, count):
-    spec = fl.SequenceType(np.int32)
-    describe = tff_xla.computation(lambda s: {"n": s.length, "v": jnp.ones(2)}, spec)
+    type_spec = fl.SequenceType(np.int32)
+    describe = tff_xla.computation(
+        lambda s: {"n": s.length, "v": jnp.ones(2)}, type_spec
+    )
 
-    @fl.federated_computation(at_clients(spec))
+    @fl.federated_computation(at_clients(type_spec))
     def report(data):
         return tff_xla.federated_stack(fl.federated_map(describe, data))
 
@@ -38,11 +47,12 @@ def test_stack_keeps_the_clients_order(every_way, count):
     programs.assert_close(got, {"n": np.array(lengths), "v": np.ones((count, 2))})
 
 
+@pytest.mark.slow
 def test_median(every_way):
     @fl.federated_computation(FLOATS)
     def median(x):
-        leaf = tff_xla.computation(lambda x: jnp.median(x))
-        return fl.federated_map(leaf, tff_xla.federated_stack(x))
+        local_comp = tff_xla.computation(lambda x: jnp.median(x))
+        return fl.federated_map(local_comp, tff_xla.federated_stack(x))
 
     assert median([5, 1, 100]) == 5 and median([5, 1, 100, 2]) == 3.5
 
@@ -107,7 +117,7 @@ def test_select_with_as_many_keys_as_each_client_likes(every_way):
 
 
 @pytest.mark.parametrize("dtype", [np.dtype(jnp.bfloat16), np.float16])
-def test_narrow_floats_accumulate_in_float32(compiled, dtype):
+def test_16_bit_floats_accumulate_in_float32(compiled, dtype):
     @fl.federated_computation(at_clients(dtype))
     def total(x):
         return fl.federated_sum(x)
@@ -149,13 +159,13 @@ def test_independent_aggregations_share_a_pass():
 
 
 def test_only_what_must_runs_stepwise_with_one_warning(compiled):
-    fed_avg, spec = programs.make_fed_avg(), fl.SequenceType(programs.BATCH)
+    fed_avg, type_spec = programs.make_fed_avg(), fl.SequenceType(programs.BATCH)
     append = tff_xla.computation(lambda a, x: jnp.append(a, x), ROWS, np.float32)
     merge = tff_xla.computation(lambda a, b: jnp.append(a, b), ROWS, ROWS)
     same = tff_xla.computation(lambda a: a, ROWS)
     traces = []
 
-    @tff_xla.computation(spec)
+    @tff_xla.computation(type_spec)
     def count(batches):
         traces.append(batches)
         return batches.length.astype(np.float32)
@@ -185,30 +195,6 @@ def test_disable_jit_shows_real_values():
     with ways.stepwise():
         peek([[1, 2], [3]])
     assert [x.tolist() for x in seen] == [[1, 2], [3]]
-
-
-@pytest.mark.parametrize("chunk_size", [1, 4])
-def test_callbacks_see_each_real_batch_once(chunk_size):
-    seen = []
-
-    def step(total, x):
-        jax.debug.callback(lambda x: seen.append(x.tolist()), x)
-        return total + x.sum()
-
-    fn = programs.on_each(lambda s: s.reduce(0.0, step), fl.SequenceType(ROWS))
-    with ways.compiled(2, chunk_size):
-        assert fn([[[1, 2], [3]], [], [[4]]]) == [6, 0, 4]
-    jax.effects_barrier()
-    assert sorted(seen) == [[1, 2], [3], [4]]
-
-
-def test_a_dropped_computation_frees_its_executables(compiled):
-    total = fl.federated_computation(lambda x: fl.federated_sum(x), FLOATS)
-    assert total([1, 2]) == 3
-    program = weakref.ref(ways.create().program(total))
-    del total
-    gc.collect()
-    assert program() is None
 
 
 def test_bad_contexts_are_refused():

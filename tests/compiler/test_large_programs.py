@@ -36,7 +36,13 @@ def counting_calls(fn):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("steps", 10), ("stages", 1), ("nodes", 50), ("tensors", 3)]
+    ("name", "size"),
+    [
+        pytest.param("steps", 10, marks=pytest.mark.slow),
+        ("stages", 1),
+        ("nodes", 50),
+        pytest.param("tensors", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_each_further_part_costs_the_same(name, size):
     def first_call(size):
@@ -54,6 +60,7 @@ def test_each_further_part_costs_the_same(name, size):
 
 
 @pytest.mark.parametrize("name", ["steps", "tensors", "nodes"])
+@pytest.mark.slow
 def test_planning_is_linear_beyond_the_depth_of_the_stack(name):
     def plan(size):
         proto = getattr(large_programs, name)(size)[0].to_proto()

@@ -14,6 +14,7 @@ import tff_xla
 from tests import programs
 from tests.conformance import replay
 from tests.fuzzing import mutations, targets
+from tff_xla._src.compiler import to_plan
 
 Node = computation_pb2.Computation
 SCALAR = fl.TensorType(np.int32)
@@ -37,6 +38,7 @@ def test_a_file_that_is_cut_anywhere(load, pack):
             load(whole[:end])
 
 
+@pytest.mark.slow
 def test_a_file_that_expands_hugely_is_not_read_to_its_end(load):
     bomb = gzip.compress(bytes(2**22)) * 2**8  # 1 GiB, from 1 MB.
     with pytest.raises(ValueError, match="more than 134,217,728 bytes"):
@@ -66,6 +68,7 @@ def test_a_missing_file_is_not_called_corrupt(tmp_path):
         tff_xla.load(tmp_path / "file")
 
 
+@pytest.mark.slow
 def test_loading_leaves_the_choice_of_devices_to_the_context():
     cases = ["learning/fed_avg_linear_next", "xla_leaves/affine"]
     code = """
@@ -129,8 +132,8 @@ def nested(depth):
 
 
 def zero(shape):
-    spec = fl.TensorType(np.int32, shape).to_proto()
-    return Node(type=spec, intrinsic={"uri": "generic_zero"})
+    type_spec = fl.TensorType(np.int32, shape).to_proto()
+    return Node(type=type_spec, intrinsic={"uri": "generic_zero"})
 
 
 BAD = {
@@ -144,7 +147,6 @@ BAD = {
         {"f": function(once(name("x")))}, call(name("f"), name("f"))
     ),
     "recursion limit": lambda: chain(2000, once),
-    "more than 200,000 calls": lambda: chain(60, lambda f: call(f, once(f))),
     # A struct of 2**60 tensors.
     "its result is not of": lambda: program(
         {"x": name("x")} | {"x" * (i + 1): pair(name("x" * i)) for i in range(1, 61)},
@@ -159,6 +161,13 @@ BAD = {
 def test_malformed_programs(load, message):
     with pytest.raises(ValueError, match=message):
         load(BAD[message]())
+
+
+def test_a_program_of_too_many_calls(load, monkeypatch):
+    assert to_plan._MAX_CALLS == 200_000  # As documented, but slow to reach.
+    monkeypatch.setattr(to_plan, "_MAX_CALLS", 2000)
+    with pytest.raises(ValueError, match="more than 2,000 calls"):
+        load(chain(60, lambda f: call(f, once(f))))
 
 
 @pytest.mark.parametrize(
@@ -191,14 +200,13 @@ def test_an_argument_of_another_type_than_declared_is_refused_at_a_call(compiled
 
 
 @pytest.mark.parametrize(("position", "byte"), [(311, 10), (1680, 0)])
+@pytest.mark.slow
 def test_hlo_on_which_xla_aborts_or_faults(load, position, byte):
     path = targets.CASES / "xla_leaves/loop_per_client/computation.pb.gz"
     proto = Node.FromString(gzip.decompress(path.read_bytes()))
-    [leaf] = [
-        m for m in mutations.messages(proto) if isinstance(m, computation_pb2.Xla)
-    ]
-    module = bytearray(leaf.hlo_module.value)
+    [xla] = [m for m in mutations.messages(proto) if isinstance(m, computation_pb2.Xla)]
+    module = bytearray(xla.hlo_module.value)
     module[position] = byte
-    leaf.hlo_module.value = bytes(module)
-    with pytest.raises(ValueError, match="HLO module of a leaf is corrupt"):
+    xla.hlo_module.value = bytes(module)
+    with pytest.raises(ValueError, match=r"HLO module .*is corrupt"):
         load(proto)

@@ -4,6 +4,7 @@ import federated_language as fl
 import hypothesis
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 
 import tff_xla
@@ -60,6 +61,7 @@ sizes = st.lists(
 )
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(steps, sizes, st.sampled_from([0, 0, 0, 300]))
 def test_compiled_equals_stepwise(steps, sizes, idle):

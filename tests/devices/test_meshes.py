@@ -1,6 +1,7 @@
 """Meshes with more axes than the clients', and programs that end at collectives."""
 
 import dataclasses
+import functools
 
 import federated_language as fl
 import jax
@@ -36,13 +37,24 @@ def make_round(weights, constrain):
     return round_
 
 
-@pytest.mark.parametrize("chunk_size", [1, 2])
+WEIGHTS = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
+CLIENTS = programs.make_clients([9, 0, 4, 1, 14])
+
+
+@functools.cache
+def two_rounds_on_one_device():
+    with ways.compiled(1):
+        plain = make_round(WEIGHTS, lambda w: w)
+        return plain(plain(WEIGHTS, CLIENTS)[0], CLIENTS)
+
+
+@pytest.mark.parametrize("chunk_size", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize(
     "axes",
     [
         {"clients": 2, "model": 4},
-        {"model": 2, "clients": 4},
-        {"clients": 1, "model": 8},
+        pytest.param({"model": 2, "clients": 4}, marks=pytest.mark.slow),
+        pytest.param({"clients": 1, "model": 8}, marks=pytest.mark.slow),
     ],
 )
 def test_a_sharded_model_equals_one_device(axes, chunk_size):
@@ -50,21 +62,16 @@ def test_a_sharded_model_equals_one_device(axes, chunk_size):
         np.reshape(jax.devices("cpu"), list(axes.values())), tuple(axes)
     )
     sharding = jax.NamedSharding(mesh, P(None, "model"))
-    weights = np.random.default_rng(0).normal(size=(3, 8)).astype(np.float32)
-    clients = programs.make_clients([9, 0, 4, 1, 14])
-    with ways.compiled(1):
-        plain = make_round(weights, lambda w: w)
-        want = plain(plain(weights, clients)[0], clients)
     round_ = make_round(
-        weights, lambda w: jax.lax.with_sharding_constraint(w, sharding)
+        WEIGHTS, lambda w: jax.lax.with_sharding_constraint(w, sharding)
     )
     context = tff_xla.create_sync_local_xla_execution_context(
         mesh=mesh, chunk_size=chunk_size
     )
     with fl.framework.get_context_stack().install(context):
-        first, _ = round_(jax.device_put(weights, sharding), clients)
-        got = round_(first, tff_xla.Population(clients))
-    programs.assert_close(got, want)
+        first, _ = round_(jax.device_put(WEIGHTS, sharding), CLIENTS)
+        got = round_(first, tff_xla.Population(CLIENTS))
+    programs.assert_close(got, two_rounds_on_one_device())
     assert got[0].sharding.is_equivalent_to(sharding, 2)
 
 
@@ -87,13 +94,13 @@ def test_a_mesh_with_explicit_axes():
     "name",
     [
         "core/mean_then_variance",
-        "core/share_of_total",
+        pytest.param("core/share_of_total", marks=pytest.mark.slow),
         "core/aggregate_with_lambdas",
-        "intrinsics/broadcast_sequence",
-        "intrinsics/secure_sum_max_input",
-        "learning/fed_avg_robust_binary_next",
+        pytest.param("intrinsics/broadcast_sequence", marks=pytest.mark.slow),
+        pytest.param("intrinsics/secure_sum_max_input", marks=pytest.mark.slow),
+        pytest.param("learning/fed_avg_robust_binary_next", marks=pytest.mark.slow),
     ],
 )
 def test_a_program_in_phases_gives_the_same_answer(name):
-    where = dataclasses.replace(ways.create(4).devices, split_at_collectives=True)
-    replay.replay(name, lambda count: SyncContext(count, where))
+    devices = dataclasses.replace(ways.create(4).devices, split_at_collectives=True)
+    replay.replay(name, lambda count: SyncContext(count, devices))

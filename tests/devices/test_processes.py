@@ -17,6 +17,8 @@ from tests.devices import host
 
 ROOT = pathlib.Path(__file__).parents[2]
 
+pytestmark = pytest.mark.slow
+
 
 def run_together(*commands):
     """Returns the output of Python processes that run at the same time."""

@@ -23,8 +23,10 @@ from tests.programs import WEIGHTS, at_clients
 from tff_xla._src.execution import executable
 
 WIDE = re.compile(r"tensor<(?:\d+x)*(?:u?i64|f64)>")
+# These are where 64 bits are the most tempting, so they are not left to the slow tests.
+QUICK = re.compile("weighted_mean_int|secure|aggregate_with_lambdas")
 INTRINSICS = [
-    name
+    pytest.param(name, marks=() if QUICK.search(name) else pytest.mark.slow)
     for name, case in replay.CASES.items()
     if not {"tf-leaf", "xla-leaf"} & set(case["needs"])
     and "64" not in str(replay.load(name).type_signature)
@@ -84,6 +86,7 @@ def test_intrinsics_have_no_64_bits(name, create, lines):
 
 
 @pytest.mark.parametrize("name", ["logreg", "cnn"])
+@pytest.mark.slow
 def test_training_has_no_64_bits(name, create, lines):
     workload = WORKLOADS[name].scaled(0.4)
     with fl.framework.get_context_stack().install(create(2)):
@@ -94,9 +97,9 @@ def test_training_has_no_64_bits(name, create, lines):
 @pytest.mark.parametrize(
     "name",
     [
-        "learning/fed_avg_cnn_next",
+        pytest.param("learning/fed_avg_cnn_next", marks=pytest.mark.slow),
         "tf_leaves/asserts_fire",
-        "tf_leaves/stateless_uniform",
+        pytest.param("tf_leaves/stateless_uniform", marks=pytest.mark.slow),
     ],
 )
 def test_tensorflows_own_64_bits_are_neither_sent_nor_bit_cast(name, create, lines):
@@ -104,6 +107,7 @@ def test_tensorflows_own_64_bits_are_neither_sent_nor_bit_cast(name, create, lin
     assert not [x for x in found if re.search("bitcast|all_reduce|all_gather", x)]
 
 
+@pytest.mark.slow
 def test_poisson_cohorts_compile_three_times_at_most(forced):
     rng, fed_avg = np.random.default_rng(0), programs.make_fed_avg()
     clients = programs.make_clients(rng.integers(1, 30, 1000))
@@ -174,6 +178,7 @@ def test_a_chunk_that_overflows_the_card_is_halved():
     subprocess.run(command, cwd=root, env=os.environ | share, check=True)
 
 
+@pytest.mark.slow
 def test_the_report_keeps_what_a_stopped_run_has(tmp_path, monkeypatch, request):
     # A shell starts a background job with Ctrl-C ignored.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

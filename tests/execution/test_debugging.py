@@ -36,28 +36,32 @@ def mean_log(batches):
 
 
 @fl.federated_computation(at_clients(BATCHES))
-def pooled(data):
+def overall_mean(data):
     return fl.federated_mean(*fl.federated_map(mean_log, data))
 
 
 @pytest.mark.parametrize(
     ("flag", "culprit", "name"),
-    [(jax.debug_nans, -1, "nan"), (jax.debug_infs, 0, "inf")],
+    [
+        (jax.debug_nans, -1, "nan"),
+        pytest.param(jax.debug_infs, 0, "inf", marks=pytest.mark.slow),
+    ],
 )
 def test_a_bad_value_names_its_client_and_line(every_way, flag, culprit, name):
     # The client without data makes a NaN of its own, and masks it.
     data = {"ann": [], "bob": [[1, 2], [4]], "cy": [[1, 2], [culprit]], "di": [[8, 1]]}
     population = tff_xla.Population(data)
     with flag(True):
-        assert pooled(population[["ann", "bob"]]) == pytest.approx(np.log(2))
+        assert overall_mean(population[["ann", "bob"]]) == pytest.approx(np.log(2))
         with pytest.raises(FloatingPointError) as caught:
-            pooled(population[["di", "ann", "cy"]])
+            overall_mean(population[["di", "ann", "cy"]])
     assert str(caught.value) == (
         f"On client 2 (id 'cy'): invalid value ({name}) encountered in `mean_log`."
     )
     assert "logs = jnp.log(x)" in report(caught.value)
 
 
+@pytest.mark.slow
 def test_padding_in_client_results_raises_no_alarm(every_way):
     scale = on_each(lambda x: jnp.log(x) * x / x, ROWS)
     with jax.debug_nans(True), jax.debug_infs(True):
@@ -72,7 +76,7 @@ def test_bad_values_that_no_client_made(compiled):
     total = fl.federated_computation(fl.federated_sum, at_clients(np.float32))
     with jax.debug_nans(True):
         with pytest.raises(FloatingPointError, match=r"^invalid .*federated_mean"):
-            pooled([[], []])
+            overall_mean([[], []])
         with pytest.raises(FloatingPointError, match=r"client 1: .*federated_sum"):
             total([1, np.inf, -np.inf])
 
@@ -83,9 +87,9 @@ def test_subrounds_name_the_client_of_the_whole_cohort():
     population = tff_xla.Population({5: [[1]], 6: [[1]], 7: [[1]], 8: [[-1]]})
     with jax.debug_nans(True):
         with pytest.raises(FloatingPointError, match=r"client 3 \(id 8\)"):
-            context.invoke(pooled, population)
+            context.invoke(overall_mean, population)
         with pytest.raises(FloatingPointError, match="client 1:"):
-            asyncio.run(worker.invoke(pooled, [[[1]], [[-1]]]))
+            asyncio.run(worker.invoke(overall_mean, [[[1]], [[-1]]]))
 
 
 def test_errors_while_tracing_show_the_line(every_way):
@@ -188,6 +192,7 @@ def test_prints(every_way, capsys, ordered):
     assert lines == ["[1 2] of 2", f"[{2**40}] of 1", "[] of 0"]
 
 
+@pytest.mark.slow
 def test_a_callback_keeps_64_bits(every_way):
     def increment(x):
         return jax.pure_callback(lambda x: np.asarray(x) + 1, jax.typeof(x), x)
@@ -229,9 +234,9 @@ def positive(x):
     assert x > 0, "not positive"
     return x
 
-leaf = tff_xla.computation(lambda x: jax.pure_callback(positive, x, x), np.int32)
+checked = tff_xla.computation(lambda x: jax.pure_callback(positive, x, x), np.int32)
 total = fl.federated_computation(
-    lambda x: fl.federated_sum(fl.federated_map(leaf, x)),
+    lambda x: fl.federated_sum(fl.federated_map(checked, x)),
     fl.FederatedType(np.int32, fl.CLIENTS),
 )
 try:
@@ -241,6 +246,7 @@ except Exception as error:
 """
 
 
+@pytest.mark.slow
 def test_a_callback_that_raises_leaves_no_device_waiting():
     done = subprocess.run(
         [sys.executable, "-c", FAILING_CALLBACK],

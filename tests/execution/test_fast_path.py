@@ -26,7 +26,10 @@ def packed(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(("devices", "chunk_size"), [(1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize(
+    ("devices", "chunk_size"),
+    [pytest.param(1, 1, marks=pytest.mark.slow), (3, 1), (3, 2)],
+)
 def test_new_values_in_the_same_shapes(devices, chunk_size, packed):
     shift = tff_xla.computation(lambda s, x, n: s + x * n, np.float32, ROWS, np.int32)
 
@@ -60,6 +63,7 @@ def test_the_same_cohort_again_and_then_another(compiled, packed):
     assert len(packed) == 5
 
 
+@pytest.mark.slow
 def test_a_dropped_population_is_freed(compiled):
     population, fed_avg = (
         tff_xla.Population(programs.make_clients([5, 9])),
@@ -67,10 +71,10 @@ def test_a_dropped_population_is_freed(compiled):
     )
     for _ in range(3):
         jax.block_until_ready(fed_avg(WEIGHTS, population))
-    [[stock]] = population._by_type.values()
-    [resident] = buffers._residents[stock].values()
+    [[data]] = population._by_type.values()
+    [resident] = buffers._residents[data].values()
     rows = weakref.ref(resident.columns[0].rows)
-    del population, stock, resident
+    del population, data, resident
     gc.collect()
     assert rows() is None
 
@@ -91,6 +95,7 @@ print(sum(event.endswith("cache_misses") for event in events), result["w"].tolis
 """
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_program_in_the_persistent_cache(tmp_path):
     def run(earlier):
         command = [sys.executable, "-c", CACHED, tmp_path, str(earlier)]

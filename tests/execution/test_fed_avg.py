@@ -1,5 +1,6 @@
 """The round that the project is for: its answer, its program and its cost."""
 
+import functools
 import gc
 import re
 
@@ -17,7 +18,14 @@ from tff_xla._src.client_data import arguments
 fed_avg = programs.make_fed_avg()
 
 
-@pytest.mark.parametrize("sizes", [[9, 0, 4, 1, 14, 2, 3, 8, 8, 5, 23], [3], [4, 8]])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        [9, 0, 4, 1, 14, 2, 3, 8, 8, 5, 23],
+        pytest.param([3], marks=pytest.mark.slow),
+        pytest.param([4, 8], marks=pytest.mark.slow),
+    ],
+)
 def test_equals_numpy(every_way, sizes):
     clients = programs.make_clients(sizes)
     want = programs.numpy_fed_avg(WEIGHTS, clients)
@@ -25,7 +33,7 @@ def test_equals_numpy(every_way, sizes):
     programs.assert_close(fed_avg(WEIGHTS, tff_xla.Population(clients)), want)
 
 
-@pytest.mark.parametrize("chunk_size", [1, 16])
+@pytest.mark.parametrize("chunk_size", [pytest.param(1, marks=pytest.mark.slow), 16])
 def test_hundreds_of_clients_without_data(chunk_size):
     clients = programs.make_clients([0] * 200 + [5] + [0] * 200 + [2])
     with ways.compiled(8, chunk_size):
@@ -35,17 +43,18 @@ def test_hundreds_of_clients_without_data(chunk_size):
             assert np.isnan(fed_avg(WEIGHTS, nothing)["w"]).all()
 
 
+@functools.cache
 def prepare(chunk_size):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("clients",))
     create = tff_xla.create_sync_local_xla_execution_context
     program = create(mesh=mesh, chunk_size=chunk_size).program(fed_avg)
     argument = WEIGHTS, programs.make_clients(range(1, 30))
-    atoms, count = arguments.flatten_argument(
+    values, count = arguments.flatten_argument(
         argument, fed_avg.type_signature.parameter
     )
     with jax.enable_x64(True):
-        env = dict(zip(program.plan.inputs, atoms, strict=True))
-        return program.runner.prepare(env, count)[0]
+        env = dict(zip(program.plan.inputs, values, strict=True))
+        return program.runner.prepare(env, count).program
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2])
@@ -63,6 +72,7 @@ def test_is_one_program_with_collectives_after_the_loop(chunk_size):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 @pytest.mark.parametrize("chunk_size", [1, 2])
+@pytest.mark.slow
 def test_lowers_for_accelerators(platform, chunk_size):
     executable = prepare(chunk_size)
     shapes, tree = jax.tree.flatten(executable.operands.inputs)
@@ -76,6 +86,7 @@ def test_lowers_for_accelerators(platform, chunk_size):
 
 
 @pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.slow
 def test_changing_cohorts_reuse_a_few_executables(devices):
     rng = np.random.default_rng(0)
     clients = programs.make_clients(rng.lognormal(2.5, 1, 400).astype(int))
@@ -104,10 +115,10 @@ def test_memory_does_not_grow_with_the_cohort():
     def scratch(count):
         program = ways.create(2, 1).program(mean)
         argument = model, np.ones(count, np.float32)
-        atoms, _ = arguments.flatten_argument(argument, mean.type_signature.parameter)
-        env = dict(zip(program.plan.inputs, atoms, strict=True))
+        values, _ = arguments.flatten_argument(argument, mean.type_signature.parameter)
+        env = dict(zip(program.plan.inputs, values, strict=True))
         with jax.enable_x64(True):
-            [compiled] = program.runner.prepare(env, count)[0].programs
+            [compiled] = program.runner.prepare(env, count).program.programs
         return compiled.memory_analysis().temp_size_in_bytes
 
     # Only the tables that say which client is where may grow.

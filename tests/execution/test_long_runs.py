@@ -37,6 +37,7 @@ def growth(run, warm, counted):
     return (census() - before) / counted
 
 
+@pytest.mark.slow
 def test_rounds_with_changing_cohorts_leave_nothing(compiled):
     fed_avg, population = programs.make_fed_avg(), tff_xla.Population(CLIENTS)
     rng = np.random.default_rng(0)
@@ -51,11 +52,13 @@ def test_rounds_with_changing_cohorts_leave_nothing(compiled):
     assert objects < 1 and arrays <= 0 and executables <= 0
 
 
-def test_a_dropped_computation_leaves_only_its_leaf(compiled):
+@pytest.mark.slow
+def test_a_dropped_computation_leaves_only_its_local_computation(compiled):
     objects, arrays, executables = growth(long_runs.computations(), 2, 4)
     assert objects < 80 and arrays <= 0 and executables <= 0
 
 
+@pytest.mark.slow
 def test_a_dropped_tensorflow_computation_leaves_nothing():
     def run(_):
         name = "aggregators/mean_next"
@@ -89,11 +92,13 @@ def bits(chunk_size, history=()):
 
 
 @pytest.mark.parametrize("chunk_size", [1, 3])
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_earlier_calls(chunk_size):
     history = [programs.make_clients(range(40), seed=1), CLIENTS[:2], CLIENTS]
     assert bits(chunk_size, history) == bits(chunk_size)
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_bits():
     code = (
         "import tests.conftest, tests.execution.test_long_runs as t; "

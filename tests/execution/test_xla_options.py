@@ -1,9 +1,13 @@
-"""Loops whose bounds differ by step or by client, in every way of running them."""
+"""Loops whose bounds differ by step or by client, in every way of running them.
+
+XLA has miscompiled such loops under some options, so these guard `xla_options`.
+"""
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from tests.programs import ROWS, on_each
@@ -30,6 +34,7 @@ def test_a_step_of_reduce_loops_as_often_as_its_counter(every_way):
     assert run([[1, 2, 3, 4, 5], [3, 1]]) == [40, 1]
 
 
+@pytest.mark.slow
 def test_a_loop_ends_for_each_exact_size(every_way):
     def steps(x):  # With another client's `len`, it would never end.
         return lax.while_loop(lambda t: t != x.sum(), lambda t: t + len(x), 0.0)
@@ -38,6 +43,7 @@ def test_a_loop_ends_for_each_exact_size(every_way):
     assert on_each(steps, ROWS)([np.ones(n) for n in sizes]) == sizes
 
 
+@pytest.mark.slow
 def test_rbg_keys_draw_as_they_do_alone(every_way):
     def draw(seed):
         return jax.random.bits(jax.random.key(seed, impl="rbg"))

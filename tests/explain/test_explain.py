@@ -1,7 +1,5 @@
 """`tff_xla.explain`, against what a call then does."""
 
-import doctest
-import importlib
 import warnings
 from xml.etree import ElementTree
 
@@ -27,12 +25,12 @@ def test_it_describes_the_program_that_the_call_then_uses(devices, chunk_size):
         with ways.counting_compilations() as seen:
             fed_avg(WEIGHTS, CLIENTS)
     program = ways.create(devices, chunk_size).program(fed_avg)
-    atoms, count = arguments.flatten_argument(
+    values, count = arguments.flatten_argument(
         (WEIGHTS, CLIENTS), program.signature.parameter
     )
     with jax.enable_x64(True):
-        env = dict(zip(program.plan.inputs, atoms, strict=True))
-        [compiled] = program.runner.prepare(env, count)[0].programs
+        env = dict(zip(program.plan.inputs, values, strict=True))
+        [compiled] = program.runner.prepare(env, count).program.programs
     text = str(report)
     assert (seen, report.passes, report.not_compiled) == ([], 1, [])
     assert "1 XLA program," in text and "6 clients" in text and "`train`" in text
@@ -99,18 +97,11 @@ def test_only_the_arguments_show_what_uneven_sizes_change(compiled):
 
 
 def test_the_picture_is_svg_in_which_names_stay_text():
-    def leaf(x):
+    def increment(x):
         return x + 1
 
-    leaf.__name__ = '</text><script a="&">\x00'
-    svg = tff_xla.explain(programs.on_each(leaf, np.float32))._repr_svg_()
+    increment.__name__ = '</text><script a="&">\x00'
+    svg = tff_xla.explain(programs.on_each(increment, np.float32))._repr_svg_()
     elements = list(ElementTree.fromstring(svg))
     assert {e.tag.split("}")[1] for e in elements} == {"rect", "text"}
     assert any('`</text><script a="&"> ` gives' in (e.text or "") for e in elements)
-
-
-@pytest.mark.parametrize("name", ["explain", "pack", "to_jax"])
-def test_docstrings(name):
-    module = importlib.import_module(getattr(tff_xla, name).__module__)
-    failed, attempted = doctest.testmod(module)
-    assert attempted and not failed

@@ -29,8 +29,8 @@ def chosen(monkeypatch):
 def install(**changes):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("clients",))
     create = tff_xla.create_sync_local_xla_execution_context
-    where = create(mesh=mesh, chunk_size=changes.pop("chunk_size", None)).devices
-    context = SyncContext(0, dataclasses.replace(where, **changes))
+    devices = create(mesh=mesh, chunk_size=changes.pop("chunk_size", None)).devices
+    context = SyncContext(0, dataclasses.replace(devices, **changes))
     return fl.framework.get_context_stack().install(context)
 
 
@@ -47,11 +47,31 @@ def test_a_crowd_of_tiny_clients_is_vectorised_on_a_cpu(chosen, monkeypatch):
     assert chosen == [8, 1, 1]
 
 
+@pytest.mark.parametrize(
+    ("chunk_size", "memory", "count", "hindrance", "largest"),
+    [
+        (None, 0, 127, None, 1),
+        (None, 0, 128, None, 8),
+        (None, 0, 128, "fuses_loops", 1),
+        (None, 0, 128, "ordered", 1),
+        (None, 2**30, 3, None, 2**14),
+        (3, 0, 1000, None, 3),
+        (100, 0, 2, None, 8),
+        (100, 2**30, 40, None, 32),
+    ],
+)
+def test_the_largest_chunk_of_a_call(chunk_size, memory, count, hindrance, largest):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("clients",))
+    options = chunks.options(mesh, chunk_size, memory)
+    flags = {name: name == hindrance for name in ("fuses_loops", "ordered")}
+    assert chunks.largest(options, count, **flags) == largest
+
+
 def test_an_accelerators_chunk_fits_its_memory():
     client = jax.make_jaxpr(lambda x: x + 1)(np.zeros(250, np.float32))
 
     def size(memory, slots):
-        options = chunks.Options(ways.mesh(1), None, memory, 1024, on_cpu=False)
+        options = chunks.options(ways.mesh(1), None, 2 * memory)
         return chunks.size(client, slots, options)
 
     assert [size(20_000, 100), size(20_000, 10), size(10, 100)] == [20, 10, 1]

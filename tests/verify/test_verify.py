@@ -23,7 +23,7 @@ def test_the_result_is_the_compiled_one(every_way):
     programs.assert_close(got, fed_avg(WEIGHTS, clients), 0, 0)
 
 
-def test_a_fault_in_a_padding_rule_is_traced_to_its_leaf_and_client(
+def test_a_fault_in_a_padding_rule_is_traced_to_its_step_and_client(
     compiled, monkeypatch
 ):
     monkeypatch.setitem(
@@ -60,6 +60,7 @@ def test_a_fault_that_only_the_whole_program_has_is_found(compiled, monkeypatch)
         tff_xla.verify(total, [1, 2])
 
 
+@pytest.mark.slow
 def test_cancellation_and_nans_are_no_faults(compiled):
     def centred(x):
         return (x - x.mean()).sum(), jnp.log(x - 100), x / 0
@@ -73,7 +74,7 @@ def test_cancellation_and_nans_are_no_faults(compiled):
     assert all(abs(total) < 0.1 for total, _, _ in got)
 
 
-def test_a_leaf_that_jax_can_only_trace_is_checked(compiled):
+def test_code_that_jax_can_only_trace_is_checked(compiled):
     def total(x):
         start = jax.lax.fori_loop(0, 3, lambda i, t: t + i.astype(np.float32), 0.0)
         return jax.lax.scan(lambda t, e: (t + e, None), start, x)[0]
@@ -94,7 +95,7 @@ def test_unseeded_randomness_is_left_out_with_a_warning(compiled):
         assert tff_xla.verify(total, [0] * 8) < 8000
 
 
-def test_a_draw_from_numpy_inside_a_leaf_is_a_difference(compiled):
+def test_a_draw_from_numpy_in_a_local_computation_is_a_difference(compiled):
     np.random.seed(0)
     shifted = programs.on_each(lambda x: x + np.random.normal(), np.float32)
     with pytest.raises(AssertionError, match="side effects in Python"):
