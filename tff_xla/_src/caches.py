@@ -35,13 +35,13 @@ class ByComputation(Generic[T]):
 
     def __init__(self, make: Callable[[Any], T], size: float = 128) -> None:
         self._make = make
-        self._recent = LRUCache[tuple[T, Any]](size)
+        self._recent = LRUCache[tuple[T, object]](size)
 
-    def get(self, comp: Any) -> T:
+    def get(self, comp: object) -> T:
         # By identity: hashing serialises the proto, and equality ignores containers.
         key, recent = id(comp), self._recent
 
-        def make() -> tuple[T, Any]:
+        def make() -> tuple[T, object]:
             return self._make(comp), weakref.ref(comp, lambda _: recent.forget(key))
 
         return recent.get(key, make)[0]

@@ -15,10 +15,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import jax
 import numpy as np
 from jax import export
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from tff_xla._src.types import Array, DType, Jaxpr, Size, SymbolicSize
+from tff_xla._src.types import Array, ArrayLike, DType, Jaxpr, Size, SymbolicSize
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +39,13 @@ except (AttributeError, ImportError):
     from jax.extend.mlir import hlo_to_stablehlo as convert
 convert(sys.stdin.buffer.read())
 """
+
+# JAX's modules that call back into their caller's code, as `jax.tree.map` does.
+TREE_MODULES = frozenset({"jax._src.tree", "jax._src.tree_util"})
+# JAX's functions that compute something else when `==` cannot compare two sizes.
+NEED_TRUE_EQUALITY = frozenset(
+    {"_logpdf", "_spectral_helper", "_squeeze", "array_equal", "cov", "cross"}
+)
 
 # JAX exports these, but does not promise to keep them.
 Zero, is_undefined_primal = ad.Zero, ad.is_undefined_primal
@@ -186,6 +193,12 @@ def settings_of(eqn: core.JaxprEqn) -> AbstractContextManager[None]:
 
 
 @_private
+def source_of(eqn: core.JaxprEqn) -> AbstractContextManager[None]:
+    """Gives new equations the user's source line that `eqn` has."""
+    return source_info_util.user_context(eqn.source_info.traceback)
+
+
+@_private
 def frames_of(eqn: core.JaxprEqn) -> list[tuple[str, int]]:
     """Returns the file and line of each call that led to `eqn`, the innermost first."""
     stack = eqn.source_info.traceback
@@ -215,8 +228,8 @@ def platforms_of(eqn: core.JaxprEqn) -> list[Sequence[str]]:
 
 @_private
 def prevents_cse(eqn: core.JaxprEqn) -> bool:
-    """Tells whether a `jax.checkpoint` recomputes, and XLA must not undo that."""
-    return eqn.params["differentiated"] and eqn.params["prevent_cse"] is True
+    """Tells whether `eqn` is a `jax.checkpoint`'s second run, which XLA must keep."""
+    return bool(eqn.params.get("differentiated") and eqn.params["prevent_cse"])
 
 
 @_private
@@ -256,7 +269,12 @@ def run_callback(eqn: core.JaxprEqn, args: Sequence[Array]) -> Sequence[Array]:
     return []
 
 
-def convert(x: Array, dtype: DType, weak_type: bool) -> jax.Array:
+def is_threefry(dtype: object) -> bool:
+    """Tells whether `dtype` is that of JAX's default random keys."""
+    return str(dtype) == "key<fry>"
+
+
+def convert(x: ArrayLike, dtype: DType, weak_type: bool) -> jax.Array:
     """As `lax.convert_element_type`, which cannot ask for a weak type."""
     return core.primitives.convert_element_type_p.bind(
         x, new_dtype=np.dtype(dtype), weak_type=weak_type, sharding=None

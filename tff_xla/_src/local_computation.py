@@ -1,4 +1,4 @@
-"""The one form that every kind of leaf takes."""
+"""The one type that every front end produces, and the registry of those made in JAX."""
 
 import dataclasses
 import uuid
@@ -12,7 +12,7 @@ _MAX_CONSTANT_BYTES = 2**32
 
 
 def require_moderate_constants(size: int) -> None:
-    """A constant can declare any number of bytes while it stores one value."""
+    """Refuses huge constants: one can declare any shape while it stores one value."""
     if size > _MAX_CONSTANT_BYTES:
         raise ValueError(
             f"Constants declare impossible shapes, of {size:,} bytes in all; the limit "
@@ -22,13 +22,13 @@ def require_moderate_constants(size: int) -> None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class LocalComputation:
-    """Local code, as a JAX function from the atoms of its parameter to its result's.
+    """Unplaced code, as a JAX function from flat values to flat values.
 
     It runs with 64-bit types on, either traced or on concrete values:
 
     * A tensor is a NumPy or JAX array. When traced, its sizes may be symbolic.
     * A tensor of strings is a NumPy array of `bytes` objects, traced or not.
-    * A sequence is a `sequences.Sequence` of flat tuples of atoms. When traced it is
+    * A sequence is a `sequences.Sequence` of tuples of flat values. When traced it is
       `Indexed`, or `Listed` if it is empty or holds strings.
 
     If it cannot be traced it raises `NotCompilableError`, and is then run stepwise.
@@ -38,27 +38,28 @@ class LocalComputation:
     signature: fl.FunctionType
     function: Callable[[Sequence[Any]], Sequence[Any]]
     unsupported: frozenset[str] = frozenset()  # Ops that keep it from running at all.
-    # For a leaf that runs in another process, and so is never traced: takes the atoms
-    # of all the clients and their number, and returns the results of all.
+    # Set if it runs in another process, and so is never traced. It takes the flat
+    # values of all the clients and their number, and returns the results of all.
     for_clients: Callable[[Sequence[Any], int], list[Any]] | None = None
 
 
 _TYPE_URL = "tff_xla/leaf-key"
-_leaves: dict[bytes, LocalComputation] = {}
+_registered: dict[bytes, LocalComputation] = {}
 
 
 class ForeignComputationError(LookupError):
-    """The key is not of this process."""
+    """The proto holds a key that another process registered."""
 
 
 def register(local_comp: LocalComputation) -> fl.framework.ConcreteComputation:
-    """Returns a computation that stands for `leaf`.
+    """Returns an `fl` computation that stands for `local_comp`.
 
-    `fl` copies a leaf's proto into its callers and keeps no reference to the leaf. So
-    the proto holds a key, and this module holds the leaf for the life of the process.
+    `fl` copies a computation's proto into its callers, and keeps no reference to the
+    Python object. So the proto holds a key, and this module holds `local_comp` for the
+    life of the process.
     """
     key = uuid.uuid4().bytes
-    _leaves[key] = local_comp
+    _registered[key] = local_comp
     proto = computation_pb2.Computation(type=local_comp.signature.to_proto())
     proto.xla.hlo_module.type_url = _TYPE_URL
     proto.xla.hlo_module.value = key
@@ -69,17 +70,17 @@ def register(local_comp: LocalComputation) -> fl.framework.ConcreteComputation:
     )
 
 
-def holds_key(proto: Any) -> bool:
+def holds_key(proto: computation_pb2.Computation) -> bool:
     """Tells whether `register` made this proto."""
     return proto.xla.hlo_module.type_url == _TYPE_URL
 
 
-def find(proto: Any) -> LocalComputation:
-    """Returns the leaf that `proto` stands for."""
-    if (local_comp := _leaves.get(proto.xla.hlo_module.value)) is None:
+def find(proto: computation_pb2.Computation) -> LocalComputation:
+    """Returns the local computation whose key `proto` holds."""
+    if (local_comp := _registered.get(proto.xla.hlo_module.value)) is None:
         raise ForeignComputationError(
             "This computation refers to a `tff_xla.computation` of another process. "
-            "Such a leaf is a Python function and is not serialised with the "
+            "That is a Python function, which is not serialised with the "
             "computation: run the code that defines the computation in this process."
         )
     return local_comp

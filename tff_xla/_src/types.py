@@ -4,10 +4,11 @@ from typing import Any, Protocol
 
 import jax
 import numpy as np
-from jax import export
 from jax.extend import core
 
 Array = jax.Array | np.ndarray
+ArrayLike = jax.typing.ArrayLike  # Also Python and NumPy scalars.
+Arrays = list[jax.Array]
 DType = jax.typing.DTypeLike
 Aval = jax.core.ShapedArray
 Jaxpr = core.Jaxpr | core.ClosedJaxpr
@@ -17,8 +18,9 @@ PyTree = Any  # Nested containers of arrays, which no Python type can describe.
 class SymbolicSize(Protocol):
     """One of JAX's symbolic expressions, whose class is private."""
 
-    scope: export.SymbolicScope
+    scope: Any  # A `SymbolicScope`: for our own symbols, a `padding.symbols.Scope`.
 
+    def __hash__(self) -> int: ...
     def __add__(self, other: "Size", /) -> "Size": ...
     def __radd__(self, other: "Size", /) -> "Size": ...
     def __sub__(self, other: "Size", /) -> "Size": ...

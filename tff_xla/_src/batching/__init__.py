@@ -2,8 +2,10 @@
 
 `jax.vmap` alone would not do. It runs the loops of a branch that a client does not
 take, which may never end, it changes the numbers that `rbg` keys give, and it goes on
-working for clients that have finished. So `vmap` here hands JAX only the code between
+working for clients that have finished. So `vmap` here gives JAX only the code between
 the loops and branches, and `control_flow` rebuilds those.
+
+Read `values` first, then `api`.
 """
 
 from tff_xla._src.batching.analysis import is_plain, peak_bytes

@@ -35,7 +35,7 @@ def batched_results(eqn: core.JaxprEqn, inputs: Sequence[bool]) -> list[bool]:
         if name == "optimization_barrier":
             return list(inputs)
         if name == "scan":
-            return _of_scan(eqn, inputs)
+            return _fixed_point(eqn.params["jaxpr"], *jaxprs.scan_operands(eqn, inputs))
         if name == "while":
             carry, uneven = of_while(eqn, inputs)
             return [flag or uneven for flag in carry]
@@ -50,10 +50,6 @@ def of_while(eqn: core.JaxprEqn, inputs: Sequence[bool]) -> tuple[list[bool], bo
     test, body, carry = jaxprs.while_operands(eqn, inputs)
     carry = _fixed_point(eqn.params["body_jaxpr"], body, carry, [])
     return carry, batched_outputs(eqn.params["cond_jaxpr"], [*test, *carry])[0]
-
-
-def _of_scan(eqn: core.JaxprEqn, inputs: Sequence[bool]) -> list[bool]:
-    return _fixed_point(eqn.params["jaxpr"], *jaxprs.scan_operands(eqn, inputs))
 
 
 def _fixed_point(
@@ -75,7 +71,7 @@ def draws_otherwise(eqn: core.JaxprEqn) -> bool:
         return name == "rng_bit_generator"
     dtypes = (getattr(var.aval, "dtype", bool) for var in (*eqn.invars, *eqn.outvars))
     keys = (d for d in dtypes if jax.dtypes.issubdtype(d, jax.dtypes.prng_key))
-    return any(str(dtype) != "key<fry>" for dtype in keys)
+    return not all(map(compat.is_threefry, keys))
 
 
 def is_plain(jaxpr: Jaxpr) -> bool:
@@ -140,11 +136,6 @@ def _nested(
     if name == "cond":
         return [(branch, inputs[1:]) for branch in eqn.params["branches"]]
     return [
-        (
-            inner,
-            inputs
-            if len(inner.invars) == len(inputs)
-            else [any(inputs)] * len(inner.invars),
-        )
-        for inner in core.jaxprs_in_params(eqn.params)
+        (j, inputs if len(j.invars) == len(inputs) else [any(inputs)] * len(j.invars))
+        for j in core.jaxprs_in_params(eqn.params)
     ]

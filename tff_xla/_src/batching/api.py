@@ -8,16 +8,14 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat, jaxprs
-from tff_xla._src.batching import analysis, control_flow, convolutions, loops, values
+from tff_xla._src.batching import analysis, control_flow, convolutions, values
 from tff_xla._src.batching.values import Batched, Chunk, Value
-from tff_xla._src.types import Jaxpr
-
-Env = dict[core.Var, Value]
+from tff_xla._src.types import Arrays, Jaxpr
 
 _CONTROL_FLOW = {
     "cond": control_flow.cond,
     "scan": control_flow.scan,
-    "while": loops.while_loop,
+    "while": control_flow.while_loop,
 }
 
 
@@ -29,7 +27,7 @@ def vmap(
     *,
     active: jax.Array | None = None,
     accelerator: bool = False,
-) -> list[jax.Array]:
+) -> Arrays:
     """Returns each result of `jaxpr` with a row for each row of the `batched` args.
 
     The results of rows that are not `active` mean nothing. No loop runs for them.
@@ -46,11 +44,7 @@ def _run(
     args: Sequence[Value],
     consts: Sequence[Value] | None = None,
 ) -> list[Value]:
-    jaxpr, own = compat.opened(jaxpr)
-    consts = own if consts is None else consts
-    env: Env = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True)
-    )
+    env = jaxprs.inputs(jaxpr, args, consts)
     batched = {var for var, x in env.items() if isinstance(x, Batched)}
     special = []
     for eqn in jaxpr.eqns:
@@ -70,9 +64,8 @@ def _run(
             with jaxprs.context_of(eqn):
                 results = _apply(eqn, chunk, jaxprs.read(eqn.invars, env))
                 flags = analysis.is_batched(eqn.outvars, batched)
-                env.update(
-                    zip(eqn.outvars, chunk.matching(results, flags), strict=True)
-                )
+                results = chunk.matching(results, flags)
+            env.update(zip(eqn.outvars, results, strict=True))
     return jaxprs.read(jaxpr.outvars, env)
 
 
@@ -91,7 +84,7 @@ def _straight(
     wanted: list[core.Var],
     batched: set[core.Var],
     chunk: Chunk,
-    env: Env,
+    env: jaxprs.Env,
 ) -> Iterator[tuple[core.Var, Value]]:
     """One `vmap` for all of `eqns`, so that JAX can place the clients' axis."""
     read = dict.fromkeys(
@@ -99,18 +92,15 @@ def _straight(
     )
     mapped = [var for var in read if var in batched]
 
-    def rule(eqn: core.JaxprEqn, args: list[jax.Array]) -> Sequence[jax.Array]:
-        if (
-            chunk.accelerator
-            and eqn.primitive.name == "conv_general_dilated"
-            and all(analysis.is_batched(eqn.invars, batched))
-        ):
+    def rule(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
+        convolves = chunk.accelerator and eqn.primitive.name == "conv_general_dilated"
+        if convolves and all(analysis.is_batched(eqn.invars, batched)):
             return convolutions.of_one_client(eqn, args)
         if eqn.primitive.name == "clamp":  # JAX cannot batch only its upper limit.
             return [lax.min(lax.max(args[0], args[1]), args[2])]
         return jaxprs.bind(eqn, args)
 
-    def one(*rows: jax.Array) -> list[jax.Array]:
+    def one(*rows: jax.Array) -> Arrays:
         own = {var: env[var] for var in read} | dict(zip(mapped, rows, strict=True))
         jaxprs.evaluate(eqns, own, rule)
         return jaxprs.read(wanted, own)
@@ -125,7 +115,7 @@ def _straight(
 
 def _apply(eqn: core.JaxprEqn, chunk: Chunk, args: list[Value]) -> Sequence[Value]:
     if (callee := jaxprs.callee(eqn)) is not None:
-        if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
+        if compat.prevents_cse(eqn):
             # `jax.checkpoint` saves memory only if XLA cannot reuse the forward pass.
             args = lax.optimization_barrier(args)
         return _run(callee, chunk, args)
@@ -134,12 +124,9 @@ def _apply(eqn: core.JaxprEqn, chunk: Chunk, args: list[Value]) -> Sequence[Valu
     if not any(values.flags_of(args)):
         return jaxprs.bind(eqn, args)
 
-    def one(rows: list[Batched | None]) -> list[jax.Array]:
-        own = (
-            row.rows if row is not None else x
-            for row, x in zip(rows, args, strict=True)
-        )
-        return jaxprs.bind(eqn, list(own))
+    def one(rows: list[Batched | None]) -> Arrays:
+        pairs = zip(rows, args, strict=True)
+        return jaxprs.bind(eqn, [x if row is None else row.rows for row, x in pairs])
 
     rows = [x if isinstance(x, Batched) else None for x in args]
     return list(map(Batched, lax.map(one, rows)))

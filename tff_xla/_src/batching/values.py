@@ -7,9 +7,8 @@ from typing import Protocol
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import ArrayLike
 
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import ArrayLike, Jaxpr
 
 
 @jax.tree_util.register_dataclass
@@ -64,8 +63,3 @@ def map_rows(
 ) -> list[Value]:
     """Applies `fn` to the values that are batched."""
     return [Batched(fn(x.rows)) if isinstance(x, Batched) else x for x in values]
-
-
-def select(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-    """As `jnp.where`, with the mask on the leading axes."""
-    return lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)

@@ -1,8 +1,12 @@
 """Checks, unseeded randomness, the clock and callbacks, inside pure compiled code.
 
-Leaves use the primitives anywhere. `discharge` then threads a `State`
-through the traced code, which also orders the user's callbacks. On concrete values
-the primitives act at once.
+Compiled code cannot raise an exception or keep a counter. So local computations call
+the functions in `primitives`, which leave a marker in the jaxpr. `discharge` then
+evaluates that jaxpr with a `State`, which each marker reads or updates, and which the
+program returns. On concrete values the primitives act at once.
+
+Read `primitives` first, then `discharge`. `callbacks` handles JAX's own callbacks, and
+`turns` numbers the runs of a local computation.
 """
 
 from tff_xla._src.effects import turns
@@ -15,4 +19,3 @@ from tff_xla._src.effects.primitives import (
     has_effects,
     now,
 )
-from tff_xla._src.tracebacks import of_error as message_of

@@ -5,7 +5,7 @@ caller's, where a call has turned them on. And JAX orders them on one device onl
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 from jax.extend import core
 
 from tff_xla._src import compat, errors, jaxprs
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Array, Arrays, Aval, Jaxpr
 
 NAMES = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
 
@@ -25,10 +25,12 @@ def calls_host(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive.name in NAMES for eqn in jaxprs.walk(jaxpr))
 
 
-def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list[Any]]:
+def bind(
+    eqn: core.JaxprEqn, args: Sequence[jax.Array], token: Any
+) -> tuple[Any, Arrays]:
     """Applies a callback. An ordered one waits for `token`, and passes it on."""
     name, params = eqn.primitive.name, eqn.params
-    inputs, outputs = _avals(eqn.invars), _avals(eqn.outvars)
+    inputs, outputs = jaxprs.avals(eqn.invars), jaxprs.avals(eqn.outvars)
     ordered = compat.is_ordered(eqn)
     only_prints = name.startswith("debug") and not ordered
     mesh = jax.sharding.get_abstract_mesh()
@@ -38,9 +40,9 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list
         raise errors.NotCompilableError(f"it has a `{name}` of complex128 values")
     if only_prints and not any(map(_is_wide, inputs)):
         return token, jaxprs.bind(eqn, args)
-    run: Any = functools.partial(_on_host, eqn)
+    run: Callable[..., Any] = functools.partial(_on_host, eqn)
     sent, shapes = list(map(_sent, args, inputs)), list(map(_as_sent, outputs))
-    place: Any = {"sharding": params.get("sharding")}
+    place: dict[str, Any] = {"sharding": params.get("sharding")}
     if only_prints:
         jax.debug.callback(run, sent)
         return token, []
@@ -57,50 +59,46 @@ def bind(eqn: core.JaxprEqn, args: Sequence[Any], token: Any) -> tuple[Any, list
     return token, list(map(_joined, results, outputs))
 
 
-def _on_host(eqn: core.JaxprEqn, sent: list[Any]) -> list[Any]:
+def _on_host(eqn: core.JaxprEqn, sent: Arrays) -> list[Array]:
     """64-bit values come and go as pairs of 32-bit words."""
     with jax.enable_x64(True):
-        values = list(map(_received, sent, _avals(eqn.invars)))
+        values = list(map(_received, sent, jaxprs.avals(eqn.invars)))
         if eqn.primitive.name.startswith("debug"):
             return list(compat.run_callback(eqn, values))
     results = compat.run_callback(eqn, values)
     if len(results) != len(eqn.outvars):
         raise ValueError(f"Expected {len(eqn.outvars)} results, got {len(results)}.")
-    return list(map(_returned, results, _avals(eqn.outvars)))
+    return list(map(_returned, results, jaxprs.avals(eqn.outvars)))
 
 
-def _avals(variables: Sequence[Any]) -> list[Any]:
-    return [var.aval for var in variables]
-
-
-def _is_wide(aval: Any) -> bool:
+def _is_wide(aval: Aval) -> bool:
     return aval.dtype in (np.int64, np.uint64, np.float64)
 
 
-def _as_sent(aval: Any) -> jax.ShapeDtypeStruct:
+def _as_sent(aval: Aval) -> jax.ShapeDtypeStruct:
     if _is_wide(aval):
         return jax.ShapeDtypeStruct((*aval.shape, 2), np.uint32)
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
 
 
-def _sent(array: Any, aval: Any) -> Any:
+def _sent(array: jax.Array, aval: Aval) -> jax.Array:
     return lax.bitcast_convert_type(array, np.uint32) if _is_wide(aval) else array
 
 
-def _joined(words: Any, aval: Any) -> jax.Array:
+def _joined(words: jax.Array, aval: Aval) -> jax.Array:
     return lax.bitcast_convert_type(words, aval.dtype) if _is_wide(aval) else words
 
 
-def _received(sent: Any, aval: Any) -> Any:
+def _received(sent: jax.Array, aval: Aval) -> jax.Array:
     if not _is_wide(aval):
         return sent
     return jax.device_put(np.array(sent, order="C").view(aval.dtype)[..., 0])
 
 
-def _returned(result: Any, aval: Any) -> np.ndarray:
+def _returned(result: object, aval: Aval) -> np.ndarray:
     array = np.asarray(result)
     if _is_wide(aval) and array.dtype.kind == aval.dtype.kind:
         return array.astype(aval.dtype)[..., None].view(np.uint32)
     with jax.enable_x64(False):  # NumPy and SciPy return float64 for float32.
-        narrowed = jax.dtypes.canonicalize_dtype(array.dtype)
-    return array.astype(narrowed) if narrowed == aval.dtype else array
+        canonical = jax.dtypes.canonicalize_dtype(array.dtype)
+    return array.astype(canonical) if canonical == aval.dtype else array

@@ -1,7 +1,7 @@
-"""Makes code with effects pure, by threading a state through its jaxpr."""
+"""Makes code with effects pure, by passing a state through its jaxpr."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,26 @@ from jax.extend import core
 
 from tff_xla._src import errors, jaxprs, tracebacks
 from tff_xla._src.effects import callbacks, primitives
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Array, ArrayLike, Arrays, Jaxpr, PyTree
+
+T = TypeVar("T")
 
 
 class State(NamedTuple):
-    """What one thread of execution, a client or the server, has done so far."""
+    """What one client, or the server, has done so far in a call."""
 
-    failure: Any  # The code of the first check that failed, or 0.
-    draws: Any  # How often it has drawn bits or read the clock. It orders callbacks.
-    seed: Any  # uint32[2], different for each discharger.
-    start: Any  # uint32[2]: the time of the call, in seconds and microseconds.
-    before: Any  # How many clients, or for the server calls, the program had before.
-    runs: Any  # How many turns the current step has taken.
+    failure: ArrayLike  # The code of the first check that failed, or 0.
+    draws: ArrayLike  # How often it drew bits or read the clock. It orders callbacks.
+    seed: jax.Array  # uint32[2], different for each client and part.
+    start: jax.Array  # uint32[2]: the time of the call, in seconds and microseconds.
+    before: ArrayLike  # How many clients (for the server: calls) came before it.
+    runs: ArrayLike  # How many turns the current step has taken.
 
 
 def initial_state(
-    entropy: Any, stream: int, client: Any, on_server: bool = False
+    entropy: Any, stream: int, client: ArrayLike, on_server: bool = False
 ) -> State:
-    """Starts a discharger.
+    """Returns the state in which a client, or the server, starts a part of the program.
 
     `entropy` is two random words, then seconds and microseconds, and then, unless this
     is the first call, the two counts of `turns.earlier`.
@@ -59,11 +61,11 @@ class Failures:
 
 
 def discharge(
-    fn: Callable[[], Any],
+    fn: Callable[[], T],
     state: State,
     failures: Failures,
     rule: jaxprs.Rule = jaxprs.bind,
-) -> tuple[State, Any]:
+) -> tuple[State, T]:
     """Traces `fn`; returns the state after it, and its result.
 
     `rule` evaluates the equations that have no effects.
@@ -81,7 +83,7 @@ class _Discharger:
         self.state = state
         self._failures, self._rule = failures, rule
 
-    def step(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+    def step(self, eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
         if eqn.primitive is primitives.check_p:
             return self._check(args[0], tracebacks.of_check(eqn))
         if eqn.primitive is primitives.fresh_bits_p:
@@ -118,7 +120,7 @@ class _Discharger:
         )
         return results
 
-    def _check(self, ok: Any, message: str) -> list[Any]:
+    def _check(self, ok: jax.Array, message: str) -> Arrays:
         code = np.int32(self._failures.code(message))
         first = (self.state.failure == 0) & jnp.logical_not(ok)
         failure = jnp.where(first, code, self.state.failure)
@@ -130,7 +132,7 @@ class _Discharger:
         self.state = self.state._replace(draws=draws + 1)
         return draws
 
-    def _run(self, jaxpr: Jaxpr, state: State, *args: Any) -> tuple[State, Any]:
+    def _run(self, jaxpr: Jaxpr, state: State, *args: Array) -> tuple[State, PyTree]:
         discharger = _Discharger(state, self._failures, self._rule)
         results = jaxprs.interpret(jaxpr, args, discharger.step)
         return discharger.state, results

@@ -3,8 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,10 @@ import numpy as np
 from jax.extend import core
 
 from tff_xla._src import compat, errors, jaxprs
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Array, ArrayLike, Arrays, Jaxpr, PyTree
 
 
-def check(ok: Any, message: str) -> None:
+def check(ok: ArrayLike, message: str) -> None:
     """Makes the call raise `CheckError(message)` unless all of `ok` is true.
 
     Only code that really runs counts: not padding, nor a branch that is not taken.
@@ -41,7 +40,7 @@ def has_effects(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive in PRIMITIVES for eqn in jaxprs.walk(jaxpr))
 
 
-def find_draws(fn: Callable[[], Any]) -> tuple[Callable[[], Any], bool]:
+def find_draws(fn: Callable[[], PyTree]) -> tuple[Callable[[], PyTree], bool]:
     """Returns `fn` traced, and whether its result needs fresh bits or the clock."""
     traced, consts = jaxprs.trace(fn)
     jaxpr = traced.jaxpr
@@ -54,13 +53,15 @@ def _draws(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive in (fresh_bits_p, now_p) for eqn in jaxprs.walk(jaxpr))
 
 
-def _raise_unless(ok: Any, *, message: str) -> list[Any]:
+def _raise_unless(ok: ArrayLike, *, message: str) -> Arrays:
     if not ok:
         raise errors.CheckError(message)
     return []
 
 
-def _check_all(args: Any, _: Any, *, message: str) -> tuple[list[Any], list[Any]]:
+def _check_all(
+    args: Sequence[Array], _: object, *, message: str
+) -> tuple[Arrays, Arrays]:
     check(args[0], message)
     return [], []
 

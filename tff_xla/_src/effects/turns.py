@@ -1,7 +1,9 @@
-"""Numbers the runs of a leaf, so that its seeded generators need not start afresh.
+"""Numbers the runs of a local computation, so that seeded generators can go on.
 
-A run's *turn* is three words: how many calls or clients the program had before, the
-number of the step among those that use the leaf, and the run's number in that step.
+In TensorFlow, a seeded random op gives new numbers each time that it runs. Compiled
+code keeps no state, so the op derives its numbers from the run's *turn*. That is three
+words: how many calls or clients the program had before, the number of the step among
+those that use the local computation, and the run's number in that step.
 """
 
 import contextlib
@@ -71,7 +73,7 @@ def on_client(client: int | None) -> contextlib.AbstractContextManager[None]:
 
 
 class Turns:
-    """Gives one leaf its turns."""
+    """Gives one local computation its turns."""
 
     def __init__(self) -> None:
         self._steps: dict[Hashable, int] = {}

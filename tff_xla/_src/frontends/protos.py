@@ -1,37 +1,36 @@
-"""Between leaves and their protos."""
+"""Converts between local computations and their protos."""
 
 import copy
 import weakref
-from typing import Any
+
+from federated_language.proto import computation_pb2
 
 from tff_xla._src import local_computation, tensorflow
 from tff_xla._src.frontends import hlo
 from tff_xla._src.local_computation import LocalComputation
 
-_protos = weakref.WeakKeyDictionary[LocalComputation, Any]()
+_protos = weakref.WeakKeyDictionary[LocalComputation, computation_pb2.Computation]()
 
 
-def from_proto(proto: Any) -> LocalComputation:
-    """Returns the leaf of a `Computation` that is `tensorflow` or `xla`."""
+def from_proto(proto: computation_pb2.Computation) -> LocalComputation:
+    """Returns the local computation of a proto that is `tensorflow` or `xla`."""
     if proto.HasField("tensorflow"):
         return tensorflow.from_proto(proto)
-    return (
-        local_computation.find(proto)
-        if local_computation.holds_key(proto)
-        else hlo.from_proto(proto)
-    )
+    if local_computation.holds_key(proto):
+        return local_computation.find(proto)
+    return hlo.from_proto(proto)
 
 
-def from_proto_for_writing(proto: Any) -> LocalComputation:
-    """Like `from_proto`, and keeps the proto for `to_proto` while the leaf lives."""
+def from_proto_for_writing(proto: computation_pb2.Computation) -> LocalComputation:
+    """Like `from_proto`, and keeps the proto for `to_proto` while the result lives."""
     local_comp = from_proto(proto)
     if local_comp not in _protos:  # A copy, since a part keeps its whole message alive.
         _protos[local_comp] = copy.deepcopy(proto)
     return local_comp
 
 
-def to_proto(local_comp: LocalComputation) -> Any:
-    """Returns the proto that the leaf was read from, or else one that refers to it."""
+def to_proto(local_comp: LocalComputation) -> computation_pb2.Computation:
+    """Returns the proto that it was read from, or else one that refers to it."""
     if local_comp not in _protos:
         _protos[local_comp] = local_computation.register(local_comp).to_proto()
     return _protos[local_comp]

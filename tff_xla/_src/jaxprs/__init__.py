@@ -1,26 +1,37 @@
-"""What the jaxpr interpreters share: the loop, and JAX's control flow."""
+"""What our interpreters of jaxprs share.
+
+Padding, batching, effects and rewrites each trace a function to a jaxpr, and then
+evaluate its equations in their own way. Read `interpreter` first: it has that loop,
+which takes a rule for one equation. `control_flow` lets a rule reach inside `cond`,
+`while` and `scan`, and `convolutions` helps to write a convolution as other operations.
+"""
 
 from tff_xla._src.compat import bind
 from tff_xla._src.jaxprs.control_flow import (
     CONTROL_FLOW,
-    advanced,
     predicate_shape,
     rebuild,
     scan_operands,
+    select,
     stateless,
     switch,
     while_operands,
 )
+from tff_xla._src.jaxprs.convolutions import bordered, shifted, window
 from tff_xla._src.jaxprs.interpreter import (
     Atom,
+    Env,
     Rule,
     Traced,
+    avals,
     callee,
     context_of,
     evaluate,
+    inputs,
     interpret,
     last_uses,
     multiplications,
+    nested,
     read,
     trace,
     walk,

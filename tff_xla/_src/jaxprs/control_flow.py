@@ -13,10 +13,9 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat
-from tff_xla._src.types import Jaxpr, PyTree
+from tff_xla._src.types import ArrayLike, Arrays, Jaxpr, PyTree
 
 T = TypeVar("T")
-Arrays = list[jax.Array]
 Run = Callable[..., tuple[PyTree, Arrays]]
 Proceeds = Callable[[jax.Array, PyTree], jax.Array]
 
@@ -49,7 +48,7 @@ def stateless(run: Callable[[Jaxpr, Sequence[jax.Array]], Arrays]) -> Run:
 
 def switch(
     eqn: core.JaxprEqn,
-    index: jax.typing.ArrayLike,
+    index: ArrayLike,
     branches: Sequence[Callable[..., T]],
     *args: PyTree,
 ) -> T:
@@ -76,12 +75,9 @@ def predicate_shape(eqn: core.JaxprEqn) -> tuple[int, ...]:
     return eqn.params["cond_jaxpr"].out_avals[0].shape
 
 
-def advanced(again: jax.Array, new: Arrays, old: Arrays) -> Arrays:
-    """Returns the carry of a `while` under `vmap`: finished members keep `old`."""
-    return [
-        lax.select(lax.broadcast_in_dim(again, x.shape, range(again.ndim)), x, kept)
-        for x, kept in zip(new, old, strict=True)
-    ]
+def select(mask: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    """As `jnp.where`, with the mask on the leading axes."""
+    return lax.select(lax.broadcast_in_dim(mask, new.shape, range(mask.ndim)), new, old)
 
 
 def _split(args: Sequence[T], first: int, second: int) -> list[list[T]]:
@@ -129,7 +125,9 @@ def _while(
     def step(loop: PyTree) -> PyTree:
         again, state, carry = loop
         state, new = body(state, carry)
-        return test(state, advanced(again, new, carry) if mapped else new)
+        if mapped:  # Members that have finished keep their carry.
+            new = list(map(functools.partial(select, again), new, carry))
+        return test(state, new)
 
     start = test(state, initial)
     return lax.while_loop(lambda s: s[0].any() if mapped else s[0], step, start)[1:]

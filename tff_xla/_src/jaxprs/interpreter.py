@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import core, source_info_util
+from jax.extend import core
 
 from tff_xla._src import compat
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Aval, Jaxpr, PyTree
 
 Atom = core.Var | core.Literal
+Env = dict[core.Var, Any]  # Each interpreter has its own kind of value.
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
 # Primitives that only call a jaxpr, once nothing will differentiate them again.
@@ -22,19 +23,25 @@ _CALLS = frozenset(
 
 
 def interpret(
-    jaxpr: Jaxpr, args: Sequence[Any], rule: Rule = compat.bind, consts: Any = None
+    jaxpr: Jaxpr,
+    args: Sequence[object],
+    rule: Rule = compat.bind,
+    consts: Sequence[object] | None = None,
 ) -> list[Any]:
     """Evaluates `jaxpr`, each equation by `rule`, keeping the user's source lines."""
-    jaxpr, own = compat.opened(jaxpr)
-    consts = own if consts is None else consts
-    env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    env = inputs(jaxpr, args, consts)
     evaluate(jaxpr.eqns, env, rule)
     return read(jaxpr.outvars, env)
 
 
-def evaluate(
-    eqns: Sequence[core.JaxprEqn], env: dict[core.Var, Any], rule: Rule
-) -> None:
+def inputs(jaxpr: Jaxpr, args: Sequence[Any], consts: Sequence[Any] | None) -> Env:
+    """Binds the inputs of `jaxpr`. Without `consts`, it uses the jaxpr's own."""
+    jaxpr, own = compat.opened(jaxpr)
+    values = [*(own if consts is None else consts), *args]
+    return dict(zip([*jaxpr.constvars, *jaxpr.invars], values, strict=True))
+
+
+def evaluate(eqns: Sequence[core.JaxprEqn], env: Env, rule: Rule) -> None:
     """Adds the results of `eqns` to `env`."""
     for eqn in eqns:
         with context_of(eqn):
@@ -42,18 +49,20 @@ def evaluate(
         env.update(zip(eqn.outvars, results, strict=True))
 
 
-def read(atoms: Sequence[Atom], env: dict[core.Var, Any]) -> list[Any]:
+def read(atoms: Sequence[Atom], env: Env) -> list[Any]:
     """Returns the values of variables and literals."""
     return [x.val if isinstance(x, core.Literal) else env[x] for x in atoms]
+
+
+def avals(atoms: Iterable[Atom]) -> list[Aval]:
+    """Returns the abstract values of variables and literals that are arrays."""
+    return [x.aval for x in atoms]  # type: ignore[misc]
 
 
 @contextlib.contextmanager
 def context_of(eqn: core.JaxprEqn) -> Iterator[None]:
     """Gives new equations the source line and the settings of `eqn`."""
-    with (
-        source_info_util.user_context(eqn.source_info.traceback),
-        compat.settings_of(eqn),
-    ):
+    with compat.source_of(eqn), compat.settings_of(eqn):
         yield
 
 
@@ -70,19 +79,24 @@ def walk(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yields every equation, those of nested jaxprs included."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in core.jaxprs_in_params(eqn.params):
-            yield from walk(inner)
+        yield from nested(eqn)
+
+
+def nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
+    """Yields every equation inside `eqn`, at any depth."""
+    for inner in core.jaxprs_in_params(eqn.params):
+        yield from walk(inner)
 
 
 def multiplications(eqn: core.JaxprEqn) -> int:
     """Counts those of a matrix product or a convolution; 0 for anything else."""
-    avals: Any = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+    arrays = avals([*eqn.invars, *eqn.outvars])
     if eqn.primitive.name == "dot_general":
         (contracted, _), _ = eqn.params["dimension_numbers"]
-        return math.prod(avals[0].shape[axis] for axis in contracted) * avals[-1].size
+        return math.prod(arrays[0].shape[a] for a in contracted) * arrays[-1].size
     if eqn.primitive.name == "conv_general_dilated":
         _, *summed = eqn.params["dimension_numbers"].rhs_spec
-        return math.prod(avals[1].shape[axis] for axis in summed) * avals[-1].size
+        return math.prod(arrays[1].shape[a] for a in summed) * arrays[-1].size
     return 0
 
 
@@ -98,11 +112,11 @@ class Traced:
     """A function traced once. What it closed over is now its first argument."""
 
     jaxpr: core.Jaxpr
-    out_shape: Any
+    out_shape: PyTree
 
     def __call__(
-        self, consts: Sequence[Any], *args: Any, rule: Rule = compat.bind
-    ) -> Any:
+        self, consts: Sequence[object], *args: PyTree, rule: Rule = compat.bind
+    ) -> PyTree:
         results = interpret(self.jaxpr, jax.tree.leaves(args), rule, consts)
         return jax.tree.unflatten(jax.tree.structure(self.out_shape), results)
 
@@ -111,7 +125,7 @@ class Traced:
         return Traced(compat.pruned(self.jaxpr), self.out_shape)
 
 
-def trace(fn: Callable[..., Any], *args: Any) -> tuple[Traced, list[Any]]:
+def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
     """Traces `fn` on values or shapes like `args`; returns it and its constants."""
     # JAX caches traces by function, and `fn` may read state that has changed.
     closed, out_shape = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)

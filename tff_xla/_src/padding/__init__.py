@@ -1,11 +1,18 @@
 """Runs JAX functions on padded arrays, exactly as if they were not padded.
 
-A function is traced with symbolic sizes, and its jaxpr is evaluated at the padded
-sizes by the `rules`. An equation that no rule covers switches over its exact sizes
-(`exact`); so does a whole function that needs its sizes as Python ints (`cases`).
+XLA needs fixed shapes, while clients' arrays differ in size. So an array is stored at a
+bound, with its true size beside it (`values.Padded`). A function of such arrays is
+traced with symbolic sizes, and `interpreter` evaluates its jaxpr at the bounds, using
+`rules` that keep the padding out of the results.
+
+There are two slower routes. An equation that no rule covers gets a branch for each of
+its exact sizes (`exact_sizes`). A function whose Python code depends on a size is
+traced once for each range of sizes in which it acts alike (`cases`).
+
+Read `values` and `api` first. To add a rule, follow the recipe in `rules`.
 """
 
-from tff_xla._src.padding import rules  # It fills the table.
+from tff_xla._src.padding import rules  # Importing the rules registers them.
 from tff_xla._src.padding.api import call, expand
 from tff_xla._src.padding.buckets import narrowed
 from tff_xla._src.padding.values import Dim, Padded, is_padded

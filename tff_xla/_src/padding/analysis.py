@@ -2,15 +2,14 @@
 
 import dataclasses
 import weakref
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from tff_xla._src import compat, errors
+from tff_xla._src import compat, errors, jaxprs
 from tff_xla._src.padding import registry, symbols
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Aval, Jaxpr, Size
 
 INNER_CALL = "tff_xla_padded_call"
 
@@ -31,7 +30,7 @@ def require_supported(jaxpr: Jaxpr) -> None:
     """Raises if an equation has no rule and cannot be bound at exact sizes either."""
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "dim_as_value":
-            _require_fit(eqn.params["dim"], eqn.outvars[0].aval)
+            _require_fit(eqn.params["dim"], *jaxprs.avals(eqn.outvars))
         if eqn.primitive.name in registry.RULES:
             for inner in inner_jaxprs(eqn):
                 require_supported(inner)
@@ -44,7 +43,7 @@ def require_supported(jaxpr: Jaxpr) -> None:
             raise errors.NotCompilableError(f"`{eqn.primitive}` needs exact sizes")
 
 
-def _require_fit(size: symbols.Size, aval: Any) -> None:
+def _require_fit(size: Size, aval: Aval) -> None:
     limits = np.iinfo(aval.dtype)
     if symbols.names_in(size) and symbols.magnitude(size) > limits.max:
         low, high = symbols.extremes(size)
@@ -62,7 +61,7 @@ class Summary:
     primitives: frozenset[str]
 
 
-_summaries: weakref.WeakKeyDictionary[Any, Summary] = weakref.WeakKeyDictionary()
+_summaries: weakref.WeakKeyDictionary[core.Jaxpr, Summary] = weakref.WeakKeyDictionary()
 
 
 def _summarize(jaxpr: Jaxpr) -> Summary:

@@ -1,32 +1,32 @@
-"""The entry points."""
+"""The entry points: they trace a function on the contents of padded arrays."""
 
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src import effects, jaxprs
+from tff_xla._src import effects, jaxprs, tracebacks
 from tff_xla._src.padding import (
     analysis,
     arrays,
     case_results,
-    cases,
     interpreter,
     nested_call,
     symbols,
 )
+from tff_xla._src.padding.cases import Case, Cases, Function
 from tff_xla._src.padding.python_sizes import int_methods, reals
 from tff_xla._src.padding.sizes import Sizes
 from tff_xla._src.padding.values import is_padded
+from tff_xla._src.types import Arrays, PyTree
 
 _scope = contextvars.ContextVar[symbols.Scope | None]("scope", default=None)
 
 
-def call(fn: Callable[..., Any], *args: Any) -> Any:
+def call(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """Returns `fn(*args)`, where `fn` sees only the contents of each `Padded`.
 
     Results whose sizes vary come back as `Padded`. Inside an `expand`, the call may be
@@ -44,7 +44,7 @@ def call(fn: Callable[..., Any], *args: Any) -> Any:
     return _switch(function, found, defer=True)
 
 
-def expand(fn: Callable[..., Any], *args: Any) -> Any:
+def expand(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """Like `call`, for the outermost level: it pads the calls inside `fn` too.
 
     It always traces `fn`. Its result may be mapped, but not differentiated: take
@@ -57,7 +57,7 @@ def expand(fn: Callable[..., Any], *args: Any) -> Any:
         return _expand(fn, args, scope)
 
 
-def _expand(fn: Callable[..., Any], args: Any, scope: symbols.Scope) -> Any:
+def _expand(fn: Callable[..., PyTree], args: PyTree, scope: symbols.Scope) -> PyTree:
     function = _function(fn, args, scope)
     token = _scope.set(scope)
     try:
@@ -67,13 +67,12 @@ def _expand(fn: Callable[..., Any], args: Any, scope: symbols.Scope) -> Any:
     # Only the `expand` that an outer symbol belongs to can evaluate it.
     defer = any(
         analysis.free_symbols(case.traced.jaxpr).difference(found.dims)
-        for case in found.outcomes
-        if isinstance(case, cases.Case)
+        for case in found.traces
     )
     return _switch(function, found, defer=defer)
 
 
-def _trace_outermost(function: cases.Function) -> cases.Cases:
+def _trace_outermost(function: Function) -> Cases:
     try:
         return function.trace(try_symbols=True)
     except Exception:
@@ -84,57 +83,48 @@ def _trace_outermost(function: cases.Function) -> cases.Cases:
 
 
 def _function(
-    fn: Callable[..., Any], args: Any, scope: symbols.Scope
-) -> cases.Function:
+    fn: Callable[..., PyTree], args: PyTree, scope: symbols.Scope
+) -> Function:
     leaves, tree = jax.tree.flatten(args, is_leaf=is_padded)
 
-    def of_contents(*contents: Any) -> Any:
+    def of_contents(*contents: jax.Array) -> PyTree:
         remaining = iter(contents)
         filled = [next(remaining) if is_padded(x) else x for x in leaves]
         result = fn(*(jax.tree.unflatten(tree, filled) if contents else args))
         return jax.tree.map(reals.to_array, result)
 
-    return cases.Function(of_contents, list(filter(is_padded, leaves)), scope)
+    return Function(of_contents, list(filter(is_padded, leaves)), scope)
 
 
-def _switch(function: cases.Function, found: cases.Cases, *, defer: bool) -> Any:
+def _switch(function: Function, found: Cases, *, defer: bool) -> PyTree:
     sizes = Sizes({name: function.sizes[dim] for name, dim in found.dims.items()})
     tree, layouts = case_results.layouts(found, function.sizes, sizes)
+    avals = [layout.aval for layout in layouts]
 
-    def branch(case: cases.Case | Exception) -> list[Any]:
+    def branch(case: Case | Exception) -> Arrays:
         if isinstance(case, Exception):
-            return [arrays.zeros(each.aval.shape, each.aval) for each in layouts]
+            return [arrays.zeros(aval.shape, aval) for aval in avals]
         outputs = _evaluate(function, case, defer=defer)
-        return [
-            arrays.cast(arrays.fit(x, a.shape), a.dtype, a.weak_type)
-            for x, a in zip(outputs, (each.aval for each in layouts), strict=True)
-        ]
+        pairs = zip(outputs, avals, strict=True)
+        return [arrays.conform(x, aval.shape, aval) for x, aval in pairs]
 
     for number, case in enumerate(found.outcomes):
         if isinstance(case, Exception):
-            effects.check(found.index != number, effects.message_of(case))
+            effects.check(found.index != number, tracebacks.of_error(case))
     branches = [functools.partial(branch, case) for case in found.outcomes]
     outputs = branches[0]() if len(branches) == 1 else lax.switch(found.index, branches)
     wrapped = map(case_results.Layout.wrap, layouts, map(arrays.as_array, outputs))
     return case_results.merge(jax.tree.unflatten(tree, wrapped))
 
 
-def _evaluate(
-    function: cases.Function, case: cases.Case, *, defer: bool
-) -> Sequence[Any]:
-    sizes = Sizes(
-        {
-            name: function.sizes[dim]
-            for dim, size in case.sizes.items()
-            for name in symbols.names_in(size)
-        }
-    )
+def _evaluate(function: Function, case: Case, *, defer: bool) -> Sequence[jax.Array]:
+    sizes = Sizes({name: function.sizes[dim] for name, dim in case.dims.items()})
     args = [
         arrays.fit(jnp.asarray(x.data), sizes.bounds(shape))
         for x, shape in zip(function.inputs, function.shapes(case.sizes), strict=True)
     ]
     if not defer:
         return interpreter.run(case.traced.jaxpr, sizes, args, case.consts)
-    if symbols.names_in(list(case.sizes.values())):
+    if case.dims:
         return nested_call.bind(case.traced, case.consts, args, sizes, function.scope)
     return jaxprs.interpret(case.traced.jaxpr, args, consts=case.consts)

@@ -10,18 +10,15 @@ from jax import lax
 
 from tff_xla._src import compat
 from tff_xla._src.padding import symbols
+from tff_xla._src.types import ArrayLike, Aval, DType, Shape, Size
 
 
-def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-
-
-def as_array(x: Any) -> Any:
+def as_array(x: Any) -> jax.Array:
     """Gives a jaxpr's literal, which may be a Python scalar, an array's methods."""
     return jnp.asarray(x) if isinstance(x, int | float | complex) else x
 
 
-def cast(x: Any, dtype: Any, weak_type: bool) -> Any:
+def cast(x: Any, dtype: DType, weak_type: bool) -> jax.Array:
     """Converts `x`, also to a weak type."""
     aval = jax.typeof(x)
     if (aval.dtype, aval.weak_type) == (dtype, weak_type):
@@ -29,14 +26,14 @@ def cast(x: Any, dtype: Any, weak_type: bool) -> Any:
     return compat.convert(x, dtype, weak_type)
 
 
-def zeros(shape: symbols.Shape, like: Any) -> Any:
+def zeros(shape: Sequence[Any], like: Aval) -> Any:
     """Returns zeros with the dtype and the weakness of the aval `like`."""
     if like.dtype == jax.dtypes.float0:
         return np.zeros(shape, like.dtype)
     return cast(lax.full(shape, 0, like.dtype), like.dtype, like.weak_type)
 
 
-def identity(operation: str, dtype: Any) -> Any:
+def identity(operation: str, dtype: DType) -> np.ndarray:
     """Returns the value that leaves the result of `operation` as it is."""
     if operation in ("add", "sub", "sum", "or", "xor"):
         return np.zeros((), dtype)
@@ -48,9 +45,8 @@ def identity(operation: str, dtype: Any) -> Any:
     if dtype == np.bool_:
         return np.array(greatest)
     if jnp.issubdtype(dtype, np.integer):
-        return np.array(
-            jnp.iinfo(dtype).max if greatest else jnp.iinfo(dtype).min, dtype
-        )
+        limits = jnp.iinfo(dtype)
+        return np.array(limits.max if greatest else limits.min, dtype)
     infinity = np.inf if greatest else -np.inf
     if jnp.issubdtype(dtype, np.complexfloating):
         return np.array(complex(infinity, infinity), dtype)
@@ -59,28 +55,28 @@ def identity(operation: str, dtype: Any) -> Any:
     return np.array(jnp.finfo(dtype).max if greatest else jnp.finfo(dtype).min, dtype)
 
 
-def where(keep: Any, x: Any, fill: Any) -> Any:
+def where(keep: jax.Array, x: ArrayLike, fill: ArrayLike) -> jax.Array:
     """Returns `x` where `keep`, of the same shape, and the scalar `fill` elsewhere."""
     return lax.select(keep, x, lax.full(np.shape(x), fill, jax.typeof(x).dtype))
 
 
-def along(vector: Any, shape: symbols.Shape, axis: int) -> Any:
+def along(vector: jax.Array, shape: Shape, axis: int) -> jax.Array:
     """Broadcasts a vector to `shape`."""
     return lax.broadcast_in_dim(vector, shape, (axis,))
 
 
-def positions(length: symbols.Size) -> Any:
+def positions(length: Any) -> jax.Array:
     return lax.iota(np.int32, length)
 
 
-def fit(x: Any, shape: Sequence[symbols.Size]) -> Any:
+def fit(x: Any, shape: Sequence[Any]) -> jax.Array:
     """Crops or pads the end of each axis."""
     aval, shape = jax.typeof(x), tuple(shape)
     if aval.shape == shape:
         return x
     if aval.dtype == jax.dtypes.float0:
         return zeros(shape, aval)
-    if is_key(aval.dtype):
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         data = jax.random.key_data(x)
         data = fit(data, shape + data.shape[len(shape) :])
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
@@ -90,12 +86,17 @@ def fit(x: Any, shape: Sequence[symbols.Size]) -> Any:
     return lax.pad(x, zeros((), aval), [(0, g, 0) for g in growth])
 
 
-def resize(x: Any, axis: int, length: int) -> Any:
+def conform(x: ArrayLike, shape: Shape, like: Aval) -> jax.Array:
+    """Fits `x` to `shape`, with the dtype and the weakness of `like`."""
+    return cast(fit(x, shape), like.dtype, like.weak_type)
+
+
+def resize(x: jax.Array, axis: int, length: int) -> jax.Array:
     """Crops or pads the end of one axis."""
     return fit(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
 
 
-def take(x: Any, axis: int, indices: Any) -> Any:
+def take(x: jax.Array, axis: int, indices: jax.Array) -> jax.Array:
     """Gathers along an axis. An index out of range gives any value."""
     x = resize(x, axis, max(x.shape[axis], 1))
     numbers = lax.GatherDimensionNumbers(
@@ -108,8 +109,14 @@ def take(x: Any, axis: int, indices: Any) -> Any:
 
 
 def spread(
-    x: Any, axis: int, size: Any, start: Any, step: Any, length: int, fill: Any
-) -> Any:
+    x: jax.Array,
+    axis: int,
+    size: ArrayLike,
+    start: ArrayLike,
+    step: ArrayLike,
+    length: Size,
+    fill: ArrayLike,
+) -> jax.Array:
     """Lays `size` rows of `x` out from `start`, `step` apart, in `length` of `fill`."""
     offset = positions(length) - start
     row = offset // step

@@ -1,31 +1,35 @@
-"""Runs a short batch at a smaller bound, where its padding would cost much."""
+"""Runs a short batch at a smaller bound, where its padding would cost much.
+
+A heavy call is compiled for two or four bounds, its *buckets*, and each batch runs in
+the smallest that holds it.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import analysis, arrays, interpreter, symbols
 from tff_xla._src.padding.sizes import Sizes
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Arrays, Jaxpr
 
 _FEWEST_MULTIPLICATIONS = 2**23
 _WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
 _MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
 _HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
 
-_enabled = contextvars.ContextVar("narrowing", default=False)
+_enabled = contextvars.ContextVar("buckets", default=False)
 
 
 @contextlib.contextmanager
 def narrowed(enabled: bool) -> Iterator[None]:
-    """Surrounds a trace. It must not be mapped: `vmap` runs every branch."""
+    """Allows buckets in a trace. It must not be mapped: `vmap` runs every branch."""
     token = _enabled.set(enabled)
     try:
         yield
@@ -33,7 +37,7 @@ def narrowed(enabled: bool) -> Iterator[None]:
         _enabled.reset(token)
 
 
-def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
+def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
     """As `interpreter.run`, but at a part of the bound if that will do."""
     if not _enabled.get() or not _has_one_size(jaxpr, sizes):
         return interpreter.run(jaxpr, sizes, args)
@@ -48,16 +52,12 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[Any]) -> list[Any]:
     if parts < 2 or work < max(_FEWEST_MULTIPLICATIONS, copies):
         return whole(consts)
 
-    def within(limit: int) -> list[Any]:
-        narrow = dataclasses.replace(sizes, limit=limit)
-        cropped = [
-            arrays.fit(x, narrow.bounds(var.aval.shape))  # type: ignore[union-attr]
-            for x, var in zip(args, jaxpr.invars, strict=True)
-        ]
-        results = zip(
-            interpreter.run(jaxpr, narrow, cropped), whole.out_shape, strict=True
-        )
-        return [arrays.fit(arrays.as_array(x), like.shape) for x, like in results]
+    def within(limit: int) -> Arrays:
+        bucket = dataclasses.replace(sizes, limit=limit)
+        shapes = [bucket.bounds(aval.shape) for aval in jaxprs.avals(jaxpr.invars)]
+        results = interpreter.run(jaxpr, bucket, list(map(arrays.fit, args, shapes)))
+        pairs = zip(results, whole.out_shape, strict=True)
+        return [arrays.fit(arrays.as_array(x), like.shape) for x, like in pairs]
 
     limits = [bound * part // parts for part in range(1, parts)]
     branches = [functools.partial(within, limit) for limit in limits]

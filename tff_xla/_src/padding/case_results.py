@@ -12,6 +12,7 @@ from tff_xla._src import errors
 from tff_xla._src.padding import cases, symbols
 from tff_xla._src.padding.sizes import Sizes
 from tff_xla._src.padding.values import Dim, Padded, is_padded
+from tff_xla._src.types import ArrayLike, Aval, PyTree, Size
 
 _LONGEST_NAME = 80
 
@@ -20,19 +21,19 @@ _LONGEST_NAME = 80
 class Layout:
     """How one result is padded."""
 
-    aval: Any  # With the padded shape.
+    aval: Aval  # With the padded shape.
     dims: tuple[Dim | None, ...]
-    sizes: tuple[Any, ...]
+    sizes: tuple[ArrayLike | None, ...]
 
-    def wrap(self, data: Any) -> Any:
+    def wrap(self, data: jax.Array) -> jax.Array | Padded:
         return Padded(data, self.sizes, self.dims) if any(self.dims) else data
 
 
 def layouts(
-    found: cases.Cases, inputs: Mapping[Dim, Any], sizes: Sizes
+    found: cases.Cases, inputs: Mapping[Dim, jax.Array], sizes: Sizes
 ) -> tuple[Any, list[Layout]]:
     """Returns the structure of the results, and the layout of each."""
-    traces = [case for case in found.outcomes if isinstance(case, cases.Case)]
+    traces = found.traces
     trees = [jax.tree.structure(case.traced.out_shape) for case in traces]
     types = [[(aval.dtype, aval.ndim) for aval in case.out_avals] for case in traces]
     if trees.count(trees[0]) != len(trees) or types.count(types[0]) != len(types):
@@ -40,7 +41,7 @@ def layouts(
             "the structure, dtype or rank of its result depends on a size that varies"
         )
 
-    def axis(lengths: Sequence[symbols.Size]) -> tuple[Any, Dim | None, Any]:
+    def axis(lengths: Sequence[Size]) -> tuple[Any, ...]:
         if len(set(lengths)) == 1 and not sizes.is_padded(lengths[0]):
             return lengths[0], None, None
         for dim, size in inputs.items():
@@ -64,7 +65,7 @@ def layouts(
     return trees[0], result
 
 
-def _derived_dim(lengths: Sequence[symbols.Size], found: cases.Cases) -> Dim:
+def _derived_dim(lengths: Sequence[Size], found: cases.Cases) -> Dim:
     """Names a size so that equal names mean equal sizes."""
 
     def label(symbol: str) -> str:
@@ -84,10 +85,10 @@ def _derived_dim(lengths: Sequence[symbols.Size], found: cases.Cases) -> Dim:
     return Dim(name, max(*highs, 1), may_be_empty=min(lows) < 1)
 
 
-def merge(tree: Any) -> Any:
+def merge(tree: PyTree) -> PyTree:
     """Makes one `Padded` of an inner call's result whose data is padded too."""
 
-    def merge_comp(x: Any) -> Any:
+    def merge_one(x: PyTree) -> PyTree:
         if not is_padded(x) or not is_padded(x.data):
             return x
         if len(x.data.dims) != len(x.dims):
@@ -99,4 +100,4 @@ def merge(tree: Any) -> Any:
         dims = tuple(owner.dims[axis] for axis, owner in enumerate(owners))
         return Padded(x.data.data, sizes, dims)
 
-    return jax.tree.map(merge_comp, tree, is_leaf=is_padded)
+    return jax.tree.map(merge_one, tree, is_leaf=is_padded)

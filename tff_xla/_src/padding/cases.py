@@ -1,8 +1,13 @@
-"""Traces a function: once, for each of some ranges of sizes, or for each size."""
+"""Traces a function: once, for each of some ranges of sizes, or for each size.
+
+The first trace has a symbol for each size. If Python code asks something about a size,
+such as `n > 3`, the trace fails and `python_sizes` notes where the answer changes. The
+range is cut there, and each piece is traced again. The last resort is one trace for
+each exact size.
+"""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +17,7 @@ from tff_xla._src import errors, jaxprs
 from tff_xla._src.padding import analysis, ranges, symbols
 from tff_xla._src.padding.python_sizes import questions
 from tff_xla._src.padding.values import Dim, Padded
+from tff_xla._src.types import ArrayLike, Arrays, Aval, PyTree, Shape, Size
 
 MAX_CASES = 64
 _MOST_PROBES = 1024  # Traces that fail are quick, and are not compiled.
@@ -21,13 +27,18 @@ _MOST_PROBES = 1024  # Traces that fail are quick, and are not compiled.
 class Case:
     """The function, traced with an int or a symbolic size for each `Dim`."""
 
-    sizes: Mapping[Dim, symbols.Size]
+    sizes: Mapping[Dim, Size]
     traced: jaxprs.Traced
-    consts: Sequence[Any]
+    consts: Arrays
 
     @property
-    def out_avals(self) -> list[Any]:
-        return [var.aval for var in self.traced.jaxpr.outvars]
+    def out_avals(self) -> list[Aval]:
+        return jaxprs.avals(self.traced.jaxpr.outvars)
+
+    @property
+    def dims(self) -> dict[str, Dim]:
+        """What each of its symbols stands for."""
+        return {n: d for d, size in self.sizes.items() for n in symbols.names_in(size)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,15 +47,16 @@ class Cases:
 
     outcomes: Sequence[Case | Exception]
     boxes: Sequence[ranges.Box]  # The sizes that each is for.
-    index: Any  # Which of them applies, at run time.
+    index: ArrayLike  # Which of them applies, at run time.
     dims: Mapping[str, Dim]  # What each symbol stands for.
+    traces: Sequence[Case]  # The outcomes that are not errors.
 
 
 class Function:
     """A function of the contents of padded arrays."""
 
     def __init__(
-        self, fn: Callable[..., Any], inputs: Sequence[Padded], scope: symbols.Scope
+        self, fn: Callable[..., PyTree], inputs: Sequence[Padded], scope: symbols.Scope
     ) -> None:
         self._fn = fn
         self.inputs = inputs
@@ -55,9 +67,9 @@ class Function:
             for dim, size in zip(x.dims, x.sizes, strict=True)
             if dim is not None
         }
-        self.sizes = {dim: _int32(found[dim]) for dim in sorted(found)}
+        self.sizes = {dim: jnp.asarray(found[dim], np.int32) for dim in sorted(found)}
 
-    def shapes(self, sizes: Mapping[Dim, symbols.Size]) -> list[symbols.Shape]:
+    def shapes(self, sizes: Mapping[Dim, Size]) -> list[Shape]:
         """Returns the shapes of the inputs' contents."""
         return [
             tuple(
@@ -79,7 +91,7 @@ class Function:
                 cause = error
         return self._exact_cases(cause)
 
-    def _trace(self, sizes: Mapping[Dim, symbols.Size]) -> Case:
+    def _trace(self, sizes: Mapping[Dim, Size]) -> Case:
         avals = [
             jax.typeof(x.data).update(shape=shape)
             for x, shape in zip(self.inputs, self.shapes(sizes), strict=True)
@@ -91,7 +103,7 @@ class Function:
             analysis.require_supported(traced.jaxpr)
         return Case(sizes, traced, consts)
 
-    def _attempt(self, sizes: Mapping[Dim, symbols.Size]) -> Case | Exception:
+    def _attempt(self, sizes: Mapping[Dim, Size]) -> Case | Exception:
         """Traces at exact sizes. They may never occur, so an error is an outcome."""
         try:
             return self._trace(sizes)
@@ -102,18 +114,13 @@ class Function:
                 raise  # Another call's symbols may be to blame.
             return error
 
-    def _cases(self, found: Sequence[tuple[ranges.Box, Case | Exception]]) -> Cases:
+    def _cases(self, found: Iterable[tuple[ranges.Box, Case | Exception]]) -> Cases:
         boxes, outcomes = zip(*found, strict=True)
         traces = [outcome for outcome in outcomes if isinstance(outcome, Case)]
         if not traces:
             raise outcomes[-1]
-        dims = {
-            name: dim
-            for case in traces
-            for dim, size in case.sizes.items()
-            for name in symbols.names_in(size)
-        }
-        return Cases(outcomes, boxes, ranges.index(boxes, self.sizes), dims)
+        dims = {name: dim for case in traces for name, dim in case.dims.items()}
+        return Cases(outcomes, boxes, ranges.index(boxes, self.sizes), dims, traces)
 
     def _symbolic_cases(self) -> Cases:
         """Cuts the ranges of sizes until the code's questions have one answer."""
@@ -153,9 +160,9 @@ class Function:
     def _pieces(
         self,
         box: ranges.Box,
-        sizes: Mapping[Dim, symbols.Size],
+        sizes: Mapping[Dim, Size],
         error: Exception,
-        doubts: Sequence[symbols.Size],
+        doubts: Sequence[Size],
     ) -> dict[Dim, list[range]]:
         """Cuts each range where that may help a trace that failed."""
         cuts = self.scope.tested
@@ -198,15 +205,9 @@ class Function:
                 "`x.shape[0]` for `len(x)`, and `size * 4 // 5` for `int(0.8 * size)`"
             ) from cause
         return self._cases(
-            [
-                ({d: ranges.single(n) for d, n in sizes.items()}, self._attempt(sizes))
-                for sizes in ranges.combinations(choices)
-            ]
+            ({d: ranges.single(n) for d, n in sizes.items()}, self._attempt(sizes))
+            for sizes in ranges.combinations(choices)
         )
-
-
-def _int32(x: Any) -> Any:
-    return jnp.asarray(x, np.int32)
 
 
 def _first_line(error: Exception) -> str:

@@ -3,19 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src import errors, jaxprs
 from tff_xla._src.padding import arrays, registry, symbols
+from tff_xla._src.types import ArrayLike, Arrays
 
 MAX_CASES = 256
 
 
-def switch(op: registry.Op) -> list[Any]:
+def switch(op: registry.Op) -> Arrays:
     """Crops the operands, applies the primitive and pads the results."""
     names = sorted(symbols.names_in([op.avals, op.out_avals, *op.params.values()]))
     counts = [symbols.bound_of(name) for name in names]
@@ -28,19 +29,13 @@ def switch(op: registry.Op) -> list[Any]:
         functools.partial(_branch, op, dict(zip(names, case, strict=True)))
         for case in itertools.product(*(range(1, count + 1) for count in counts))
     ]
-    index = _case_index([op.sizes.values[name] - 1 for name in names], counts)
+    index: ArrayLike = np.int32(0)  # Of the run-time sizes, in `itertools.product`.
+    for name, count in zip(names, counts, strict=True):
+        index = index * count + (op.sizes.values[name] - 1)
     return lax.switch(index, branches, *op.args)
 
 
-def _case_index(digits: Sequence[Any], counts: Sequence[int]) -> Any:
-    """Returns the position of a combination in `itertools.product`."""
-    index: Any = np.int32(0)
-    for digit, count in zip(digits, counts, strict=True):
-        index = index * count + digit
-    return index
-
-
-def _branch(op: registry.Op, case: dict[str, int], *args: Any) -> list[Any]:
+def _branch(op: registry.Op, case: dict[str, int], *args: jax.Array) -> Arrays:
     def concrete(value: Any) -> Any:
         return symbols.substitute(value, lambda s: int(symbols.evaluate(s, case.get)))
 

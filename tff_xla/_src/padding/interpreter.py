@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax.extend import core
@@ -10,17 +9,22 @@ from jax.extend import core
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import analysis, arrays, exact_sizes, registry
 from tff_xla._src.padding.sizes import Sizes
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import ArrayLike, Arrays, Aval, Jaxpr
 
 
 def run(
-    jaxpr: Jaxpr, sizes: Sizes, args: Sequence[Any], consts: Any = None
-) -> list[Any]:
+    jaxpr: Jaxpr,
+    sizes: Sizes,
+    args: Sequence[ArrayLike],
+    consts: Sequence[object] | None = None,
+) -> Arrays:
     """Returns the padded results. `sizes` must bind all the free symbols."""
     return jaxprs.interpret(jaxpr, args, functools.partial(_step, sizes), consts)
 
 
-def _step(sizes: Sizes, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+def _step(
+    sizes: Sizes, eqn: core.JaxprEqn, args: list[ArrayLike]
+) -> Sequence[jax.Array]:
     summary = analysis.summarize_equation(eqn)
     may_hang = sizes.live is not None and "while" in summary.primitives
     if not (summary.free or analysis.INNER_CALL in summary.primitives or may_hang):
@@ -32,11 +36,9 @@ def _step(sizes: Sizes, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     results = registry.RULES[op.name](op) if op.name in registry.RULES else None
     if results is None:
         results = exact_sizes.switch(op) if summary.free else jaxprs.bind(eqn, args)
-    return [
-        arrays.cast(arrays.fit(x, shape), aval.dtype, aval.weak_type)
-        for x, shape, aval in zip(results, shapes, op.out_avals, strict=True)
-    ]
+    triples = zip(results, shapes, op.out_avals, strict=True)
+    return [arrays.conform(*triple) for triple in triples]
 
 
-def _is_void(avals: Sequence[Any]) -> bool:
+def _is_void(avals: Sequence[Aval]) -> bool:
     return all(0 in aval.shape or aval.dtype == jax.dtypes.float0 for aval in avals)

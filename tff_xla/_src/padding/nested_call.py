@@ -5,10 +5,9 @@ JAX's transformations apply to that, before any padding. Its operands are the va
 of its symbols, then the jaxpr's arguments, padded.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +17,18 @@ from jax.extend import core
 from tff_xla._src import compat, jaxprs
 from tff_xla._src.padding import analysis, buckets, interpreter, registry, symbols
 from tff_xla._src.padding.sizes import Sizes
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Arrays, Aval, Jaxpr, PyTree
+
+T = TypeVar("T")
 
 
 def bind(
     traced: jaxprs.Traced,
-    consts: Sequence[Any],
-    args: Sequence[Any],
+    consts: Sequence[jax.Array],
+    args: Sequence[jax.Array],
     sizes: Sizes,
     scope: symbols.Scope,
-) -> list[Any]:
+) -> Arrays:
     """Like `interpreter.run`, but deferred."""
     jaxpr, count = traced.jaxpr, len(consts)
     operands = [*consts, *args]
@@ -35,15 +36,10 @@ def bind(
         # A parameter must not hold tracers, so constants become arguments.
         jaxpr = jaxprs.trace(
             lambda *xs: jaxprs.interpret(traced.jaxpr, xs[count:], consts=xs[:count]),
-            *_avals([*jaxpr.constvars, *jaxpr.invars]),
+            *jaxprs.avals([*jaxpr.constvars, *jaxpr.invars]),
         )[0].jaxpr
-    results = inner_call_p.bind(
-        *sizes.values.values(),
-        *operands,
-        jaxpr=jaxpr,
-        names=tuple(sizes.values),
-        scope=scope,
-    )
+    params = {"jaxpr": jaxpr, "names": tuple(sizes.values), "scope": scope}
+    results = inner_call_p.bind(*sizes.values.values(), *operands, **params)
     # A loop that is differentiated can then see that a residual does not change.
     forwarded = dict(zip(map(id, jaxpr.invars), operands, strict=True))
     return [
@@ -69,15 +65,15 @@ class _Call:
         return self.operands[len(self.names) :]
 
     @property
-    def avals(self) -> list[Any]:
-        return _avals(self.jaxpr.invars)
+    def avals(self) -> list[Aval]:
+        return jaxprs.avals(self.jaxpr.invars)
 
     def restricted(
-        self, args: Sequence[Any], inputs: Sequence[int], outputs: Sequence[int]
-    ) -> Callable[..., Any]:
+        self, args: Sequence[object], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Callable[..., PyTree]:
         """Returns the jaxpr as a function from some inputs to some outputs, and all."""
 
-        def fn(*values: Any) -> Any:
+        def fn(*values: jax.Array) -> PyTree:
             merged = _place(args, inputs, values)
             results = jaxprs.interpret(self.jaxpr, merged)
             return _pick(results, outputs), results
@@ -85,71 +81,62 @@ class _Call:
         return fn
 
     def derive(
-        self, fn: Callable[..., Any], avals: Sequence[Any], args: Sequence[Any]
-    ) -> list[Any]:
+        self, fn: Callable[..., PyTree], avals: Sequence[object], args: Sequence[Any]
+    ) -> Arrays:
         """Calls another function under the same symbols."""
-        with self._noting_failure(), self.scope.tracing(self.names):
-            traced, consts = jaxprs.trace(fn, *avals)
-            analysis.require_supported(traced.jaxpr)
-        return bind(traced, consts, args, self.sizes, self.scope)
-
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
         try:
-            yield
+            with self.scope.tracing(self.names):
+                traced, consts = jaxprs.trace(fn, *avals)
+                analysis.require_supported(traced.jaxpr)
         except Exception:
             # Some derivatives need exact sizes. `expand` can start again with those.
             self.scope.late_failure = True
             raise
+        return bind(traced, consts, args, self.sizes, self.scope)
 
 
-def _avals(variables: Sequence[Any]) -> list[Any]:
-    return [var.aval for var in variables]
-
-
-def _pick(items: Sequence[Any], indices: Sequence[int]) -> list[Any]:
+def _pick(items: Sequence[T], indices: Sequence[int]) -> list[T]:
     return [items[i] for i in indices]
 
 
 def _place(
-    items: Sequence[Any], indices: Sequence[int], new: Sequence[Any]
+    items: Sequence[object], indices: Sequence[int], new: Sequence[object]
 ) -> list[Any]:
     replaced = dict(zip(indices, new, strict=True))
     return [replaced.get(i, item) for i, item in enumerate(items)]
 
 
-def _evaluate(*operands: Any, **params: Any) -> list[Any]:
+def _evaluate(*operands: jax.Array, **params: Any) -> Arrays:
     call = _Call(operands, **params)
     return interpreter.run(call.jaxpr, call.sizes, call.args)
 
 
 @registry.rule(analysis.INNER_CALL)
-def _expand(op: registry.Op) -> list[Any]:
+def _expand(op: registry.Op) -> Arrays:
     call = _Call(op.args, **op.params)
     sizes = Sizes({**op.sizes.values, **call.sizes.values}, op.sizes.live)
     return buckets.run(call.jaxpr, sizes, call.args)
 
 
-def _abstract_eval(*operands: Any, **params: Any) -> tuple[list[Any], Any]:
+def _abstract_eval(*operands: Aval, **params: Any) -> tuple[list[Aval], object]:
     call = _Call(operands, **params)
-    avals = _avals(call.jaxpr.outvars)
+    avals = jaxprs.avals(call.jaxpr.outvars)
     padded = [aval.update(shape=call.sizes.bounds(aval.shape)) for aval in avals]
     return padded, call.jaxpr.effects
 
 
-def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[Any]]:
+def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[Any]]:
     """Makes one call for the results and the residuals, and one that is linear."""
     call = _Call(primals, **params)
     tangents = tangents[len(call.names) :]
-    out_avals = _avals(call.jaxpr.outvars)
+    out_avals = jaxprs.avals(call.jaxpr.outvars)
     inputs = [i for i, t in enumerate(tangents) if not isinstance(t, compat.Zero)]
-    outputs = [
-        i for i, a in enumerate(out_avals) if jnp.issubdtype(a.dtype, jnp.inexact)
-    ]
+    inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in out_avals]
+    outputs = [i for i, flag in enumerate(inexact) if flag]
     tangent_avals = [aval.to_tangent_aval() for aval in _pick(call.avals, inputs)]
     derivatives = []
 
-    def forward(*args: Any) -> list[Any]:
+    def forward(*args: jax.Array) -> Arrays:
         fn = call.restricted(args, inputs, outputs)
         _, derivative, results = jax.linearize(fn, *_pick(args, inputs), has_aux=True)
         traced, residuals = jaxprs.trace(derivative, *tangent_avals)
@@ -161,11 +148,11 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[list[Any], list[An
     linear = derivatives[0].jaxpr
     moving = _dependent_outputs(linear)
 
-    def push(*args: Any) -> list[Any]:
+    def push(*args: jax.Array) -> Arrays:
         consts, rest = args[: len(residuals)], args[len(residuals) :]
         return _pick(jaxprs.interpret(linear, rest, consts=consts), moving)
 
-    avals = _avals([*linear.constvars, *linear.invars])
+    avals = jaxprs.avals([*linear.constvars, *linear.invars])
     pushed = call.derive(push, avals, [*residuals, *_pick(tangents, inputs)])
     zeros = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, _place(zeros, _pick(outputs, moving), pushed)
@@ -179,33 +166,30 @@ def _dependent_outputs(jaxpr: Jaxpr) -> list[int]:
     return [i for i, var in enumerate(jaxpr.outvars) if id(var) in reached]
 
 
-def _transpose(cotangents: Any, *operands: Any, **params: Any) -> list[Any]:
+def _transpose(
+    cotangents: Any, *operands: Any, **params: Any
+) -> list[jax.Array | None]:
     call = _Call(operands, **params)
     inputs = [i for i, x in enumerate(call.args) if compat.is_undefined_primal(x)]
     known = [i for i in range(len(call.args)) if i not in inputs]
     outputs = [i for i, ct in enumerate(cotangents) if not isinstance(ct, compat.Zero)]
     linear_avals = _pick(call.avals, inputs)
 
-    def pull(*args: Any) -> Any:
-        fn = call.restricted(
-            _place(call.avals, known, args[: len(known)]), inputs, outputs
-        )
+    def pull(*args: jax.Array) -> PyTree:
+        given = _place(call.avals, known, args[: len(known)])
+        fn = call.restricted(given, inputs, outputs)
         transposed = jax.linear_transpose(lambda *xs: fn(*xs)[0], *linear_avals)
         return transposed(list(args[len(known) :]))
 
-    avals = _pick(call.avals, known) + _pick(_avals(call.jaxpr.outvars), outputs)
-    pulled = call.derive(
-        pull, avals, _pick(call.args, known) + _pick(cotangents, outputs)
-    )
+    avals = _pick(call.avals, known) + _pick(jaxprs.avals(call.jaxpr.outvars), outputs)
+    args = _pick(call.args, known) + _pick(cotangents, outputs)
+    pairs = zip(call.derive(pull, avals, args), linear_avals, strict=True)
     # Padding may be a copy of real rows, to which its cotangent would be added.
-    pulled = [
-        call.sizes.mask(x, aval.shape, 0)
-        for x, aval in zip(pulled, linear_avals, strict=True)
-    ]
+    pulled = [call.sizes.mask(x, aval.shape, 0) for x, aval in pairs]
     return [None] * len(call.names) + _place([None] * len(call.args), inputs, pulled)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+def _batch(axis: Any, operands: Arrays, dims: Any, **params: Any) -> tuple[Any, Any]:
     count = len(params["jaxpr"].outvars)
     mapped = [i for i, dim in enumerate(dims) if dim is not None]
     if not mapped and not params["jaxpr"].effects:
@@ -214,7 +198,7 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Any
     call = _Call(_place(operands, mapped, stacked), **params)
     if any(dim is not None for dim in dims[: len(call.names)]):
         # Each member has its own sizes, so they cannot share a symbol.
-        def member(xs: Any) -> Any:
+        def member(xs: Arrays) -> PyTree:
             return inner_call_p.bind(*_place(operands, mapped, xs), **params)
 
         return lax.map(member, stacked), [0] * count

@@ -3,15 +3,18 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tff_xla._src.padding.values import Dim
+from tff_xla._src.types import ArrayLike
 
-Box = Mapping[Dim, range]
+T = TypeVar("T")
+Box = Mapping[Dim, range]  # A range of sizes for each `Dim`.
 
 
 def whole(dim: Dim) -> range:
@@ -29,16 +32,16 @@ def cut(sizes: range, places: Collection[int]) -> list[range]:
     return [range(*pair) for pair in itertools.pairwise(edges)][::-1]
 
 
-def count(choices: Mapping[Dim, Sequence[Any]]) -> int:
+def count(choices: Mapping[Dim, Sequence[object]]) -> int:
     return math.prod(map(len, choices.values()))
 
 
-def combinations(choices: Mapping[Dim, Sequence[Any]]) -> Iterator[dict[Dim, Any]]:
+def combinations(choices: Mapping[Dim, Sequence[T]]) -> Iterator[dict[Dim, T]]:
     for each in itertools.product(*choices.values()):
         yield dict(zip(choices, each, strict=True))
 
 
-def index(boxes: Sequence[Box], sizes: Mapping[Dim, Any]) -> Any:
+def index(boxes: Sequence[Box], sizes: Mapping[Dim, jax.Array]) -> ArrayLike:
     """Returns the number of the box that holds the run-time `sizes`."""
     if len(boxes) == 1:
         return np.int32(0)

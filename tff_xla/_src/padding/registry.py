@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 from jax.extend import core
 
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import symbols
 from tff_xla._src.padding.sizes import Sizes
 from tff_xla._src.rule_table import RuleTable
+from tff_xla._src.types import ArrayLike, Arrays, Aval, Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Op:
     """An equation with symbolic sizes, and its operands, padded with anything."""
 
     eqn: core.JaxprEqn
-    args: Sequence[Any]
+    args: Sequence[jax.Array]
     sizes: Sizes
 
     @property
@@ -29,28 +31,30 @@ class Op:
         return self.eqn.params
 
     @property
-    def shapes(self) -> list[symbols.Shape]:
+    def shapes(self) -> list[Shape]:
         """The true, symbolic shapes of the operands."""
         return [aval.shape for aval in self.avals]
 
     @property
-    def avals(self) -> list[Any]:
-        return [var.aval for var in self.eqn.invars]
+    def avals(self) -> list[Aval]:
+        return jaxprs.avals(self.eqn.invars)
 
     @property
-    def out_avals(self) -> list[Any]:
-        return [var.aval for var in self.eqn.outvars]
+    def out_avals(self) -> list[Aval]:
+        return jaxprs.avals(self.eqn.outvars)
 
     @property
-    def out_shape(self) -> symbols.Shape:
+    def out_shape(self) -> Shape:
         """The true, symbolic shape of the first result."""
         return self.out_avals[0].shape
 
-    def masked(self, operand: int, fill: Any, axes: Iterable[int] | None = None) -> Any:
+    def masked(
+        self, operand: int, fill: ArrayLike, axes: Iterable[int] | None = None
+    ) -> jax.Array:
         """Returns an operand with `fill` in its padding along `axes`."""
         return self.sizes.mask(self.args[operand], self.shapes[operand], fill, axes)
 
-    def bind(self, *args: Any, **params: Any) -> list[Any]:
+    def bind(self, *args: ArrayLike, **params: object) -> Arrays:
         """Applies the primitive. Sizes in the other parameters become their bounds."""
         bounded = {
             name: symbols.substitute(value, self.sizes.bound)
@@ -61,8 +65,8 @@ class Op:
 
 
 # A rule returns arrays with the true results in their corners; they are then cropped
-# or padded to their bounds. It returns None to leave the equation to `exact`.
-Rule = Callable[[Op], Sequence[Any] | None]
+# or padded to their bounds. It returns None to leave the equation to `exact_sizes`.
+Rule = Callable[[Op], Sequence[ArrayLike] | None]
 
 RULES = RuleTable[Rule]()
 rule = RULES.register  # By name, since the primitives vary with JAX's version.

@@ -7,13 +7,14 @@ results into a program that has neither.
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src import errors
 from tff_xla._src.padding import symbols
+from tff_xla._src.types import ArrayLike, DType, Size
 
 _LARGEST = 2**22
 
@@ -37,14 +38,14 @@ class Table:
                 found[name] = set((changes + 2).tolist())
         return found
 
-    def read(self, value_of: Callable[[str], Any], dtype: Any) -> Any:
+    def read(self, value_of: Callable[[str], jax.Array], dtype: DType) -> jax.Array:
         """Returns the entry for the symbols' run-time values, which are int32."""
         with np.errstate(over="ignore"):
             if shape := np.shape(self.values.flat[0]):
                 values = np.array(self.values.tolist()).astype(dtype)
             else:
                 values = self.values.astype(dtype)
-        starts = [value_of(name) - np.int32(1) for name in self.names]
+        starts: list[ArrayLike] = [value_of(name) - np.int32(1) for name in self.names]
         window = (1,) * len(starts) + shape
         starts += [np.int32(0)] * len(shape)
         entry = lax.dynamic_slice(values, starts, window, allow_negative_indices=False)
@@ -56,12 +57,12 @@ def fits(names: frozenset[str], entry_size: int = 1) -> bool:
     return math.prod(map(symbols.bound_of, names)) * entry_size <= _LARGEST
 
 
-def of(size: symbols.Size) -> Table:
+def of(size: Size) -> Table:
     """Returns all the values of a symbolic size."""
     return Table(_axes(symbols.names_in(size)), symbols.all_values(size))
 
 
-def apply(fn: Callable[..., Any], *operands: Any) -> Table:
+def apply(fn: Callable[..., object], *operands: object) -> Table:
     """Calls `fn` on each entry of tables and sizes. Other operands are constants."""
     parts = [of(x) if symbols.is_symbolic(x) else x for x in operands]
     entries = [x.values.flat[0] if isinstance(x, Table) else x for x in parts]
@@ -70,7 +71,7 @@ def apply(fn: Callable[..., Any], *operands: Any) -> Table:
         math.prod(np.broadcast_shapes(*(getattr(x, "shape", ()) for x in entries))),
     )
 
-    def spread(x: Any) -> np.ndarray:
+    def spread(x: object) -> np.ndarray:
         if not isinstance(x, Table):
             return np.fromiter([x], object)
         shape = [symbols.bound_of(name) if name in x.names else 1 for name in names]

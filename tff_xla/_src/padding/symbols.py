@@ -1,4 +1,8 @@
-"""Symbolic sizes: making them, finding them, and computing with them."""
+"""Symbolic sizes: making them, finding them, and computing with them.
+
+While a function is traced, each size that varies is a *symbol* of JAX's shape
+polymorphism, and JAX derives the sizes of results as expressions of the symbols.
+"""
 
 import contextlib
 import functools
@@ -6,7 +10,8 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -14,9 +19,10 @@ from jax import export
 from jax.extend import core
 
 from tff_xla._src import compat
+from tff_xla._src.types import Size, SymbolicSize
 
-Size = Any  # An int, or one of JAX's symbolic expressions.
-Shape = tuple[Size, ...]
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
 
 TESTED = "Python code needs the value of a size"
 
@@ -53,7 +59,7 @@ class Scope(export.SymbolicScope):
         size = jax.core.min_dim(self.symbol(name), max(sizes[-1], 2))
         return jax.core.max_dim(size, sizes[0])
 
-    def symbol(self, name: str) -> Size:
+    def symbol(self, name: str) -> Any:
         return export.symbolic_shape(name, scope=self)[0]
 
     @contextlib.contextmanager
@@ -88,7 +94,7 @@ def borrowed_scope() -> Iterator[Scope]:
         _spare.append(scope)
 
 
-def is_symbolic(size: Size) -> bool:
+def is_symbolic(size: Any) -> "TypeIs[SymbolicSize]":
     return export.is_symbolic_dim(size)
 
 
@@ -97,7 +103,7 @@ def bound_of(name: str) -> int:
     return int(name.rpartition("_")[2])
 
 
-def names_in(value: Any) -> frozenset[str]:
+def names_in(value: object) -> frozenset[str]:
     """Returns our symbols in a size, a shape, an aval or a primitive's parameter."""
     if is_symbolic(value):
         return _names_in_size(value)
@@ -130,7 +136,7 @@ def substitute(value: Any, replace: Callable[[Size], Size]) -> Any:
     return getattr(value, "_make", type(value))(substitute(v, replace) for v in value)
 
 
-def evaluate(size: Size, lookup: Callable[[str], Any], xp: Any = np) -> Any:
+def evaluate(size: Size, lookup: Callable[[str], Any], xp: ModuleType = np) -> Any:
     """Computes a size from its symbols' values, with NumPy or `jax.numpy`."""
     if not is_symbolic(size):
         return int(size)

@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 
+from tff_xla._src.types import Array
+
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Dim:
@@ -25,15 +27,15 @@ class Padded:
     Mapping over the leaves stacks or unstacks such arrays, each with its own sizes.
     """
 
-    data: Any
+    data: Any  # An array. While calls are nested, it may be `Padded` itself.
     sizes: tuple[Any, ...]  # int32 scalars.
     dims: tuple[Dim | None, ...] = dataclasses.field(metadata={"static": True})
 
-    def cropped(self) -> Any:
+    def cropped(self) -> Array:
         """Returns the contents. The sizes must be concrete."""
         return self.data[tuple(slice(s if s is None else int(s)) for s in self.sizes)]
 
 
-def is_padded(value: Any) -> bool:
+def is_padded(value: object) -> bool:
     """An `is_leaf` for `jax.tree` that stops at `Padded`."""
     return isinstance(value, Padded)

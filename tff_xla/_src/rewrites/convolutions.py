@@ -1,6 +1,7 @@
 """Convolutions. Inside a loop, XLA has a fast kernel only for channels-last ones."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,118 +9,123 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src import structures
-from tff_xla._src.rewrites import depthwise, table
+from tff_xla._src import jaxprs, structures
+from tff_xla._src.rewrites import table
+from tff_xla._src.types import PyTree
 
 _FEW_CHANNELS = 16
 _LARGEST_PATCHES = 2**24  # Elements.
+_MOST_SHIFTS = 25
+_MOVES = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
 
 
 @table.rule("conv_general_dilated")
-def _convolution(x: Any, kernel: Any, *, dimension_numbers: Any, **params: Any) -> Any:
-    rank = x.ndim - 2
-    same_types = (
-        x.dtype == kernel.dtype == (params["preferred_element_type"] or x.dtype)
-    )
-    if not 1 <= rank <= 3 or not same_types or x.dtype == bool:
+def _convolution(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
+    same = x.dtype == kernel.dtype == (params["preferred_element_type"] or x.dtype)
+    if not 3 <= x.ndim <= 5 or not same or x.dtype == bool:
         return None
-    (batch, feature, *space), (out, into, *window), result_spec = dimension_numbers
+    numbers = params["dimension_numbers"]
+    (batch, feature, *space), (out, into, *window), result_spec = numbers
     x = jnp.transpose(x, (batch, *space, feature))
     kernel = jnp.transpose(kernel, (*window, into, out))
-    if (result := _channels_last(x, kernel, params)) is None:
+    if (result := _ChannelsLast(x, kernel, params).fastest()) is None:
         return None
     axes = [result_spec[0], *result_spec[2:], result_spec[1]]
     return jnp.moveaxis(result, range(result.ndim), axes)
 
 
-def _channels_last(x: Any, kernel: Any, params: Any) -> Any:
-    rank, window = x.ndim - 2, kernel.shape[:-2]
-    options = {
-        name: params[name]
-        for name in ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
-    }
-    last = (0, rank + 1, *range(1, rank + 1))
-    numbers = lax.ConvDimensionNumbers(last, (rank + 1, rank, *range(rank)), last)
+class _ChannelsLast:
+    """The forms of a convolution of `[batch, *space, in]` with `[*window, in, out]`."""
 
-    def direct(x: Any, kernel: Any) -> Any:
-        return lax.conv_general_dilated(
-            x,
-            kernel,
-            dimension_numbers=numbers,
-            feature_group_count=params["feature_group_count"],
-            batch_group_count=params["batch_group_count"],
-            precision=params["precision"],
-            **options,
-        )
+    def __init__(self, x: jax.Array, kernel: jax.Array, params: dict[str, Any]) -> None:
+        self.x, self.kernel, self.params = x, kernel, params
+        self.shape = jax.eval_shape(self._direct, x, kernel).shape  # Of the result.
+        self.window, self.space = kernel.shape[:-2], self.shape[1:-1]
+        self.strides, self.dilations = params["window_strides"], params["rhs_dilation"]
 
-    shape = jax.eval_shape(direct, x, kernel).shape
-    positions, taps = math.prod(shape[1:-1]), math.prod(window)
-    if not positions:
-        return None
-    if (groups := params["batch_group_count"]) > 1:
-        if groups < len(x):
+    def fastest(self) -> jax.Array | None:
+        """Returns the result, or `None` if no form is better than the original."""
+        x, positions, taps = self.x, math.prod(self.space), math.prod(self.window)
+        if not positions:
             return None
-        return depthwise.gradient(_bordered(x, options), kernel, shape, options)
-    if params["feature_group_count"] == x.shape[-1] > 1:
-        result = depthwise.convolution(_bordered(x, options), kernel, shape, options)
-        if result is not None:
-            return result
-    if params["feature_group_count"] == 1:
-        if taps > positions and taps * positions * len(x) <= _LARGEST_PATCHES:
-            return _by_example(x, kernel, shape, options, params["precision"])
-        patches = len(x) * positions * taps * x.shape[-1]
-        if x.shape[-1] < _FEW_CHANNELS and patches <= _LARGEST_PATCHES:
-            return _by_patches(x, kernel, shape, options, params["precision"])
-    return direct(table.laid_out(x), table.laid_out(kernel))
+        if (groups := self.params["batch_group_count"]) > 1:
+            fits = groups >= len(x) and positions <= _MOST_SHIFTS
+            return self._depthwise_gradient() if fits else None
+        groups, channels = self.params["feature_group_count"], x.shape[-1]
+        if groups == channels > 1 and taps <= _MOST_SHIFTS:
+            return self._depthwise()
+        if groups == 1:
+            patches = len(x) * positions * taps
+            if taps > positions and patches <= _LARGEST_PATCHES:
+                return self._by_example()
+            if channels < _FEW_CHANNELS and patches * channels <= _LARGEST_PATCHES:
+                return self._by_patches()
+        return self._direct(table.laid_out(x), table.laid_out(self.kernel))
+
+    def _direct(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        rank = x.ndim - 2
+        last = (0, rank + 1, *range(1, rank + 1))
+        numbers = lax.ConvDimensionNumbers(last, (rank + 1, rank, *range(rank)), last)
+        kept = (*_MOVES, "feature_group_count", "batch_group_count", "precision")
+        options = {name: self.params[name] for name in kept}
+        return lax.conv_general_dilated(x, kernel, dimension_numbers=numbers, **options)
+
+    def _flattened(self, x: jax.Array) -> tuple[jax.Array, np.ndarray]:
+        """Pads and flattens the space of `x`; also gives where each tap reads."""
+        x = jaxprs.bordered(x, self.params)
+
+        def offsets(sizes: Sequence[int], steps: Sequence[int]) -> np.ndarray:
+            grid = np.indices(sizes).reshape(len(sizes), -1) * np.array(steps)[:, None]
+            return np.ravel_multi_index(tuple(grid), x.shape[1:-1]).astype(np.int32)
+
+        taps = offsets(self.window, self.dilations)
+        index = taps[:, None] + offsets(self.space, self.strides)
+        return x.reshape(len(x), -1, x.shape[-1]), index
+
+    def _by_patches(self) -> jax.Array:
+        """One matrix product, since `_direct` vectorises over input channels."""
+        flat, index = self._flattened(self.x)
+        patches = flat.at[:, index.T].get(mode="promise_in_bounds")
+        weights = self.kernel.reshape(-1, self.shape[-1])
+        rows, precision = patches.reshape(-1, len(weights)), self.params["precision"]
+        return jnp.dot(rows, weights, precision=precision).reshape(self.shape)
+
+    def _by_example(self) -> jax.Array:
+        """A kernel's gradient, one example at a time: its patches fit the cache."""
+        shape, dtype, precision = self.shape, self.x.dtype, self.params["precision"]
+        flat, index = self._flattened(jnp.swapaxes(self.x, 0, -1))
+        cotangents = jnp.moveaxis(self.kernel, -2, 0).reshape(len(flat), len(index), -1)
+
+        def add(total: jax.Array, example: PyTree) -> tuple[jax.Array, None]:
+            x, g = example
+            patches = x.at[index].get(mode="promise_in_bounds").reshape(len(index), -1)
+            product = lax.dot_general(patches, g, (((0,), (0,)), ((), ())), precision)
+            return total + product.astype(total.dtype), None
+
+        wide = structures.accumulation_dtype(dtype)
+        zero = jnp.zeros((index.shape[1] * shape[0], shape[-1]), wide)
+        total = lax.scan(add, zero, (flat, cotangents))[0].astype(dtype)
+        return jnp.moveaxis(total.reshape(*self.space, shape[0], -1), -2, 0)
+
+    def _depthwise(self) -> jax.Array:
+        """Adds one shifted product for each tap."""
+        x = jaxprs.bordered(self.x, self.params)
+        taps = _wide(self.kernel).reshape(math.prod(self.window), -1)
+        x = table.laid_out(jnp.repeat(x, self.shape[-1] // x.shape[-1], -1))
+        views = jaxprs.shifted(x, self.window, self.dilations, self.space, self.strides)
+        total: Any = sum(_wide(v) * tap for v, tap in zip(views, taps, strict=True))
+        return table.laid_out(total.astype(x.dtype))
+
+    def _depthwise_gradient(self) -> jax.Array:
+        """Here `x` has a group for each channel, and the kernel is the cotangent."""
+        x, channels = jaxprs.bordered(self.x, self.params), self.shape[-1]
+        examples = jnp.repeat(jnp.swapaxes(x, 0, -1), channels // len(x), -1)
+        g = table.laid_out(_wide(jnp.moveaxis(self.kernel, -2, 0)))
+        x = table.laid_out(examples)
+        views = jaxprs.shifted(x, self.space, self.strides, self.window, self.dilations)
+        sums = [(_wide(view) * g).reshape(-1, channels).sum(0) for view in views]
+        return jnp.stack(sums).astype(x.dtype).reshape(self.shape)
 
 
-def _bordered(x: Any, options: Any) -> Any:
-    pairs = zip(options["padding"], options["lhs_dilation"], strict=True)
-    config = [(0, 0, 0), *((low, high, d - 1) for (low, high), d in pairs), (0, 0, 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), config)
-
-
-def _spread(x: Any, window: Any, shape: Any, options: Any) -> tuple[Any, np.ndarray]:
-    """Pads and flattens the space of `x`; also returns each tap's index by position."""
-    x = _bordered(x, options)
-
-    def offsets(sizes: Any, steps: Any) -> np.ndarray:
-        grid = np.indices(sizes).reshape(len(sizes), -1) * np.array(steps)[:, None]
-        return np.ravel_multi_index(tuple(grid), x.shape[1:-1]).astype(np.int32)
-
-    taps = offsets(window, options["rhs_dilation"])
-    index = taps[:, None] + offsets(shape[1:-1], options["window_strides"])
-    return x.reshape(len(x), -1, x.shape[-1]), index
-
-
-def _by_patches(x: Any, kernel: Any, shape: Any, options: Any, precision: Any) -> Any:
-    """One matrix product, since the direct kernel vectorises over input channels."""
-    flat, index = _spread(x, kernel.shape[:-2], shape, options)
-    patches = flat.at[:, index.T].get(mode="promise_in_bounds")
-    weights = kernel.reshape(-1, shape[-1])
-    return jnp.dot(
-        patches.reshape(-1, len(weights)), weights, precision=precision
-    ).reshape(shape)
-
-
-def _by_example(x: Any, kernel: Any, shape: Any, options: Any, precision: Any) -> Any:
-    """A kernel's gradient: its features are examples, whose patches fit the cache."""
-    examples = jnp.swapaxes(x, 0, -1)
-    flat, index = _spread(examples, kernel.shape[:-2], shape, options)
-    cotangents = jnp.moveaxis(kernel, -2, 0).reshape(len(examples), len(index), -1)
-
-    def add(total: Any, example: Any) -> Any:
-        patches = (
-            example[0].at[index].get(mode="promise_in_bounds").reshape(len(index), -1)
-        )
-        product = lax.dot_general(
-            patches, example[1], (((0,), (0,)), ((), ())), precision
-        )
-        return total + product.astype(total.dtype), None
-
-    wide = structures.accumulation_dtype(x.dtype)
-    zero = jnp.zeros((index.shape[1] * shape[0], shape[-1]), wide)
-    total, _ = lax.scan(add, zero, (flat, cotangents))
-    return jnp.moveaxis(
-        total.astype(x.dtype).reshape(*shape[1:-1], shape[0], -1), -2, 0
-    )
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(structures.accumulation_dtype(x.dtype))

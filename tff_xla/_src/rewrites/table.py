@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +11,26 @@ from jax.extend import core
 
 from tff_xla._src import jaxprs
 from tff_xla._src.rule_table import RuleTable
-from tff_xla._src.types import Jaxpr
+from tff_xla._src.types import Arrays, Jaxpr
 
 # A rule takes the operands and the parameters, and returns `None` to decline.
-Rule = Callable[..., Any]
+Rule = Callable[..., jax.Array | None]
 RULES = RuleTable[Rule]()
 rule = RULES.register
 
 
-def laid_out(x: Any) -> Any:
+def laid_out(x: jax.Array) -> jax.Array:
     """Makes XLA store `x` once, in row-major order, not fuse it into its uses."""
     return lax.optimization_barrier(x.reshape(-1)).reshape(x.shape)
 
 
 def evaluate(
-    eqn: core.JaxprEqn, args: list[Any], rules: Mapping[str, Rule] = RULES
-) -> Sequence[Any]:
+    eqn: core.JaxprEqn, args: Arrays, rules: Mapping[str, Rule] = RULES
+) -> Sequence[jax.Array]:
     """Evaluates an equation, rewritten. It is a rule for `jaxprs.interpret`."""
     name, params = eqn.primitive.name, eqn.params
 
-    def run(jaxpr: Jaxpr, args: Sequence[jax.Array]) -> list[Any]:
+    def run(jaxpr: Jaxpr, args: Sequence[jax.Array]) -> Arrays:
         return jaxprs.interpret(jaxpr, args, functools.partial(evaluate, rules=rules))
 
     if name in rules and all(np.size(arg) for arg in args):
@@ -39,8 +38,7 @@ def evaluate(
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             result = rules[name](*map(jnp.asarray, args), **params)
         return jaxprs.bind(eqn, args) if result is None else [result]
-    nested = (e for j in core.jaxprs_in_params(params) for e in jaxprs.walk(j))
-    if not any(inner.primitive.name in rules for inner in nested):
+    if not any(inner.primitive.name in rules for inner in jaxprs.nested(eqn)):
         return jaxprs.bind(eqn, args)
     if (callee := jaxprs.callee(eqn)) is not None:
         return run(callee, args)

@@ -1,4 +1,11 @@
-"""Sequences as leaves see them: on the device when compiled, as lists stepwise."""
+"""Sequences, as local computations see them.
+
+Read `base` first: its `Sequence` has the methods that users call. Compiled code gets an
+`Indexed`, which is a length and a function from an index to an element, and stepwise
+code gets a `Listed`. `loops` is the loop behind `reduce`, `columns` packs the elements
+of many sequences into one buffer, and `pytrees` lets a sequence pass through `jit` and
+JAX's loops.
+"""
 
 from tff_xla._src.sequences.base import FlatValue, Sequence
 from tff_xla._src.sequences.indexed import Indexed

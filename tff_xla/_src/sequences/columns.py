@@ -14,12 +14,14 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src import errors, padding
+from tff_xla._src import errors
+from tff_xla._src.padding import Dim, Padded
+from tff_xla._src.types import Array, ArrayLike, DType
 
 # XLA's CPU devices share a buffer with NumPy, and each other, only if it is aligned.
 ALIGNMENT = 64
 
-Axes = tuple[int | padding.Dim, ...]  # For each axis: its one size, or how it varies.
+Axes = tuple[int | Dim, ...]  # For each axis: its one size, or how it varies.
 
 
 @jax.tree_util.register_dataclass
@@ -30,9 +32,9 @@ class Column:
     rows: Any
     offsets: Any  # `None` if the first axis is fixed.
     sizes: tuple[Any, ...]  # `None` for each fixed axis.
-    dims: tuple[padding.Dim | None, ...] = dataclasses.field(metadata={"static": True})
+    dims: tuple[Dim | None, ...] = dataclasses.field(metadata={"static": True})
 
-    def read(self, index: Any) -> Any:
+    def read(self, index: ArrayLike) -> Any:
         """Returns one array, `Padded` if the sizes vary."""
         if self.dims and self.dims[0]:
             start, count = row(self.offsets, index), self.dims[0].bound
@@ -44,10 +46,10 @@ class Column:
         if not any(self.dims):
             return data
         sizes = jax.tree.map(lambda sizes: row(sizes, index), self.sizes)
-        return padding.Padded(data, sizes, self.dims)
+        return Padded(data, sizes, self.dims)
 
 
-def row(array: Any, index: Any) -> Any:
+def row(array: Array, index: ArrayLike) -> jax.Array:
     """Returns `array[index]`, without the arithmetic for negative indices."""
     index = np.int32(index) if isinstance(index, int) else index
     return lax.dynamic_index_in_dim(
@@ -55,7 +57,7 @@ def row(array: Any, index: Any) -> Any:
     )
 
 
-def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: Sequence[int], dtype: DType) -> np.ndarray:
     """Returns an array that a CPU device can use in place."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.empty(size + ALIGNMENT, np.uint8)
@@ -70,7 +72,7 @@ def power_of_two(size: int) -> int:
 
 def bucket(size: int) -> int:
     """Rounds up to 1, 2, 3, 4, 6, 8, 12, 16, ..., so that programs are reused."""
-    power = 1 << max(size - 1, 0).bit_length()
+    power = power_of_two(size)
     return power * 3 // 4 if power >= 4 and size <= power * 3 // 4 else power
 
 
@@ -92,19 +94,19 @@ class Dims:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
-        self._known: dict[bytes, padding.Dim] = {}
+        self._known: dict[bytes, Dim] = {}
 
     def axes(self, measured: Sequence[Any], inner: np.ndarray | None = None) -> Axes:
         """Names the axes that vary. `inner` marks arrays that end no sequence."""
         return tuple(m if isinstance(m, int) else self._dim(m, inner) for m in measured)
 
-    def _dim(self, sizes: np.ndarray, inner: np.ndarray | None) -> padding.Dim:
+    def _dim(self, sizes: np.ndarray, inner: np.ndarray | None) -> Dim:
         key = sizes.tobytes()
         if key not in self._known:
             largest = int(sizes.max())
             # A batch size is the same in every call, so it needs no rounding.
             full = inner is not None and inner.any() and sizes[inner].min() == largest
-            self._known[key] = padding.Dim(
+            self._known[key] = Dim(
                 f"{self._prefix}/{len(self._known)}",
                 largest if full else bucket(largest),
                 may_be_empty=not sizes.all(),
@@ -114,24 +116,26 @@ class Dims:
 
 def rows_needed(measured: Sequence[Any], axes: Axes, count: int) -> int:
     """Returns how many rows `count` arrays take, with room to read the last."""
-    if axes and isinstance(axes[0], padding.Dim):
+    if axes and isinstance(axes[0], Dim):
         return int(measured[0].sum()) + axes[0].bound
     return count
 
 
 def _row_shape(axes: Axes) -> list[int]:
-    shape = [axis.bound if isinstance(axis, padding.Dim) else axis for axis in axes]
-    return shape[1:] if axes and isinstance(axes[0], padding.Dim) else shape
+    shape = [axis.bound if isinstance(axis, Dim) else axis for axis in axes]
+    return shape[1:] if axes and isinstance(axes[0], Dim) else shape
 
 
-def row_bytes(axes: Axes, dtype: Any) -> int:
+def row_bytes(axes: Axes, dtype: DType) -> int:
     """Returns the size of one row of a column."""
     return math.prod(_row_shape(axes)) * np.dtype(dtype).itemsize
 
 
-def allocate(axes: Axes, dtype: Any, count: int, rows: int, copies: int = 1) -> Column:
+def allocate(
+    axes: Axes, dtype: DType, count: int, rows: int, copies: int = 1
+) -> Column:
     """Returns `copies` empty columns, end to end, each of `count` arrays in `rows`."""
-    dims = tuple(axis if isinstance(axis, padding.Dim) else None for axis in axes)
+    dims = tuple(axis if isinstance(axis, Dim) else None for axis in axes)
     ragged = bool(dims and dims[0])
     return Column(
         aligned_empty([copies * rows, *_row_shape(axes)], dtype),
@@ -156,12 +160,8 @@ def fill(column: Column, arrays: Sequence[np.ndarray], measured: Sequence[Any]) 
     column.rows[0 if any(column.dims[1:]) else end : end + slack] = 0
     if any(column.dims[1:]):
         for i, array in enumerate(arrays):
-            start = (
-                column.rows[i]
-                if column.offsets is None
-                else column.rows[column.offsets[i] :]
-            )
-            start[tuple(map(slice, array.shape))] = array
+            place = i if column.offsets is None else slice(column.offsets[i], None)
+            column.rows[place][tuple(map(slice, array.shape))] = array
     elif column.offsets is not None:
         np.concatenate(arrays, out=column.rows[:end])
     elif column.dims:

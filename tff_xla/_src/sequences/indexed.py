@@ -11,6 +11,9 @@ import numpy as np
 
 from tff_xla._src import batching, effects, errors, jaxprs, padding
 from tff_xla._src.sequences import base, loops
+from tff_xla._src.types import PyTree, Size
+
+Element = Callable[[Any], PyTree]  # It takes an int32 scalar.
 
 _serial = itertools.count()  # The last batches of two sequences may differ in size.
 _WORTH_BRANCHING = 256  # Elements.
@@ -22,14 +25,10 @@ class Indexed(base.Sequence):
     `capacity` is a static bound on `length`, or `None` if there is none.
     """
 
-    def __init__(
-        self, length: Any, capacity: Any, element: Callable[[Any], Any]
-    ) -> None:
-        # A Python int stays one, so that `batch` can tell which sizes occur.
-        self._count = (
-            length if isinstance(length, int) else jnp.asarray(length, np.int32)
-        )
+    def __init__(self, length: base.Count, capacity: Any, element: Element) -> None:
         self._length = jnp.asarray(length, np.int32)
+        # A Python int stays one, so that `batch` can tell which sizes occur.
+        self._count = length if isinstance(length, int) else self._length
         self.capacity = capacity
         self.element = element
 
@@ -37,16 +36,16 @@ class Indexed(base.Sequence):
     def length(self) -> jax.Array:
         return self._length
 
-    def reduce(self, initial: Any, fn: Callable[[Any, Any], Any]) -> Any:
-        def step(state: Any, i: Any) -> Any:
+    def reduce(self, initial: PyTree, fn: Callable[[PyTree, PyTree], PyTree]) -> PyTree:
+        def step(state: PyTree, i: jax.Array) -> PyTree:
             return padding.call(fn, state, self.element(i))
 
         return loops.fold(step, initial, self.length, self.capacity)
 
-    def map(self, fn: Callable[[Any], Any]) -> "Indexed":
+    def map(self, fn: Callable[[PyTree], PyTree]) -> "Indexed":
         return self.restructure(lambda element: padding.call(fn, element))
 
-    def restructure(self, fn: Callable[[Any], Any]) -> "Indexed":
+    def restructure(self, fn: Callable[[PyTree], PyTree]) -> "Indexed":
         return Indexed(self._count, self.capacity, lambda i: fn(self.element(i)))
 
     def bounded_capacity(self) -> Any:
@@ -61,14 +60,14 @@ class Indexed(base.Sequence):
         order = _shuffled(key, self.length, self.bounded_capacity())
         return Indexed(self._count, self.capacity, lambda i: self.element(order[i]))
 
-    def repeat(self, n: Any) -> "Indexed":
+    def repeat(self, n: base.Count) -> "Indexed":
         effects.check(n >= 0, base.NEGATIVE_REPEAT)
         known = self.capacity is not None and not isinstance(n, jax.core.Tracer)
         capacity = self.capacity * max(int(n), 0) if known else None
         period = jnp.maximum(self.length, 1)
         return Indexed(self._count * n, capacity, lambda i: self.element(i % period))
 
-    def take(self, n: Any) -> "Indexed":
+    def take(self, n: base.Count) -> "Indexed":
         capacity = self.capacity
         if not isinstance(n, jax.core.Tracer) and n >= 0:
             n = min(int(n), 2**31 - 1)
@@ -82,7 +81,7 @@ class Indexed(base.Sequence):
         size = base.batch_size(size)
         dim = padding.Dim(f"batch/{next(_serial)}", size, only=self._batch_sizes(size))
 
-        def element(i: Any) -> Any:
+        def element(i: jax.Array) -> PyTree:
             rows = jnp.clip(self.length - i * size, 1, size).astype(np.int32)
             stacked = self._stack(i * size, rows, size)
             return jax.tree.map(
@@ -100,20 +99,19 @@ class Indexed(base.Sequence):
             return tuple(range(1, self.capacity + 1))
         return ()
 
-    def _stack(self, first: Any, rows: Any, size: int) -> Any:
+    def _stack(self, first: base.Count, rows: base.Count, size: int) -> PyTree:
         """Stacks `rows` elements from `first` on, in arrays of `size` rows."""
         traced, consts = jaxprs.trace(self.element, np.int32(0))
         jaxpr = traced.jaxpr
-        if jaxpr.effects or effects.has_effects(jaxpr) or effects.calls_host(jaxpr):
+        acts = jaxpr.effects or effects.has_effects(jaxpr) or effects.calls_host(jaxpr)
+        if acts or not batching.is_plain(jaxpr):
             return stack(lambda j: traced(consts, first + j), rows, size)
         # The rows past the end repeat the last, so no code runs on garbage.
         offsets = jnp.minimum(jnp.arange(size, dtype=np.int32), rows - 1)
-        if batching.is_plain(jaxpr):
-            return jax.vmap(lambda j: traced(consts, first + j))(offsets)
-        return stack(lambda j: traced(consts, first + j), rows, size)
+        return jax.vmap(lambda j: traced(consts, first + j))(offsets)
 
 
-def _shuffled(key: jax.Array, length: Any, capacity: Any) -> jax.Array:
+def _shuffled(key: jax.Array, length: jax.Array, capacity: Any) -> jax.Array:
     """Most clients are much shorter than the longest, and sort only what they need."""
     if jax.export.is_symbolic_dim(capacity) or capacity < _WORTH_BRANCHING:
         return base.shuffled_indices(key, length, capacity)
@@ -126,11 +124,11 @@ def _shuffled(key: jax.Array, length: Any, capacity: Any) -> jax.Array:
     return jax.lax.switch(index, [functools.partial(within, size) for size in sizes])
 
 
-def stack(element: Callable[[Any], Any], length: Any, capacity: Any) -> Any:
+def stack(element: Element, length: base.Count, capacity: Size) -> PyTree:
     """Evaluates each element once, in order, into arrays of `capacity` rows."""
     traced, consts = jaxprs.trace(element, np.int32(0))
 
-    def step(rows: Any, i: Any) -> Any:
+    def step(rows: PyTree, i: jax.Array) -> PyTree:
         return jax.tree.map(lambda a, x: a.at[i].set(x), rows, traced(consts, i))
 
     empty = jax.tree.map(
@@ -139,7 +137,7 @@ def stack(element: Callable[[Any], Any], length: Any, capacity: Any) -> Any:
     return loops.fold(step, empty, length, capacity)
 
 
-def _with_rows(stacked: Any, dim: padding.Dim, rows: Any) -> padding.Padded:
+def _with_rows(stacked: PyTree, dim: padding.Dim, rows: jax.Array) -> padding.Padded:
     if not padding.is_padded(stacked):
         rest = (None,) * (stacked.ndim - 1)
         return padding.Padded(stacked, (rows, *rest), (dim, *rest))

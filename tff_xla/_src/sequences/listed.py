@@ -2,35 +2,37 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import errors, padding, structures
+from tff_xla._src import errors, structures
+from tff_xla._src.padding import Padded
 from tff_xla._src.sequences import base, columns, indexed
+from tff_xla._src.types import Array, PyTree
 
 
 class Listed(base.Sequence):
     """Holds its elements, each at its true size."""
 
-    def __init__(self, elements: Iterable[Any]) -> None:
+    def __init__(self, elements: Iterable[PyTree]) -> None:
         self.elements = list(elements)
 
     @property
     def length(self) -> jax.Array:
         return jnp.asarray(len(self.elements), np.int32)
 
-    def reduce(self, initial: Any, fn: Callable[[Any, Any], Any]) -> Any:
+    def reduce(self, initial: PyTree, fn: Callable[[PyTree, PyTree], PyTree]) -> PyTree:
         state = jax.tree.map(_to_jax, initial)
         return functools.reduce(fn, map(_on_device, self.elements), state)
 
-    def map(self, fn: Callable[[Any], Any]) -> "Listed":
+    def map(self, fn: Callable[[PyTree], PyTree]) -> "Listed":
         return Listed(fn(_on_device(element)) for element in self.elements)
 
-    def restructure(self, fn: Callable[[Any], Any]) -> "Listed":
+    def restructure(self, fn: Callable[[PyTree], PyTree]) -> "Listed":
         return Listed(map(fn, self.elements))
 
     def shuffle(self, key: jax.Array) -> base.Sequence:
@@ -41,14 +43,14 @@ class Listed(base.Sequence):
             return self.indexed().shuffle(key)
         return Listed(self.elements[i] for i in np.asarray(order))
 
-    def repeat(self, n: Any) -> base.Sequence:
+    def repeat(self, n: base.Count) -> base.Sequence:
         if isinstance(n, jax.core.Tracer):
             return self.indexed().repeat(n) if self.elements else self
         if n < 0:
             raise ValueError(base.NEGATIVE_REPEAT)
         return Listed(self.elements * int(n))
 
-    def take(self, n: Any) -> base.Sequence:
+    def take(self, n: base.Count) -> base.Sequence:
         if isinstance(n, jax.core.Tracer):
             return self.indexed().take(n) if self.elements else self
         return self if n < 0 else Listed(self.elements[: int(n)])
@@ -56,9 +58,8 @@ class Listed(base.Sequence):
     def batch(self, size: int) -> "Listed":
         size = base.batch_size(size)
         starts = range(0, len(self.elements), size)
-        return Listed(
-            jax.tree.map(_stack, *self.elements[i : i + size]) for i in starts
-        )
+        groups = (self.elements[i : i + size] for i in starts)
+        return Listed(jax.tree.map(_stack, *group) for group in groups)
 
     def indexed(self) -> indexed.Indexed:
         """Moves the elements to the device, for code that picks them with a tracer."""
@@ -72,17 +73,15 @@ class Listed(base.Sequence):
         )
 
 
-def _pad_and_stack(arrays: Any, dims: columns.Dims) -> Any:
+def _pad_and_stack(arrays: Sequence[Array], dims: columns.Dims) -> jax.Array | Padded:
     if any(map(structures.is_text, arrays)):
         raise errors.NotCompilableError("it picks from strings inside a JAX loop")
     measured = columns.measure([array.shape for array in arrays])
     axes = dims.axes(measured)
-    bounds = [getattr(axis, "bound", axis) for axis in axes]
+    bounds = [axis if isinstance(axis, int) else axis.bound for axis in axes]
 
-    def pad(x: Any) -> Any:
-        widths = [
-            (0, bound - size) for bound, size in zip(bounds, x.shape, strict=True)
-        ]
+    def pad(x: Array) -> jax.Array:
+        widths = [(0, bound - n) for bound, n in zip(bounds, x.shape, strict=True)]
         return jnp.pad(_to_jax(x), widths) if widths else _to_jax(x)
 
     data = jnp.stack(list(map(pad, arrays)))
@@ -95,21 +94,21 @@ def _pad_and_stack(arrays: Any, dims: columns.Dims) -> Any:
     sizes = tuple(
         dim and jnp.asarray(m) for dim, m in zip(varying, measured, strict=True)
     )
-    return padding.Padded(data, sizes, varying) if any(varying) else data
+    return Padded(data, sizes, varying) if any(varying) else data
 
 
-def _to_jax(x: Any) -> Any:
+def _to_jax(x: PyTree) -> PyTree:
     numeric = isinstance(x, np.ndarray | np.generic | int | float | complex)
     if not numeric or structures.is_text(x):
         return x
     return jnp.asarray(x, getattr(x, "dtype", None))
 
 
-def _on_device(element: Any) -> Any:
+def _on_device(element: PyTree) -> PyTree:
     return jax.tree.map(_to_jax, element)
 
 
-def _stack(*rows: Any) -> Any:
+def _stack(*rows: Array) -> Array:
     if len({np.shape(row) for row in rows}) > 1:
         raise ValueError(base.UNEVEN_BATCH)
     on_host = all(isinstance(row, np.ndarray | np.generic) for row in rows)

@@ -2,33 +2,35 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import custom_derivatives, lax
+from jax.tree_util import KeyPath, keystr
 
 from tff_xla._src import errors, jaxprs, structures
+from tff_xla._src.types import ArrayLike, PyTree, Size
 
-Step = Callable[[Any, Any], Any]
+Step = Callable[[PyTree, jax.Array], PyTree]
 
 
-def fold(step: Step, initial: Any, length: Any, capacity: Any) -> Any:
+def fold(
+    step: Step, initial: PyTree, length: ArrayLike, capacity: Size | None
+) -> PyTree:
     """Returns the state after `state = step(state, i)` for `i` below `length`.
 
     `capacity` is a static bound on `length`, or `None`. Only derivatives need it.
     """
     initial, traced, consts = _settle(step, initial)
 
-    def dynamic(consts: Any, state: Any, length: Any) -> Any:
-        return lax.fori_loop(
-            np.int32(0), length, lambda i, s: traced(consts, s, i), state
-        )
+    def dynamic(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
+        start = np.int32(0)
+        return lax.fori_loop(start, length, lambda i, s: traced(consts, s, i), state)
 
-    def bounded(consts: Any, state: Any, length: Any) -> Any:
+    def bounded(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
         @jax.checkpoint  # Otherwise `cond` saves the whole of the data at each step.
-        def body(state: Any, i: Any) -> Any:
+        def body(state: PyTree, i: jax.Array) -> PyTree:
             run = lambda s: traced(consts, s, i)  # noqa: E731
             return lax.cond(i < length, run, lambda s: s, state), None
 
@@ -39,10 +41,10 @@ def fold(step: Step, initial: Any, length: Any, capacity: Any) -> Any:
     return loop(consts, initial, jnp.asarray(length, np.int32))
 
 
-def _jvp_of(fn: Callable[..., Any]) -> Callable[..., Any]:
+def _jvp_of(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """Differentiates in the perturbed arguments alone: the data have no tangents."""
 
-    def rule(primals: Any, tangents: Any) -> Any:
+    def rule(primals: PyTree, tangents: PyTree) -> PyTree:
         flat, tree = jax.tree.flatten(primals)
         moving = {
             i: tangent
@@ -50,17 +52,16 @@ def _jvp_of(fn: Callable[..., Any]) -> Callable[..., Any]:
             if not isinstance(tangent, custom_derivatives.SymbolicZero)
         }
 
-        def of_moving(values: dict[int, Any]) -> Any:
-            return fn(
-                *jax.tree.unflatten(tree, (dict(enumerate(flat)) | values).values())
-            )
+        def of_moving(values: dict[int, jax.Array]) -> PyTree:
+            merged = [values.get(i, x) for i, x in enumerate(flat)]
+            return fn(*jax.tree.unflatten(tree, merged))
 
         return jax.jvp(of_moving, ({i: flat[i] for i in moving},), (moving,))
 
     return rule
 
 
-def _settle(step: Step, initial: Any) -> tuple[Any, jaxprs.Traced, list[Any]]:
+def _settle(step: Step, initial: PyTree) -> tuple[PyTree, jaxprs.Traced, list[PyTree]]:
     """Traces `step`, and gives Python numbers in `initial` the types that it does."""
     state = jax.tree.map(jnp.asarray, initial)
     while True:
@@ -78,7 +79,7 @@ def _settle(step: Step, initial: Any) -> tuple[Any, jaxprs.Traced, list[Any]]:
         state = jax.tree.unflatten(tree, settled)
 
 
-def _promote(path: Any, old: Any, new: Any) -> Any:
+def _promote(path: KeyPath, old: jax.Array, new: jax.ShapeDtypeStruct) -> jax.Array:
     weak = jax.typeof(old).weak_type
     if old.shape == new.shape:
         if old.dtype == new.dtype and (new.weak_type or not weak):
@@ -86,6 +87,6 @@ def _promote(path: Any, old: Any, new: Any) -> Any:
         if weak and jnp.result_type(old, new.dtype) == new.dtype:
             return lax.convert_element_type(old, new.dtype)
     raise errors.NotCompilableError(
-        f"the state{jax.tree_util.keystr(path)} of a loop over a sequence changes "
+        f"the state{keystr(path)} of a loop over a sequence changes "
         f"from {structures.describe(old)} to {structures.describe(new)}"
     )

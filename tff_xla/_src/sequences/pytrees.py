@@ -1,4 +1,9 @@
-"""Atoms as pytrees, which is how they pass from one trace to the next."""
+"""Flat values as pytrees, which is how they pass from one trace to the next.
+
+A sequence holds a Python function, and a string is no JAX array, so neither can be an
+argument of `jit` or the carry of a loop. `as_pytree` gives each a form that can, and
+`from_pytree` undoes that.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,6 +15,7 @@ import numpy as np
 
 from tff_xla._src import errors, jaxprs, padding, structures
 from tff_xla._src.sequences import columns, indexed, listed
+from tff_xla._src.types import Array, PyTree
 
 _STATIC = {"static": True}
 
@@ -19,8 +25,8 @@ _STATIC = {"static": True}
 class LazySequence:
     """A sequence that is still lazy: its function, and what that closed over."""
 
-    length: Any
-    consts: list[Any]
+    length: Array
+    consts: list[Array]
     element: jaxprs.Traced = dataclasses.field(metadata=_STATIC)
     capacity: int | None = dataclasses.field(metadata=_STATIC)
 
@@ -41,8 +47,8 @@ def close(sequence: indexed.Indexed) -> LazySequence:
 class StackedSequence:
     """A sequence whose elements are stacked: one array for each leaf of `tree`."""
 
-    length: Any
-    slots: Any  # An empty array with a row for each element that would fit.
+    length: Array
+    slots: Array  # An empty array with a row for each element that would fit.
     arrays: list[Any]
     tree: Any = dataclasses.field(metadata=_STATIC)
 
@@ -60,7 +66,7 @@ class StackedSequence:
             lambda i: jax.tree.map(lambda array: columns.row(array, i), stacked),
         )
 
-    def elements(self) -> list[Any]:
+    def elements(self) -> list[PyTree]:
         """Lists the elements of a concrete table, each at its true size."""
         arrays = list(map(np.asarray, self.arrays))
         return [
@@ -78,12 +84,11 @@ def tabulate(sequence: indexed.Indexed) -> StackedSequence:
     capacity = sequence.bounded_capacity()
     stacked = indexed.stack(sequence.element, sequence.length, capacity)
     arrays, tree = jax.tree.flatten(stacked)
-    return StackedSequence(
-        sequence.length, jnp.zeros((capacity, 0), bool), arrays, tree
-    )
+    slots = jnp.zeros((capacity, 0), bool)
+    return StackedSequence(sequence.length, slots, arrays, tree)
 
 
-def _unpad_rows(array: Any) -> Any:
+def _unpad_rows(array: PyTree) -> PyTree:
     """Turns padded rows into spare slots, and other sizes into one for each slot."""
     if not padding.is_padded(array):
         return array
@@ -94,7 +99,7 @@ def _unpad_rows(array: Any) -> Any:
     return padding.Padded(array.data, sizes, array.dims[1:])
 
 
-# Small constants stay known, so that later leaves can use them as shapes.
+# Small constants stay known, so that later computations can use them as shapes.
 _LARGEST_KNOWN = 256
 
 
@@ -119,27 +124,23 @@ class Static:
 class Unrolled:
     """A sequence whose length is known while tracing, most often to be zero."""
 
-    elements: tuple[tuple[Any, ...], ...] = ()
+    elements: tuple[tuple[PyTree, ...], ...] = ()
 
 
-def as_pytree(value: Any, *, lazy: bool = False, keep_known: bool = False) -> Any:
-    """Returns an atom as a pytree. Unless `lazy`, a sequence is evaluated now."""
+def as_pytree(value: object, *, lazy: bool = False, keep_known: bool = False) -> PyTree:
+    """Returns a flat value as a pytree. Unless `lazy`, a sequence is evaluated now."""
     if isinstance(value, indexed.Indexed):
         return close(value) if lazy else tabulate(value)
     if isinstance(value, listed.Listed):
-        return Unrolled(
-            tuple(tuple(map(as_pytree, element)) for element in value.elements)
-        )
-    concrete = isinstance(value, np.ndarray | np.generic)
-    if structures.is_text(value) or (
-        keep_known and concrete and value.size <= _LARGEST_KNOWN
-    ):
+        return Unrolled(tuple(tuple(map(as_pytree, e)) for e in value.elements))
+    small = isinstance(value, np.ndarray | np.generic) and value.size <= _LARGEST_KNOWN
+    if structures.is_text(value) or (keep_known and small):
         return Static(np.asarray(value))
     return value
 
 
-def from_pytree(value: Any) -> Any:
-    """Returns the atom as a leaf sees it."""
+def from_pytree(value: PyTree) -> Any:
+    """Undoes `as_pytree`."""
     if isinstance(value, Static):
         return value.value
     if isinstance(value, Unrolled):
@@ -149,7 +150,7 @@ def from_pytree(value: Any) -> Any:
     return value
 
 
-def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+def expand(body: Callable[..., PyTree], inputs: Sequence[object]) -> PyTree:
     """Calls `body` on the contents of padded tensors. Sequences pad their own."""
     padded = {i: x for i, x in enumerate(inputs) if padding.is_padded(x)}
     return padding.expand(
@@ -157,8 +158,8 @@ def expand(body: Callable[..., Any], inputs: Sequence[Any]) -> Any:
     )
 
 
-def to_host(value: Any) -> Any:
-    """Returns a concrete sealed value as the stepwise interpreter holds it."""
+def to_host(value: PyTree) -> Any:
+    """Undoes `as_pytree` for a concrete value, as the stepwise interpreter holds it."""
     if isinstance(value, Static):
         return value.value
     if isinstance(value, Unrolled):

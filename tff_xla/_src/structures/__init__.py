@@ -1,7 +1,11 @@
-"""Between Python values, `fl` types, and flat lists of atoms.
+"""Converts between Python values, `fl` types, and lists of flat values.
 
-An atom is what is left of a type without its structs and placements: one tensor,
-or one sequence, whose elements are in turn flat tuples of atoms.
+A *flat value* is what is left of a value without its structs and placements: one
+tensor, or one sequence, whose elements are in turn tuples of flat values. Everything
+behind the API works on lists of them.
+
+Read `flattening` first: it takes a value apart and builds it again. `tensors` converts
+and checks one tensor, and `inference` finds the type of a pytree.
 """
 
 from tff_xla._src.structures import foreign
@@ -15,7 +19,7 @@ from tff_xla._src.structures.flattening import (
     paths,
     steps,
 )
-from tff_xla._src.structures.inference import infer, type_of
+from tff_xla._src.structures.inference import KeyOrder, infer, type_of
 from tff_xla._src.structures.mismatch import MismatchError, describe, inside
 from tff_xla._src.structures.tensors import (
     accumulation_dtype,

@@ -5,13 +5,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import federated_language as fl
 from federated_language.common_libs import structure
 
 from tff_xla._src.structures import containers, foreign
 from tff_xla._src.structures.mismatch import MismatchError, describe
+from tff_xla._src.types import PyTree
+
+T = TypeVar("T")
 
 DICTS = frozenset({dict, collections.OrderedDict})
 # Types are abstract classes, for which a failing `isinstance` is slow.
@@ -19,11 +22,11 @@ _STRUCTS = frozenset({fl.StructType, fl.StructWithPythonType})
 
 
 def flat_types(type_spec: fl.Type | None) -> list[fl.Type]:
-    """Lists the tensor and sequence types in `spec`, in order."""
+    """Lists the tensor and sequence types in `type_spec`, in order."""
     if isinstance(type_spec, fl.FederatedType):
         return flat_types(type_spec.member)
     if isinstance(type_spec, fl.StructType):
-        return [value for field in type_spec for value in flat_types(field)]
+        return [part for field in type_spec for part in flat_types(field)]
     return [] if type_spec is None else [type_spec]
 
 
@@ -37,22 +40,18 @@ def paths(type_spec: fl.Type) -> list[str]:
 
 def steps(type_spec: fl.StructType) -> list[str]:
     """Lists how a path names each field."""
-    return [
-        f".{name}" if name else f"[{i}]"
-        for i, (name, _) in enumerate(type_spec.items())
-    ]
+    names = structure.name_list_with_nones(type_spec)
+    return [f".{name}" if name else f"[{i}]" for i, name in enumerate(names)]
 
 
 def flatten(
-    value: Any, type_spec: fl.Type, convert: Callable[[Any, fl.Type], Any]
-) -> list[Any]:
+    value: PyTree, type_spec: fl.Type, convert: Callable[[Any, fl.Type], T]
+) -> list[T]:
     """Lists `convert(part, its type)` for the parts of `value` that are not structs."""
     if type(type_spec) not in _STRUCTS:
         return [convert(value, type_spec)]
-    flat = []
-    for i, (field, child) in enumerate(
-        zip(type_spec, fields(value, type_spec), strict=True)
-    ):
+    flat, children = [], fields(value, type_spec)
+    for i, (field, child) in enumerate(zip(type_spec, children, strict=True)):
         try:
             if type(field) in _STRUCTS:
                 flat += flatten(child, field, convert)
@@ -64,8 +63,8 @@ def flatten(
     return flat
 
 
-def fields(value: Any, type_spec: fl.StructType) -> Sequence[Any]:
-    """Lists the fields of `value` in the order of `spec`, by name where both have."""
+def fields(value: PyTree, type_spec: fl.StructType) -> Sequence[PyTree]:
+    """Lists the fields of `value` in the type's order, by name if both have names."""
     kind, names = type(value), structure.name_list_with_nones(type_spec)
     if kind in (tuple, list) and len(value) == len(names):
         return value
@@ -84,12 +83,12 @@ def fields(value: Any, type_spec: fl.StructType) -> Sequence[Any]:
     raise MismatchError(type_spec, got)
 
 
-def _is_positional(value: Any, names: list[str | None]) -> bool:
+def _is_positional(value: object, names: list[str | None]) -> bool:
     """Names may be ignored if the type has none and the value has a fixed order."""
     return not any(names) and not isinstance(value, Mapping)
 
 
-def _children(value: Any, type_spec: fl.StructType) -> list[tuple[Any, Any]]:
+def _children(value: PyTree, type_spec: fl.StructType) -> containers.Children:
     container = type_spec.python_container
     is_node = container is not None and issubclass(container, containers.Node)
     if is_node and isinstance(value, container.original):
@@ -121,7 +120,7 @@ def _children(value: Any, type_spec: fl.StructType) -> list[tuple[Any, Any]]:
     raise MismatchError(type_spec, describe(value))
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, PyTree]:
     """Returns the fields of a named tuple, a dataclass or an `attrs` instance."""
     if isinstance(value, tuple):
         return value._asdict()  # type: ignore[attr-defined]
@@ -131,25 +130,24 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def build(
-    type_spec: fl.Type, make: Callable[[fl.Type], Any], plain: bool = False
-) -> Any:
-    """Builds a value in the containers of `spec`; `make` gives each part in turn.
+    type_spec: fl.Type, make: Callable[[fl.Type], object], plain: bool = False
+) -> PyTree:
+    """Builds a value in the type's containers; `make` gives each part in turn.
 
     If `plain`, a pytree node that `fl` cannot index stays a dict or a tuple.
     """
     if type(type_spec) not in _STRUCTS:
         return make(type_spec)
-    return _constructor(type_spec, plain)(
-        [build(field, make, plain) for field in type_spec]
-    )
+    parts = [build(field, make, plain) for field in type_spec]
+    return _constructor(type_spec, plain)(parts)
 
 
 @functools.cache  # `fl` itself keeps every type for ever.
-def _constructor(type_spec: fl.StructType, plain: bool) -> Callable[[list[Any]], Any]:
-    container, names = (
-        type_spec.python_container,
-        structure.name_list_with_nones(type_spec),
-    )
+def _constructor(
+    type_spec: fl.StructType, plain: bool
+) -> Callable[[list[PyTree]], PyTree]:
+    container = type_spec.python_container
+    names = structure.name_list_with_nones(type_spec)
     if container is not None and issubclass(container, containers.Node):
         if not plain:
             return container.rebuild

@@ -8,7 +8,7 @@ import numpy as np
 _ARRAY_METHODS = ("__array__", "__array_interface__", "toarray")
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     """Tells whether `to_numpy` reads `value` as a whole."""
     return any(hasattr(value, name) for name in _ARRAY_METHODS)
 
@@ -37,7 +37,7 @@ def _from_torch(tensor: Any) -> np.ndarray:
     return tensor.numpy(force=True)
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     """Tells whether `value` is a `DataFrame` or a `Series`."""
     return hasattr(type(value), "iloc")
 
@@ -49,7 +49,7 @@ def is_table(value: Any) -> bool:
     return is_pandas(value) and value.ndim == 2
 
 
-def labelled(value: Any) -> list[tuple[str | None, Any]] | None:
+def labelled(value: Any) -> list[tuple[str | None, object]] | None:
     """Returns the columns of a table or the cells of its row, else `None`."""
     if isinstance(value, np.ndarray | np.void) and value.dtype.names:
         return [(name, value[name]) for name in value.dtype.names]

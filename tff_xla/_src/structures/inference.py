@@ -1,9 +1,8 @@
 """The `fl` type of a pytree."""
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import federated_language as fl
@@ -13,24 +12,36 @@ import numpy as np
 from federated_language.common_libs import structure
 
 from tff_xla._src.structures import containers, flattening, foreign
+from tff_xla._src.types import PyTree
 
-KeyOrder = Callable[[Mapping[str, Any]], list[str]]
+KeyOrder = Callable[[Mapping[str, object]], list[str]]
 
 
-def type_of(pytree: Any) -> fl.Type:
+def type_of(pytree: PyTree) -> fl.Type:
     """Returns the `fl` type of a pytree of arrays, or of their shapes and dtypes.
 
     A result of this type comes back as the same pytree: dicts, named tuples, optax
-    states, registered classes, PRNG keys and `None`. Dicts are in JAX's order.
+    states, registered classes, PRNG keys and `None`.
 
-    >>> print(type_of({"w": np.zeros((3, 2), np.float32), "b": 0}))
+    Args:
+        pytree: Any pytree whose leaves are arrays, Python numbers, strings or
+            `jax.ShapeDtypeStruct`s.
+
+    Returns:
+        A tensor type, or a struct type that remembers its containers. The fields of a
+        plain dict are sorted, as JAX sorts them.
+
+    Raises:
+        TypeError: If a leaf is no array, or has a dtype that federated types lack.
+
+    >>> print(tff_xla.type_of({"w": np.zeros((3, 2), np.float32), "b": 0}))
     <b=int32,w=float32[3,2]>
     """
     return infer(pytree, sorted)
 
 
 def infer(
-    value: Any, order: KeyOrder, first: Callable[[Any], Any] = lambda value: value
+    value: PyTree, order: KeyOrder, first: Callable[[PyTree], PyTree] = lambda x: x
 ) -> fl.Type:
     """Returns the type of `value`, with the keys of plain dicts in `order`.
 
@@ -41,8 +52,7 @@ def infer(
         return value
     if isinstance(value, fl.TypedObject):
         return value.type_signature
-    opened = _open(value, order)
-    if opened is None:
+    if (opened := _open(value, order)) is None:
         return _tensor_type(value)
     container, children = opened
     elements = [(name, infer(child, order, first)) for name, child in children]
@@ -50,24 +60,23 @@ def infer(
 
 
 @functools.cache  # `fl` keeps every type too, but is slow to find it.
-def _struct_type(elements: tuple[Any, ...], container: type | None) -> fl.StructType:
+def _struct_type(elements: tuple[object, ...], container: type | None) -> fl.StructType:
     if container is None:
         return fl.StructType(list(elements))
     return fl.StructWithPythonType(list(elements), container)
 
 
-def _open(value: Any, order: KeyOrder) -> tuple[type | None, Any] | None:
+def _open(value: PyTree, order: KeyOrder) -> tuple[type | None, Iterable[Any]] | None:
     kind = type(value)
     if kind in (tuple, list):
         return kind, [(None, child) for child in value]
     if isinstance(value, structure.Struct):
         return None, structure.to_elements(value)
-    if kind in (dict, collections.OrderedDict) and containers.are_field_names(value):
+    if kind in flattening.DICTS and containers.are_field_names(value):
         keys = order(value) if kind is dict else value
         return kind, [(key, value[key]) for key in keys]
-    if isinstance(value, tuple) and containers.are_field_names(
-        getattr(value, "_fields", [None])
-    ):
+    is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
+    if is_named_tuple and containers.are_field_names(value._fields):
         return kind, flattening.attributes(value).items()
     if (node := containers.open_node(value)) is not None:
         return node
@@ -99,5 +108,5 @@ def _tensor_type(value: Any) -> fl.TensorType:
     except NotImplementedError:
         raise TypeError(
             f"Federated types have no {dtype}. Pass another dtype, and cast it inside "
-            "the leaf."
+            "the computation."
         ) from None

@@ -10,26 +10,26 @@ import numpy as np
 
 from tff_xla._src.structures import foreign
 from tff_xla._src.structures.mismatch import MismatchError, describe
-from tff_xla._src.types import DType
+from tff_xla._src.types import Array, DType, Size
 
 
 def dtype_of(type_spec: fl.TensorType) -> np.dtype:
-    """Returns the dtype of the arrays that hold `spec`. Strings are `bytes` objects."""
+    """Returns the dtype of the arrays of a type. Strings are `bytes` objects."""
     return np.dtype(object) if type_spec.dtype.kind in "US" else type_spec.dtype
 
 
 def empty_shape(type_spec: fl.TensorType) -> tuple[int, ...]:
-    """Returns the shape of `spec` with 0 for each unknown size."""
+    """Returns the type's shape, with 0 for each unknown size."""
     return tuple(size or 0 for size in type_spec.shape or ())
 
 
-def is_text(value: Any) -> bool:
-    """Tells whether an atom is a tensor of strings, which XLA cannot hold."""
+def is_text(value: object) -> bool:
+    """Tells whether a flat value is a tensor of strings, which XLA cannot hold."""
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
-def fits(shape: tuple[Any, ...], type_spec: fl.TensorType) -> bool:
-    """Tells whether `spec` allows `shape`."""
+def fits(shape: tuple[Size | None, ...], type_spec: fl.TensorType) -> bool:
+    """Tells whether the type allows `shape`."""
     if type_spec.shape is None or shape == type_spec.shape:
         return True
     return len(shape) == len(type_spec.shape) and all(
@@ -38,9 +38,9 @@ def fits(shape: tuple[Any, ...], type_spec: fl.TensorType) -> bool:
     )
 
 
-def to_tensor(value: Any, type_spec: fl.TensorType) -> Any:
-    """Returns `value` as a NumPy or JAX array of type `spec`, copied only if needed."""
-    array: Any
+def to_tensor(value: object, type_spec: fl.TensorType) -> Any:
+    """Returns `value` as a NumPy or JAX array of a type, copied only if needed."""
+    array: Array
     if type_spec.dtype.kind == "U":
         array = _to_text(value, type_spec)
     elif (
@@ -56,50 +56,44 @@ def to_tensor(value: Any, type_spec: fl.TensorType) -> Any:
     return array
 
 
-def _to_text(value: Any, type_spec: fl.TensorType) -> np.ndarray:
+def _to_text(value: object, type_spec: fl.TensorType) -> np.ndarray:
     # Not through NumPy's own strings, which drop trailing zeros.
-    array = np.array(
-        foreign.to_numpy(value) if foreign.is_array(value) else value, object
-    )
+    given = foreign.to_numpy(value) if foreign.is_array(value) else value
+    array = np.array(given, object)
     items = [x.encode() if isinstance(x, str) else x for x in array.flat]
     if not all(isinstance(x, bytes) for x in items):
         raise MismatchError(type_spec, describe(value))
     return np.array([bytes(x) for x in items], dtype=object).reshape(array.shape)
 
 
-def _to_numbers(value: Any, type_spec: fl.TensorType) -> np.ndarray:
+def _to_numbers(value: object, type_spec: fl.TensorType) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise MismatchError(type_spec, "a masked array; fill or compress it")
-    cells = value
+    cells, dtype = value, type_spec.dtype
     try:
         array = foreign.to_numpy(value)
         if array.dtype == object:
             cells = array.tolist()
             array = foreign.to_numpy(cells)
-        if (
-            array.dtype.kind == "f"
-            and type_spec.dtype.kind in "iu"
-            and type(cells) in (list, tuple)
-        ):
+        is_list = type(cells) in (list, tuple)
+        if array.dtype.kind == "f" and dtype.kind in "iu" and is_list:
             # NumPy makes floats of a list that mixes huge and small integers.
             exact = np.array(cells, object)
             if (exact == (floors := exact // 1)).all():
-                array = floors.astype(type_spec.dtype)
+                array = floors.astype(dtype)
     except (OverflowError, TypeError, ValueError) as error:
         raise MismatchError(type_spec, f"{describe(value)} ({error})") from None
-    if array.dtype == type_spec.dtype:
+    if array.dtype == dtype:
         return array
-    if not _converts(array.dtype, type_spec.dtype):
+    if not _converts(array.dtype, dtype):
         raise MismatchError(type_spec, describe(value))
-    if type_spec.dtype.kind not in "biu":
-        return array.astype(type_spec.dtype)
+    if dtype.kind not in "biu":
+        return array.astype(dtype)
     with np.errstate(invalid="ignore"):
-        converted = array.astype(type_spec.dtype)
+        converted = array.astype(dtype)
     if (changed := converted != array).any():
-        culprit = array[changed].flat[0]
-        raise MismatchError(
-            type_spec, f"{describe(array)} with {culprit}, which won't fit"
-        )
+        got = f"{describe(array)} with {array[changed].flat[0]}, which won't fit"
+        raise MismatchError(type_spec, got)
     return converted
 
 
@@ -111,5 +105,5 @@ def _converts(source: np.dtype, target: np.dtype) -> bool:
 
 def accumulation_dtype(dtype: DType) -> np.dtype:
     """Returns the dtype of a long sum. A bfloat16 sum of ones would stop at 256."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
-    return np.dtype(np.float32 if narrow else dtype)
+    short = jnp.issubdtype(dtype, jnp.floating) and np.dtype(dtype).itemsize < 4
+    return np.dtype(np.float32 if short else dtype)

@@ -1,6 +1,6 @@
-"""Between a leaf's flat atoms and the pytrees that the user's function sees."""
+"""Converts between flat values and the pytrees that the user's function sees."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import federated_language as fl
@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import padding, sequences, structures
+from tff_xla._src.sequences import FlatValue
+from tff_xla._src.types import PyTree
 
 
-def to_pytree(values: Iterable[Any], type_spec: fl.Type) -> Any:
-    """Puts atoms into the containers of `spec`, with JAX arrays for tensors."""
+def to_pytree(values: Iterable[object], type_spec: fl.Type) -> PyTree:
+    """Puts flat values into the type's containers, with JAX arrays for tensors."""
     remaining = iter(values)
     return structures.build(type_spec, lambda part: _to_user(next(remaining), part))
 
 
-def _to_user(value: Any, type_spec: fl.Type) -> Any:
+def _to_user(value: Any, type_spec: fl.Type) -> PyTree:
     if isinstance(type_spec, fl.SequenceType):
         return value.restructure(lambda element: to_pytree(element, type_spec.element))
     if padding.is_padded(value) or structures.is_text(value):
@@ -25,8 +27,8 @@ def _to_user(value: Any, type_spec: fl.Type) -> Any:
     return jnp.asarray(value, type_spec.dtype)
 
 
-def flatten(value: Any, type_spec: fl.Type) -> list[Any]:
-    """Flattens a pytree of type `spec`."""
+def flatten(value: PyTree, type_spec: fl.Type) -> list[FlatValue]:
+    """Returns the flat values of a pytree of that type."""
     return structures.flatten(value, type_spec, _to_flat_value)
 
 
@@ -50,10 +52,10 @@ def _to_flat_value(value: Any, type_spec: fl.Type) -> Any:
     return array
 
 
-def local_type(value: Any, order: Callable[[Mapping[str, Any]], list[str]]) -> fl.Type:
-    """As `type_of`, also for the sequences that only a leaf sees."""
+def local_type(value: PyTree, order: structures.KeyOrder) -> fl.Type:
+    """As `type_of`, also for padded arrays and sequences."""
 
-    def first(node: Any) -> Any:
+    def first(node: PyTree) -> PyTree:
         if padding.is_padded(node):
             sizes = zip(node.data.shape, node.dims, strict=True)
             return fl.TensorType(node.data.dtype, [None if d else s for s, d in sizes])
@@ -89,20 +91,21 @@ def join(a: fl.Type, b: fl.Type) -> fl.Type:
     )
 
 
-def _parts(type_spec: fl.Type | None) -> Iterator[fl.Type]:
+def parts(type_spec: fl.Type | None) -> Iterator[fl.Type]:
+    """Yields a type and all the types inside it, the outer ones first."""
     if type_spec is not None:
         yield type_spec
         for child in type_spec.children():
-            yield from _parts(child)
+            yield from parts(child)
 
 
 def tensor_types(type_spec: fl.Type | None) -> list[fl.TensorType]:
     """Lists the tensor types at any depth, those in sequences included."""
-    return [part for part in _parts(type_spec) if isinstance(part, fl.TensorType)]
+    return [part for part in parts(type_spec) if isinstance(part, fl.TensorType)]
 
 
 def field_names(type_spec: fl.Type | None) -> list[list[str]]:
     """Lists the names of each struct, so that the first to have some keys is last."""
-    structs = [part for part in _parts(type_spec) if isinstance(part, fl.StructType)]
+    structs = [part for part in parts(type_spec) if isinstance(part, fl.StructType)]
     # The outermost struct may be only the function's list of parameters.
     return [[name for name, _ in s.items()] for s in [*structs[:1], *structs[:0:-1]]]

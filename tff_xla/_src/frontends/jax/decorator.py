@@ -11,25 +11,38 @@ import federated_language as fl
 import jax
 from federated_language.common_libs import structure
 
-from tff_xla._src import local_computation, sequences, structures
+from tff_xla._src import sequences, structures
 from tff_xla._src.frontends.jax import closures, conversions, environment, signature
-from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.local_computation import LocalComputation, register
+from tff_xla._src.sequences import FlatValue
+from tff_xla._src.types import PyTree
 
 
 def computation(*args: Any) -> Any:
     """Makes a local computation of a JAX function, as a decorator or a call.
 
-    With the types of the parameters it is concrete; without, it is polymorphic. The
-    function sees each array at its true size. A sequence argument has `length`,
-    `reduce(initial, fn)`, `map(fn)`, `shuffle(key)`, `repeat(n)`, `take(n)` and
-    `batch(size)`.
+    A local computation works on unplaced values; `fl.federated_map` applies it to each
+    client. The function sees each array at its true size, also where the type has
+    `None` for a size. It sees its Python variables as they were when it was defined.
 
-    >>> import numpy as np
-    >>> @computation(fl.SequenceType(fl.TensorType(np.float32, [None])))
+    A sequence argument has `length`, `reduce(initial, fn)`, `map(fn)`, `shuffle(key)`,
+    `repeat(n)`, `take(n)` and `batch(size)`.
+
+    Args:
+        *args: The function, and then a type for each of its parameters: an `fl` type,
+            or what `fl.to_type` takes. Without types the computation is polymorphic:
+            it takes its types from each use.
+
+    Returns:
+        An `fl` computation, or, if `args` are only types, a decorator that makes one.
+
+    >>> @tff_xla.computation(fl.SequenceType(fl.TensorType(np.float32, [None])))
     ... def total(batches):
     ...     return batches.reduce(0.0, lambda state, batch: state + batch.sum())
     >>> print(total.type_signature)
     (float32[?]* -> float32)
+    >>> print(total([[1.0, 2.0], [3.0]]))
+    6.0
     """
     if not args or isinstance(args[0], type) or not callable(args[0]):
         return lambda fn: computation(fn, *args)
@@ -56,14 +69,14 @@ def computation(*args: Any) -> Any:
 class _Polymorphic(fl.framework.PolymorphicComputation):
     """Tells types apart by their container classes, where `fl` goes by names."""
 
-    def __init__(self, fn: Callable[..., Any], required: int) -> None:
+    def __init__(self, fn: Callable[..., PyTree], required: int) -> None:
         super().__init__(None, None)
         self.__doc__, self._required = fn.__doc__, required
         self._make = functools.cache(
             lambda type_spec, unpack, x64: _make(fn, type_spec, unpack)
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
         # `fl` passes the fields of a dict in their order, so the type must have it.
         type_spec = conversions.local_type(packed, list)
@@ -71,17 +84,24 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
 
     def fn_for_argument_type(
         self, arg_type: fl.Type, unpack: bool | None = None
-    ) -> Any:
+    ) -> fl.Computation:
         return self._make(arg_type, unpack or self._required > 1, jax.enable_x64.value)
 
 
-def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> Any:
+def _make(
+    fn: Callable[..., PyTree], parameter: fl.Type | None, unpack: bool
+) -> fl.Computation:
     name = fn.__name__
-    _check_local(parameter, name)
+    for part in conversions.parts(parameter):
+        if not isinstance(part, fl.TensorType | fl.StructType | fl.SequenceType):
+            raise TypeError(
+                f"`{name}` is local code, so it takes tensors, structs and sequences, "
+                f"not {part}. Apply it to placed values with `federated_map`."
+            )
     parameters = inspect.signature(fn).parameters.values()
     unnamed = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY]
 
-    def body(values: Sequence[Any]) -> Any:
+    def body(values: Sequence[FlatValue]) -> PyTree:
         if parameter is None:
             return fn()
         if not unpack or not isinstance(parameter, fl.StructType):
@@ -95,23 +115,18 @@ def _make(fn: Callable[..., Any], parameter: fl.Type | None, unpack: bool) -> An
     with _locating(fn):
         result, x64 = signature.infer(body, parameter)
 
-    def function(values: Sequence[Any]) -> list[Any]:
+    def function(values: Sequence[FlatValue]) -> list[FlatValue]:
         with environment.user_code(x64):
             value = body(values)
             with _locating(fn), structures.inside(f"The result of `{name}`"):
-                return [
-                    _lazily(flat_value, x64)
-                    for flat_value in conversions.flatten(value, result)
-                ]
+                return [_lazily(x, x64) for x in conversions.flatten(value, result)]
 
-    local_comp = LocalComputation(
-        f"`{name}`", fl.FunctionType(parameter, result), function
-    )
-    return local_computation.register(local_comp)
+    type_spec = fl.FunctionType(parameter, result)
+    return register(LocalComputation(f"`{name}`", type_spec, function))
 
 
 @contextlib.contextmanager
-def _locating(fn: Any) -> Iterator[None]:
+def _locating(fn: Callable[..., object]) -> Iterator[None]:
     """An error about a function's result has no line of it in its traceback."""
     try:
         yield
@@ -125,21 +140,9 @@ def _locating(fn: Any) -> Iterator[None]:
         raise
 
 
-def _lazily(value: Any, x64: bool) -> Any:
-    """Keeps the settings for a sequence's functions, which run after the leaf."""
+def _lazily(value: FlatValue, x64: bool) -> FlatValue:
+    """Keeps the settings for a sequence's functions, which run later."""
     if not isinstance(value, sequences.Indexed):
         return value
     element = environment.user_code(x64)(value.element)
     return sequences.Indexed(value.length, value.capacity, element)
-
-
-def _check_local(type_spec: fl.Type | None, name: str) -> None:
-    if type_spec is None:
-        return
-    if not isinstance(type_spec, fl.TensorType | fl.StructType | fl.SequenceType):
-        raise TypeError(
-            f"`{name}` is local code, so it takes tensors, structs and sequences, "
-            f"not {type_spec}. Apply it to placed values with `federated_map`."
-        )
-    for child in type_spec.children():
-        _check_local(child, name)

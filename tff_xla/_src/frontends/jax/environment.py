@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import federated_language as fl
 import jax
@@ -11,6 +10,7 @@ import jax
 from tff_xla._src import caches, compat, structures
 from tff_xla._src.frontends import protos
 from tff_xla._src.frontends.jax import conversions
+from tff_xla._src.types import PyTree
 
 _called = caches.ByComputation(lambda c: protos.from_proto(c.to_proto()), math.inf)
 
@@ -27,9 +27,9 @@ def user_code(x64: bool) -> Iterator[None]:
 
 
 class _LocalContext(fl.framework.SyncContext):
-    """Lets one leaf call another."""
+    """Lets one local computation call another."""
 
-    def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: fl.framework.ConcreteComputation, arg: PyTree) -> PyTree:
         proto, signature = comp.to_proto(), comp.type_signature
         if proto.WhichOneof("computation") not in ("tensorflow", "xla"):
             raise TypeError(

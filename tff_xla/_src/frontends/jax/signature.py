@@ -7,8 +7,7 @@ result is unknown if it differs between traces.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 
 import federated_language as fl
 import jax
@@ -17,6 +16,8 @@ import numpy as np
 
 from tff_xla._src import errors, jaxprs, sequences, structures
 from tff_xla._src.frontends.jax import closures, conversions, environment
+from tff_xla._src.sequences import FlatValue
+from tff_xla._src.types import PyTree
 
 # Each gives an unknown size, from the number of its tensor and of its axis.
 Sizes = Callable[[int, int], int]
@@ -33,7 +34,7 @@ _TRIALS: list[Sizes] = [
 ]
 _SPARE_SIZES = (3, 8, 32, 784, 1024)  # For code that rejects those.
 
-Body = Callable[[list[Any]], Any]
+Body = Callable[[list[FlatValue]], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,27 +57,25 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
     if (x64 := jax.enable_x64.value) or not wide:
         return _trials(body, parameter, x64).result, x64
     try:
-        narrow = _trials(body, parameter, x64=False)
+        in_32_bits = _trials(body, parameter, x64=False)
     except (TypeError, OverflowError):  # As from `x + 2**40`.
         return _trials(body, parameter, x64=True).result, True
     try:
         trial = _trials(body, parameter, x64=True)
     except TypeError:
-        return narrow.result, False
+        return in_32_bits.result, False
     if trial.has_long_integer:
         return trial.result, True
     floats = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}
     helps = bool(floats & wide) or not floats  # Not for int64 labels beside float32.
-    return (
-        narrow.result,
-        helps and not narrow.draws_bits and trial.result == narrow.result,
-    )
+    same = not in_32_bits.draws_bits and trial.result == in_32_bits.result
+    return in_32_bits.result, helps and same
 
 
 def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
     shapes = [type_spec.shape for type_spec in conversions.tensor_types(parameter)]
     if None in shapes:
-        raise TypeError(f"A JAX leaf needs the rank of each tensor, got {parameter}.")
+        raise TypeError(f"A JAX function needs each tensor's rank, got {parameter}.")
     fixed = sorted({size for shape in shapes for size in shape if size})[:8]
     attempts = [*_TRIALS, *map(_all, [*_SPARE_SIZES, *fixed])]
     varies = any(None in shape for shape in shapes)
@@ -112,8 +111,8 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
 def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
     """The sizes of a sequence's elements can only reach a result that is a sequence."""
     if not any(isinstance(t, fl.SequenceType) for t in structures.flat_types(result)):
-        values = structures.flat_types(parameter)
-        return any(None in t.shape for t in values if isinstance(t, fl.TensorType))
+        parts = structures.flat_types(parameter)
+        return any(None in t.shape for t in parts if isinstance(t, fl.TensorType))
     return any(None in t.shape for t in conversions.tensor_types(parameter))
 
 
@@ -124,18 +123,16 @@ def _trial(
     orders = {frozenset(names): names for names in conversions.field_names(parameter)}
     results = []
 
-    def run(zero: Any) -> None:
+    def order(keys: Collection[str]) -> list[str]:
+        return orders.get(frozenset(keys)) or sorted(keys)
+
+    def run(zero: jax.Array) -> None:
         values = [
             _sample(type_spec, zero, functools.partial(sizes, number), length)
             for number, type_spec in enumerate(structures.flat_types(parameter))
         ]
         with environment.user_code(x64):
-            value = body(values)
-            results.append(
-                conversions.local_type(
-                    value, lambda d: orders.get(frozenset(d)) or sorted(d)
-                )
-            )
+            results.append(conversions.local_type(body(values), order))
 
     with jax.enable_x64(True), jax.disable_jit(False), closures.recording() as called:
         traced, consts = jaxprs.trace(run, np.int32(0))
@@ -146,24 +143,20 @@ def _trial(
     return Trial(results[0], draws_bits, any(map(_is_long, [*consts, *literals])))
 
 
-def _is_long(constant: Any) -> bool:
+def _is_long(constant: object) -> bool:
     if isinstance(constant, jax.core.Tracer):
         return False
-    dtype = (
-        jax.typeof(constant).dtype
-        if isinstance(constant, jax.Array)
-        else np.asarray(constant).dtype
-    )
-    if dtype not in (np.int64, np.uint64):
+    array = constant if isinstance(constant, jax.Array) else np.asarray(constant)
+    if array.dtype not in (np.int64, np.uint64):
         return False
-    array = np.asarray(constant)
+    array = np.asarray(array)
     return bool((array != array.astype(f"{array.dtype.kind}4")).any())
 
 
 def _sample(
-    type_spec: fl.Type, zero: Any, sizes: Callable[[int], int], length: int | None
-) -> Any:
-    """Returns a traced atom of type `spec`, with `sizes` for its unknown ones."""
+    type_spec: fl.Type, zero: jax.Array, sizes: Callable[[int], int], length: int | None
+) -> FlatValue:
+    """Returns a traced flat value of a type, with `sizes` for its unknown ones."""
     if isinstance(type_spec, fl.SequenceType):
         parts = structures.flat_types(type_spec.element)
         element = tuple(_sample(part, zero, sizes, length) for part in parts)

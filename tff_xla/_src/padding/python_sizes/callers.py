@@ -4,6 +4,8 @@ import enum
 import sys
 from types import FrameType
 
+from tff_xla._src import compat
+
 
 class Caller(enum.Enum):
     """Who runs a frame."""
@@ -17,11 +19,6 @@ _AWARE = frozenset({"jax", "jaxlib", "opt_einsum", "tff_xla"})
 _LIBRARIES = frozenset(
     {"chex", "einops", "equinox", "flax", "haiku", "jaxtyping", "keras", "optax"}
 )
-_TREES = frozenset({"jax._src.tree", "jax._src.tree_util"})  # Only names: no import.
-# These functions of JAX's compute something else when `==` cannot tell.
-_CARELESS = frozenset(
-    {"_logpdf", "_spectral_helper", "_squeeze", "array_equal", "cov", "cross"}
-)
 
 
 def of(frame: FrameType | None) -> Caller:
@@ -29,10 +26,10 @@ def of(frame: FrameType | None) -> Caller:
     trusting = Caller.AWARE
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        package = "builtins" if module in _TREES else module.partition(".")[0]
+        package = "builtins" if module in compat.TREE_MODULES else module.split(".")[0]
         if package in _AWARE:
-            careless = package == "jax" and frame.f_code.co_name in _CARELESS
-            return Caller.LIBRARY if careless else trusting
+            careless = frame.f_code.co_name in compat.NEED_TRUE_EQUALITY
+            return Caller.LIBRARY if careless and package == "jax" else trusting
         if package in _LIBRARIES:
             return Caller.LIBRARY
         if package == "numpy":

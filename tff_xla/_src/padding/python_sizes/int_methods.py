@@ -23,6 +23,7 @@ from tff_xla._src import compat
 from tff_xla._src.padding import symbols
 from tff_xla._src.padding.python_sizes import callers, questions, reals
 from tff_xla._src.padding.python_sizes.callers import Caller
+from tff_xla._src.types import Size, SymbolicSize
 
 Method = Callable[..., Any]
 
@@ -63,13 +64,13 @@ def install() -> None:
     compat.wrap_method(jax.core.Tracer, "__len__", _length)
 
 
-def _is_ours(size: symbols.Size) -> bool:
+def _is_ours(size: SymbolicSize) -> bool:
     return isinstance(size.scope, symbols.Scope)
 
 
 def _wrap(cls: type, name: str, guard: Method) -> None:
     def guarded(original: Method) -> Method:
-        def method(size: symbols.Size, *args: Any) -> Any:
+        def method(size: SymbolicSize, *args: object) -> object:
             if _is_ours(size) and callers.of(sys._getframe(1)) is not Caller.AWARE:
                 return guard(original, size, *args)
             return original(size, *args)
@@ -82,7 +83,7 @@ def _wrap(cls: type, name: str, guard: Method) -> None:
 def _inequality(margin: Method, holds: bool, original: Method) -> Method:
     """Decides more than JAX can, and notes the rest in case the trace fails by it."""
 
-    def method(size: symbols.Size, other: Any) -> Any:
+    def method(size: SymbolicSize, other: Size) -> object:
         try:
             return original(size, other)
         except core.InconclusiveDimensionOperation:
@@ -100,7 +101,7 @@ def _inequality(margin: Method, holds: bool, original: Method) -> Method:
 
 
 def _extremum(original: Method) -> Method:
-    def method(size: symbols.Size, other: symbols.Size) -> symbols.Size:
+    def method(size: SymbolicSize, other: Size) -> Size:
         result = original(size, other)
         if _is_ours(size) and result is not size and result is not other:
             size.scope.doubts.append(other - size)
@@ -109,19 +110,19 @@ def _extremum(original: Method) -> Method:
     return method
 
 
-def _is_integer(x: Any) -> bool:
+def _is_integer(x: object) -> bool:
     return symbols.is_symbolic(x) or isinstance(x, int | np.integer)
 
 
-def _is_numeric(x: Any) -> bool:
+def _is_numeric(x: object) -> bool:
     return isinstance(x, numbers.Number | np.generic | np.ndarray | reals.Real)
 
 
-def _value(size: symbols.Size) -> int:
+def _value(size: SymbolicSize) -> int:
     return questions.ask(size.scope, int, size)
 
 
-def _compare(fn: Method, original: Method, size: symbols.Size, other: Any) -> Any:
+def _compare(fn: Method, original: Method, size: SymbolicSize, other: Any) -> object:
     if symbols.is_symbolic(other) and other.scope is not size.scope:
         return original(size, other)
     if _is_integer(other):
@@ -138,7 +139,7 @@ def _compare(fn: Method, original: Method, size: symbols.Size, other: Any) -> An
 
 def _arithmetic(
     name: str, fn: Method, reflected: bool, original: Method, *args: Any
-) -> Any:
+) -> object:
     size, other = args[:2]
     operands = (other, size) if reflected else args
     if _is_integer(other) and name != "truediv":
@@ -152,7 +153,7 @@ def _arithmetic(
     return reals.calculate(size.scope, fn, *operands)
 
 
-def _hash(original: Method, size: symbols.Size) -> int:
+def _hash(original: Method, size: SymbolicSize) -> int:
     # A set or a dict never calls `==` on a key with another hash.
     frame = sys._getframe(2)
     contains = frame.f_code.co_code[frame.f_lasti] == _CONTAINS
@@ -161,17 +162,17 @@ def _hash(original: Method, size: symbols.Size) -> int:
     return original(size)
 
 
-def _text(original: Method, size: symbols.Size, *spec: str) -> str:
+def _text(original: Method, size: SymbolicSize, *spec: str) -> str:
     if callers.of(sys._getframe(2)) is Caller.USER:
         return format(_value(size), *spec)
     return original(size, *spec)
 
 
-def _add_missing(cls: Any) -> None:
+def _add_missing(cls: type) -> None:
     """Adds those methods of `int` whose results are sizes too."""
 
     def add(name: str, fn: Method) -> None:
-        def method(size: symbols.Size, *args: Any) -> Any:
+        def method(size: SymbolicSize, *args: object) -> object:
             if not _is_ours(size):
                 raise TypeError(f"A symbolic size has no `{name}`.")
             return fn(size, *args)
@@ -188,12 +189,12 @@ def _add_missing(cls: Any) -> None:
     add("__and__", _mask)
 
 
-def _mask(size: symbols.Size, bits: Any) -> Any:
+def _mask(size: SymbolicSize, bits: int) -> object:
     low_bits = type(bits) is int and bits >= 0 and not bits & (bits + 1)
     return size % (bits + 1) if low_bits else _value(size) & bits
 
 
-def _apparent_class(size: symbols.Size) -> type:
+def _apparent_class(size: SymbolicSize) -> type:
     """Makes `isinstance(size, int)` true in the user's code, and `np.isscalar` too."""
     user = _is_ours(size) and callers.of(sys._getframe(1)) is Caller.USER
     return int if user else type(size)
@@ -202,7 +203,7 @@ def _apparent_class(size: symbols.Size) -> type:
 def _length(original: Method) -> Method:
     """`len` must return a true `int`, and its `TypeError` might be caught."""
 
-    def method(array: jax.Array) -> symbols.Size:
+    def method(array: jax.Array) -> Size:
         size = original(array)
         ours = symbols.is_symbolic(size) and _is_ours(size)
         if ours and callers.of(sys._getframe(1)) is Caller.USER:

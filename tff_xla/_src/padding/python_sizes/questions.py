@@ -11,9 +11,10 @@ from jax.extend import core
 
 from tff_xla._src import errors
 from tff_xla._src.padding import size_tables, symbols
+from tff_xla._src.types import Size
 
 
-def ask(scope: symbols.Scope, fn: Callable[..., Any], *operands: Any) -> Any:
+def ask(scope: symbols.Scope, fn: Callable[..., object], *operands: object) -> Any:
     """Returns `fn(*operands)` if that is the same for all sizes, and raises if not."""
     return answer(scope, compute(scope, fn, *operands))
 
@@ -26,11 +27,11 @@ def answer(scope: symbols.Scope, table: size_tables.Table) -> Any:
 
 
 def compute(
-    scope: symbols.Scope, fn: Callable[..., Any], *operands: Any
+    scope: symbols.Scope, fn: Callable[..., object], *operands: object
 ) -> size_tables.Table:
-    """As `tables.apply`. Where `fn` raises is a question, as for `1 / (size - 1)`."""
+    """As `size_tables.apply`. Where `fn` raises is a question, as for `1 / (n - 1)`."""
 
-    def fails(*entries: Any) -> bool:
+    def fails(*entries: object) -> bool:
         try:
             fn(*entries)
         except (ArithmeticError, ValueError):
@@ -46,7 +47,7 @@ def compute(
         raise
 
 
-def refuse(scope: symbols.Scope, *operands: Any) -> Exception:
+def refuse(scope: symbols.Scope, *operands: object) -> Exception:
     """Notes that the operands' exact values are needed, and returns the error."""
     names = symbols.names_in(operands).union(
         *(x.names for x in operands if isinstance(x, size_tables.Table))
@@ -60,7 +61,7 @@ def _noted(scope: symbols.Scope, cuts: dict[str, set[int]]) -> Exception:
     return core.InconclusiveDimensionOperation(symbols.TESTED)
 
 
-def suspects(doubts: Sequence[symbols.Size], error: Exception) -> dict[str, set[int]]:
+def suspects(doubts: Sequence[Size], error: Exception) -> dict[str, set[int]]:
     """Returns the cuts that would settle those of JAX's doubts that caused `error`."""
     cause: BaseException | None = error
     while cause and not isinstance(cause, core.InconclusiveDimensionOperation):

@@ -14,7 +14,7 @@ from tff_xla._src import compat
 from tff_xla._src.padding import arrays, size_tables, symbols
 from tff_xla._src.padding.python_sizes import callers, questions
 
-ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., object]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -23,7 +23,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "mod": operator.mod,
     "pow": pow,
 }
-COMPARISONS: dict[str, Callable[..., Any]] = {
+COMPARISONS: dict[str, Callable[..., object]] = {
     name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 
@@ -43,10 +43,10 @@ class Real:
             np.shape(entry), self.dtype, weak_type=self._kind is float
         )
 
-    def dimension_as_value(self) -> Any:
+    def dimension_as_value(self) -> jax.Array:
         """Returns it as a JAX array. A trace looks for a method of this name."""
 
-        def value_of(name: str) -> Any:
+        def value_of(name: str) -> jax.Array:
             with jax.enable_x64(False):
                 return jnp.asarray(self.scope.symbol(name), np.int32)
 
@@ -55,7 +55,9 @@ class Real:
 
     __jax_array__ = dimension_as_value
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kw: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *args: object, **kw: object
+    ) -> object:
         if method != "__call__" or kw:
             raise questions.refuse(self.scope, self.table)
         return calculate(self.scope, ufunc, *args)
@@ -65,18 +67,20 @@ class Real:
         user = callers.of(sys._getframe(1)) is callers.Caller.USER
         return self._kind if user else type(self)
 
-    def __deepcopy__(self, memo: Any) -> "Real":
+    def __deepcopy__(self, memo: object) -> "Real":
         return self
 
 
 class _RealArray(Real):
     """A NumPy array such as `np.arange(9) < size`. Only operators keep it a table."""
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise questions.refuse(self.scope, self.table)
 
 
-def calculate(scope: symbols.Scope, fn: Callable[..., Any], *operands: Any) -> Any:
+def calculate(
+    scope: symbols.Scope, fn: Callable[..., object], *operands: object
+) -> object:
     """Returns what `fn` gives for the numbers that sizes and `Real`s stand for."""
     if any(isinstance(x, jax.Array) for x in operands):
         return fn(*map(to_array, operands))
@@ -102,16 +106,16 @@ def to_array(x: Any) -> Any:
     return x.dimension_as_value() if is_number else x
 
 
-def swapped(fn: Callable[..., Any]) -> Callable[..., Any]:
+def swapped(fn: Callable[..., object]) -> Callable[..., object]:
     """Returns an operator's reflection."""
     return lambda a, b: fn(b, a)
 
 
-def _define(name: str, fn: Callable[..., Any]) -> None:
+def _define(name: str, fn: Callable[..., object]) -> None:
     setattr(Real, name, lambda self, *args: calculate(self.scope, fn, self, *args))
 
 
-def _define_question(name: str, fn: Callable[..., Any]) -> None:
+def _define_question(name: str, fn: Callable[..., object]) -> None:
     setattr(Real, name, lambda x, *args: questions.ask(x.scope, fn, x.table, *args))
 
 

@@ -1,8 +1,7 @@
 """Primitives whose padding can reach only the padding of their results."""
 
-from typing import Any
-
 from tff_xla._src.padding.registry import Op, rule
+from tff_xla._src.types import Arrays
 
 _ARITHMETIC = """
     abs add add_any cbrt ceil clamp complex conj div floor fma fmuladd imag integer_pow
@@ -26,11 +25,11 @@ _COPIES = """
 
 
 @rule(*(_ARITHMETIC + _TRANSCENDENTAL + _LOGICAL + _COPIES).split())
-def _elementwise(op: Op) -> list[Any]:
+def _elementwise(op: Op) -> Arrays:
     return op.bind(*op.args)
 
 
 @rule("igamma", "igamma_grad_a", "igammac", "regularized_incomplete_beta")
-def _iterative(op: Op) -> list[Any]:
+def _iterative(op: Op) -> Arrays:
     # These loop until every element has converged.
     return op.bind(*(op.masked(i, 1) for i in range(len(op.args))))

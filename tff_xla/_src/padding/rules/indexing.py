@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from jax import lax
 
 from tff_xla._src.padding import arrays, symbols
 from tff_xla._src.padding.registry import Op, rule
-from tff_xla._src.padding.symbols import Shape
+from tff_xla._src.types import Arrays, Shape
 
 _Mode = lax.GatherScatterMode
 _NOWHERE = np.int32(-(2**30))
@@ -19,7 +18,7 @@ _NOWHERE = np.int32(-(2**30))
 _NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}
 
 
-def _int32(indices: Any) -> Any:
+def _int32(indices: jax.Array) -> jax.Array:
     """Converts indices, keeping those that are out of range out of range."""
     dtype = jax.typeof(indices).dtype
     info, target = jnp.iinfo(dtype), np.iinfo(np.int32)
@@ -29,7 +28,7 @@ def _int32(indices: Any) -> Any:
     return lax.convert_element_type(indices, np.int32)
 
 
-def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> Any:
+def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> jax.Array:
     """Grows the operand, so that a padded window fits wherever a true one does."""
     shape = list(op.args[0].shape)
     for axis, size in enumerate(op.shapes[0]):
@@ -38,7 +37,7 @@ def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> Any:
     return arrays.fit(op.args[0], shape)
 
 
-def _starts(op: Op, starts: Sequence[Any], window: Shape) -> list[Any]:
+def _starts(op: Op, starts: Sequence[jax.Array], window: Shape) -> Arrays:
     # JAX cannot batch a `clamp` of scalars in which only the upper limit is batched.
     return [
         lax.min(lax.max(np.int32(0), _int32(start)), op.sizes.value(size - length))
@@ -46,7 +45,9 @@ def _starts(op: Op, starts: Sequence[Any], window: Shape) -> list[Any]:
     ]
 
 
-def _indices(op: Op, window: Shape, indexed: Sequence[int], *, clamp: bool) -> Any:
+def _indices(
+    op: Op, window: Shape, indexed: Sequence[int], *, clamp: bool
+) -> jax.Array:
     """Clamps the index vectors, or else sends those past the true end nowhere."""
     indices = _int32(op.args[1])
     if not indexed:
@@ -63,7 +64,7 @@ def _is_static(op: Op, window: Shape, indexed: Sequence[int]) -> bool:
 
 
 @rule("dynamic_slice")
-def _dynamic_slice(op: Op) -> list[Any]:
+def _dynamic_slice(op: Op) -> Arrays:
     window = op.out_shape
     x = _with_room(op, window, range(len(window)))
     results = op.bind(x, *_starts(op, op.args[1:], window))
@@ -74,7 +75,7 @@ def _dynamic_slice(op: Op) -> list[Any]:
 
 
 @rule("dynamic_update_slice")
-def _dynamic_update_slice(op: Op) -> list[Any]:
+def _dynamic_update_slice(op: Op) -> Arrays:
     update, window = op.args[1], op.shapes[1]
     x = _with_room(op, window, range(len(window)))
     starts = _starts(op, op.args[2:], window)
@@ -85,7 +86,7 @@ def _dynamic_update_slice(op: Op) -> list[Any]:
 
 
 @rule("gather")
-def _gather(op: Op) -> list[Any] | None:
+def _gather(op: Op) -> Arrays | None:
     window, mode = op.params["slice_sizes"], op.params["mode"]
     indexed = op.params["dimension_numbers"].start_index_map
     indices = op.args[1]
@@ -99,7 +100,7 @@ def _gather(op: Op) -> list[Any] | None:
 
 @rule("scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul")
 @rule("scatter-sub")
-def _scatter(op: Op) -> list[Any] | None:
+def _scatter(op: Op) -> Arrays | None:
     if 0 in (*op.shapes[0], *op.shapes[2]):
         return [op.args[0]]
     numbers = op.params["dimension_numbers"]
@@ -134,7 +135,7 @@ def _scatter(op: Op) -> list[Any] | None:
         operation = op.name.removeprefix("scatter-")
         updates = arrays.where(real, updates, arrays.identity(operation, x.dtype))
     [result] = op.bind(x, indices, updates, mode=_Mode.FILL_OR_DROP, **_NO_PROMISES)
-    if overwrites:
+    if real is not None and overwrites:
         written = lax.scatter(lax.full(x.shape, False), indices, real, numbers)
         result = lax.select(written, result, x)
     return [result]

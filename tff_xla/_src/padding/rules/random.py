@@ -1,38 +1,39 @@
 """Random keys and bits, equal to those of the unpadded shape."""
 
 import math
-from typing import Any
 
 import jax
 
+from tff_xla._src import compat
 from tff_xla._src.padding import symbols
 from tff_xla._src.padding.registry import Op, rule
 from tff_xla._src.padding.rules import reshape
+from tff_xla._src.types import Arrays, Shape
 
 
 def _is_threefry(op: Op) -> bool:
     """Other generators draw for a batch of keys at once, so its shape matters."""
-    return str(op.avals[0].dtype) == "key<fry>"
+    return compat.is_threefry(op.avals[0].dtype)
 
 
 @rule("random_clone", "random_seed", "random_unwrap", "random_wrap", "threefry2x32")
-def _each_key(op: Op) -> list[Any]:
+def _each_key(op: Op) -> Arrays:
     return op.bind(*op.args)
 
 
 @rule("random_fold_in")
-def _fold_in(op: Op) -> list[Any] | None:
+def _fold_in(op: Op) -> Arrays | None:
     return op.bind(*op.args) if _is_threefry(op) else None
 
 
-def _draws_by_index(op: Op, shape: symbols.Shape) -> bool:
+def _draws_by_index(op: Op, shape: Shape) -> bool:
     """Tells whether each draw depends only on its key and its flat index."""
     partitionable = jax.threefry_partitionable.value
     return _is_threefry(op) and (partitionable or not symbols.names_in(shape))
 
 
 @rule("random_bits", "random_split")
-def _draw(op: Op) -> list[Any] | None:
+def _draw(op: Op) -> Arrays | None:
     shape = tuple(op.params["shape"])
     if not _draws_by_index(op, shape):
         return None
@@ -46,7 +47,7 @@ def _draw(op: Op) -> list[Any] | None:
 
 
 @rule("random_gamma")
-def _gamma(op: Op) -> list[Any] | None:
+def _gamma(op: Op) -> Arrays | None:
     keys, shape = op.shapes
     if not _draws_by_index(op, each := shape[len(keys) :]):
         return None

@@ -1,18 +1,17 @@
 """Primitives that combine or order the elements along an axis."""
 
-from typing import Any
-
 import numpy as np
 from jax import lax
 
 from tff_xla._src import jaxprs
 from tff_xla._src.padding import arrays
 from tff_xla._src.padding.registry import Op, rule
+from tff_xla._src.types import Arrays, PyTree
 
 
 @rule("reduce_and", "reduce_or", "reduce_xor", "reduce_prod", "reduce_sum")
 @rule("reduce_max", "reduce_min", "argmax", "argmin")
-def _reduce(op: Op) -> list[Any]:
+def _reduce(op: Op) -> Arrays:
     # Ties go to the lowest index, so `argmax` never picks the padding.
     operation = op.name.removeprefix("reduce_").removeprefix("arg")
     fill = arrays.identity(operation, op.avals[0].dtype)
@@ -20,13 +19,13 @@ def _reduce(op: Op) -> list[Any]:
 
 
 @rule("reduce")
-def _custom_reduce(op: Op) -> list[Any]:
+def _custom_reduce(op: Op) -> Arrays:
     axes, count = op.params["dimensions"], len(op.args) // 2
     if (real := op.sizes.contents(op.shapes[0], axes)) is None:
         return op.bind(*op.args)
 
     # The initial value need not be an identity, so each value says if it is real.
-    def combine(left: Any, right: Any) -> Any:
+    def combine(left: PyTree, right: PyTree) -> PyTree:
         (left_real, xs), (right_real, ys) = left, right
         both = jaxprs.interpret(op.params["jaxpr"], [*xs, *ys])
         return left_real | right_real, [
@@ -39,7 +38,7 @@ def _custom_reduce(op: Op) -> list[Any]:
 
 
 @rule("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum")
-def _cumulative(op: Op) -> list[Any]:
+def _cumulative(op: Op) -> Arrays:
     if not op.params["reverse"]:
         return op.bind(*op.args)
     fill = arrays.identity(op.name.removeprefix("cum"), op.avals[0].dtype)
@@ -47,14 +46,14 @@ def _cumulative(op: Op) -> list[Any]:
 
 
 @rule("sort")
-def _sort(op: Op) -> list[Any]:
+def _sort(op: Op) -> Arrays:
     if (real := op.sizes.contents(op.shapes[0], [op.params["dimension"]])) is None:
         return op.bind(*op.args)
     return op.bind(~real, *op.args, num_keys=op.params["num_keys"] + 1)[1:]
 
 
 @rule("top_k")
-def _top_k(op: Op) -> list[Any]:
+def _top_k(op: Op) -> Arrays:
     axis = op.params.get("axis", len(op.shapes[0]) - 1)
     x = op.masked(0, arrays.identity("max", op.avals[0].dtype), [axis])
     # Only a stable `top_k` prefers real elements to padding that equals them.

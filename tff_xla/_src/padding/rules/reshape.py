@@ -1,9 +1,10 @@
 """Reshapes. Only those that merge or split an inner padded axis move data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,18 +12,18 @@ from jax import lax
 from tff_xla._src.padding import arrays, symbols
 from tff_xla._src.padding.registry import Op, rule
 from tff_xla._src.padding.sizes import Sizes
-from tff_xla._src.padding.symbols import Shape
+from tff_xla._src.types import Arrays, Shape
 
 
 @rule("reshape")
-def _reshape(op: Op) -> list[Any]:
+def _reshape(op: Op) -> Arrays:
     [x], [shape] = op.args, op.shapes
     if (order := op.params["dimensions"]) is not None:
         x, shape = lax.transpose(x, order), tuple(shape[axis] for axis in order)
     return [reshape(op.sizes, x, shape, op.out_shape)]
 
 
-def reshape(sizes: Sizes, x: Any, old: Shape, new: Shape) -> Any:
+def reshape(sizes: Sizes, x: jax.Array, old: Shape, new: Shape) -> jax.Array:
     """Reshapes the contents of `x` from the true shape `old` to `new`."""
     groups = list(_groups(old, new))
     if all(is_contiguous(a) and is_contiguous(b) for a, b in groups) and (
@@ -52,7 +53,7 @@ def _room(sizes: Sizes, shape: Shape) -> int:
     return math.prod(sizes.bounds(shape))
 
 
-def _true(sizes: Sizes, shape: Shape) -> Shape:
+def _true(sizes: Sizes, shape: Shape) -> tuple[jax.Array, ...]:
     return tuple(jnp.maximum(sizes.value(size), np.int32(1)) for size in shape)
 
 
@@ -72,10 +73,12 @@ def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
         yield from _groups(old[cut[0] :], new[cut[1] :])
 
 
-def _recode(index: Any, source: Shape, target: Shape) -> Any:
+def _recode(
+    index: jax.Array, source: Sequence[Any], target: Sequence[Any]
+) -> jax.Array:
     """Turns a flat index into `source` into that of the same element of `target`."""
     result: Any = np.int32(0)
-    stride = np.int32(1)
+    stride: Any = np.int32(1)
     for old, new in zip(source[:0:-1], target[:0:-1], strict=True):
         old = lax.convert_element_type(old, np.int32)
         result += lax.rem(index, old) * stride

@@ -3,25 +3,27 @@
 import itertools
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src.padding import arrays, symbols
 from tff_xla._src.padding.registry import Op, rule
+from tff_xla._src.types import ArrayLike, Arrays
 
 
 @rule("broadcast_in_dim", "empty", "iota", "squeeze", "stack", "transpose", "unstack")
-def _whole_axes(op: Op) -> list[Any]:
+def _whole_axes(op: Op) -> Arrays:
     return op.bind(*op.args)
 
 
 @rule("dim_as_value")
-def _true_size(op: Op) -> list[Any]:
+def _true_size(op: Op) -> list[ArrayLike]:
     return [op.sizes.value(op.params["dim"], op.out_avals[0].dtype)]
 
 
 @rule("concatenate")
-def _concatenate(op: Op) -> list[Any]:
+def _concatenate(op: Op) -> Arrays:
     axis = op.params["dimension"]
     [result] = op.bind(*op.args)
     offset, moved = 0, False
@@ -34,7 +36,9 @@ def _concatenate(op: Op) -> list[Any]:
     return [result]
 
 
-def _rows(op: Op, x: Any, axis: int, start: Any, step: Any, count: Any) -> Any:
+def _rows(
+    op: Op, x: jax.Array, axis: int, start: Any, step: Any, count: Any
+) -> jax.Array:
     """Returns `count` rows from `start` on, `step` apart."""
     count = op.sizes.bound(count)
     if symbols.names_in([start, step]):
@@ -45,7 +49,7 @@ def _rows(op: Op, x: Any, axis: int, start: Any, step: Any, count: Any) -> Any:
 
 
 @rule("slice")
-def _slice(op: Op) -> list[Any]:
+def _slice(op: Op) -> Arrays:
     [x] = op.args
     steps = op.params["strides"] or (1,) * x.ndim
     for axis, start in enumerate(op.params["start_indices"]):
@@ -54,7 +58,7 @@ def _slice(op: Op) -> list[Any]:
 
 
 @rule("split")
-def _split(op: Op) -> list[Any]:
+def _split(op: Op) -> Arrays:
     counts = op.params["sizes"]
     starts = itertools.accumulate(counts, initial=0)
     return [
@@ -64,7 +68,7 @@ def _split(op: Op) -> list[Any]:
 
 
 @rule("rev")
-def _reverse(op: Op) -> list[Any]:
+def _reverse(op: Op) -> Arrays:
     [x], [shape] = op.args, op.shapes
     for axis in op.params["dimensions"]:
         if symbols.is_symbolic(shape[axis]):
@@ -75,7 +79,7 @@ def _reverse(op: Op) -> list[Any]:
 
 
 @rule("tile")
-def _tile(op: Op) -> list[Any]:
+def _tile(op: Op) -> Arrays:
     [x], [shape] = op.args, op.shapes
     for axis, repeats in enumerate(op.params["reps"]):
         if repeats != 1:
@@ -85,7 +89,7 @@ def _tile(op: Op) -> list[Any]:
 
 
 @rule("pad")
-def _pad(op: Op) -> list[Any]:
+def _pad(op: Op) -> Arrays:
     x, fill = op.args
     static = []
     for axis, config in enumerate(op.params["padding_config"]):

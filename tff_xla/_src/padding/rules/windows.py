@@ -1,13 +1,15 @@
 """Convolutions and pooling. Filled padding acts as the border that they add."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax import lax
 
 from tff_xla._src.padding import arrays, symbols
 from tff_xla._src.padding.registry import Op, rule
-from tff_xla._src.padding.symbols import Size
+from tff_xla._src.types import ArrayLike, Arrays, Shape, Size
 
 
 class _Slide(NamedTuple):
@@ -27,8 +29,12 @@ class _Slide(NamedTuple):
 
 
 def _prepare(
-    op: Op, operand: int, slides: Sequence[_Slide], fill: Any, axes: Sequence[int] = ()
-) -> tuple[Any, tuple[tuple[int, int], ...], tuple[int, ...]]:
+    op: Op,
+    operand: int,
+    slides: Sequence[_Slide],
+    fill: ArrayLike,
+    axes: Sequence[int] = (),
+) -> tuple[jax.Array, tuple[tuple[Size, Size], ...], tuple[int, ...]]:
     """Returns a filled operand, and the static borders and dilations to go with it."""
     shape = op.shapes[operand]
     x = op.masked(operand, fill, [*axes, *(s.axis for s in slides if s.mixes_rows)])
@@ -51,7 +57,7 @@ def _prepare(
 
 
 @rule("conv_general_dilated")
-def _convolution(op: Op) -> list[Any] | None:
+def _convolution(op: Op) -> Arrays | None:
     params, (lhs, rhs) = op.params, op.shapes
     lhs_axes, rhs_axes, out_axes = params["dimension_numbers"]
     for groups, axis in (
@@ -65,21 +71,16 @@ def _convolution(op: Op) -> list[Any] | None:
     moves = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
     if symbols.names_in([params[name] for name in moves if name != "padding"]):
         return None
-    slides = list(
-        map(
-            _Slide,
-            lhs_axes[2:],
-            [rhs[axis] for axis in rhs_axes[2:]],
-            *(params[name] for name in moves),
-            [op.out_shape[axis] for axis in out_axes[2:]],
-        )
-    )
+    window = [rhs[axis] for axis in rhs_axes[2:]]
+    steps = [op.out_shape[axis] for axis in out_axes[2:]]
+    columns = (window, *(params[name] for name in moves), steps)
+    slides = list(map(_Slide, lhs_axes[2:], *columns))
     x, padding, dilation = _prepare(op, 0, slides, 0, lhs_axes[1:2])
     kernel = op.masked(1, 0, rhs_axes[1:])
     return op.bind(x, kernel, padding=padding, lhs_dilation=dilation)
 
 
-def _pooling_slides(op: Op, pooled: symbols.Shape) -> list[_Slide] | None:
+def _pooling_slides(op: Op, pooled: Shape) -> list[_Slide] | None:
     ones = (1,) * len(pooled)
     window, strides = op.params["window_dimensions"], op.params["window_strides"]
     dilations = [op.params.get(n, ones) for n in ("base_dilation", "window_dilation")]
@@ -90,7 +91,7 @@ def _pooling_slides(op: Op, pooled: symbols.Shape) -> list[_Slide] | None:
 
 
 @rule("reduce_window_max", "reduce_window_min", "reduce_window_sum")
-def _pool(op: Op) -> list[Any] | None:
+def _pool(op: Op) -> Arrays | None:
     if (slides := _pooling_slides(op, op.out_shape)) is None:
         return None
     fill = arrays.identity(op.name.removeprefix("reduce_window_"), op.avals[0].dtype)
@@ -99,7 +100,7 @@ def _pool(op: Op) -> list[Any] | None:
 
 
 @rule("reduce_window")
-def _custom_pool(op: Op) -> list[Any] | None:
+def _custom_pool(op: Op) -> Arrays | None:
     slides = _pooling_slides(op, op.out_shape)
     if slides is None or any(
         s.mixes_rows and symbols.names_in([op.shapes[0][s.axis], s]) for s in slides
@@ -108,13 +109,13 @@ def _custom_pool(op: Op) -> list[Any] | None:
     return op.bind(*op.args)
 
 
-def _never_selected(op: Op) -> Any:
+def _never_selected(op: Op) -> np.ndarray:
     operation = "max" if op.params["select_prim"] is lax.ge_p else "min"
     return arrays.identity(operation, op.avals[1].dtype)
 
 
 @rule("select_and_gather_add")
-def _pool_tangent(op: Op) -> list[Any] | None:
+def _pool_tangent(op: Op) -> Arrays | None:
     if (slides := _pooling_slides(op, op.out_shape)) is None:
         return None
     tangent, _, _ = _prepare(op, 0, slides, 0)
@@ -123,7 +124,7 @@ def _pool_tangent(op: Op) -> list[Any] | None:
 
 
 @rule("select_and_scatter_add")
-def _pool_cotangent(op: Op) -> list[Any] | None:
+def _pool_cotangent(op: Op) -> Arrays | None:
     if (slides := _pooling_slides(op, op.shapes[0])) is None:
         return None
     x, padding, _ = _prepare(op, 1, slides, _never_selected(op))
@@ -132,9 +133,8 @@ def _pool_cotangent(op: Op) -> list[Any] | None:
         for length, border, s in zip(x.shape, padding, slides, strict=True)
     ]
     source = op.masked(0, 0, [s.axis for s in slides if s.mixes_rows])
-    [result] = op.bind(
-        arrays.fit(source, [max(n, 0) for n in steps]), x, padding=padding
-    )
+    source = arrays.fit(source, [max(n, 0) for n in steps])
+    [result] = op.bind(source, x, padding=padding)
     for slide in slides:
         if symbols.is_symbolic(low := slide.border[0]):
             rows = arrays.positions(op.args[1].shape[slide.axis]) + op.sizes.value(low)

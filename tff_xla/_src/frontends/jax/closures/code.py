@@ -6,7 +6,6 @@ import sys
 import types
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,18 +46,18 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
-def package(module: Mapping[str, Any]) -> str:
+def package(module: Mapping[str, object]) -> str:
     """Returns the top package of the module that has these globals."""
     return str(module.get("__name__")).partition(".")[0]
 
 
-def module_of(cls: type) -> Mapping[str, Any]:
+def module_of(cls: type) -> Mapping[str, object]:
     """Returns the globals of the module that defines a class."""
     name = str(cls.__module__)
     return getattr(sys.modules.get(name), "__dict__", {"__name__": name})
 
 
-def is_users(module: Mapping[str, Any], home: str) -> bool:
+def is_users(module: Mapping[str, object], home: str) -> bool:
     """Tells a user's module from a library's. The module `home` may be installed."""
     name, file = package(module), module.get("__file__")
     if name in ("jax", "jaxlib", "tff_xla"):

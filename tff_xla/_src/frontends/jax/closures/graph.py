@@ -25,13 +25,13 @@ class Graph:
     So a method of a trainer does not record the trainer's data sets.
     """
 
-    def __init__(self, root: Any, home: str | None = None) -> None:
+    def __init__(self, root: object, home: str | None = None) -> None:
         self.root, self.home = root, home or _home(root)
         self.nodes: dict[int, Node] = {}
         self.names: set[str] = set()
         self.extend([root])
 
-    def extend(self, roots: Iterable[Any]) -> None:
+    def extend(self, roots: Iterable[object]) -> None:
         """Records what is not recorded yet."""
         pending = list(roots)
         while pending:
@@ -70,7 +70,7 @@ class Graph:
             pending += new
         return found
 
-    def describe(self, keys: Mapping[Node, Iterable[Any]]) -> str:
+    def describe(self, keys: Mapping[Node, Iterable[object]]) -> str:
         """Names the variables that hold these parts."""
         labels: dict[Node, str] = {}
         for node in self.nodes.values():
@@ -80,7 +80,7 @@ class Graph:
         names = {_name(k) or labels.get(n) for n in keys for k in keys[n]}
         return ", ".join(f"`{name}`" for name in sorted(filter(None, names))[:5])
 
-    def _add(self, value: Any) -> Iterable[Any]:
+    def _add(self, value: Any) -> Iterable[object]:
         if id(value) in self.nodes or (kind := kinds.of(value, self.home)) is None:
             return ()
         if isinstance(kind, kinds.Function):
@@ -95,7 +95,7 @@ class Graph:
         return node.parts.values()
 
 
-def _name(key: Any) -> str | None:
+def _name(key: object) -> str | None:
     name = key[-1] if isinstance(key, tuple) and key else key
     return name if isinstance(name, str) and name != kinds.CLASS else None
 

@@ -21,11 +21,20 @@ _recorded = contextvars.ContextVar[set["Snapshot"] | None]("recorded", default=N
 
 
 def capture(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `fn` with its Python variables fixed as they are, as a leaf has them.
+    """Fixes the Python variables that a function sees, at their present values.
 
-    It is for a function that a leaf will call, but that is written before the leaf.
+    `tff_xla.computation` does this itself. Use `capture` for a function that a
+    computation will call, but that is written earlier, while its variables may still
+    change.
 
-    >>> scaled = [capture(lambda x: rate * x) for rate in (1, 2, 3)]
+    Args:
+        fn: Any callable. Its closure, its globals and the attributes that it reads are
+            recorded, at any depth. What it changes itself stays shared.
+
+    Returns:
+        A callable that takes the same arguments as `fn`.
+
+    >>> scaled = [tff_xla.capture(lambda x: rate * x) for rate in (1, 2, 3)]
     >>> [fn(10) for fn in scaled]
     [10, 20, 30]
     """
@@ -61,7 +70,7 @@ class Snapshot:
         self.__doc__, self.__wrapped__ = fn.__doc__, fn
         self._graph = graph.Graph(fn)
         self._lock = threading.RLock()
-        self._changed: dict[Node, list[Any]] = {}  # With the keys that differ.
+        self._changed: dict[Node, list[object]] = {}  # With the keys that differ.
         self._shared: dict[Node, set[str]] = {}  # Names that stay live.
         self._live: set[Node] = set()  # Objects that do so as a whole.
         self._has_run = False
@@ -69,7 +78,7 @@ class Snapshot:
         self._outdated = True
         self._share_assigned()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if (called := _recorded.get()) is not None:
             called.add(self)
         used = self._current()
@@ -87,12 +96,12 @@ class Snapshot:
                 self._has_run = True
                 self._note_writes(used)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Lets what holds it be copied or pickled, as it could with the function."""
         root = self._current().root
         return capture, (root if self._changed else self.__wrapped__,)
 
-    def share(self, callbacks: list[Any]) -> None:
+    def share(self, callbacks: list[object]) -> None:
         """Leaves live the objects that `callbacks` reach."""
         with self._lock:
             made = self._copies.made if self._copies else {}
@@ -120,7 +129,7 @@ class Snapshot:
                 self._copies, self._outdated = made, False
             return self._copies
 
-    def _share(self, node: Node, keys: Iterable[Any]) -> None:
+    def _share(self, node: Node, keys: Iterable[object]) -> None:
         kind = node.kind
         if not kind.mutable or node in self._live:
             return
@@ -155,7 +164,7 @@ class Snapshot:
                     named = its.globals | its.assigned_globals
                     self._share(other, uses.assigned_globals & named)
 
-    def _differences(self, node: Node, old: kinds.Parts, value: Any) -> kinds.Parts:
+    def _differences(self, node: Node, old: kinds.Parts, value: object) -> kinds.Parts:
         """Returns the parts of `value` that are not as in `old`; `None` if gone."""
         if not node.kind.mutable or node in self._live:
             return {}
@@ -183,7 +192,7 @@ class Snapshot:
             self._graph.extend(late)
             self._share_assigned()
 
-    def _is_late(self, node: Node, key: Any) -> bool:
+    def _is_late(self, node: Node, key: object) -> bool:
         """A name that had no value yet, as of a helper further down, gets its first."""
         if isinstance(node.kind, (*_BINDINGS, kinds.Module)):
             return True
@@ -207,5 +216,5 @@ class Snapshot:
                 self._share(node, written)
 
 
-def _is_code(value: Any) -> bool:
+def _is_code(value: object) -> bool:
     return isinstance(value, type) or hasattr(type(value), "__get__")
