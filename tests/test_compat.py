@@ -122,6 +122,16 @@ def test_settings_of():
         assert not jax.config.jax_threefry_partitionable
 
 
+def test_source_of():
+    line, eqn = sys._getframe().f_lineno, equation("neg", lambda x: lax.neg(x), X)
+
+    def again(x):
+        with compat.source_of(eqn):
+            return lax.abs(x)
+
+    assert (__file__, line) in compat.frames_of(equation("abs", again, X))
+
+
 def test_frames_of():
     line, eqn = sys._getframe().f_lineno, equation("neg", lambda x: lax.neg(x), X)
     assert next(f for f in compat.frames_of(eqn) if f[0] == __file__)[1] == line
@@ -146,6 +156,7 @@ def test_prevents_cse():
     fn = jax.checkpoint(lambda x: jnp.sin(jnp.sin(x)))
     assert not compat.prevents_cse(equation("remat2", fn, 1.0))
     assert compat.prevents_cse(equation("remat2", jax.grad(fn), 1.0))
+    assert not compat.prevents_cse(equation("sin", fn, 1.0))
 
 
 def test_solver_of():
@@ -173,6 +184,19 @@ def test_is_ordered_and_run_callback(ordered, capsys):
         assert compat.is_ordered(eqn) == ordered
         assert not compat.run_callback(eqn, [np.int32(7)])
         assert capsys.readouterr().out == "7\n"
+
+
+def test_is_threefry():
+    assert compat.is_threefry(jax.random.key(0, impl="threefry2x32").dtype)
+    assert not compat.is_threefry(jax.random.key(0, impl="rbg").dtype)
+
+
+def test_tree_modules_and_need_true_equality():
+    functions = jax.tree.map, jax.tree_util.tree_map
+    assert {fn.__globals__["__name__"] for fn in functions} == compat.TREE_MODULES
+    files = pathlib.Path(jax.__file__).parent.rglob("*.py")
+    source = "".join(path.read_text("utf-8") for path in files)
+    assert [n for n in compat.NEED_TRUE_EQUALITY if f"def {n}(" not in source] == []
 
 
 def test_convert():

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import strategies as st
 from jax import lax
 
+from tests.padding import oracle
 from tff_xla._src import batching, jaxprs
-from tff_xla._src.batching import control_flow, loops
+from tff_xla._src.batching import control_flow
 
 RNG = np.random.default_rng(0)
 COUNTS = np.array([3, 0, 9, 1, 1, 4, 0, 2, 7, 1, 1, 2, 0, 1, 5, 1, 2, 1], np.int32)
@@ -28,8 +29,9 @@ def compare(fn, shared, rows, accelerator, active=None):
             traced.jaxpr, consts, args, flags, active=active, accelerator=accelerator
         )
 
-    program, alone = jax.jit(chunk).trace(active, shared, rows), jax.jit(fn)
-    got = jax.device_get(program.lower().compile()(active, shared, rows))
+    program = jax.jit(chunk).trace(active, shared, rows)
+    alone = oracle.compiled(fn, shared, first)
+    got = jax.device_get(program.lower().compile(oracle.QUICKLY)(active, shared, rows))
     for i in range(len(got[0])) if active is None else np.flatnonzero(active):
         want = alone(shared, jax.tree.map(lambda x, i=i: x[i], rows))
         for a, b in zip(got, jax.tree.leaves(want), strict=True):
@@ -45,9 +47,8 @@ def nested_loops(w, n):
 
 def halved(n):
     """It would never end for 0."""
-    return lax.while_loop(lambda s: s[0] != 1, lambda s: (s[0] // 2, s[1] + 1), (n, 0))[
-        1
-    ]
+    state = lax.while_loop(lambda s: s[0] != 1, lambda s: (s[0] // 2, s[1] + 1), (n, 0))
+    return state[1]
 
 
 def untaken_branch(w, n):
@@ -119,19 +120,19 @@ PROGRAMS = [
     shared_loop_in_a_branch,
     scan_of_switches,
     vmapped_loop,
-    key_in_the_carry,
-    rbg_keys,
+    pytest.param(key_in_the_carry, marks=pytest.mark.slow),
+    pytest.param(rbg_keys, marks=pytest.mark.slow),
     own_upper_limit,
     by_platform,
     checkpointed_gradient,
 ]
 
 
-@pytest.mark.parametrize("accelerator", [False, True])
+@pytest.mark.parametrize("accelerator", oracle.marking([False, True], {False}))
 @pytest.mark.parametrize("fn", PROGRAMS)
 def test_each_client_gets_its_own_result(fn, accelerator, monkeypatch):
     if accelerator:  # As if each step were heavy.
-        monkeypatch.setattr(loops, "_BUSY", 0)
+        monkeypatch.setattr(control_flow, "_BUSY", 0)
         monkeypatch.setattr(control_flow, "_WORTH_SKIPPING", 0)
     active = np.arange(len(COUNTS)) % 7 > 0 if accelerator else None
     compare(fn, SHARED, COUNTS, accelerator, active)
@@ -146,10 +147,32 @@ def test_heavy_loops_go_on_in_smaller_chunks(monkeypatch):
         return lax.fori_loop(0, n, lambda _, w: 2 * w, w)
 
     light = compare(doubled, SHARED, COUNTS, True).count("while")
-    monkeypatch.setattr(loops, "_BUSY", 0)
+    monkeypatch.setattr(control_flow, "_BUSY", 0)
     assert compare(doubled, SHARED, COUNTS, True).count("while") > light
 
 
+def compare_convolution(x, kernel, **options):
+    def with_gradients(_, args):
+        value, backward = jax.vjp(
+            lambda *a: lax.conv_general_dilated(*a, **options), *args
+        )
+        # The cotangent must differ by client too, or the gradients are not rewritten.
+        return value, backward(value % 3 - 1)
+
+    # Small integers make sums that are exact in any order.
+    rows = [
+        RNG.integers(-2, 3, (2, *shape)).astype(np.float32) for shape in (x, kernel)
+    ]
+    return compare(with_gradients, (), rows, True)
+
+
+def test_a_convolution_and_its_gradients_become_products():
+    options = {"window_strides": [1], "padding": [(2, -1)], "rhs_dilation": [2]}
+    left = compare_convolution((3, 2, 8), (4, 2, 3), **options)
+    assert "conv_general_dilated" not in left
+
+
+@pytest.mark.slow
 @hypothesis.settings(max_examples=12)
 @hypothesis.given(st.data())
 def test_convolutions_with_a_kernel_for_each_client(data):
@@ -171,17 +194,7 @@ def test_convolutions_with_a_kernel_for_each_client(data):
     x = np.array([3, channels * groups, *each(6, 8)])[np.argsort(orders[0])]
     kernel = np.array([4, channels, *each(1, 3)])[np.argsort(orders[1])]
 
-    def with_gradients(_, args):
-        value, backward = jax.vjp(
-            lambda *a: lax.conv_general_dilated(*a, **options), *args
-        )
-        return value, backward(jnp.arange(value.size).reshape(value.shape) % 3 - 1.0)
-
-    # Small integers make sums that are exact in any order.
-    rows = [
-        RNG.integers(-2, 3, (2, *shape)).astype(np.float32) for shape in (x, kernel)
-    ]
-    compare(with_gradients, (), rows, True)
+    compare_convolution(x, kernel, **options)
 
 
 def test_memory_counts_what_is_live_and_differs_by_client():

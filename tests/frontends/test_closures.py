@@ -1,4 +1,4 @@
-"""A leaf sees its Python variables as they were when it was defined."""
+"""A local computation sees its Python variables as they were when it was defined."""
 
 import argparse
 import collections
@@ -90,7 +90,7 @@ class Scaler:
 
 
 @dataclasses.dataclass(slots=True)
-class StackedInput:
+class Slotted:
     rate: float = 0
 
 
@@ -162,7 +162,7 @@ HOLDERS = {
     "another module's function": lambda: in_module("function"),
     "another module's value": lambda: in_module("value"),
     "namespace": lambda: attribute(types.SimpleNamespace()),
-    "slots": lambda: attribute(StackedInput()),
+    "slots": lambda: attribute(Slotted()),
     "attribute dict": lambda: attribute(AttributeDict()),
     "dict": lambda: item({}, "rate"),
     "default dict": lambda: item(collections.defaultdict(float), "rate"),
@@ -213,7 +213,7 @@ CASES += [(holder, "jit") for holder in ("global", "array", "dict", "callable")]
 
 
 @pytest.mark.parametrize(("holder", "wrapper"), CASES)
-def test_each_leaf_keeps_the_rate_of_its_definition(holder, wrapper):
+def test_each_computation_keeps_the_rate_of_its_definition(holder, wrapper):
     fn, set_rate = HOLDERS[holder]()
     fn = WRAPPERS[wrapper](fn)
     set_rate(9.0)
@@ -228,6 +228,7 @@ def test_each_leaf_keeps_the_rate_of_its_definition(holder, wrapper):
     assert polymorphic(ones(1)).tolist() == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("holder", ["cell", "nested"])
 def test_on_clients_stepwise_and_under_to_jax(holder):
     fn, set_rate = HOLDERS[holder]()
@@ -243,36 +244,36 @@ def test_on_clients_stepwise_and_under_to_jax(holder):
         assert list(run([ones(4)])) == [8]
 
 
-def test_a_polymorphic_leaf_keeps_its_loop_variable():
-    leaves = [tff_xla.computation(lambda x: rate * x) for rate in (1, 2, 3)]  # noqa: B023
-    assert [leaf(np.float32(1)) for leaf in leaves] == [1, 2, 3]
+def test_a_polymorphic_computation_keeps_its_loop_variable():
+    comps = [tff_xla.computation(lambda x: rate * x) for rate in (1, 2, 3)]  # noqa: B023
+    assert [comp(np.float32(1)) for comp in comps] == [1, 2, 3]
 
 
 def test_a_name_without_a_value_keeps_its_first():
-    leaf = tff_xla.computation(lambda x: power(x, 2))
+    comp = tff_xla.computation(lambda x: power(x, 2))
 
     @functools.partial(jax.jit, static_argnums=1)
     def power(x, n):
         return rate * power(x, n - 1) if n else x
 
     rate = 2
-    assert leaf(ones(1)) == 4
+    assert comp(ones(1)) == 4
     rate = 5
-    assert leaf(ones(2)).tolist() == [4, 4]
+    assert comp(ones(2)).tolist() == [4, 4]
 
 
 def test_an_error_names_what_has_changed():
     config = {}
-    leaf = tff_xla.computation(lambda x: config["rate"] * x)
+    comp = tff_xla.computation(lambda x: config["rate"] * x)
     config["rate"] = 2
     with pytest.raises(KeyError, match="sees `config` as when it was defined"):
-        leaf(1.0)
+        comp(1.0)
 
 
 CALLS = 0
 
 
-def test_what_a_leaf_changes_itself_is_shared():
+def test_what_a_computation_changes_itself_is_shared():
     shapes, counts, rate = [], types.SimpleNamespace(n=0, table=ones(1)), 2
 
     def fn(x):
@@ -282,12 +283,12 @@ def test_what_a_leaf_changes_itself_is_shared():
         shapes.append(x.shape)
         return rate * counts.table * x
 
-    leaf = tff_xla.computation(fn)
-    leaf(ones(1))
+    comp = tff_xla.computation(fn)
+    comp(ones(1))
     rate, counts.n = 5, 0
     shapes.clear()
     before = CALLS
-    assert leaf(ones(2)).tolist() == [2, 2]
+    assert comp(ones(2)).tolist() == [2, 2]
     assert set(shapes) == {(2,)} and len(shapes) == counts.n == CALLS - before
 
 
@@ -306,11 +307,11 @@ def test_what_a_callback_reaches_is_shared(spec):
             jax.debug.callback(callback, x.sum())
         return x.sum() + offset
 
-    leaf = tff_xla.computation(fn, *spec)
+    comp = tff_xla.computation(fn, *spec)
     seen.append(0)
     for size in 1, 2, 50:
         host.offset = 100 * size
-        assert leaf(ones(size)) == 101 * size
+        assert comp(ones(size)) == 101 * size
         jax.effects_barrier()
     assert (seen, also, last) == ([0, 1, 2, 50], [1, 2, 50], [50])
 
@@ -335,10 +336,10 @@ def test_a_change_that_a_pytrees_method_sees_is_named():
         def __call__(self, x):
             return rate * x
 
-    leaf = tff_xla.computation(Layer())
+    comp = tff_xla.computation(Layer())
     rate = 5
     with pytest.warns(UserWarning, match="`rate` changed .* class `Layer`"):
-        leaf(1.0)
+        comp(1.0)
 
 
 def test_a_sequences_functions_keep_their_variables():

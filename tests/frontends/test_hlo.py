@@ -11,7 +11,7 @@ X, Y = np.float32([1, 2]), np.float32(3)
 
 
 def computation(module):
-    """Binds the atoms in the reverse of the module's order, on both sides."""
+    """Binds the flat values in the reverse of the module's order, on both sides."""
     pair = fl.StructType([SCALAR, VECTOR])
     proto = computation_pb2.Computation(type=fl.FunctionType(pair, pair).to_proto())
     proto.xla.hlo_module.value = module
@@ -28,18 +28,18 @@ def module():
 
 
 @pytest.fixture(scope="module")
-def leaf(module):
+def comp(module):
     return hlo.from_proto(computation(module))
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit, jax.disable_jit()])
-def test_call(leaf, transform):
-    difference, product = transform(leaf.function)([Y, X])
+def test_call(comp, transform):
+    difference, product = transform(comp.function)([Y, X])
     assert (difference, product.tolist()) == (0, [3, 6])
 
 
-def test_vmap(leaf):
-    difference, product = jax.vmap(lambda y: leaf.function([y, X]))(X)
+def test_vmap(comp):
+    difference, product = jax.vmap(lambda y: comp.function([y, X]))(X)
     assert (difference.tolist(), product.tolist()) == ([2, 1], [[1, 2], [2, 4]])
 
 

@@ -80,7 +80,9 @@ def test_pytrees_come_back_as_they_went_in(name):
     chex.assert_trees_all_equal_dtypes(once, want)
 
 
-@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.parametrize(
+    "impl", [pytest.param("threefry2x32", marks=pytest.mark.slow), "rbg"]
+)
 def test_keys(impl):
     key = jax.random.key(3, impl=impl)
     split = tff_xla.computation(
@@ -91,9 +93,9 @@ def test_keys(impl):
 
 
 def test_a_node_with_other_static_fields_is_refused():
-    leaf = tff_xla.computation(lambda s: s.weights, tff_xla.type_of(State(X, "a")))
+    comp = tff_xla.computation(lambda s: s.weights, tff_xla.type_of(State(X, "a")))
     with pytest.raises(TypeError, match=r"expected .*'a'.*got .*'b'"):
-        leaf(State(X, "b"))
+        comp(State(X, "b"))
 
 
 def test_plain_dataclasses():
@@ -108,10 +110,10 @@ def test_plain_dataclasses():
 
 def test_dicts_keep_a_declared_order():
     spec = fl.to_type({"w": ROWS, "b": np.float32})
-    leaf = tff_xla.computation(lambda m: jax.tree.map(jnp.negative, m), spec)
-    assert str(leaf.type_signature.result) == "<w=float32[?],b=float32>"
+    comp = tff_xla.computation(lambda m: jax.tree.map(jnp.negative, m), spec)
+    assert str(comp.type_signature.result) == "<w=float32[?],b=float32>"
     assert str(tff_xla.type_of({"w": 1, "b": 2.0})) == "<b=float32,w=int32>"
-    programs.assert_close(leaf({"b": 1.0, "w": X}), {"w": -X, "b": -1})
+    programs.assert_close(comp({"b": 1.0, "w": X}), {"w": -X, "b": -1})
 
 
 def test_polymorphic():
@@ -130,7 +132,7 @@ def test_polymorphic():
     programs.assert_close(twice([X, X[:1]]), [2 * X, 2 * X[:1]])
 
 
-def test_a_leaf_calls_another():
+def test_a_computation_calls_another():
     total = tff_xla.computation(lambda x: x.sum())
     none = tff_xla.computation(lambda: np.float32(2))
     outer = programs.on_each(lambda x: total(x * x) + none(), ROWS)
@@ -157,10 +159,10 @@ def test_64_bits_are_exact(fn, value):
 @pytest.mark.parametrize("x64", [False, True])
 def test_default_dtypes_stay_the_users(x64):
     with jax.enable_x64(x64):
-        leaf = tff_xla.computation(
+        comp = tff_xla.computation(
             lambda n: (n + 1, jnp.zeros(2), jnp.arange(2)), np.int64
         )
-        big, zeros, arange = leaf(2**50)
+        big, zeros, arange = comp(2**50)
         assert int(big) == 2**50 + 1
         assert (zeros.dtype, arange.dtype) == (jnp.zeros(2).dtype, jnp.arange(2).dtype)
         assert zeros.dtype == (np.float64 if x64 else np.float32)
@@ -173,10 +175,10 @@ def test_results_are_device_arrays_and_not_weakly_typed():
     assert tff_xla.computation(lambda x: x + 1, np.float32)(jnp.asarray(1.0)) == 2
 
 
-def test_strings_pass_through_a_compiled_leaf():
-    leaf = tff_xla.computation(lambda name, x: (name, x + 1, "é"), np.str_, np.int32)
-    assert leaf("a\0", 1) == (b"a\0", 2, "é".encode())
-    assert leaf(b"b", 2)[0] == b"b"
+def test_strings_pass_through_a_compiled_computation():
+    comp = tff_xla.computation(lambda name, x: (name, x + 1, "é"), np.str_, np.int32)
+    assert comp("a\0", 1) == (b"a\0", 2, "é".encode())
+    assert comp(b"b", 2)[0] == b"b"
 
 
 def test_an_error_in_the_function_is_the_users_own():
@@ -188,7 +190,7 @@ def test_an_error_in_the_function_is_the_users_own():
         tff_xla.computation(lambda xs: sum(xs), fl.SequenceType(np.float32))
 
 
-def test_a_leaf_of_another_process_is_refused():
+def test_a_computation_of_another_process_is_refused():
     proto = tff_xla.computation(lambda: 1).to_proto()
     proto.xla.hlo_module.value = b"unknown"
     with pytest.raises(LookupError, match="another process"):
@@ -199,18 +201,18 @@ def test_closures_keep_the_values_of_their_definition():
     def scale(x):
         return x * rate
 
-    leaves, calls = [], 0
+    comps, calls = [], 0
     for rate in (1, 2, 3):
 
         @tff_xla.computation(np.float32)
-        def leaf(x):
+        def comp(x):
             nonlocal calls
             calls += 1
             return scale(x) + rate  # noqa: B023
 
-        leaves.append(leaf)
+        comps.append(comp)
     calls = 0
-    assert [leaf(1) for leaf in leaves] == [2, 4, 6]
+    assert [comp(1) for comp in comps] == [2, 4, 6]
     assert calls >= 3
 
 

@@ -7,12 +7,23 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from tff_xla._src import effects, padding
 from tff_xla._src.padding import cases, exact_sizes, ranges
 
 B = padding.Dim("rows [0]", 5)
 T = padding.Dim("time", 4)
+# Compiler options for little optimisation, which is most of a test's time.
+QUICKLY = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+
+
+def marking(cases, slow):
+    """Returns the cases for `parametrize`, with those in `slow` marked so."""
+    return [pytest.param(x, marks=[pytest.mark.slow] * (x in slow)) for x in cases]
 
 
 def floats(*shape):
@@ -94,12 +105,7 @@ def expect_route(route):
 
 
 def compiled(fn, *args):
-    """Compiles with little optimisation, which is most of a test's time."""
-    options = {
-        "xla_backend_optimization_level": 0,
-        "xla_cpu_parallel_codegen_split_count": 1,
-    }
-    return jax.jit(fn).lower(*args).compile(options)
+    return jax.jit(fn).lower(*args).compile(QUICKLY)
 
 
 def check(

@@ -9,25 +9,23 @@ from tests.padding.oracle import B, floats
 from tff_xla._src import jaxprs, padding
 from tff_xla._src.padding import buckets
 
-ONE_SIZE = [
-    name
-    for name, (_, *specs) in programs.PROGRAMS.items()
-    if {d for shape, _ in specs for d in shape if isinstance(d, padding.Dim)} == {B}
-]
+# Programs in which only the number of rows varies.
+QUICK = ["pad", "softmax"]
+SLOW = ["decompositions", "gathers", "scan over columns", "scatters", "sort", "while"]
 
 
-def narrowed(fn, args):
+def bucketed(fn, args):
     """The data are made inside the outer call, as a sequence's elements are."""
     with padding.narrowed(True):
         return padding.expand(lambda: padding.call(fn, *args))
 
 
 def branches(fn, args):
-    equations = jaxprs.walk(jax.make_jaxpr(lambda args: narrowed(fn, args))(args))
+    equations = jaxprs.walk(jax.make_jaxpr(lambda args: bucketed(fn, args))(args))
     return [len(e.params["branches"]) for e in equations if e.primitive.name == "cond"]
 
 
-@pytest.mark.parametrize("name", ONE_SIZE[::3])
+@pytest.mark.parametrize("name", oracle.marking(QUICK + SLOW, SLOW))
 def test_equals_plain_jax(name, monkeypatch):
     monkeypatch.setattr(buckets, "_FEWEST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(buckets, "_WORK_PER_RESULT", 0)
@@ -38,11 +36,12 @@ def test_equals_plain_jax(name, monkeypatch):
 
     plain, padded = oracle.sample([floats(2, 2), *specs], {B: 2})
     assert 2 in branches(fn, padded)
-    got = oracle.compiled(lambda args: narrowed(fn, args), padded)(padded)
+    got = oracle.compiled(lambda args: bucketed(fn, args), padded)(padded)
     oracle.assert_same(*jax.device_get((got, oracle.compiled(fn, *plain)(*plain))))
 
 
-def test_only_heavy_steps_are_narrowed_and_each_size_is_right():
+@pytest.mark.slow
+def test_only_heavy_steps_get_buckets_and_each_size_is_right():
     rows = padding.Dim("rows", 33)
 
     def fn(w, x):
@@ -55,7 +54,7 @@ def test_only_heavy_steps_are_narrowed_and_each_size_is_right():
     light = oracle.sample([floats(8, 8), floats(rows, 2, 8)], {rows: 3})[1]
     assert branches(fn, light) == []
     specs = [floats(64, 64), floats(rows, 32, 64)]
-    run = jax.jit(lambda args: narrowed(fn, args))
+    run = jax.jit(lambda args: bucketed(fn, args))
     for size in (1, 8, 9, 24, 25, 33):
         plain, padded = oracle.sample(specs, {rows: size})
         oracle.assert_same(run(padded), jax.jit(fn)(*plain))

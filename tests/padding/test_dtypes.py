@@ -1,26 +1,16 @@
 """Padding changes no dtype and no weak type, with or without 64 bits."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax._src import config  # The context manager for explicit 64 bits is private.
 
 from tests.padding import oracle, programs
 from tests.padding.oracle import B, T, floats
-from tff_xla._src import padding
+from tff_xla._src import compat, padding
 
-
-@contextlib.contextmanager
-def explicit_x64():
-    with config.explicit_x64_dtypes("allow"):
-        yield
-
-
-MODES = {"x64": lambda: jax.enable_x64(True), "explicit": explicit_x64}
+MODES = {"x64": lambda: jax.enable_x64(True), "explicit": compat.allow_explicit_x64}
 
 
 def moves_and_reduces(x, i):
@@ -45,12 +35,14 @@ def test_64_bits(mode, dtype):
         oracle.check(moves_and_reduces, *specs, quick=True, tolerance=1e-13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pad", "scatters", "unmerge", "strided windows"])
 def test_32_bits_under_x64(name):
     with jax.enable_x64(True):
         oracle.check(*programs.PROGRAMS[name], quick=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, jnp.bfloat16, np.complex64])
 def test_other_dtypes(dtype):
     def fn(x):

@@ -47,8 +47,8 @@ class Recurrent(nn.Module):
     "model, specs",
     [
         (Cnn(), (floats(B, 6, 6, 1), ints(B))),
-        (Transformer(), (ints(B, T), ints(B, T))),
-        (Recurrent(), (ints(B, T), ints(B))),
+        pytest.param(Transformer(), (ints(B, T), ints(B, T)), marks=pytest.mark.slow),
+        pytest.param(Recurrent(), (ints(B, T), ints(B)), marks=pytest.mark.slow),
     ],
     ids=["cnn", "transformer", "recurrent"],
 )

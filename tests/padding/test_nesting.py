@@ -73,6 +73,7 @@ TRANSFORMS = {
         )
     ),
 }
+SLOW = {"axis name", "custom vjp", "hessian", "remat", "len", "joined", "mapped"}
 NEED_EXACT_SIZES = {
     "len": lambda w, x: sgd(w, x) * len(x),
     "late failure": strided,
@@ -93,16 +94,17 @@ def check(fn, dim=B, sizes=(1, 4), route="rules"):
     oracle.assert_same(actual, oracle.compiled(fn, W, plain)(W, plain))
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", oracle.marking(TRANSFORMS, SLOW))
 def test_transformed_loop(name):
     check(TRANSFORMS[name])
 
 
+@pytest.mark.slow
 def test_gradient_through_empty_batches():
     check(jax.grad(trained), EMPTY, (0, 2))
 
 
-@pytest.mark.parametrize("name", NEED_EXACT_SIZES)
+@pytest.mark.parametrize("name", oracle.marking(NEED_EXACT_SIZES, SLOW))
 def test_gradient_at_exact_sizes(name):
     gradient = jax.grad(lambda w, data: trained(w, data, NEED_EXACT_SIZES[name]))
     check(gradient, padding.Dim("pair", 2), (1, 2), route="function")
@@ -140,7 +142,9 @@ OUTER = {
 }
 
 
-@pytest.mark.parametrize("name", [*OUTER, "inner len", "outer len"])
+@pytest.mark.parametrize(
+    "name", oracle.marking([*OUTER, "inner len", "outer len"], SLOW)
+)
 def test_outer_symbols(name):
     exact = {
         "inner len": lambda y, data: fold(lambda y, x: y * len(x), y, data),

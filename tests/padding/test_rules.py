@@ -16,9 +16,11 @@ from tff_xla._src.padding import analysis, registry, symbols
 # Sizes mostly end up in indices and loops here, so these run under `vmap` over sizes.
 MAPPED = {"dynamic slices", "merge", "pooling", "scan over rows", "scatters", "while"}
 SLOW_TO_COMPILE = {"elementwise", "gamma", "keys", "matrices", "special functions"}
+SLOW = SLOW_TO_COMPILE - {"keys"} | {"convolutions", "decompositions", "searches"}
+SLOW |= {"einsum", "scan over columns", "statistics", "stack"}
 
 
-@pytest.mark.parametrize("name", programs.PROGRAMS)
+@pytest.mark.parametrize("name", oracle.marking(programs.PROGRAMS, SLOW))
 def test_rule_equals_plain_jax(name):
     oracle.check(
         *programs.PROGRAMS[name], mapped=name in MAPPED, quick=name in SLOW_TO_COMPILE
@@ -79,6 +81,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     steps=st.lists(st.sampled_from(range(len(STEPS))), min_size=2, max_size=4),

@@ -27,11 +27,11 @@ def check(fn, specs, sizes):
     samples = [oracle.sample(specs, dict(zip(dims, s, strict=True))) for s in sizes]
 
     @jax.enable_x64(False)
-    def leaf(*args):
+    def in_32_bits(*args):
         return jax.tree.map(jnp.asarray, fn(*args))
 
     def padded(args):
-        return padding.expand(leaf, *args)
+        return padding.expand(in_32_bits, *args)
 
     with jax.enable_x64(True):  # As in a program.
         traced, consts = jaxprs.trace(padded, samples[0][1])
@@ -39,7 +39,7 @@ def check(fn, specs, sizes):
     for eqn in jaxprs.walk(traced.jaxpr):
         assert all(v.aval.dtype.itemsize < 8 for v in eqn.outvars), eqn
     for plain, args in samples:
-        expected = leaf(*map(jnp.asarray, plain))
+        expected = in_32_bits(*map(jnp.asarray, plain))
         oracle.assert_same(jax.device_get(run(args)), expected, tolerance=0)
 
 
@@ -97,7 +97,7 @@ ANY_BOUND = {
 }
 
 
-@pytest.mark.parametrize("name", ANY_BOUND)
+@pytest.mark.parametrize("name", oracle.marking(ANY_BOUND, {"fraction"}))
 def test_arithmetic_at_any_bound(name):
     sizes = [[n] for n in (1, 3, 10, 25, 41, 2000, 2048)]
     check(lambda x: ANY_BOUND[name](x.shape[0]), [floats(LONG)], sizes)

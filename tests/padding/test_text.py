@@ -9,6 +9,7 @@ import pytest
 from flax import linen as nn
 
 from tests import programs, ways
+from tests.padding import oracle
 from tff_xla import learning
 
 pytestmark = pytest.mark.usefixtures("compiled")
@@ -61,6 +62,7 @@ def recurrent(table, t):
     return cross_entropy(logits, t[:, 1:].T).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [next_token, masked, flattened, attention, recurrent])
 def test_losses_and_gradients(loss):
     def fn(t):
@@ -69,7 +71,7 @@ def test_losses_and_gradients(loss):
     assert_as_eager(fn, TEXTS, texts((2, 100), (1, 2), (2, 1)))
 
 
-@pytest.mark.parametrize("chunk_size", [1, 2])
+@pytest.mark.parametrize("chunk_size", oracle.marking([1, 2], {1}))
 def test_empty_texts_and_texts_of_one_token(chunk_size):
     def fn(t):
         return cross_entropy(jnp.asarray(TABLE)[t[:-1]], t[1:]).sum(), t[1:]
@@ -78,6 +80,7 @@ def test_empty_texts_and_texts_of_one_token(chunk_size):
         assert_as_eager(fn, fl.TensorType(np.int32, [None]), texts(0, 1, 70, 2))
 
 
+@pytest.mark.slow
 def test_gradient_of_cross_entropy_divided_by_len():
     def loss(table, y):
         return cross_entropy(table[y], y).sum() / len(y)
@@ -95,6 +98,7 @@ class Transformer(nn.Module):
         return nn.Dense(5)(x + attended)
 
 
+@pytest.mark.slow
 def test_a_transformer_trains():
     net, batches = Transformer(), texts((2, 90), (1, 7))
     params = jax.jit(net.init)(jax.random.key(0), batches[1])

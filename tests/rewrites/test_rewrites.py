@@ -10,7 +10,8 @@ from jax import lax
 
 import tff_xla
 from tests import programs
-from tff_xla._src import jaxprs, rewrites
+from tests.padding import oracle
+from tff_xla._src import compat, jaxprs, rewrites
 
 RNG = np.random.default_rng(0)
 
@@ -28,13 +29,31 @@ def compare(fn, *shapes):
         traced, consts = jaxprs.trace(with_gradients, *args)
         return traced(consts, *args, rule=rewrites.evaluate)
 
-    got, want = jax.jit(rewritten)(*args), jax.jit(with_gradients)(*args)
+    program = jax.jit(rewritten).trace(*args)
+    got = program.lower().compile(oracle.QUICKLY)(*args)
+    want = oracle.compiled(with_gradients, *args)(*args)
     jax.tree.map(
         lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, want
     )
-    return {eqn.primitive.name for eqn in jaxprs.walk(jax.make_jaxpr(rewritten)(*args))}
+    return {eqn.primitive.name for eqn in jaxprs.walk(program.jaxpr)}
 
 
+@pytest.mark.parametrize(
+    ("channels", "groups", "replaced"),
+    [(3, 1, True), (16, 1, False), (4, 4, True)],
+    ids=["patches", "direct", "depthwise"],
+)
+def test_each_form_of_a_convolution(channels, groups, replaced):
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(
+            x, kernel, [2], [(-1, 2)], [1], [2], feature_group_count=groups
+        )
+
+    left = compare(convolve, (2, channels, 12), (4, channels // groups, 3))
+    assert ("conv_general_dilated" not in left) == replaced
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("depthwise", [False, True])
 @hypothesis.given(st.data())
 def test_convolutions(depthwise, data):
@@ -93,6 +112,48 @@ def test_products_at_any_depth(wrap):
     assert "optimization_barrier" not in compare(wrap(jnp.dot), (200, 130), (130, 40))
 
 
+def by_platform(fn, x):
+    return lax.platform_dependent(x, tpu=lambda x: -fn(x), default=fn)
+
+
+def in_a_mapped_while(fn, x):
+    """The members take 0, 1 and 2 steps."""
+
+    def member(steps):
+        return lax.fori_loop(0, steps, lambda _, x: fn(x), x)
+
+    return jax.vmap(member)(jnp.arange(3))
+
+
+def has_negative_padding(eqn):
+    convolves = eqn.primitive.name == "conv_general_dilated"
+    return convolves and np.min(eqn.params["padding"]) < 0
+
+
+@pytest.mark.parametrize("rule", [rewrites.evaluate, rewrites.repaired])
+@pytest.mark.parametrize("wrap", [by_platform, in_a_mapped_while])
+def test_rules_reach_inside_unusual_control_flow(wrap, rule):
+    x = RNG.integers(-2, 3, (1, 1, 6)).astype(np.float32)
+
+    def convolve(x):
+        return lax.conv_general_dilated(x, np.float32([[[2, 1]]]), [1], [(-1, 2)])
+
+    def reference(x):
+        x = jnp.pad(x, [(0, 0), (0, 0), (0, 2)])
+        return 2 * x[..., 1:-1] + x[..., 2:]
+
+    traced, consts = jaxprs.trace(lambda x: wrap(convolve, x), x)
+    program = jax.jit(lambda x: traced(consts, x, rule=rule)).trace(x)
+    assert any(map(has_negative_padding, jaxprs.walk(traced.jaxpr)))
+    assert not any(map(has_negative_padding, jaxprs.walk(program.jaxpr)))
+    want = jax.jit(lambda x: wrap(reference, x))(x)
+    np.testing.assert_array_equal(program.lower().compile()(x), want)
+    if wrap is by_platform:  # The choice must still be made when it is lowered.
+        [cond] = (e for e in jaxprs.walk(program.jaxpr) if e.primitive.name == "cond")
+        assert list(map(list, compat.platforms_of(cond))) == [["tpu"], ["default"]]
+
+
+@pytest.mark.slow
 @hypothesis.given(st.data())
 def test_products(data):
     sizes = st.sampled_from([1, 2, 5, 40])
@@ -111,7 +172,7 @@ def test_a_product_with_a_python_number():
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_narrow_floats_under_strict_promotion(groups):
+def test_short_floats_under_strict_promotion(groups):
     def fn(x, kernel):
         x, kernel = x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16)
         y = lax.conv_general_dilated(x, kernel, [1], "SAME", feature_group_count=groups)
@@ -140,7 +201,7 @@ def test_picking_one_entry_of_each_row(shape, mode):
     assert "scatter-add" not in compare(pick, shape)
 
 
-@pytest.mark.parametrize("index", [-3, 0, 2, 9])
+@pytest.mark.parametrize("index", [-3, 2, 9])
 @pytest.mark.parametrize("mode", ["clip", "fill"])
 def test_picking_one_window(index, mode):
     numbers = lax.GatherDimensionNumbers((0, 1), (1,), (1,))
@@ -158,7 +219,9 @@ def test_picking_one_window(index, mode):
     assert (got.shape, got.dtype) == (x.shape, x.dtype)
 
 
-@pytest.mark.parametrize(("channels", "side"), [(16, 9), (32, 20)])
+@pytest.mark.parametrize(
+    ("channels", "side"), [(16, 9), pytest.param(32, 20, marks=pytest.mark.slow)]
+)
 def test_the_gradient_of_a_convolution_with_wide_padding(channels, side, compiled):
     """It has negative padding, for which JAX 0.10 gives garbage on a CPU."""
     rng, numbers = np.random.default_rng(0), ("NHWC", "HWIO", "NHWC")

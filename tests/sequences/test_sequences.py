@@ -1,4 +1,4 @@
-"""Sequences inside leaves, against Python lists."""
+"""Sequences inside local computations, against Python lists."""
 
 import federated_language as fl
 import jax
@@ -8,11 +8,18 @@ import pytest
 
 import tff_xla
 from tests import programs, ways
+from tests.padding import oracle
 from tests.programs import ROWS, at_clients
 
 INTEGERS = fl.SequenceType(np.int32)
 CLIENTS = [[1, 2, 3, 4, 5, 6, 7], [], [8], [9, 10, 11]]
 BATCHES = [[np.array(b, np.float32) for b in own] for own in ([[1, 2], [3]], [], [[4]])]
+
+
+@pytest.fixture(params=oracle.marking(ways.WAYS, {"chunks"}))
+def every_way(request):
+    with ways.WAYS[request.param]():
+        yield
 
 
 def batched(xs, size):
@@ -48,6 +55,7 @@ def test_methods(every_way, fn, reference):
     programs.assert_close(got, list(map(reference, CLIENTS)))
 
 
+@pytest.mark.slow
 def test_shuffle_depends_on_the_key_and_the_length_alone():
     shuffle = programs.on_each(lambda s: s.shuffle(jax.random.key(5)), INTEGERS)
     with ways.stepwise():
@@ -58,6 +66,7 @@ def test_shuffle_depends_on_the_key_and_the_length_alone():
             assert shuffle([*CLIENTS, range(100)])[:-1] == want
 
 
+@pytest.mark.slow
 def test_shuffle_is_uniform(compiled):
     def order(seed, s):
         return s.shuffle(jax.random.key(seed)).reduce(0, lambda t, x: 10 * t + x)
@@ -68,6 +77,7 @@ def test_shuffle_is_uniform(compiled):
     assert len(counts) == 6 and (abs(counts - 200) < 50).all()
 
 
+@pytest.mark.slow
 def test_epochs_in_a_jax_loop():
     def epochs(s):
         def epoch(i, total):
@@ -91,6 +101,7 @@ def test_epochs_in_a_jax_loop():
     assert [x[1].tolist() for x in got] == [[1, 2, 3], [], [4]]
 
 
+@pytest.mark.slow
 def test_nested_loops_over_one_sequence(every_way):
     def pairs(s):
         return s.reduce(
@@ -101,8 +112,18 @@ def test_nested_loops_over_one_sequence(every_way):
     programs.assert_close(got, [4.5**2, 0, 16])
 
 
-@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd, jax.hessian])
-def test_derivatives_through_the_loop(every_way, derivative):
+@pytest.mark.parametrize(
+    ("way", "derivative"),
+    [
+        ("loop", jax.grad),
+        pytest.param("chunks", jax.jacfwd, marks=pytest.mark.slow),
+        pytest.param("loop", jax.hessian, marks=pytest.mark.slow),
+        pytest.param("chunks", jax.grad, marks=pytest.mark.slow),
+        pytest.param("chunks", jax.hessian, marks=pytest.mark.slow),
+        pytest.param("stepwise", jax.grad, marks=pytest.mark.slow),
+    ],
+)
+def test_derivatives_through_the_loop(way, derivative):
     def step(total, x):
         return total + jnp.log(total * x).mean()
 
@@ -117,11 +138,12 @@ def test_derivatives_through_the_loop(every_way, derivative):
 
         return derivative(loop)(2.0)
 
-    got = programs.on_each(fn, fl.SequenceType(ROWS))(BATCHES)
-    programs.assert_close(got, list(map(reference, BATCHES)))
+    with ways.WAYS[way]():
+        got = programs.on_each(fn, fl.SequenceType(ROWS))(BATCHES)
+    programs.assert_close(got, list(map(jax.jit(reference), BATCHES)))
 
 
-def test_a_sequence_passes_between_leaves_and_calls(every_way):
+def test_a_sequence_passes_between_computations_and_calls(every_way):
     prepare = tff_xla.computation(
         lambda s: s.batch(2).map(lambda x: x * jnp.ones(())), INTEGERS
     )
@@ -178,6 +200,7 @@ def test_a_shuffle_does_not_depend_on_the_longest_client(compiled):
     assert got[:4] == [tuple(map(int, x)) for x in run(clients[:4])]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
 @pytest.mark.parametrize("epochs", [1, 100])
 @pytest.mark.parametrize("lengths", [(200, 70), (9, 4)])
