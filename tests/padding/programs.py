@@ -306,6 +306,7 @@ OTHERS = {
     "matrices": (matrices, X),
     "decompositions": (decompositions, X),
     "gamma": (lambda x: random.gamma(random.key(0), jnp.abs(x.T) + 1), X),
+    "jitted constant": (jax.jit(lambda x: (x @ TABLE.T).mean(0)), X),
     "searches": (
         lambda x: [jnp.histogram(x, 4), jnp.nonzero(x > 0, size=3), centre_gradient(x)],
         X,

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 
 from tff_xla._src import compat, jaxprs
-from tff_xla._src.padding import analysis, arrays, interpreter, symbols
+from tff_xla._src.padding import arrays, interpreter, symbols
 from tff_xla._src.padding.registry import Op, rule
 from tff_xla._src.types import ArrayLike, Arrays, PyTree
 
@@ -18,7 +18,7 @@ from tff_xla._src.types import ArrayLike, Arrays, PyTree
 @rule("remat2", compat.HIGH_LEVEL)
 def _call(op: Op) -> Arrays:
     # Derivatives were taken before padding, so custom ones have done their work.
-    [callee], args = analysis.inner_jaxprs(op.eqn), op.args
+    callee, args = jaxprs.callee(op.eqn) or compat.expansion_of(op.eqn), op.args
     if compat.prevents_cse(op.eqn):
         args = lax.optimization_barrier(args)  # Or XLA would undo the recomputation.
     return interpreter.run(callee, op.sizes, args)
