@@ -17,7 +17,7 @@ Model = dict[str, Any]
 
 
 def split(labels: np.ndarray, rng: np.random.Generator) -> list[np.ndarray]:
-    """Deals each digit out in other proportions, so clients differ in size and mix."""
+    """Divides each digit in other proportions, so clients differ in size and mix."""
     owners = np.zeros(len(labels), int)
     for digit in range(10):
         shares = rng.dirichlet(np.full(CLIENTS, 0.3))
@@ -34,7 +34,7 @@ def loss(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
     return -jnp.take_along_axis(log_p, y[:, None], axis=1).mean()
 
 
-def make_round(model: Model) -> Any:
+def make_round(model: Model) -> fl.Computation:
     model_type, key_type = tff_xla.type_of(model), tff_xla.type_of(jax.random.key(0))
     data_type = fl.SequenceType(
         (fl.TensorType(np.float32, [64]), fl.TensorType(np.int32))
@@ -42,7 +42,7 @@ def make_round(model: Model) -> Any:
 
     @tff_xla.computation(model_type, key_type, data_type)
     def train(model: Model, key: jax.Array, examples: Any) -> tuple[Model, jax.Array]:
-        def step(model: Model, batch: Any) -> Model:  # The last batch is just short.
+        def step(model: Model, batch: tuple) -> Model:  # The last batch is just short.
             grads = jax.grad(loss)(model, *batch)
             return jax.tree.map(lambda w, g: w - LEARNING_RATE * g, model, grads)
 
@@ -54,7 +54,7 @@ def make_round(model: Model) -> Any:
         fl.FederatedType(key_type, fl.SERVER),
         fl.FederatedType(data_type, fl.CLIENTS),
     )
-    def fed_avg(model: Any, key: Any, data: Any) -> Any:
+    def fed_avg(model: fl.Value, key: fl.Value, data: fl.Value) -> fl.Value:
         shared = fl.federated_broadcast(model), fl.federated_broadcast(key)
         trained, count = fl.federated_map(train, (*shared, data))
         return fl.federated_mean(trained, count)

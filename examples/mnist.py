@@ -7,7 +7,6 @@ import gzip
 import pathlib
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -47,7 +46,7 @@ def read(path: pathlib.Path) -> list[Examples]:
     return [(x.reshape(len(x), -1) / np.float32(255), y.astype(int)) for x, y in parts]
 
 
-def loss(net: nn.Module, batch: Examples) -> Any:
+def loss(net: nn.Module, batch: Examples) -> tuple[jax.Array, dict[str, jax.Array]]:
     logits, y = net(batch[0]), batch[1]
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
     return losses, {"accuracy": logits.argmax(-1) == y}

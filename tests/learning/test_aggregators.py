@@ -42,7 +42,7 @@ def clipped(norm):
     return UPDATES * np.minimum(1, norm / NORMS)[:, None]
 
 
-def spoilt(value):
+def with_one(value):
     updates = UPDATES.copy()
     updates[1, 3] = value
     return updates
@@ -58,11 +58,12 @@ def test_the_median_of_odd_and_even_counts_and_of_none():
     assert_close(
         run(weights=[1, 3, 2, 0, 4, 0])[0], np.median(UPDATES[[0, 1, 2, 4]], 0)
     )
-    assert_close(run(spoilt(np.nan))[0], np.median(spoilt(np.inf)[:5], 0))
+    assert_close(run(with_one(np.nan))[0], np.median(with_one(np.inf)[:5], 0))
     assert not run(weights=[0] * 6)[0].any()
     assert not run([], [])[0].any()
 
 
+@pytest.mark.slow
 def test_the_trimmed_mean_is_scipys():
     updates = np.random.default_rng(1).normal(size=(11, 5))
     run = Rounds(learning.trimmed_mean(0.3))
@@ -78,7 +79,7 @@ def test_zeroing_and_clipping_compose():
     assert metrics["clipped"] == sum(NORMS[:5] > 2) == 2
     assert metrics["inner_clipped"] == sum(NORMS[:5] > 1)
     for value in np.nan, -np.inf:
-        got, metrics = run(spoilt(value))
+        got, metrics = run(with_one(value))
         assert_close(got, np.average(clipped(1), 0, [1, 0, 2, 1, 4, 0]))
         assert metrics["non_finite"] == 1
 
@@ -99,6 +100,7 @@ def test_adaptive_clipping_is_algorithm_1_of_andrew(private):
         norm *= np.exp(-0.9 * (np.mean(NORMS[:5] <= norm) - 0.7))
 
 
+@pytest.mark.slow
 def test_quantization_is_suresh_et_als_and_each_client_rounds_on_its_own():
     run = Rounds(learning.quantize(2), size=4002)
     update = np.r_[7, 7, -1, 5, np.tile([-0.5, 4], 1999)]
@@ -113,12 +115,14 @@ def test_quantization_is_suresh_et_als_and_each_client_rounds_on_its_own():
 def test_the_private_mean_has_no_weights_a_fixed_denominator_and_no_nan():
     run = Rounds(learning.private_mean(0, 2.0, cohort_size=8))
     assert_close(run()[0], clipped(2)[:5].sum(0) / 8)
-    assert_close(run(spoilt(np.nan))[0], clipped(2)[[0, 2, 3, 4]].sum(0) / 8)
+    assert_close(run(with_one(np.nan))[0], clipped(2)[[0, 2, 3, 4]].sum(0) / 8)
     assert (
-        np.linalg.norm(run(spoilt(1e30))[0] * 8 - run(spoilt(np.nan))[0] * 8) <= 2.001
+        np.linalg.norm(run(with_one(1e30))[0] * 8 - run(with_one(np.nan))[0] * 8)
+        <= 2.001
     )
 
 
+@pytest.mark.slow
 def test_the_noise_has_its_scale_and_is_new_in_each_round_even_of_no_clients():
     run = Rounds(learning.private_mean(1.5, 2.0, cohort_size=10), size=20_000)
     nothing = np.zeros((1, 20_000))
@@ -127,6 +131,7 @@ def test_the_noise_has_its_scale_and_is_new_in_each_round_even_of_no_clients():
     assert len(set(draws[0, :4])) == 4  # The two tensors have different keys.
 
 
+@pytest.mark.slow
 def test_an_adaptive_norm_is_paid_for_with_noise_on_the_count_and_the_sum():
     aggregator = learning.private_mean(
         1.6, 1.0, 10, quantile=0.5, learning_rate=0.1, count_stddev=1

@@ -132,7 +132,7 @@ def test_fed_prox_is_li_et_al():
         assert_close(state.params, w)
 
 
-def test_fed_sgd_is_a_step_on_the_pooled_data_whatever_the_batches():
+def test_fed_sgd_is_a_step_on_all_the_data_whatever_the_batches():
     process = learning.fed_sgd(regression.model(), optax.sgd(0.3), batch_size=None)
     w, state = START, process.initialize()
     nothing = np.zeros((0, 3)), np.zeros(0)
@@ -185,6 +185,7 @@ def test_scaffold_needs_distinct_ids_and_its_own_population(scaffold):
         learning.train(scaffold, [[]], rounds=1)
 
 
+@pytest.mark.slow
 def test_fed_adam_is_tffs():
     path = pathlib.Path(__file__).with_name("data") / "tff_fed_adam.json"
     record = json.loads(path.read_text())

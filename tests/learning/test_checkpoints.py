@@ -32,6 +32,7 @@ def whole():
         return killed.train(None)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_twice_ends_with_the_same_bits(whole, tmp_path):
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     for when, newest in ("between", 2), ("writing", 4):
@@ -46,6 +47,7 @@ def test_a_run_that_is_killed_twice_ends_with_the_same_bits(whole, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["round_6", "round_7"]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_another_number_of_devices(whole, tmp_path):
     killed.train(tmp_path, rounds=4)
     with ways.compiled(1):

@@ -14,8 +14,8 @@ LABELS = np.random.default_rng(0).permutation(np.arange(4000) % 10)
 
 def contents(population):
     element = tff_xla.type_of({"x": np.zeros(2, np.float32), "y": 0})
-    spec = fl.FederatedType(fl.SequenceType(element), fl.CLIENTS)
-    clients = fl.federated_computation(lambda data: data, spec)(population)
+    type_spec = fl.FederatedType(fl.SequenceType(element), fl.CLIENTS)
+    clients = fl.federated_computation(lambda data: data, type_spec)(population)
     return {
         client: [(*e["x"].tolist(), int(e["y"])) for e in examples]
         for client, examples in zip(population.ids, clients, strict=True)
@@ -86,8 +86,8 @@ def test_the_counts_have_the_dirichlet_multinomials_variance(alpha):
 def test_a_store_goes_through_a_computation_of_ones_own():
     empty = learning.ClientStore({"visits": 0, "bias": np.zeros(2)})
     visit = tff_xla.computation(lambda own: own | {"visits": own["visits"] + 1})
-    spec = fl.FederatedType(tff_xla.type_of(empty.initial), fl.CLIENTS)
-    run = fl.federated_computation(lambda own: fl.federated_map(visit, own), spec)
+    type_spec = fl.FederatedType(tff_xla.type_of(empty.initial), fl.CLIENTS)
+    run = fl.federated_computation(lambda own: fl.federated_map(visit, own), type_spec)
     store = empty
     for ids in ["ann", 5], [np.int64(5), "5"]:
         store = store.updated(ids, run(store[ids]))

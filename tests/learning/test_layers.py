@@ -50,6 +50,7 @@ def test_a_module_wholly_in_evaluation_mode_gets_a_warning():
         learning.from_nnx(net, lambda net, x: net(x), ROWS)
 
 
+@pytest.mark.slow
 def test_frozen_linen_layers_stay_frozen():
     dropout = linen.Dropout(0.5, deterministic=True)
     net = linen.Sequential([linen.BatchNorm(use_running_average=True), dropout])
@@ -62,6 +63,7 @@ def test_frozen_linen_layers_stay_frozen():
     assert metrics["loss"] == pytest.approx(3.5, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode, inference, chunk", [("ema", False, 1), ("batch", False, 2), ("ema", True, 1)]
 )

@@ -32,6 +32,7 @@ def linear():
     return learning.Model(lambda w, x: x @ w, np.zeros(1), ROWS)
 
 
+@pytest.mark.slow
 def test_a_model_keeps_what_its_loss_closes_over():
     class Scaled(linen.Module):
         @linen.compact
@@ -50,6 +51,7 @@ def test_a_model_keeps_what_its_loss_closes_over():
     assert [step(sgd(model)) for model in models] == [-3] * 3
 
 
+@pytest.mark.slow
 def test_a_model_can_be_pickled():
     model = pickle.loads(pickle.dumps(regression.model()))
     x, y = regression.DATA["bob"]
@@ -59,14 +61,18 @@ def test_a_model_can_be_pickled():
     regression.assert_close(state.params, want)
 
 
+@pytest.mark.slow
 def test_a_process_keeps_what_its_optimizers_close_over():
     rate = 2.0
     optimizer = optax.sgd(lambda _: rate)
-    process = learning.fed_avg(linear(), optimizer, optimizer, batch_size=4)
+    process = learning.fed_avg(
+        linear(), optimizer, optimizer, batch_size=4, shuffle=False
+    )
     rate = 5.0
     assert step(process) == -4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["plain", "nnx"])
 def test_a_dropped_process_frees_its_model(api):
     class Trainer:
@@ -78,7 +84,11 @@ def test_a_dropped_process_frees_its_model(api):
                 net = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
                 self.model = learning.from_nnx(net, self.loss, ROWS)
             self.process = learning.scaffold(
-                self.model, optax.sgd(1.0), population_size=1, batch_size=4
+                self.model,
+                optax.sgd(1.0),
+                population_size=1,
+                batch_size=4,
+                shuffle=False,
             )
             self.evaluation = learning.Evaluation(self.model)
 
@@ -110,7 +120,16 @@ def copied(computation):
     )
 
 
-@pytest.mark.parametrize("use", [lambda x: x, embedded, copied, tff_xla.to_jax])
+@pytest.mark.parametrize(
+    "use",
+    [
+        embedded,
+        *(
+            pytest.param(use, marks=pytest.mark.slow)
+            for use in (lambda x: x, copied, tff_xla.to_jax)
+        ),
+    ],
+)
 def test_a_round_outlives_its_process(use):
     process = sgd(linear())
     arguments = process.arguments(process.initialize(), [ROWS])

@@ -1,9 +1,6 @@
-"""The manual's code, the examples, and what the package may import."""
+"""The manual's code, and the examples."""
 
-import ast
-import doctest
 import gzip
-import importlib
 import pathlib
 import re
 import runpy
@@ -20,7 +17,6 @@ from tff_xla import learning
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGE = (ROOT / "docs/learning.md").read_text("utf-8")
-SOURCES = sorted((ROOT / "tff_xla/learning").glob("*.py"))
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +27,7 @@ def _leaving_no_trace(monkeypatch, tmp_path):
     pyplot.close("all")
 
 
+@pytest.mark.slow
 def test_the_manuals_code_runs_and_its_gradient_is_the_finite_difference(capsys):
     names = {}
     exec("\n".join(re.findall("```python\n(.*?)```", PAGE, re.S)), names)
@@ -49,22 +46,10 @@ def test_the_manuals_code_runs_and_its_gradient_is_the_finite_difference(capsys)
 
 
 def test_the_manual_has_every_public_name():
-    assert [name for name in learning.__all__ if f"`{name}" not in PAGE] == []
+    assert set(learning.__all__) - set(re.findall(r"`(\w+)[`(]", PAGE)) == set()
 
 
-def test_docstrings():
-    modules = [importlib.import_module(f"tff_xla.learning.{p.stem}") for p in SOURCES]
-    failed, attempted = np.sum(list(map(doctest.testmod, modules)), 0)
-    assert attempted and not failed
-
-
-def test_only_the_public_api_is_used():
-    for path in SOURCES:
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
-                assert not re.search(r"\b_src\b", ast.unparse(node)), path
-
-
+@pytest.mark.slow
 def test_a_first_training_takes_under_30_lines_and_learns(capsys):
     path = ROOT / "examples/first_training.py"
     assert len([*filter(None, path.read_text("utf-8").splitlines())]) < 30
@@ -73,6 +58,7 @@ def test_a_first_training_takes_under_30_lines_and_learns(capsys):
     assert pathlib.Path("history.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_the_mnist_example_reads_both_formats_and_learns(tmp_path, capsys):
     example = runpy.run_path(str(ROOT / "examples/mnist.py"))
     y = np.arange(1000, dtype=np.uint8) % 10

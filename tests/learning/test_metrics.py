@@ -13,6 +13,7 @@ from tff_xla import learning
 ROWS = np.ones((4, 1), np.float32)
 
 
+@pytest.mark.slow
 def test_array_metrics_keep_their_shape(tmp_path):
     def loss(w, y):
         hot = jax.nn.one_hot(y, 2)
@@ -29,7 +30,7 @@ def test_array_metrics_keep_their_shape(tmp_path):
     clients = [np.array([0, 0, 0], np.int32), np.array([1], np.int32)]
     evaluation = learning.Evaluation(model, batch_size=2)
     state, history = learning.train(
-        learning.fed_avg(model, optax.sgd(1.0), batch_size=2),
+        learning.fed_avg(model, optax.sgd(1.0), batch_size=2, shuffle=False),
         clients,
         rounds=1,
         evaluate=lambda state: evaluation(state, clients),
@@ -45,7 +46,7 @@ def test_array_metrics_keep_their_shape(tmp_path):
     assert [x.tolist() for x in frame["shares"]] == [[1, 0], [0, 1]]
 
 
-@pytest.mark.parametrize("length", [None, 3])
+@pytest.mark.parametrize("length", [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_metric_for_each_token_is_a_mean_over_tokens(length):
     def loss(w, t):
         return w * t, {"ones": t == 1, "hot": jax.nn.one_hot(t, 2)}
@@ -69,7 +70,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def process(model):
-    return learning.fed_avg(model, optax.sgd(1.0), batch_size=4)
+    return learning.fed_avg(model, optax.sgd(1.0), batch_size=4, shuffle=False)
 
 
 def client(x=1.0, y=1.0):
@@ -95,6 +96,7 @@ def test_non_finite_data_are_named_once(process, bad, subject, recwarn):
     assert subject in message and "in `batch['x']` of client 'bob'." in message
 
 
+@pytest.mark.slow
 def test_data_that_spoil_only_the_weights_are_named_a_round_later(process, recwarn):
     state = process.initialize()
     for cohort in {"ann": client()}, {"bob": client(np.nan, 0)}, *[{5: client()}] * 4:
@@ -107,6 +109,7 @@ def test_divergence_is_not_blamed_on_the_data(process, recwarn):
     assert "learning rate" in only_warning(recwarn)
 
 
+@pytest.mark.slow
 def test_evaluation_names_non_finite_data_but_not_empty_clients(
     model, process, recwarn
 ):
@@ -117,7 +120,8 @@ def test_evaluation_names_non_finite_data_but_not_empty_clients(
     assert "`batch['x']` of client 1" in only_warning(recwarn)
 
 
+@pytest.mark.slow
 def test_a_column_of_errors_is_a_number():
     model = learning.Model(lambda w, x: ((w * x).mean(), {"size": 2 * x}), 0.0, ROWS)
-    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=2)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=2, shuffle=False)
     assert f"{process.next(process.initialize(), [ROWS])[1]['size']:.1f}" == "2.0"

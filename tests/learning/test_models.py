@@ -45,6 +45,7 @@ def linen_loss(net, batch, training):
     return squared_error(net(batch[0], training), batch)
 
 
+@pytest.mark.slow
 def test_linen_with_batch_norm_and_a_frozen_layer():
     net = Linen()
     variables = jax.jit(lambda: net.init(jax.random.key(0), np.ones((2, 3)), True))()
@@ -91,6 +92,7 @@ class Nnx(nnx.Module):
         return self.norm(self.layers[0](x))
 
 
+@pytest.mark.slow
 def test_nnx_with_lora_batch_norm_and_a_counter():
     net = nnx.jit(lambda: Nnx(nnx.Rngs(0)))()
     loss = lambda net, batch: squared_error(net(batch[0]), batch)  # noqa: E731
@@ -116,6 +118,7 @@ def test_nnx_with_lora_batch_norm_and_a_counter():
     assert len(jax.tree.leaves(state.params)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["linen", "nnx"])
 def test_dropout_is_on_and_fresh_in_training_and_off_in_evaluation(api):
     class Dropped(linen.Module):
@@ -137,7 +140,7 @@ def test_dropout_is_on_and_fresh_in_training_and_off_in_evaluation(api):
     else:
         loss = lambda net, x: net.dropout(x * 0 + net.w[...] + 1).sum(1)  # noqa: E731
         model = learning.from_nnx(Dropping(), loss, ones)
-    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=1)
+    process = learning.fed_avg(model, optax.sgd(1.0), batch_size=1, shuffle=False)
     state, _ = process.next(process.initialize(), [ones, ones])
     # Two clients took two steps each, so a weight counts four fair coins.
     shares = np.bincount(-np.asarray(state.params["w"], int)) / 2000
@@ -146,6 +149,7 @@ def test_dropout_is_on_and_fresh_in_training_and_off_in_evaluation(api):
     assert measured["loss"] == 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["dropout", "noise"])
 def test_a_stream_that_a_linen_scan_splits_differs_in_each_step(stream):
     class Cell(linen.Module):
@@ -200,6 +204,7 @@ def test_an_nnx_filter_trains_other_variables_by_type_and_not_by_path():
         assert list(model.params) == [want] and "table" in model.state
 
 
+@pytest.mark.slow
 def test_complex_weights_descend_and_are_clipped_by_their_modulus():
     model = learning.Model(lambda w, x: abs(w - (3 + 4j)) ** 2, 0j, [1.0])
     clip = learning.clip(1.0)
@@ -221,6 +226,7 @@ def test_columns_in_a_list_are_refused():
         learning.Model(regression.loss, regression.START, list(DATA["ann"]))
 
 
+@pytest.mark.slow
 def test_a_key_depends_on_the_seed_the_round_and_the_id_alone():
     model = learning.Model(lambda w, x, key: jax.random.uniform(key), 0.0, DATA["ann"])
     evaluation = learning.Evaluation(model)
@@ -250,6 +256,7 @@ def test_ids_give_the_same_bits_in_any_process_and_as_any_integer():
     ]
 
 
+@pytest.mark.slow
 def test_each_epoch_has_every_example_once_in_a_new_order():
     def loss(w, x, state):
         step, seen = state
@@ -283,6 +290,7 @@ def test_frozen_weights_are_an_argument_that_is_placed_once():
     np.testing.assert_array_equal(new.params, regression.START)
 
 
+@pytest.mark.slow
 def test_a_client_that_diverges_spoils_neither_state_nor_variates_in_bfloat16():
     def loss(w, x, state):
         return w * x, {}, x.mean()
@@ -293,6 +301,7 @@ def test_a_client_that_diverges_spoils_neither_state_nor_variates_in_bfloat16():
         optax.sgd(1.0, momentum=0.9),
         population_size=2,
         batch_size=1,
+        shuffle=False,
         aggregator=learning.zero_non_finite(),
     )
     with pytest.warns(RuntimeWarning, match="client .bad."):
@@ -302,6 +311,7 @@ def test_a_client_that_diverges_spoils_neither_state_nor_variates_in_bfloat16():
     assert state.clients[["good", "bad"]] == [3, 0]
 
 
+@pytest.mark.slow
 def test_batches_may_vary_in_a_second_axis():
     tokens = {"tokens": fl.TensorType(np.int32, [None, None])}
     model = learning.Model(lambda w, b: w[b["tokens"]], np.zeros(3), tokens)
@@ -321,10 +331,13 @@ def test_batches_may_vary_in_a_second_axis():
     ],
 )
 def test_a_loss_of_the_wrong_form_is_told_so(loss, settings, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises(
+        ValueError if message == "built in" else TypeError, match=message
+    ):
         learning.Evaluation(learning.Model(loss, 0.0, [1.0], **settings))
 
 
+@pytest.mark.slow
 def test_each_part_of_a_complex_weight_gets_all_the_noise():
     model = learning.Model(lambda w, x: x, np.zeros(4000, complex), [1.0])
     private = learning.private_mean(1.0, 1.0, 1)

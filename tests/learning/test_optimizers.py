@@ -36,10 +36,11 @@ NOISY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", NOISY)
 def test_noise_is_new_for_each_client_round_and_seed(name):
-    process = learning.fed_avg(flat(), NOISY[name], batch_size=2)
+    process = learning.fed_avg(flat(), NOISY[name], batch_size=2, shuffle=False)
     start = process.initialize()
     starts = start, start._replace(round=start.round + 1), process.initialize(1)
     with ways.compiled(2, 4):
@@ -53,20 +54,23 @@ def test_a_key_outside_the_state_gets_a_warning():
         learning.fed_avg(flat(), fixed, batch_size=2)
 
 
+@pytest.mark.slow
 def test_integers_that_only_look_like_a_key_are_left_alone():
     counting = optax.GradientTransformation(
         lambda _: jnp.array([3, 4], jnp.uint32), lambda g, n, _: (g + n.sum(), n)
     )
-    process = learning.fed_avg(flat(), counting, batch_size=2)
+    process = learning.fed_avg(flat(), counting, batch_size=2, shuffle=False)
     assert (process.next(process.initialize(), [ROWS])[0].params == 7).all()
 
 
+@pytest.mark.slow
 def test_the_servers_noise_is_new_in_each_round():
     process = learning.fed_sgd(flat(), NOISY["noisy_sgd"], batch_size=2)
     state, _ = learning.train(process, [ROWS], rounds=4, progress=False)
     assert np.std(state.params) == pytest.approx(2, rel=0.1)
 
 
+@pytest.mark.slow
 def test_dpsgd_clips_the_gradient_of_each_example():
     optimizer = optax.contrib.dpsgd(0.1, 1.0, 0.0, key=0)
     process = learning.fed_avg(

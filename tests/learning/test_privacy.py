@@ -67,6 +67,7 @@ def inner():
     return process(private())
 
 
+@pytest.mark.slow
 def test_a_wrapped_aggregator_in_a_wrapped_process_trains_as_the_bare_one(inner):
     hidden = process(wrapped(private()))
 
@@ -135,8 +136,8 @@ def test_a_loop_of_ones_own_is_warned_when_chance_cannot_explain_its_cohorts():
 def test_a_wrapper_that_train_cannot_hear_is_warned_of():
     class Threaded(Own):
         def next(self, state, cohort):
-            with futures.ThreadPoolExecutor() as pool:
-                return pool.submit(super().next, state, cohort).result()
+            with futures.ThreadPoolExecutor() as executor:
+                return executor.submit(super().next, state, cohort).result()
 
     with pytest.warns(UserWarning, match="all have 5 clients.*Poisson") as log:
         sizes(Threaded(process(private())), rounds=12)
@@ -164,6 +165,7 @@ def test_resuming_rounds_of_a_fixed_size_in_private_is_warned_of(inner, tmp_path
         assert sizes(Own(inner), checkpoints=tmp_path) == [5, 5, 5, *SIZES[3:]]
 
 
+@pytest.mark.slow
 def test_an_aggregator_that_was_not_called_is_called_if_it_needs_nothing():
     outlier = [ROWS, ROWS, 100 * ROWS]
     median = process(learning.zero_non_finite(learning.median))

@@ -77,6 +77,7 @@ def test_the_history_goes_into_pandas_and_a_plot(capsys):
         history.plot("accuracy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [1.0, np.nan])
 def test_a_round_that_fails_a_deferred_check_is_not_saved(value, tmp_path, compiled):
     mean = learning.mean()
@@ -91,6 +92,7 @@ def test_a_round_that_fails_a_deferred_check_is_not_saved(value, tmp_path, compi
         learning.Model(lambda w, x: (x @ w) ** 2, np.ones(2, np.float32), x),
         optax.sgd(0.1),
         batch_size=2,
+        shuffle=False,
         aggregator=learning.Aggregator(initialize=mean.initialize, aggregate=aggregate),
     )
     options = {"checkpoints": tmp_path, "checkpoint_every": 1, "progress": False}

@@ -1,32 +1,44 @@
-"""Ready algorithms, aggregators and a training loop. They need the extra `learning`."""
+"""Ready algorithms, aggregators and a training loop. They need the extra `learning`.
+
+Make a `Model` from a loss, and a `population` from your data. An algorithm, such as
+`fed_avg`, turns the model into a `Process`, and `train` runs its rounds.
+
+This package uses only the public API of `tff_xla`, so it also shows how to write an
+algorithm of your own. Read `_algorithms/process.py` first.
+"""
 
 import sys
 
-from tff_xla.learning._aggregators.aggregators import (
+from tff_xla.learning._aggregators import (
     Aggregator,
+    adaptive_clip,
+    clip,
+    epsilon,
     mean,
     median,
+    private_mean,
     quantize,
     trimmed_mean,
     zero_non_finite,
 )
-from tff_xla.learning._aggregators.clipping import adaptive_clip, clip
-from tff_xla.learning._aggregators.privacy import epsilon, private_mean
-from tff_xla.learning._algorithms.algorithms import fed_avg, fed_prox, fed_sgd, scaffold
-from tff_xla.learning._algorithms.evaluation import Evaluation
-from tff_xla.learning._algorithms.process import Process, State
-from tff_xla.learning._data.splits import (
+from tff_xla.learning._algorithms import (
+    Evaluation,
+    Process,
+    State,
+    fed_avg,
+    fed_prox,
+    fed_sgd,
+    scaffold,
+)
+from tff_xla.learning._data import (
+    ClientStore,
     population,
     split_dirichlet,
     split_iid,
     split_shards,
 )
-from tff_xla.learning._data.store import ClientStore
-from tff_xla.learning._models.flax_modules import from_linen, from_nnx
-from tff_xla.learning._models.model import Model
-from tff_xla.learning._training.checkpoints import load_checkpoint, save_checkpoint
-from tff_xla.learning._training.history import History
-from tff_xla.learning._training.loop import train
+from tff_xla.learning._models import Model, from_linen, from_nnx
+from tff_xla.learning._training import History, load_checkpoint, save_checkpoint, train
 
 __all__ = [
     "Aggregator",
@@ -60,6 +72,8 @@ __all__ = [
     "zero_non_finite",
 ]
 
-# Pickles of earlier releases name the modules that these classes were in then.
-for _name in ("_history", "_model", "_process", "_store"):
-    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
+# A pickle names the private module that defined a class or a function. These modules of
+# earlier releases are gone. Four more are now folders, which export the same names.
+_GONE = "checkpoints clipping evaluation flax history model privacy process store"
+for _name in _GONE.split():
+    sys.modules[f"{__name__}._{_name}"] = sys.modules[__name__]

@@ -1,29 +1,46 @@
-"""Applies plain JAX functions to placed values, and gives them their keys."""
+"""What all the folders share: names for types, and plain JAX on placed values.
+
+A placed value is an `fl.Value` at the server or at the clients, as the body of a
+federated computation sees it while it is traced.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import federated_language as fl
 import jax
+from federated_language import Value
 
 import tff_xla
 
+PyTree = Any  # Nested containers of arrays, which no Python type can describe.
+Metrics = dict[str, jax.Array]
+T = TypeVar("T")
 
-def apply(fn: Callable[..., Any], *values: Any) -> Any:
+
+class Dataset(Protocol):
+    """A client's sequence of examples or batches, as a local computation gets it."""
+
+    def shuffle(self, key: jax.Array) -> "Dataset": ...
+    def batch(self, size: int) -> "Dataset": ...
+    def reduce(self, initial: T, fn: Callable[[T, PyTree], T]) -> T: ...
+
+
+def apply(fn: Callable[..., PyTree], *values: Value) -> Value:
     """Returns `fn(*values)`, for values that are all at the server or the clients."""
 
-    def leaf(arguments: Any) -> Any:
+    def local_comp(arguments: PyTree) -> PyTree:
         return fn(*arguments)
 
-    leaf.__name__ = fn.__name__  # For errors, and for `explain`.
-    return fl.federated_map(tff_xla.computation(leaf), fl.federated_zip(values))
+    local_comp.__name__ = fn.__name__  # For errors, and for `explain`.
+    return fl.federated_map(tff_xla.computation(local_comp), fl.federated_zip(values))
 
 
 class Keys(NamedTuple):
     """A PRNG key at the server, and one at each client. Use each once, or `split`."""
 
-    server: Any
-    clients: Any
+    server: Value
+    clients: Value
 
     def split(self) -> tuple["Keys", "Keys"]:
         """Returns two independent sets of keys."""
@@ -35,8 +52,8 @@ class Keys(NamedTuple):
         return Keys(server[0], clients[0]), Keys(server[1], clients[1])
 
 
-def round_keys(seed: Any, number: Any, tags: Any) -> Keys:
-    """Returns keys that depend on the seed, the round and a client's tag alone."""
+def round_keys(seed: Value, number: Value, tags: Value) -> Keys:
+    """Returns keys that depend only on the seed, the round and the hash of an id."""
 
     def round_key(seed: jax.Array, number: jax.Array) -> tuple[jax.Array, ...]:
         key = jax.random.key(seed, impl="threefry2x32")
@@ -47,3 +64,14 @@ def round_keys(seed: Any, number: Any, tags: Any) -> Keys:
 
     server, shared = apply(round_key, seed, number)
     return Keys(server, apply(client_key, fl.federated_broadcast(shared), tags))
+
+
+def is_key(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """Tells whether an array holds PRNG keys, as `jax.random.key` makes them."""
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def holds(tree: PyTree, cls: type) -> bool:
+    """Tells whether any node of a pytree is an instance of `cls`."""
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, cls))
+    return any(isinstance(node, cls) for node in nodes)

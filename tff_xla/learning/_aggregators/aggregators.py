@@ -1,4 +1,4 @@
-"""Ways to combine the clients' updates. Each `inner` is `mean()` by default."""
+"""`Aggregator`, the means and medians, and two wrappers for other aggregators."""
 
 import fractions
 import inspect
@@ -8,49 +8,74 @@ from typing import Any, NamedTuple
 import federated_language as fl
 import jax
 import jax.numpy as jnp
+from federated_language import Value
 
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import mechanisms
-from tff_xla.learning._federated import Keys, apply
+from tff_xla.learning._federated import Keys, PyTree, T, apply
+
+Result = tuple[Value, Value, dict[str, Value]]  # The state, the aggregate, the metrics.
+Aggregate = Callable[[Value, Value, Value, Keys], Result]
 
 
+# A named tuple cannot override its own fields, so `Aggregator` is a subclass of one.
 class _Fields(NamedTuple):
-    aggregate: Callable[[Any, Any, Any, Keys], tuple[Any, Any, dict[str, Any]]]
-    initialize: Callable[[Any], Any] = lambda update: None
+    aggregate: Aggregate
+    initialize: Callable[[PyTree], PyTree] = lambda update: None
     noise_multiplier: float | None = None
 
 
 class Aggregator(_Fields):
-    """A way to combine the clients' updates, with state of its own.
+    """A way to combine the clients' updates, with a state of its own.
 
-    Attributes:
-        aggregate: `aggregate(state, updates, weights, keys)` is federated code. It
-            returns `(state, result, metrics)`: two values at the server, and a dict
-            of more. A client with the weight 0 has nothing to say.
-        initialize: Returns the first state, given a pytree like an update.
+    `mean`, `clip` and the like return one. Make one yourself for a rule of your own.
+
+    Args:
+        aggregate: `aggregate(state, updates, weights, keys)` is federated code. `state`
+            is at the server, and `updates` and `weights` are at the clients; one with
+            the weight 0 has no data. `keys.server` and `keys.clients` are PRNG keys,
+            and `keys.split()` gives two such pairs. It returns the new state, the
+            combined update and a dict of metrics, all at the server.
+        initialize: Returns the first state, given a pytree like an update. By default
+            the state is `None`.
         noise_multiplier: `None`, unless the result is differentially private. One
             that calls a private aggregator need not repeat it.
+
+    >>> def largest(state, updates, weights, keys):
+    ...     return state, fl.federated_max(updates), {}
+    >>> aggregator = learning.Aggregator(largest)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[1.0], [3.0]])
+    >>> float(state.params)
+    -3.0
     """
 
     __slots__ = ()
 
     @property
-    def aggregate(self) -> Callable[..., tuple[Any, Any, dict[str, Any]]]:  # type: ignore[override]
+    def aggregate(self) -> Aggregate:  # type: ignore[override]
         return self._announcing(super().aggregate)
 
     @property
-    def initialize(self) -> Callable[[Any], Any]:  # type: ignore[override]
+    def initialize(self) -> Callable[[PyTree], PyTree]:  # type: ignore[override]
         return self._announcing(super().initialize)
 
-    def _announcing(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _announcing(self, fn: Callable[..., T]) -> Callable[..., T]:
         if self.noise_multiplier is None:
             return fn
         return mechanisms.announcing(fn, mechanisms.Mechanism(self.noise_multiplier))
 
 
-def checked(name: str, value: Any) -> Aggregator:
-    """Returns the aggregator that an argument means: `median` stands for `median()`."""
+# As an argument, `median` stands for `median()`, and `None` for `mean()`.
+AggregatorLike = Aggregator | Callable[[], Aggregator] | None
+
+
+def checked(name: str, value: AggregatorLike) -> Aggregator:
+    """Returns the aggregator that the argument `name` stands for."""
     made: Any = value or mean()
     if not hasattr(made, "aggregate"):
         try:
@@ -68,18 +93,34 @@ def checked(name: str, value: Any) -> Aggregator:
 
 
 def mean(*, weighted: bool = True) -> Aggregator:
-    """The mean, by the clients' numbers of examples or not. Of no clients it is 0."""
+    """Averages the updates. Clients without data are left out; the mean of none is 0.
 
-    def weigh(update: Any, weight: jax.Array) -> Any:
+    Args:
+        weighted: Whether a client counts as often as it has examples, or only once.
+
+    Returns:
+        An `Aggregator`, for the `aggregator` of an algorithm.
+
+    >>> aggregator = learning.mean(weighted=False)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[1.0, 1.0], [3.0]])
+    >>> float(state.params)
+    -2.0
+    """
+
+    def weigh(update: PyTree, weight: jax.Array) -> tuple[PyTree, jax.Array]:
         weight = weight if weighted else (weight > 0).astype(weight.dtype)
         return jax.tree.map(lambda x: x * weight.astype(x.dtype), update), weight
 
-    def divide(sums: Any) -> Any:
+    def divide(sums: tuple[PyTree, jax.Array]) -> PyTree:
         total, weight = sums
         weight = jnp.where(weight > 0, weight, 1)
         return jax.tree.map(lambda x: x / weight.astype(x.dtype), total)
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         sums = fl.federated_sum(apply(weigh, updates, weights))
         return state, apply(divide, sums), {}
 
@@ -87,19 +128,57 @@ def mean(*, weighted: bool = True) -> Aggregator:
 
 
 def median() -> Aggregator:
-    """The median of each coordinate, unweighted (Yin et al., 2018)."""
+    """Takes the median of each coordinate, which outliers cannot move far.
+
+    It is unweighted, as in Yin et al. (2018), and NaN counts as the largest value. It
+    holds all the updates at once, and is compiled anew for each size of cohort.
+
+    Returns:
+        An `Aggregator`, for the `aggregator` of an algorithm.
+
+    >>> aggregator = learning.median()
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[1.0], [2.0], [90.0]])
+    >>> float(state.params)
+    -2.0
+    """
     return _middle_mean(lambda count: (count - 1) // 2)
 
 
 def trimmed_mean(fraction: float) -> Aggregator:
-    """The unweighted mean of each coordinate, without `fraction` at either end."""
+    """Averages each coordinate without its smallest and its largest values.
+
+    Like `median`, it is unweighted and is compiled anew for each size of cohort.
+
+    Args:
+        fraction: The share of the clients to leave out at each end, rounded down to
+            whole clients; at least 0 and below 0.5.
+
+    Returns:
+        An `Aggregator`, for the `aggregator` of an algorithm.
+
+    >>> aggregator = learning.trimmed_mean(0.25)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[0], [1], [3], [90]])
+    >>> float(state.params)
+    -2.0
+    """
     exact = fractions.Fraction(_checks.within("fraction", fraction, 0, 0.5))
-    top, bottom = exact.limit_denominator(10_000).as_integer_ratio()  # 0.7 * 10 is 7.
+    # In integers, since a product of floats can fall just short of a whole number.
+    top, bottom = exact.limit_denominator(10_000).as_integer_ratio()
     return _middle_mean(lambda n: jnp.minimum(n * top // bottom, (n - 1) // 2))
 
 
 def _middle_mean(trimmed: Callable[[jax.Array], jax.Array]) -> Aggregator:
-    def middle(updates: Any, weights: jax.Array) -> Any:
+    """Returns the mean without `trimmed(number of clients)` values at each end."""
+
+    def middle(updates: PyTree, weights: jax.Array) -> PyTree:
         present = weights > 0
         count = present.sum()
         cut, rank = trimmed(count), jnp.arange(weights.shape[0])
@@ -112,21 +191,37 @@ def _middle_mean(trimmed: Callable[[jax.Array], jax.Array]) -> Aggregator:
 
         return jax.tree.map(coordinates, updates)
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         stacks = tff_xla.federated_stack(updates), tff_xla.federated_stack(weights)
         return state, apply(middle, *stacks), {}
 
     return Aggregator(aggregate)
 
 
-def zero_non_finite(inner: Aggregator | None = None) -> Aggregator:
-    """Gives an update with a NaN or an infinity the value and the weight 0.
+def zero_non_finite(inner: AggregatorLike = None) -> Aggregator:
+    """Keeps a client whose training has diverged from spoiling the model.
 
-    The metric `non_finite` counts those.
+    An update that holds a NaN or an infinity gets the value 0 and the weight 0.
+
+    Args:
+        inner: Combines the remaining updates; `mean()` by default.
+
+    Returns:
+        An `Aggregator`. Its metric `non_finite` is the number of updates dropped in
+        the round.
+
+    >>> aggregator = learning.zero_non_finite()
+    >>> model = learning.Model(lambda w, x: jnp.sqrt(w + x), 0.0, [0.0])
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, metrics = process.next(process.initialize(), [[4.0], [0.0]])
+    >>> float(state.params), int(metrics["non_finite"])
+    (-0.25, 1)
     """
     inner = checked("inner", inner)
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         updates, weights, dropped = apply(drop_non_finite, updates, weights)
         state, result, metrics = inner.aggregate(state, updates, weights, keys)
         return state, result, joined({"non_finite": fl.federated_sum(dropped)}, metrics)
@@ -134,10 +229,27 @@ def zero_non_finite(inner: Aggregator | None = None) -> Aggregator:
     return inner._replace(aggregate=aggregate)
 
 
-def quantize(bits: int, inner: Aggregator | None = None) -> Aggregator:
-    """Rounds each tensor, at random and without bias, to 2**`bits` levels.
+def quantize(bits: int, inner: AggregatorLike = None) -> Aggregator:
+    """Simulates compressed updates, by rounding each array to a few levels.
 
-    The levels run evenly from its minimum to its maximum (Suresh et al., 2017).
+    The levels run evenly from the array's minimum to its maximum. A value is rounded up
+    or down at random, so that it is right on average (Suresh et al., 2017).
+
+    Args:
+        bits: There are `2**bits` levels; from 1 to 24.
+        inner: Combines the rounded updates; `mean()` by default.
+
+    Returns:
+        An `Aggregator`, for the `aggregator` of an algorithm.
+
+    >>> rows = np.array([[0.0, 0.3, 1.0]])
+    >>> model = learning.Model(lambda w, x: x @ w, np.zeros(3), rows)
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=learning.quantize(1)
+    ... )
+    >>> state, _ = process.next(process.initialize(), [rows])
+    >>> state.params.tolist() in ([0, 0, -1], [0, -1, -1])
+    True
     """
     inner = checked("inner", inner)
     steps = 2 ** _checks.within("bits", _checks.count("bits", bits), 1, 25) - 1
@@ -149,36 +261,36 @@ def quantize(bits: int, inner: Aggregator | None = None) -> Aggregator:
         up = jax.random.uniform(key, x.shape, x.dtype) < place % 1
         return low + step * jnp.minimum(jnp.floor(place) + up, steps)
 
-    def quantized(update: Any, key: jax.Array) -> Any:
+    def quantized(update: PyTree, key: jax.Array) -> PyTree:
         return jax.tree.map(tensor, update, keys_like(update, key))
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
-        own, keys = keys.split()
-        updates = apply(quantized, updates, own.clients)
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+        rounding, keys = keys.split()
+        updates = apply(quantized, updates, rounding.clients)
         return inner.aggregate(state, updates, weights, keys)
 
     return inner._replace(aggregate=aggregate)
 
 
-def is_finite(tree: Any) -> jax.Array:
+def is_finite(tree: PyTree) -> jax.Array:
     """Tells whether a pytree has no NaN and no infinity."""
     return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
 
 
-def drop_non_finite(update: Any, weight: jax.Array) -> tuple[Any, jax.Array, jax.Array]:
+def drop_non_finite(update: PyTree, weight: jax.Array) -> tuple[PyTree, ...]:
     """Returns the update and its weight, or zeros; and 1 if it was dropped."""
     finite = is_finite(update)
     update, weight = jax.tree.map(lambda x: jnp.where(finite, x, 0), (update, weight))
     return update, weight, (~finite).astype(jnp.int32)
 
 
-def keys_like(tree: Any, key: jax.Array) -> Any:
+def keys_like(tree: PyTree, key: jax.Array) -> PyTree:
     """Returns a key for each array of `tree`."""
     leaves, structure = jax.tree.flatten(tree)
     return jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))
 
 
-def joined(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+def joined(outer: dict[str, T], inner: dict[str, T]) -> dict[str, T]:
     """Merges metrics. If any name is taken, those of `inner` get a prefix."""
     while outer.keys() & inner.keys():
         inner = {f"inner_{name}": value for name, value in inner.items()}

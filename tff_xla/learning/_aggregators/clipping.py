@@ -1,16 +1,15 @@
 """Aggregators that bound each update's L2 norm."""
 
-from typing import Any
-
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
+from federated_language import Value
 
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import mechanisms
-from tff_xla.learning._aggregators.aggregators import Aggregator, checked, joined
-from tff_xla.learning._federated import Keys, apply
+from tff_xla.learning._aggregators import aggregators, mechanisms
+from tff_xla.learning._aggregators.aggregators import Aggregator, AggregatorLike, Result
+from tff_xla.learning._federated import Keys, PyTree, apply
 
 _LEAK = (
     "`adaptive_clip` learns its norm without noise, which would leak through a private "
@@ -18,70 +17,115 @@ _LEAK = (
 )
 
 
-def clip(norm: float, inner: Aggregator | None = None) -> Aggregator:
-    """Scales each update down to at most `norm`. The metric `clipped` counts those."""
-    inner, norm = checked("inner", inner), _checks.positive("norm", norm)
+def clip(norm: float, inner: AggregatorLike = None) -> Aggregator:
+    """Limits how far one client can move the model.
 
-    def clip_update(update: Any) -> Any:
+    An update whose L2 norm, over all its arrays, exceeds `norm` is scaled down to it.
+
+    Args:
+        norm: The largest norm allowed; positive.
+        inner: Combines the clipped updates; `mean()` by default.
+
+    Returns:
+        An `Aggregator`. Its metric `clipped` is the number of updates scaled down in
+        the round.
+
+    >>> aggregator = learning.clip(2.0)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, metrics = process.next(process.initialize(), [[1.0], [8.0]])
+    >>> float(state.params), int(metrics["clipped"])
+    (-1.5, 1)
+    """
+    inner, norm = aggregators.checked("inner", inner), _checks.positive("norm", norm)
+
+    def clip_update(update: PyTree) -> tuple[PyTree, jax.Array]:
         return clipped(update, norm)
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         updates, above = apply(clip_update, updates)
         state, result, metrics = inner.aggregate(state, updates, weights, keys)
-        return state, result, joined({"clipped": fl.federated_sum(above)}, metrics)
+        added = {"clipped": fl.federated_sum(above)}
+        return state, result, aggregators.joined(added, metrics)
 
     return inner._replace(aggregate=aggregate)
 
 
 def adaptive_clip(
     initial_norm: float,
-    inner: Aggregator | None = None,
+    inner: AggregatorLike = None,
     *,
     quantile: float = 0.5,
     learning_rate: float = 0.2,
 ) -> Aggregator:
-    """Clips to a norm that follows a quantile of the updates' (Andrew et al., 2021).
+    """As `clip`, with a norm that is learned from the updates (Andrew et al., 2021).
 
-    The metrics are the round's `clip_norm`, and the count of updates `clipped`.
+    After each round the norm grows if too many updates were clipped, and shrinks if too
+    few were. This is not private; `private_mean` has a `quantile` of its own.
+
+    Args:
+        initial_norm: The norm in the first round; positive.
+        inner: Combines the clipped updates; `mean()` by default.
+        quantile: The share of the updates that should be within the norm.
+        learning_rate: How fast the norm changes: by at most this much of its logarithm
+            in a round.
+
+    Returns:
+        An `Aggregator`. Its metrics are `clip_norm`, the norm that the round used, and
+        `clipped`, the number of updates scaled down.
+
+    >>> aggregator = learning.adaptive_clip(1.0)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[8.0]])
+    >>> _, metrics = process.next(state, [[8.0]])
+    >>> print(f"{metrics['clip_norm']:.2f}")
+    1.11
     """
-    inner = checked("inner", inner)
+    inner = aggregators.checked("inner", inner)
     initial = _checks.positive("initial_norm", initial_norm)
     quantile = _checks.within("quantile", quantile, 0, 1)
     learning_rate = _checks.positive("learning_rate", learning_rate)
     if inner.noise_multiplier is not None:
         raise ValueError(_LEAK)
 
-    def clip_update(update: Any, weight: jax.Array, norm: jax.Array) -> Any:
+    def clip_update(update: PyTree, weight: jax.Array, norm: jax.Array) -> PyTree:
         update, above = clipped(update, norm)
         return update, (above, (weight > 0).astype(jnp.int32))
 
-    def adapt(norm: jax.Array, above: jax.Array, count: jax.Array) -> jax.Array:
+    def next_norm(norm: jax.Array, above: jax.Array, count: jax.Array) -> jax.Array:
         below = jnp.where(count > 0, 1 - above / jnp.maximum(count, 1), quantile)
-        return moved(norm, below, quantile, learning_rate)
+        return adapt(norm, below, quantile, learning_rate)
 
-    def aggregate(state: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         norm, rest = state
         shared = fl.federated_broadcast(norm)
         updates, counts = apply(clip_update, updates, weights, shared)
         above, count = fl.federated_sum(counts)
+        # A wrapper may hide that `inner` is private, which then shows only here.
         with mechanisms.listening(lambda _: mechanisms.leak(_LEAK, declared=False)):
             rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
-        state = fl.federated_zip((apply(adapt, norm, above, count), rest))
-        return state, result, joined({"clip_norm": norm, "clipped": above}, metrics)
+        state = fl.federated_zip((apply(next_norm, norm, above, count), rest))
+        added = {"clip_norm": norm, "clipped": above}
+        return state, result, aggregators.joined(added, metrics)
 
     return Aggregator(aggregate, lambda x: (np.float32(initial), inner.initialize(x)))
 
 
-def clipped(update: Any, norm: Any) -> tuple[Any, jax.Array]:
+def clipped(update: PyTree, norm: float | jax.Array) -> tuple[PyTree, jax.Array]:
     """Returns the update within `norm`, and 1 if it was not."""
     square = sum(jnp.sum((x * jnp.conj(x)).real) for x in jax.tree.leaves(update))
     above = square > norm * norm
     # The inner `where` keeps the derivative finite for an update of 0.
     scale = jnp.where(above, norm / jnp.sqrt(jnp.where(above, square, 1)), 1)
     update = jax.tree.map(lambda x: x * scale.astype(x.dtype), update)
-    return update, above.astype(jnp.int32)
+    return update, jnp.asarray(above, jnp.int32)
 
 
-def moved(norm: jax.Array, below: jax.Array, quantile: float, rate: float) -> jax.Array:
+def adapt(norm: jax.Array, below: jax.Array, quantile: float, rate: float) -> jax.Array:
     """Returns the next norm, when the share `below` of the updates was within it."""
     return (norm * jnp.exp(-rate * (below - quantile))).astype(norm.dtype)

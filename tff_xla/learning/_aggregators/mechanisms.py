@@ -1,7 +1,9 @@
 """Finds a private aggregator through whatever wraps it.
 
-A wrapper need not pass on `noise_multiplier` or `settings`, but it has to call what it
-wraps. So private code announces each call, and `Process` and `train` listen.
+`train` must know whether a process is private, to sample its cohorts as `epsilon`
+assumes. A user's wrapper need not pass on `noise_multiplier` or `settings`, but it has
+to call what it wraps. So private code announces each call as a `Mechanism`, to the
+listeners that `Process` and `train` have put in a context variable.
 """
 
 import contextlib
@@ -9,10 +11,11 @@ import contextvars
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec
+
+from tff_xla.learning._federated import T
 
 _P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 
 class Mechanism(NamedTuple):
@@ -44,11 +47,11 @@ def announce(mechanism: Mechanism) -> bool:
     return bool(_listeners.get())
 
 
-def announcing(fn: Callable[_P, _T], mechanism: Mechanism) -> Callable[_P, _T]:
+def announcing(fn: Callable[_P, T], mechanism: Mechanism) -> Callable[_P, T]:
     """Returns `fn`, which now announces `mechanism` unless it announces others."""
 
     @functools.wraps(fn)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> T:
         inner: list[Mechanism] = []
         with listening(inner.append):
             result = fn(*args, **kwargs)
@@ -60,7 +63,7 @@ def announcing(fn: Callable[_P, _T], mechanism: Mechanism) -> Callable[_P, _T]:
 
 
 def noise_multiplier(mechanisms: Sequence[Mechanism]) -> float | None:
-    """Returns that of all of them together, on one cohort."""
+    """Returns the multiplier of one mechanism that is as private as these together."""
     multipliers = [mechanism.noise_multiplier for mechanism in mechanisms]
     if len(multipliers) < 2 or 0 in multipliers:
         return min(multipliers, default=None)

@@ -1,15 +1,15 @@
 """Differential privacy for whole clients."""
 
-from typing import Any
-
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
+from federated_language import Value
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators, clipping, mechanisms
-from tff_xla.learning._federated import Keys, apply
+from tff_xla.learning._aggregators.aggregators import Aggregator, Result
+from tff_xla.learning._federated import Keys, PyTree, apply
 
 
 def private_mean(
@@ -20,14 +20,15 @@ def private_mean(
     quantile: float | None = None,
     learning_rate: float = 0.2,
     count_stddev: float | None = None,
-) -> aggregators.Aggregator:
-    """The mean of DP-FedAvg (McMahan et al., 2018).
+) -> Aggregator:
+    """Averages the updates with differential privacy (McMahan et al., 2018).
 
     Updates are clipped and summed without weights; one that is not finite counts as 0.
     The sum gets Gaussian noise, and is divided by `cohort_size` however many came.
+    This protects whole clients, and `epsilon` says how well. The metrics get no noise.
 
     Args:
-        noise_multiplier: The noise's standard deviation over `clip_norm`.
+        noise_multiplier: The noise's standard deviation, divided by `clip_norm`.
         clip_norm: The bound on each update's L2 norm.
         cohort_size: The expected number of clients in a round.
         quantile: If given, the norm follows this quantile of the updates' norms
@@ -35,27 +36,41 @@ def private_mean(
             and the sum gets more, so that both together have `noise_multiplier`.
         learning_rate: How fast the norm follows.
         count_stddev: The noise of that count; by default `cohort_size / 20`.
+
+    Returns:
+        An `Aggregator`, for which `train` uses Poisson sampling. With a `quantile`, its
+        metric `clip_norm` is the norm that the round used.
+
+    >>> aggregator = learning.private_mean(0.01, clip_norm=2.0, cohort_size=2)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
+    >>> round(float(state.params), 1)
+    -1.5
     """
     total = multiplier = _checks.within("noise_multiplier", noise_multiplier)
     initial = _checks.positive("clip_norm", clip_norm)
     cohort_size = _checks.positive("cohort_size", cohort_size)
     learning_rate = _checks.positive("learning_rate", learning_rate)
-    default = cohort_size / 20 if total else 0
-    stddev = _checks.within(
-        "count_stddev", default if count_stddev is None else count_stddev
-    )
+    if count_stddev is None:
+        count_stddev = cohort_size / 20 if total else 0
+    stddev = _checks.within("count_stddev", count_stddev)
     if quantile is not None:
         quantile = _checks.within("quantile", quantile, 0, 1)
         multiplier = _multiplier_of_sum(total, stddev)
 
-    def contribute(update: Any, weight: jax.Array, norm: jax.Array) -> Any:
+    def contribute(update: PyTree, weight: jax.Array, norm: jax.Array) -> PyTree:
         update, weight, _ = aggregators.drop_non_finite(update, weight)
         update, above = clipping.clipped(update, norm)
         # Centred, so that a client moves the count by at most 1/2.
         return update, jnp.where(weight > 0, 0.5 - above, 0)
 
-    def add_noise(sums: Any, norm: jax.Array, key: jax.Array) -> Any:
-        def noised(x: jax.Array, key: jax.Array, stddev: Any) -> jax.Array:
+    def add_noise(sums: PyTree, norm: jax.Array, key: jax.Array) -> PyTree:
+        def noised(
+            x: jax.Array, key: jax.Array, stddev: float | jax.Array
+        ) -> jax.Array:
             if jnp.iscomplexobj(x):  # JAX shares the variance between the two parts.
                 stddev *= 2**0.5
             noise = stddev * jax.random.normal(key, x.shape, x.dtype)
@@ -66,23 +81,20 @@ def private_mean(
         if quantile is None:
             return norm, mean
         below = noised(count, key, stddev) + 0.5
-        return clipping.moved(norm, below, quantile, learning_rate), mean
+        return clipping.adapt(norm, below, quantile, learning_rate), mean
 
-    def aggregate(norm: Any, updates: Any, weights: Any, keys: Keys) -> Any:
+    def aggregate(norm: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         parts = apply(contribute, updates, weights, fl.federated_broadcast(norm))
         new_norm, mean = apply(add_noise, fl.federated_sum(parts), norm, keys.server)
         return new_norm, mean, {} if quantile is None else {"clip_norm": norm}
 
     mechanism = mechanisms.Mechanism(total, cohort_size)
-    return aggregators.Aggregator(
-        mechanisms.announcing(aggregate, mechanism),
-        mechanisms.announcing(lambda _: np.float32(initial), mechanism),
-        total,
-    )
+    initialize = mechanisms.announcing(lambda _: np.float32(initial), mechanism)
+    return Aggregator(mechanisms.announcing(aggregate, mechanism), initialize, total)
 
 
 def _multiplier_of_sum(total: float, count_stddev: float) -> float:
-    """Theorem 1 of Andrew et al."""
+    """Returns the sum's multiplier beside a noised count: Andrew et al., theorem 1."""
     if total == 0:
         return 0
     if total >= 2 * count_stddev:
@@ -101,20 +113,32 @@ def epsilon(
     population_size: int,
     delta: float,
 ) -> float:
-    """Returns the ε of `rounds` of `private_mean`, from `dp-accounting`'s RDP bound.
+    """Computes how much privacy a training with `private_mean` spends.
 
-    It is for adding or removing one client, when each client joins each round on its
-    own with the probability `cohort_size / population_size`, as under `train`.
+    The bound is for adding or removing one client. It assumes Poisson sampling, which
+    `train` does: each client joins each round on its own, with the probability
+    `cohort_size / population_size`. It does not hold for cohorts of a fixed size.
+
+    Args:
+        noise_multiplier: That of `private_mean`.
+        rounds: The number of rounds.
+        cohort_size: The expected number of clients in a round.
+        population_size: The number of clients that the cohorts are drawn from.
+        delta: The δ of (ε, δ)-differential privacy; at least 0 and below 1.
+
+    Returns:
+        The ε, from the Rényi accountant of `dp-accounting`. Smaller is more private.
+
+    >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
+    >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
+    0.7
     """
     import dp_accounting
 
     rate = cohort_size / _checks.count("population_size", population_size)
-    noise = dp_accounting.GaussianDpEvent(
-        _checks.within("noise_multiplier", noise_multiplier)
-    )
+    multiplier = _checks.within("noise_multiplier", noise_multiplier)
+    noise = dp_accounting.GaussianDpEvent(multiplier)
+    one_round = dp_accounting.PoissonSampledDpEvent(rate, noise)
     accountant = dp_accounting.rdp.RdpAccountant()
-    accountant.compose(
-        dp_accounting.PoissonSampledDpEvent(rate, noise),
-        _checks.count("rounds", rounds),
-    )
+    accountant.compose(one_round, _checks.count("rounds", rounds))
     return float(accountant.get_epsilon(_checks.within("delta", delta, 0, 1)))

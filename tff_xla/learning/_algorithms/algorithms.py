@@ -1,30 +1,22 @@
-"""The algorithms. Each is what a client does, in plain JAX."""
-
-import dataclasses
-from collections.abc import Callable
-from typing import Any, TypeAlias
+"""The algorithms. Each says what a client does, and `Process` does the rest."""
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._aggregators.aggregators import Aggregator
-from tff_xla.learning._algorithms import client_update, optimizers
-from tff_xla.learning._algorithms.process import (
+from tff_xla.learning._aggregators.aggregators import AggregatorLike, is_finite, mean
+from tff_xla.learning._algorithms import client_update
+from tff_xla.learning._algorithms.client_update import (
     Algorithm,
-    Process,
-    Report,
-    Task,
-    difference,
-    widened,
+    Batching,
+    BroadcastMessage,
+    ClientOutput,
 )
-from tff_xla.learning._models import metric_axes, model
-from tff_xla.learning._models.model import Model
-
-Optimizer: TypeAlias = optax.GradientTransformation
-ClientOptimizer: TypeAlias = Optimizer | Callable[[jax.Array], Optimizer]
+from tff_xla.learning._algorithms.optimizers import ClientOptimizer, Optimizer
+from tff_xla.learning._algorithms.process import Process
+from tff_xla.learning._federated import Dataset, PyTree
+from tff_xla.learning._models import Model, metric_axes
 
 _REPLACE = optax.sgd(1.0)  # Moves the server's weights to the clients' mean.
 
@@ -37,31 +29,47 @@ def fed_avg(
     batch_size: int | None,
     epochs: int = 1,
     shuffle: bool = True,
-    aggregator: Aggregator | None = None,
+    aggregator: AggregatorLike = None,
 ) -> Process:
     """FedAvg (McMahan et al., 2017), with any optimizers (Reddi et al., 2021).
 
+    In a round, each client trains the server's weights on its own data. The server
+    then moves its weights along the aggregate of the clients' changes.
+
     Args:
         model: What to train.
-        client_optimizer: It starts afresh on each client in each round, with new keys
-            if it has any. For a schedule over rounds, pass a function from the round,
-            from 0 on, to an optimizer.
+        client_optimizer: An optax optimizer. It starts afresh on each client in each
+            round, with new keys if it has any. For a schedule over rounds, pass a
+            function from the round, from 0 on, to an optimizer.
         server_optimizer: Its gradient is the aggregate of the clients' changes,
-            negated. With momentum this is FedAvgM; with Adam, FedAdam; and so on.
-        batch_size: The last batch of an epoch may be short. `None` says that the
-            clients hold batches, and not single examples.
-        epochs: The passes of each client over its data.
-        shuffle: Whether each pass has a new random order.
-        aggregator: By default the mean, weighted by the clients' numbers of examples.
+            negated. The default, `optax.sgd(1.0)`, takes over the clients' weights.
+            With momentum this is FedAvgM; with Adam, FedAdam; and so on.
+        batch_size: The examples in a step; the last batch of an epoch may be short.
+            `None` says that the clients hold batches, and not single examples.
+        epochs: How often each client goes through its data in a round.
+        shuffle: Whether each epoch has a new random order.
+        aggregator: Combines the clients' changes. By default it is their mean,
+            weighted by the clients' numbers of examples.
+
+    Returns:
+        A `Process`, to pass to `train` or to run round by round.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.fed_avg(model, optax.sgd(0.5), batch_size=1, shuffle=False)
+    >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+    >>> float(state.params)
+    1.0
     """
-    passes = client_update.Epochs(batch_size, epochs, shuffle)
-    descend = _descent(model, client_optimizer, passes)
+    batching = Batching(batch_size, epochs, shuffle)
+    descend = client_update.local_training(model, client_optimizer, batching)
 
-    def train(task: Task, data: Any, key: jax.Array, own: None) -> Report:
-        return descend(task, data, key, lambda grads, params: grads)[0]
+    def train(
+        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
+    ) -> ClientOutput:
+        return descend(message, data, key)[0]
 
-    algorithm = Algorithm(train, _settings("fed_avg", passes))
-    return Process(model, algorithm, server_optimizer, aggregator or aggregators.mean())
+    algorithm = Algorithm(train, batching.settings("fed_avg"))
+    return Process(model, algorithm, server_optimizer, aggregator)
 
 
 def fed_prox(
@@ -73,27 +81,48 @@ def fed_prox(
     batch_size: int | None,
     epochs: int = 1,
     shuffle: bool = True,
-    aggregator: Aggregator | None = None,
+    aggregator: AggregatorLike = None,
 ) -> Process:
-    """FedProx (Li et al., 2020): `fed_avg` with `mu / 2 * |w - w_server|**2` added.
+    """FedProx (Li et al., 2020): `fed_avg` that keeps the clients near the server.
 
-    The reported loss leaves that term out.
+    Each client minimises its loss plus `mu / 2 * |w - w_server|**2`. The reported loss
+    leaves that term out.
+
+    Args:
+        model: What to train.
+        client_optimizer: As for `fed_avg`.
+        server_optimizer: As for `fed_avg`.
+        mu: How strongly a client is pulled back; at least 0, which gives `fed_avg`.
+        batch_size: As for `fed_avg`.
+        epochs: As for `fed_avg`.
+        shuffle: As for `fed_avg`.
+        aggregator: As for `fed_avg`.
+
+    Returns:
+        A `Process`, to pass to `train` or to run round by round.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.fed_prox(
+    ...     model, optax.sgd(0.5), mu=1.0, batch_size=1, shuffle=False
+    ... )
+    >>> state, metrics = process.next(process.initialize(), [[4.0, 4.0]])
+    >>> float(state.params)  # With `mu=0` it would be 3.
+    2.0
     """
-    passes, mu = (
-        client_update.Epochs(batch_size, epochs, shuffle),
-        _checks.within("mu", mu),
-    )
-    descend = _descent(model, client_optimizer, passes)
+    batching, mu = Batching(batch_size, epochs, shuffle), _checks.within("mu", mu)
+    descend = client_update.local_training(model, client_optimizer, batching)
 
-    def train(task: Task, data: Any, key: jax.Array, own: None) -> Report:
-        def pulled_back(grads: Any, params: Any) -> Any:
-            start = task.weights.params
+    def train(
+        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
+    ) -> ClientOutput:
+        def pulled_back(grads: PyTree, params: PyTree) -> PyTree:
+            start = message.weights.params
             return jax.tree.map(lambda g, w, s: g + mu * (w - s), grads, params, start)
 
-        return descend(task, data, key, pulled_back)[0]
+        return descend(message, data, key, pulled_back)[0]
 
-    algorithm = Algorithm(train, _settings("fed_prox", passes, mu=mu))
-    return Process(model, algorithm, server_optimizer, aggregator or aggregators.mean())
+    algorithm = Algorithm(train, batching.settings("fed_prox", mu=mu))
+    return Process(model, algorithm, server_optimizer, aggregator)
 
 
 def scaffold(
@@ -105,35 +134,60 @@ def scaffold(
     batch_size: int | None,
     epochs: int = 1,
     shuffle: bool = True,
-    aggregator: Aggregator | None = None,
+    aggregator: AggregatorLike = None,
 ) -> Process:
     """SCAFFOLD (Karimireddy et al., 2020): `fed_avg` corrected by control variates.
 
     A client's variate is the mean of its gradients in its last round, which under
-    plain SGD is the paper's option II. It is kept in `state.clients`, and the mean
-    over all `population_size` clients in `state.shared`. As in the paper, the updates
-    are unweighted by default.
+    plain SGD is the paper's option II. Each local step adds the difference between the
+    population's mean variate and the client's, so that clients drift apart less.
+
+    Args:
+        model: What to train.
+        client_optimizer: As for `fed_avg`.
+        server_optimizer: As for `fed_avg`.
+        population_size: The number of clients that the cohorts are drawn from.
+        batch_size: As for `fed_avg`.
+        epochs: As for `fed_avg`.
+        shuffle: As for `fed_avg`.
+        aggregator: Combines the clients' changes. By default it is their unweighted
+            mean, as in the paper.
+
+    Returns:
+        A `Process`, whose cohorts need ids. Its state has the clients' variates in
+        `clients`, and their mean over the population in `shared`.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.scaffold(
+    ...     model, optax.sgd(0.5), population_size=2, batch_size=1, shuffle=False
+    ... )
+    >>> state, metrics = process.next(process.initialize(), {"ann": [4.0]})
+    >>> state.clients.ids, float(state.shared)
+    (('ann',), -2.0)
     """
-    passes = client_update.Epochs(batch_size, epochs, shuffle)
+    batching = Batching(batch_size, epochs, shuffle)
     size = _checks.count("population_size", population_size)
-    descend = _descent(model, client_optimizer, passes)
+    descend = client_update.local_training(model, client_optimizer, batching)
 
-    def train(task: Task, data: Any, key: jax.Array, own: Any) -> Report:
-        drift = difference(task.shared, own)
+    def train(
+        message: BroadcastMessage, data: Dataset, key: jax.Array, variate: PyTree
+    ) -> ClientOutput:
+        drift = client_update.difference(message.shared, variate)
 
-        def corrected(grads: Any, params: Any) -> Any:
+        def corrected(grads: PyTree, params: PyTree) -> PyTree:
             return jax.tree.map(lambda g, d: (g + d).astype(g.dtype), grads, drift)
 
-        report, gradient = descend(task, data, key, corrected, keep_mean=True)
-        usable = (report.weight > 0) & aggregators.is_finite(gradient)
-        new = jax.tree.map(lambda g, c: jnp.where(usable, g, c), gradient, own)
-        change = jax.tree.map(lambda x: x / size, difference(new, own))
-        return report._replace(shared=change, own=new)
+        output, gradient = descend(message, data, key, corrected, keep_mean=True)
+        # A client that has no data, or has diverged, keeps its variate.
+        usable = (output.weight > 0) & is_finite(gradient)
+        new = jax.tree.map(lambda g, c: jnp.where(usable, g, c), gradient, variate)
+        delta = jax.tree.map(lambda x: x / size, client_update.difference(new, variate))
+        return output._replace(shared=delta, client_state=new)
 
-    zeros = jax.tree.map(jnp.zeros_like, widened(model.params))
-    settings = _settings("scaffold", passes, population_size=size)
-    aggregator = aggregator or aggregators.mean(weighted=False)
-    algorithm = Algorithm(train, settings, shared=zeros, own=zeros)
+    zeros = jax.tree.map(jnp.zeros_like, client_update.promoted(model.params))
+    settings = batching.settings("scaffold", population_size=size)
+    aggregator = aggregator or mean(weighted=False)
+    algorithm = Algorithm(train, settings, shared=zeros, client_state=zeros)
     return Process(model, algorithm, server_optimizer, aggregator)
 
 
@@ -142,109 +196,47 @@ def fed_sgd(
     server_optimizer: Optimizer,
     *,
     batch_size: int | None,
-    aggregator: Aggregator | None = None,
+    aggregator: AggregatorLike = None,
 ) -> Process:
-    """FedSGD: each client sends the gradient of its mean loss, taken batch by batch."""
-    passes, layouts = (
-        client_update.Epochs(batch_size),
-        model._metric_layouts(training=True),
-    )
+    """FedSGD: each client sends the gradient of its mean loss, and takes no step.
 
-    def gradient(task: Task, data: Any, key: jax.Array, own: None) -> Report:
-        def step(carry: Any, batch: Any, key: jax.Array) -> Any:
+    Args:
+        model: What to train.
+        server_optimizer: An optax optimizer, which gets the aggregate of the gradients.
+        batch_size: How many examples a client works on at once. `None` says that the
+            clients hold batches, and not single examples.
+        aggregator: Combines the gradients. By default it is their mean, weighted by
+            the clients' numbers of examples.
+
+    Returns:
+        A `Process`, to pass to `train` or to run round by round.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+    >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+    >>> float(state.params)
+    2.0
+    """
+    batching, layouts = Batching(batch_size), model._metric_layouts(training=True)
+
+    def gradient(
+        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
+    ) -> ClientOutput:
+        def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             total, state, totals = carry
-            weights, size = (
-                task.weights._replace(state=state),
-                client_update.size_of(batch),
-            )
-            grads, (metrics, state) = _gradient(model, weights, batch, key)
-            total = jax.tree.map(lambda t, g: t + g * size, total, widened(grads))
+            weights = message.weights._replace(state=state)
+            size = client_update.size_of(batch)
+            grads, (metrics, state) = client_update.gradient(model, weights, batch, key)
+            grads = client_update.promoted(grads)
+            total = jax.tree.map(lambda t, g: t + g * size, total, grads)
             return total, state, totals.add(metric_axes.means(metrics, layouts), size)
 
-        zeros = jax.tree.map(jnp.zeros_like, widened(task.weights.params))
-        start = zeros, task.weights.state, client_update.Totals.zero(layouts)
-        (total, state, totals), _ = passes.reduce(data, key, start, step)
-        mean = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
-        return Report(mean, totals.examples.astype(float), state, totals)
+        params, state, _ = message.weights
+        zeros = jax.tree.map(jnp.zeros_like, client_update.promoted(params))
+        start = zeros, state, client_update.Totals.zero(layouts)
+        total, state, totals = batching.reduce(data, key, start, step)[0]
+        update = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
+        return ClientOutput(update, totals.examples.astype(float), state, totals)
 
-    algorithm = Algorithm(gradient, _settings("fed_sgd", passes))
-    return Process(model, algorithm, server_optimizer, aggregator or aggregators.mean())
-
-
-def _descent(
-    model: Model, optimizer: ClientOptimizer, passes: client_update.Epochs
-) -> Callable[..., tuple[Report, Any]]:
-    """Returns local training, whose steps follow `adjust(grads, params)`.
-
-    Beside its report it returns, with `keep_mean`, the mean of the plain gradients.
-    """
-    layouts = model._metric_layouts(training=True)
-    scheduled: Any = (
-        optimizer if _checks.takes_round(optimizer) else lambda _: optimizer
-    )
-
-    def descend(
-        task: Task, data: Any, key: jax.Array, adjust: Any, keep_mean: bool = False
-    ) -> tuple[Report, Any]:
-        local = _checks.optimizer("client_optimizer", scheduled(task.round))
-
-        def step(carry: Any, batch: Any, key: jax.Array) -> Any:
-            params, state, moments, totals, total = carry
-            weights = task.weights._replace(params=params, state=state)
-            if optimizers.takes_examples(moments):
-                given, metrics = _example_gradients(model, weights, batch, key, layouts)
-                grads, metrics = jax.tree.map(lambda x: x.mean(0), (given, metrics))
-            else:
-                grads, (metrics, state) = _gradient(model, weights, batch, key)
-                given, metrics = grads, metric_axes.means(metrics, layouts)
-            change, moments = local.update(adjust(given, params), moments, params)
-            total = jax.tree.map(jnp.add, total, grads) if keep_mean else None
-            totals = totals.add(metrics, client_update.size_of(batch))
-            return optax.apply_updates(params, change), state, moments, totals, total
-
-        first, state, _ = task.weights
-        total = jax.tree.map(jnp.zeros_like, widened(first)) if keep_mean else None
-        # The steps and evaluation take the streams up to 2.
-        moments = optimizers.start(local, first, jax.random.fold_in(key, 3))
-        start = first, state, moments, client_update.Totals.zero(layouts), total
-        (last, state, _, totals, total), steps = passes.reduce(data, key, start, step)
-        weight = (totals.examples // passes.epochs).astype(float)
-        mean = jax.tree.map(lambda x: x / jnp.maximum(steps, 1), total)
-        return Report(difference(first, last), weight, state, totals), mean
-
-    return descend
-
-
-def _gradient(model: Model, weights: model.Weights, batch: Any, key: jax.Array) -> Any:
-    def loss(params: Any) -> Any:
-        return model._forward(weights._replace(params=params), batch, key, True)
-
-    grads, rest = jax.grad(loss, has_aux=True)(weights.params)
-    return jax.tree.map(jnp.conj, grads), rest  # Complex weights descend along this.
-
-
-def _example_gradients(
-    model: Model,
-    weights: model.Weights,
-    batch: Any,
-    key: jax.Array,
-    layouts: dict[str, metric_axes.Layout],
-) -> Any:
-    """Returns the gradient and the metrics of each example, as a batch of its own."""
-    if jax.tree.leaves(weights.state):
-        raise ValueError(
-            "`client_optimizer` takes a gradient for each example, so the model can "
-            "have no state. Use group norm or layer norm for batch norm."
-        )
-
-    def one(example: Any, place: jax.Array) -> Any:
-        alone = jax.tree.map(lambda x: x[None], example)
-        own = jax.random.fold_in(key, place)
-        grads, (metrics, _) = _gradient(model, weights, alone, own)
-        return grads, metric_axes.means(metrics, layouts)
-
-    return jax.vmap(one)(batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0]))
-
-
-def _settings(name: str, passes: client_update.Epochs, **more: Any) -> dict[str, Any]:
-    return {"algorithm": name, **dataclasses.asdict(passes), **more}
+    algorithm = Algorithm(gradient, batching.settings("fed_sgd"))
+    return Process(model, algorithm, server_optimizer, aggregator)

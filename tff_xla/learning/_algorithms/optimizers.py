@@ -1,53 +1,83 @@
 """Fits optax's optimizers to federated use: their closures, keys and gradients."""
 
+import inspect
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
 import tff_xla
-from tff_xla.learning import _checks
+from tff_xla.learning._federated import PyTree, holds, is_key
 
-_DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})
+_DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
 
 
-def for_server(optimizer: Any, params: Any) -> optax.GradientTransformation:
+class Optimizer(Protocol):
+    """An `optax.GradientTransformation`, such as `optax.sgd(0.1)`."""
+
+    def init(self, params: PyTree, /) -> PyTree: ...
+    def update(self, grads: PyTree, state: PyTree, params: PyTree, /) -> PyTree: ...
+
+
+Schedule = Callable[[jax.Array], Optimizer]  # It takes the round, from 0 on.
+ClientOptimizer = Optimizer | Schedule
+
+
+def _checked(name: str, value: Any) -> Optimizer:
+    if not (hasattr(value, "init") and hasattr(value, "update")):
+        raise TypeError(
+            f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {value!r}."
+        )
+    return value
+
+
+def for_clients(given: ClientOptimizer) -> Schedule:
+    """Returns the function from a round to the clients' optimizer in it."""
+    # `optax.sgd` itself is no schedule: it would take the round as its learning rate.
+    names = [*inspect.signature(given).parameters] if callable(given) else []
+    if callable(given) and names[:1] != ["learning_rate"]:
+        return lambda round: _checked("client_optimizer", given(round))
+    return lambda _: _checked("client_optimizer", given)
+
+
+def for_server(optimizer: Optimizer, params: PyTree) -> Optimizer:
     """Returns the optimizer with its Python variables fixed as they are."""
-    _checks.optimizer("server_optimizer", optimizer)
+    _checked("server_optimizer", optimizer)
     if takes_examples(jax.eval_shape(optimizer.init, params)):
         raise ValueError(
             "`server_optimizer` needs a gradient for each example, as `optax.contrib."
             "dpsgd` does, but the server has only their aggregate. Make it the client "
             "optimizer, or use `aggregator=learning.private_mean(...)`."
         )
-    return optax.GradientTransformation(
-        tff_xla.capture(optimizer.init), tff_xla.capture(optimizer.update)
-    )
+    init, update = tff_xla.capture(optimizer.init), tff_xla.capture(optimizer.update)
+    return optax.GradientTransformation(init, update)
 
 
-def takes_examples(state: Any) -> bool:
+def takes_examples(state: PyTree) -> bool:
     """Tells from its state whether an optimizer takes each example's gradient."""
-
-    def is_private(node: Any) -> bool:
-        return isinstance(node, optax.contrib.DifferentiallyPrivateAggregateState)
-
-    return any(map(is_private, jax.tree.leaves(state, is_private)))
+    return holds(state, optax.contrib.DifferentiallyPrivateAggregateState)
 
 
-def start(optimizer: optax.GradientTransformation, params: Any, key: jax.Array) -> Any:
-    """Returns a client's first optimizer state, with `key` mixed into its keys."""
+def start(optimizer: Optimizer, params: PyTree, key: jax.Array) -> PyTree:
+    """Returns a client's first optimizer state, with `key` mixed into its keys.
+
+    Without that, an optimizer that adds noise would add the same on every client and in
+    every round. Plain integers can look like a key, so an update is traced to see
+    whether any random numbers really depend on them.
+    """
     state = optimizer.init(params)
     leaves, tree = jax.tree.flatten(state)
     places = [i for i, leaf in enumerate(leaves) if _may_be_key(leaf)]
 
-    def with_keys(keys: list[Any]) -> Any:
+    def with_keys(keys: list[jax.Array]) -> PyTree:
         new = dict(zip(places, keys, strict=True))
         return jax.tree.unflatten(tree, [new.get(i, x) for i, x in enumerate(leaves)])
 
-    def update(keys: list[Any]) -> None:
+    def update(keys: list[jax.Array]) -> None:
         grads = params
         if takes_examples(state):
             grads = jax.tree.map(lambda w: w[None], params)
@@ -68,27 +98,23 @@ def start(optimizer: optax.GradientTransformation, params: Any, key: jax.Array) 
     return with_keys([_salted(old, salt) for old in keys])
 
 
-def _is_typed(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _may_be_key(leaf: Any) -> bool:
-    """`jax.random.PRNGKey` gives plain integers."""
+def _may_be_key(leaf: PyTree) -> bool:
+    """Tells whether it is a key, or integers such as `jax.random.PRNGKey` gives."""
     if not hasattr(leaf, "dtype"):
         return False
     raw = jax.eval_shape(lambda: jax.random.PRNGKey(0))
-    return _is_typed(leaf) or (leaf.dtype, leaf.shape[-1:]) == (raw.dtype, raw.shape)
+    return is_key(leaf) or (leaf.dtype, leaf.shape[-1:]) == (raw.dtype, raw.shape)
 
 
 def _salted(keys: jax.Array, salt: jax.Array) -> jax.Array:
-    if not _is_typed(keys):
+    if not is_key(keys):
         return jax.random.key_data(_salted(jax.random.wrap_key_data(keys), salt))
     if keys.ndim:
         return jax.vmap(_salted, (0, None))(keys, salt)
     return jax.random.fold_in(jax.random.fold_in(keys, salt[0]), salt[1])
 
 
-def _draws(jaxpr: Any) -> list[bool]:
+def _draws(jaxpr: core.Jaxpr) -> list[bool]:
     """Tells, for each equation that draws, whether the jaxpr's arguments reach it."""
     reached, found = set(map(id, jaxpr.invars)), []
     for eqn in jaxpr.eqns:
@@ -100,8 +126,8 @@ def _draws(jaxpr: Any) -> list[bool]:
     return found
 
 
-def _is_random(eqn: Any) -> bool:
-    inner = jax.extend.core.jaxprs_in_params(eqn.params)
+def _is_random(eqn: core.JaxprEqn) -> bool:
+    inner = core.jaxprs_in_params(eqn.params)
     return eqn.primitive.name in _DRAWS or any(
         _is_random(part) for jaxpr in inner for part in jaxpr.eqns
     )

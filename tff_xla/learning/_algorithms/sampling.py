@@ -1,50 +1,59 @@
-"""Draws cohorts, and holds them against what a private aggregator expects."""
+"""Draws cohorts, and warns if they are not what a private aggregator expects.
+
+`epsilon` holds only under Poisson sampling, where each client joins on its own and the
+cohort's size varies. `_aggregators/mechanisms.py` says how privacy is detected.
+"""
 
 import contextlib
 import math
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from tff_xla.learning._aggregators import mechanisms
+from tff_xla.learning._federated import T
 
-_T = TypeVar("_T")
-_UNLIKELY = math.log(1e8)
+_UNLIKELY = math.log(1e8)  # Sizes are suspect if chance gives them once in 1e8 runs.
 _ALIKE = 10  # Different cohorts of one size, which chance all but never gives.
 
 
 class _NeedsPoisson(BaseException):
-    """Stops a private round before it runs on a cohort of fixed size."""
+    """Stops a private round before it runs on a cohort of fixed size.
+
+    It is no `Exception`, so that a user's process does not catch it by accident.
+    """
 
 
 class Sampler:
-    """Draws cohorts of a fixed size until it hears of a private aggregator."""
+    """Draws cohorts of a fixed size until a private aggregator is announced."""
 
     def __init__(self, total: int, size: int, seed: int, poisson: bool) -> None:
         self._total, self._size, self._seed = total, size, seed
         self.poisson = poisson
         self._warned: set[float | None] = set()
 
-    def start(self, initialize: Callable[[int], _T]) -> _T:
+    def start(self, initialize: Callable[[int], T]) -> T:
         """Returns the first state."""
-        with mechanisms.listening(self._hear):
+        with mechanisms.listening(self._on_private):
             return initialize(self._seed)
 
-    def run(self, number: int, one_round: Callable[[np.ndarray], _T]) -> _T:
-        """Calls `one_round` with the positions of that round's clients."""
+    def run(self, number: int, one_round: Callable[[np.ndarray], T]) -> T:
+        """Calls `one_round` with the positions of that round's clients.
+
+        If the round turns out to be private, it starts again with a Poisson sample.
+        """
         with contextlib.suppress(_NeedsPoisson):
             return self._attempt(number, one_round)
         return self._attempt(number, one_round)
 
-    def _attempt(self, number: int, one_round: Callable[[np.ndarray], _T]) -> _T:
+    def _attempt(self, number: int, one_round: Callable[[np.ndarray], T]) -> T:
         rng, size = np.random.default_rng([self._seed, number]), self._size
         if poisson := self.poisson:
             size = rng.binomial(self._total, size / self._total)
 
-        def hear(mechanism: mechanisms.Mechanism) -> None:
-            self._hear(mechanism)
+        def listener(mechanism: mechanisms.Mechanism) -> None:
+            self._on_private(mechanism)
             if not poisson:
                 raise _NeedsPoisson
             if mechanism.clients not in (None, size):
@@ -55,10 +64,10 @@ class Sampler:
                     "hold. Pass each cohort on as it is.",
                 )
 
-        with mechanisms.listening(hear):
+        with mechanisms.listening(listener):
             return one_round(np.sort(rng.choice(self._total, size, replace=False)))
 
-    def _hear(self, mechanism: mechanisms.Mechanism) -> None:
+    def _on_private(self, mechanism: mechanisms.Mechanism) -> None:
         self.poisson, expected = True, mechanism.cohort_size
         if expected is not None and not math.isclose(expected, self._size):
             self._warn_once(expected, _mismatch(expected, self._size))
@@ -69,8 +78,8 @@ class Sampler:
             warnings.warn(message, stacklevel=2)
 
 
-class Tally:
-    """Watches the cohorts that `train` does not know to be private."""
+class SizeMonitor:
+    """Checks the sizes of private cohorts that `Sampler` did not draw as such."""
 
     def __init__(self, expected: float) -> None:
         self._expected, self._rounds, self._clients = expected, 0, 0
@@ -80,19 +89,23 @@ class Tally:
 
     def add(self, ids: Sequence[Hashable]) -> None:
         """Warns once Poisson sampling cannot explain the sizes."""
-        if not self._warned and (doubt := self._other_mean(ids) or self._fixed(ids)):
-            warnings.warn(doubt, stacklevel=4)
+        if not self._warned and (message := self._other_mean(ids) or self._fixed(ids)):
+            warnings.warn(message, stacklevel=4)
             self._warned = True
 
     def _other_mean(self, ids: Sequence[Hashable]) -> str | None:
+        """Returns a warning if a Chernoff bound rules out the expected mean size."""
         self._rounds, self._clients = self._rounds + 1, self._clients + len(ids)
         seen, mean = self._clients, self._rounds * self._expected
-        if seen * math.log(max(seen, 1) / mean) - seen + mean <= _UNLIKELY:  # Chernoff.
+        if seen * math.log(max(seen, 1) / mean) - seen + mean <= _UNLIKELY:
             return None
         return _mismatch(self._expected, seen / self._rounds)
 
     def _fixed(self, ids: Sequence[Hashable]) -> str | None:
-        """One cohort that repeats may be the whole population, which is fine."""
+        """Returns a warning if many cohorts have had one size.
+
+        Only different ones count: one that repeats may be the whole population.
+        """
         self._sizes.add(len(ids))
         if len(self._sizes) == 1:
             self._cohorts.add(frozenset(ids))

@@ -1,1 +1,14 @@
-"""Splits of a data set, the clients' ids, and `ClientStore`."""
+"""The clients' data, their ids, and the state that they keep between rounds.
+
+Read `splits.py` first: it divides a data set among clients. `client_ids.py` says what
+an id and a cohort are, and `store.py` keeps a state for each id.
+"""
+
+# ruff: noqa: F401
+from tff_xla.learning._data.splits import (
+    population,
+    split_dirichlet,
+    split_iid,
+    split_shards,
+)
+from tff_xla.learning._data.store import ClientStore

@@ -1,15 +1,28 @@
-"""Clients' ids, in forms that are the same in every process."""
+"""Cohorts, and their clients' ids in forms that are the same in every Python run."""
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
 import tff_xla
+from tff_xla.learning._federated import PyTree
 
 
-def plain(client: Any) -> Any:
+class Cohort(Protocol):
+    """Clients that have ids: a `tff_xla.Population`, or `population[ids]`."""
+
+    @property
+    def ids(self) -> Sequence[Hashable]: ...
+    def __len__(self) -> int: ...
+
+
+# Also a mapping from each id to that client's data, or the clients' data in a list.
+CohortLike = Cohort | Iterable[PyTree]
+
+
+def plain(client: object) -> Hashable:
     """Returns an id as a Python literal. Ids that are equal give the same one."""
     if isinstance(client, np.generic):
         client = client.item()
@@ -25,21 +38,21 @@ def plain(client: Any) -> Any:
     )
 
 
-def listed(ids: Iterable[Any]) -> list[Any]:
+def listed(ids: Iterable[object]) -> list[Hashable]:
     """Returns the plain ids of a list or an array."""
     if isinstance(ids, str | bytes) or not np.iterable(ids):
         raise TypeError(f"Expected a list of ids, such as [{ids!r}].")
     return list(map(plain, ids.tolist() if hasattr(ids, "tolist") else ids))
 
 
-def tags(ids: Sequence[Any]) -> np.ndarray:
-    """Returns 64 bits for each id. Python's `hash` differs from process to process."""
+def tags(ids: Sequence[Hashable]) -> np.ndarray:
+    """Returns a hash of 64 bits for each id. Python's own differs from run to run."""
     texts = (ascii(plain(client)).encode() for client in ids)
     digests = b"".join(hashlib.blake2b(t, digest_size=8).digest() for t in texts)
     return np.frombuffer(digests, "<u4").reshape(-1, 2)
 
 
-def identify(cohort: Any) -> tuple[Any, Sequence[Any]]:
+def identify(cohort: CohortLike) -> tuple[CohortLike, Sequence[Hashable]]:
     """Returns the clients' data and their ids. In a list, those are the positions."""
     if isinstance(cohort, Mapping):
         cohort = tff_xla.Population(cohort)

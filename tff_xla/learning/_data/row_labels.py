@@ -1,35 +1,39 @@
-"""Finds the rows that a client holds, from positions or from pandas' index labels."""
+"""Finds the rows that a client holds, from positions or from pandas' index labels.
+
+pandas is slow to import, so `splits.py` imports this module only when it is needed.
+"""
 
 import warnings
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Hashable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 _REMEDY = "Pass positions in NumPy arrays, as `groupby(...).indices` gives them."
 
 
 def positions(
-    clients: Mapping[Any, Any], columns: Sequence[Any], count: int
-) -> dict[Any, np.ndarray]:
+    clients: Mapping[Hashable, object], columns: Sequence[object], count: int
+) -> dict[Hashable, np.ndarray]:
     """Returns the positions of each client's rows, among the `count` of `columns`."""
     indexes, every = _indexes(columns), np.arange(count)
-    doubts: set[str] = set()
+    ambiguities: set[str] = set()
 
-    def find(client: Any, rows: Any) -> np.ndarray:
+    def find(client: Hashable, rows: Any) -> np.ndarray:
         if _are_labels(rows):
             if indexes:
                 return _look_up(client, rows, indexes)
             if np.asarray(rows).dtype.kind not in "iu" or np.min(rows) < 0:
                 raise IndexError
-            doubts.add(
+            ambiguities.add(
                 "The clients' rows are index labels, but the data have no index. They "
                 "are the right rows only if their frame had the index 0, 1, 2 and so "
                 "on, in the order of the data. Pass the frame's own columns, or "
                 "positions, as `groupby(...).indices` gives them."
             )
         elif isinstance(rows, list) and any(_could_be_labels(rows, i) for i in indexes):
-            doubts.add(
+            ambiguities.add(
                 "Lists of integers are read as positions, but these are also index "
                 "labels of other rows. Pass labels as a `pandas.Index`, and positions "
                 "as a NumPy array."
@@ -48,12 +52,12 @@ def positions(
                 "examples. Index labels need a `pandas.Index`, and data that have that "
                 f"index. {_REMEDY}"
             ) from error
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=3)
+    for message in ambiguities:
+        warnings.warn(message, stacklevel=3)
     return found
 
 
-def warn_if_reordered(columns: Sequence[Any]) -> None:
+def warn_if_reordered(columns: Sequence[object]) -> None:
     """Warns of columns that pandas would pair otherwise than by position."""
     indexes = _indexes(columns)
     if any(
@@ -73,22 +77,17 @@ class _NoSuchRowsError(ValueError, IndexError):
     """Rows that the data do not have."""
 
 
-def _indexes(columns: Sequence[Any]) -> list[Any]:
+def _indexes(columns: Sequence[Any]) -> list[pd.Index]:
     """Lists the different indexes of those columns that have one."""
-    import pandas as pd
-
-    found: list[Any] = []
+    found: list[pd.Index] = []
     for column in columns:
-        if isinstance(column, pd.Series | pd.DataFrame) and not any(
-            map(column.index.equals, found)
-        ):
+        is_indexed = isinstance(column, pd.Series | pd.DataFrame)
+        if is_indexed and not any(map(column.index.equals, found)):
             found.append(column.index)
     return found
 
 
-def _are_labels(rows: Any) -> bool:
-    import pandas as pd
-
+def _are_labels(rows: object) -> bool:
     if not np.iterable(rows) or not isinstance(rows, Sized) or not len(rows):
         return False
     if isinstance(rows, pd.Index):
@@ -96,16 +95,14 @@ def _are_labels(rows: Any) -> bool:
     return np.asarray(rows).dtype.kind in "OSUMm"
 
 
-def _could_be_labels(rows: list[Any], index: Any) -> bool:
+def _could_be_labels(rows: list[object], index: pd.Index) -> bool:
     if not (index.dtype.kind == np.asarray(rows).dtype.kind == "i"):
         return False
     found = index.get_indexer_for(rows)
     return bool((found >= 0).all()) and set(found) != set(rows)
 
 
-def _look_up(client: Any, labels: Any, indexes: Sequence[Any]) -> np.ndarray:
-    import pandas as pd
-
+def _look_up(client: Hashable, labels: pd.Index, indexes: list[pd.Index]) -> np.ndarray:
     index, *others = indexes
     if others:
         raise ValueError(

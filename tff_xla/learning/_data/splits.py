@@ -1,26 +1,28 @@
 """From arrays of examples to a `Population`."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._data import client_ids, random_datasets, row_labels
+from tff_xla.learning._data import client_ids, random_datasets
+from tff_xla.learning._federated import PyTree
 
-Split = dict[Any, np.ndarray]  # For each client's id, the rows that it holds.
+Split = dict[int, np.ndarray]  # For each client's id, the rows that it holds.
 
 
-def columns(data: Any) -> tuple[list[Any], Any]:
+def columns(data: PyTree) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
     """Flattens tuples and dicts of columns. A list is a column, as an array is."""
     return jax.tree.flatten(data, lambda node: isinstance(node, list))
 
 
-def population(data: Any, clients: Any) -> tff_xla.Population:
-    """Returns a population whose clients are sequences of single examples.
+def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
+    """Divides a data set among clients.
 
     Args:
         data: An array with a row for each example, or a tuple or a dict of those.
@@ -29,12 +31,20 @@ def population(data: Any, clients: Any) -> tff_xla.Population:
             are sorted. Rows are positions, or index labels in a `pandas.Index`, so
             both `indices` and `groups` of a `groupby` will do.
 
-    >>> population((np.zeros((3, 8)), [0, 1, 1]), ["bob", "ann", "bob"]).ids
+    Returns:
+        A `tff_xla.Population` in which each client is a sequence of single examples.
+
+    >>> data = np.zeros((3, 8)), [0, 1, 1]
+    >>> learning.population(data, ["bob", "ann", "bob"]).ids
     ('ann', 'bob')
+    >>> learning.population(data, learning.split_iid(3, num_clients=2)).ids
+    (0, 1)
     """
+    from tff_xla.learning._data import row_labels
+
     given, tree = columns(data)
     parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
-    if random_datasets.any_random(random_datasets.within(data)):
+    if random_datasets.any_random(random_datasets.datasets_in(data)):
         warnings.warn(
             "This data set is random, but a population reads it once, so every round "
             "has the same draws. Give `train` a data set for each client instead, or "
@@ -47,7 +57,8 @@ def population(data: Any, clients: Any) -> tff_xla.Population:
     if not isinstance(clients, Mapping):
         owners = client_ids.listed(clients)
         lengths.append(len(owners))
-        held: dict[Any, list[int]] = {c: [] for c in sorted(set(owners), key=_order)}
+        ids = sorted(set(owners), key=lambda client: (type(client).__name__, client))
+        held: dict[Hashable, list[int]] = {client: [] for client in ids}
         for row, client in enumerate(owners):
             held[client].append(row)
         clients = {client: np.array(rows) for client, rows in held.items()}
@@ -63,25 +74,48 @@ def population(data: Any, clients: Any) -> tff_xla.Population:
     )
 
 
-def _order(client: Any) -> tuple[str, Any]:
-    return type(client).__name__, client
-
-
 def split_iid(num_examples: int, num_clients: int, *, seed: int = 0) -> Split:
-    """Deals the examples out at random, in shares that differ by at most one."""
-    rows = np.random.default_rng(seed).permutation(
-        _checks.count("num_examples", num_examples)
-    )
+    """Assigns examples to clients at random, in shares that differ by at most one.
+
+    Args:
+        num_examples: How many examples there are.
+        num_clients: How many clients to make.
+        seed: It decides which client gets which example.
+
+    Returns:
+        For each client's id, from 0 on, the positions of its examples. Pass it to
+        `population`.
+
+    >>> [len(rows) for rows in learning.split_iid(10, num_clients=3).values()]
+    [4, 3, 3]
+    """
+    rng = np.random.default_rng(seed)
+    rows = rng.permutation(_checks.count("num_examples", num_examples))
     shares = np.array_split(rows, _checks.count("num_clients", num_clients))
     return dict(enumerate(shares))
 
 
 def split_dirichlet(
-    labels: Any, num_clients: int, alpha: float, *, seed: int = 0
+    labels: ArrayLike, num_clients: int, alpha: float, *, seed: int = 0
 ) -> Split:
-    """Divides each class among the clients in proportions drawn from Dir(`alpha`).
+    """Assigns examples to clients so that they differ in size and in mix of classes.
 
-    With a small `alpha` the clients differ in mix and size, and some may be empty.
+    Each class is divided in proportions that are drawn from a Dirichlet distribution.
+
+    Args:
+        labels: The class of each example.
+        num_clients: How many clients to make.
+        alpha: The distribution's concentration; positive. With a large one the clients
+            are alike. With a small one each has few classes, and some may be empty.
+        seed: It decides the proportions, and which client gets which example.
+
+    Returns:
+        For each client's id, from 0 on, the positions of its examples. Pass it to
+        `population`.
+
+    >>> split = learning.split_dirichlet(np.arange(100) % 10, num_clients=3, alpha=0.3)
+    >>> list(split), sum(map(len, split.values()))
+    ([0, 1, 2], 100)
     """
     rng, classes = np.random.default_rng(seed), _classes(labels)
     num_clients = _checks.count("num_clients", num_clients)
@@ -95,23 +129,36 @@ def split_dirichlet(
 
 
 def split_shards(
-    labels: Any, num_clients: int, shards_per_client: int = 2, *, seed: int = 0
+    labels: ArrayLike, num_clients: int, shards_per_client: int = 2, *, seed: int = 0
 ) -> Split:
-    """Sorts by label, cuts into equal shards, and deals those out at random.
+    """Assigns examples to clients so that each has few classes (McMahan et al., 2017).
 
-    This is the non-IID split of McMahan et al. (2017).
+    The examples are sorted by label and cut into equal shards, of which each client
+    gets some at random.
+
+    Args:
+        labels: The class of each example.
+        num_clients: How many clients to make.
+        shards_per_client: How many shards each client gets.
+        seed: It decides which client gets which shard.
+
+    Returns:
+        For each client's id, from 0 on, the positions of its examples. Pass it to
+        `population`.
+
+    >>> labels = np.arange(60) % 6
+    >>> [len(set(labels[rows])) for rows in learning.split_shards(labels, 3).values()]
+    [2, 2, 2]
     """
     num_clients = _checks.count("num_clients", num_clients)
     count = num_clients * _checks.count("shards_per_client", shards_per_client)
     shards = np.array_split(np.argsort(_classes(labels), kind="stable"), count)
-    hands = np.random.default_rng(seed).permutation(count).reshape(num_clients, -1)
-    return {
-        client: np.concatenate([shards[i] for i in hand])
-        for client, hand in enumerate(hands)
-    }
+    chosen = np.random.default_rng(seed).permutation(count).reshape(num_clients, -1)
+    return dict(enumerate(np.concatenate([shards[i] for i in row]) for row in chosen))
 
 
-def _classes(labels: Any) -> np.ndarray:
+def _classes(labels: ArrayLike) -> np.ndarray:
+    """Numbers the labels from 0 on, whatever their type."""
     labels = np.asarray(labels)
     if labels.ndim == 0 or labels.size != len(labels):
         raise ValueError(

@@ -1,67 +1,80 @@
-"""`ClientStore`."""
+"""`ClientStore`, which keeps a state for each client between rounds."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tff_xla.learning._data import client_ids
+from tff_xla.learning._federated import PyTree
 
 
 class ClientStore:
     """State that stays with each client from round to round, kept on the host.
 
-    Every client starts with `initial`, a pytree of arrays, and takes memory only once
-    it has been updated. A store never changes, so an earlier state stays valid.
+    A client takes memory only once it has been updated. A store never changes, so the
+    state of an earlier round stays valid; `updated` returns a new store.
 
-    >>> store = ClientStore({"visits": 0}).updated(["ann"], [{"visits": 1}])
+    Args:
+        initial: The state that every client starts with, a pytree of arrays.
+
+    >>> store = learning.ClientStore({"visits": 0}).updated(["ann"], [{"visits": 1}])
     >>> [int(state["visits"]) for state in store[["bob", "ann"]]], store.ids
     ([0, 1], ('ann',))
     """
 
-    def __init__(self, initial: Any) -> None:
+    # Users' pickles hold the names of these attributes.
+    def __init__(self, initial: PyTree) -> None:
         leaves, self._tree = jax.tree.flatten(initial)
         self._initial = [_read_only(x, jnp.result_type(x)) for x in leaves]
-        self._states: dict[Any, list[np.ndarray]] = {}
+        self._states: dict[Hashable, list[np.ndarray]] = {}
 
     @property
-    def initial(self) -> Any:
+    def initial(self) -> PyTree:
         """The state of a client that has not been updated."""
         return jax.tree.unflatten(self._tree, self._initial)
 
     @property
-    def ids(self) -> tuple[Any, ...]:
+    def ids(self) -> tuple[Hashable, ...]:
         """The clients that have been updated."""
         return tuple(self._states)
 
     def __repr__(self) -> str:
         return f"<ClientStore of {len(self._states)} clients>"
 
-    def __getitem__(self, ids: Iterable[Any]) -> list[Any]:
+    def __getitem__(self, ids: Iterable[object]) -> list[PyTree]:
         """Returns the states of a list of ids, to pass as a value at the clients."""
-        found = (
-            self._states.get(client, self._initial) for client in client_ids.listed(ids)
-        )
-        return [jax.tree.unflatten(self._tree, leaves) for leaves in found]
+        return [jax.tree.unflatten(self._tree, leaves) for leaves in self._find(ids)]
 
-    def stacked(self, ids: Iterable[Any]) -> Any:
-        """Returns the same as one pytree, whose arrays have a leading client axis."""
-        found = [
-            self._states.get(client, self._initial) for client in client_ids.listed(ids)
-        ]
+    def stacked(self, ids: Iterable[object]) -> PyTree:
+        """Gathers the states of some clients into one pytree.
+
+        Args:
+            ids: The clients, in a list or an array.
+
+        Returns:
+            A pytree like `initial`, whose arrays have a first axis for the clients.
+        """
+        found = self._find(ids)
         stacks = [
-            np.array([leaves[i] for leaves in found], x.dtype).reshape(
-                len(found), *x.shape
-            )
+            np.array([row[i] for row in found], x.dtype).reshape(len(found), *x.shape)
             for i, x in enumerate(self._initial)
         ]
         return jax.tree.unflatten(self._tree, stacks)
 
-    def updated(self, ids: Iterable[Any], states: Iterable[Any]) -> "ClientStore":
-        """Returns a store in which each of `ids` has its member of `states`."""
+    def updated(self, ids: Iterable[object], states: Iterable[PyTree]) -> "ClientStore":
+        """Gives some clients new states.
+
+        Args:
+            ids: The clients, each at most once.
+            states: A state for each, with the structure and the shapes of `initial`.
+
+        Returns:
+            A new store, with copies of those states. This one stays as it is.
+        """
         ids, states = client_ids.listed(ids), list(states)
         if not len(states) == len(ids) == len(set(ids)):
             raise ValueError(
@@ -75,7 +88,11 @@ class ClientStore:
         }
         return store
 
-    def _leaves(self, client: Any, state: Any) -> list[np.ndarray]:
+    def _find(self, ids: Iterable[object]) -> list[list[np.ndarray]]:
+        return [self._states.get(i, self._initial) for i in client_ids.listed(ids)]
+
+    def _leaves(self, client: Hashable, state: PyTree) -> list[np.ndarray]:
+        """Returns copies in the dtypes of `initial`. Only floats may be rounded."""
         given = map(np.asarray, self._tree.flatten_up_to(state))  # type: ignore[attr-defined]
         leaves = []
         for new, old in zip(given, self._initial, strict=True):
@@ -89,7 +106,7 @@ class ClientStore:
         return leaves
 
 
-def _read_only(value: Any, dtype: Any) -> np.ndarray:
+def _read_only(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
     array = np.array(value, dtype)
     array.flags.writeable = False
     return array

@@ -1,1 +1,10 @@
-"""`Model`, and the adapters for Flax and Equinox."""
+"""Turns a user's loss and weights into what the algorithms train.
+
+Read `model.py` first. `flax_modules.py` and `equinox_state.py` adapt those libraries.
+`metric_axes.py` decides how a metric is averaged, and `finiteness.py` warns of a loss
+that is no longer finite.
+"""
+
+# ruff: noqa: F401
+from tff_xla.learning._models.flax_modules import from_linen, from_nnx
+from tff_xla.learning._models.model import Model

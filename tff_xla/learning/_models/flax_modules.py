@@ -1,29 +1,35 @@
-"""Models from Flax modules."""
+"""Models from Flax modules. Flax is optional, so it is imported only when used."""
+
+from __future__ import annotations
 
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
 import tff_xla
-from tff_xla.learning._models import model
+from tff_xla.learning._federated import PyTree, is_key
+from tff_xla.learning._models.model import Loss, LossResult, Model, call, with_metrics
+
+if TYPE_CHECKING:
+    from flax import linen, nnx
 
 _MODES = ("deterministic", "use_running_average")  # What `nnx.Module.train` clears.
 
 
 def from_linen(
-    module: Any,
-    variables: Mapping[str, Any],
-    loss: Callable[..., Any],
-    batch: Any,
+    module: linen.Module,
+    variables: Mapping[str, PyTree],
+    loss: Loss,
+    batch: PyTree,
     *,
     trainable: Callable[[tuple[str, ...]], bool] = lambda path: True,
     rngs: Sequence[str] = (),
-) -> model.Model:
-    """Returns the `Model` of a Flax linen module.
+) -> Model:
+    """Makes a `Model` of a Flax linen module.
 
     Args:
         module: The module.
@@ -35,6 +41,16 @@ def from_linen(
         trainable: Tells from a parameter's path whether to train it or freeze it.
         rngs: The random streams, besides `dropout`, that need a key of their own, as
             in the `split_rngs` of `scan` or `vmap`. Others share that of `params`.
+
+    Returns:
+        A `Model` whose `params` are the trainable part of `variables["params"]`.
+
+    >>> from flax import linen
+    >>> net, x = linen.Dense(1), np.ones((4, 3))
+    >>> variables = net.init(jax.random.key(0), x)
+    >>> model = learning.from_linen(net, variables, lambda net, x: net(x) ** 2, x)
+    >>> sorted(model.params)
+    ['bias', 'kernel']
     """
     from flax import core, linen, traverse_util
 
@@ -48,42 +64,47 @@ def from_linen(
     frozen = {path: x for path, x in flat.items() if path not in params}
 
     def forward(
-        params: Any, batch: Any, *, key: Any, training: bool, state: Any, frozen: Any
-    ) -> Any:
-        own, key = jax.random.split(key)
+        params: PyTree,
+        batch: PyTree,
+        key: jax.Array,
+        training: bool,
+        state: PyTree,
+        frozen: PyTree,
+    ) -> LossResult:
+        net_key, key = jax.random.split(key)
 
-        def bound_loss(bound: Any) -> Any:
-            return model.call(loss, bound, batch, key=key, training=training)
+        def bound_loss(bound: linen.Module) -> LossResult:
+            return call(loss, bound, batch, key=key, training=training)
 
         flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
         weights = {"params": traverse_util.unflatten_dict(flat)}
         # A module may ask `has_rng("dropout")` to know whether it is being trained.
         streams = ["dropout"] * training + names
-        keys = {name: jax.random.fold_in(own, i) for i, name in enumerate(streams)}
+        keys = {name: jax.random.fold_in(net_key, i) for i, name in enumerate(streams)}
 
-        def run(fn: Callable[..., Any], flat_state: Any) -> Any:
+        def run(fn: Callable[..., object], flat_state: PyTree) -> PyTree:
             apply = linen.apply(fn, module, mutable=[*state, "intermediates"])
             variables = _unboxed(weights) | traverse_util.unflatten_dict(flat_state)
-            result, new = apply(variables, rngs=keys | {"params": own})
+            result, new = apply(variables, rngs=keys | {"params": net_key})
             return result, traverse_util.flatten_dict(core.unfreeze(new), True)
 
         old = traverse_util.flatten_dict(state, keep_empty_nodes=True)
         sown = _sown(run, bound_loss, old)
         result, new = run(bound_loss, old | dict.fromkeys(sown, ()))
         new = {path: x if path in sown else new.get(path, x) for path, x in old.items()}
-        return *model.with_metrics(result), traverse_util.unflatten_dict(new)
+        return *with_metrics(result), traverse_util.unflatten_dict(new)
 
     params, frozen = map(traverse_util.unflatten_dict, (params, frozen))
-    return model.Model(forward, params, batch, state=state, frozen=frozen)
+    return Model(forward, params, batch, state=state, frozen=frozen)
 
 
-def _unboxed(weights: Any) -> Any:
+def _unboxed(weights: PyTree) -> PyTree:
     """Drops a partitioning over axes that the mesh lacks, which Flax would refuse."""
     from flax import linen
 
     known = set(jax.sharding.get_abstract_mesh().axis_names)
 
-    def is_foreign(x: Any) -> bool:
+    def is_foreign(x: PyTree) -> bool:
         return type(x) is linen.Partitioned and not known >= {*jax.tree.leaves(x.names)}
 
     return jax.tree.map(
@@ -91,14 +112,20 @@ def _unboxed(weights: Any) -> Any:
     )
 
 
-def _sown(run: Callable[..., Any], loss: Callable[..., Any], state: Any) -> list[Any]:
-    """Finds the tuples that a call appends to. What `init` sowed there is stale."""
+def _sown(
+    run: Callable[..., PyTree], loss: Callable[..., object], state: PyTree
+) -> list[tuple[str, ...]]:
+    """Returns the paths of the tuples that `Module.sow` appends to in a call.
+
+    What `init` sowed there is stale, so a step starts with them empty and keeps nothing
+    of them. Only a trial call tells them from tuples that are real state.
+    """
     tuples = [path for path, x in state.items() if type(x) is tuple]
     if not tuples:
         return []
 
-    def attempt(bound: Any) -> None:
-        # The stale values may be to blame. If not, the error will recur.
+    def attempt(bound: linen.Module) -> None:
+        # The stale values may cause an error. Any other will recur in the real call.
         with contextlib.suppress(Exception):
             loss(bound)
 
@@ -107,9 +134,13 @@ def _sown(run: Callable[..., Any], loss: Callable[..., Any], state: Any) -> list
 
 
 def from_nnx(
-    module: Any, loss: Callable[..., Any], batch: Any, *, trainable: Any = None
-) -> model.Model:
-    """Returns the `Model` of a Flax NNX module, which is left as it is.
+    module: nnx.Module,
+    loss: Loss,
+    batch: PyTree,
+    *,
+    trainable: nnx.filterlib.Filter = None,
+) -> Model:
+    """Makes a `Model` of a Flax NNX module, which is left as it is.
 
     `nnx.update(module, state.params, state.model_state)` puts trained weights into it.
 
@@ -120,6 +151,15 @@ def from_nnx(
             A layer that is in evaluation mode now stays so in training.
         batch: As for `Model`.
         trainable: A filter, such as `nnx.LoRAParam`. Other parameters are frozen.
+
+    Returns:
+        A `Model` whose `params` are a dict of the trainable parameters.
+
+    >>> from flax import nnx
+    >>> net = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    >>> model = learning.from_nnx(net, lambda net, x: net(x) ** 2, np.ones((4, 3)))
+    >>> sorted(model.params)
+    ['bias', 'kernel']
     """
     from flax import nnx
 
@@ -127,7 +167,7 @@ def from_nnx(
     chosen = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
     other = type("Other", (nnx.Variable,), {})(jnp.zeros(()))
 
-    def is_trained(path: Any, x: Any) -> bool:
+    def is_trained(path: tuple[str | int, ...], x: nnx.Variable) -> bool:
         # A filter by path would also take the buffers and counters under that path.
         return chosen(path, x) and (isinstance(x, nnx.Param) or not chosen(path, other))
 
@@ -143,21 +183,26 @@ def from_nnx(
         )
 
     def forward(
-        params: Any, batch: Any, *, key: Any, training: bool, state: Any, frozen: Any
-    ) -> Any:
-        own, key = jax.random.split(key)
-        merged = nnx.merge(graph, _reseeded(streams, own), params, frozen, state)
+        params: PyTree,
+        batch: PyTree,
+        key: jax.Array,
+        training: bool,
+        state: PyTree,
+        frozen: PyTree,
+    ) -> LossResult:
+        net_key, key = jax.random.split(key)
+        merged = nnx.merge(graph, _reseeded(streams, net_key), params, frozen, state)
         _train(merged) if training else merged.eval()
-        result = model.call(loss, merged, batch, key=key, training=training)
+        result = call(loss, merged, batch, key=key, training=training)
         # What the call has sown is left out.
         after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
         state = jax.tree.map_with_path(lambda path, _: after[path], state)
-        return *model.with_metrics(result), state
+        return *with_metrics(result), state
 
-    return model.Model(forward, params, batch, state=state, frozen=frozen)
+    return Model(forward, params, batch, state=state, frozen=frozen)
 
 
-def _modes(module: Any) -> list[tuple[Any, str, bool]]:
+def _modes(module: nnx.Module) -> list[tuple[nnx.Module, str, bool]]:
     """Lists each layer's attribute that tells whether it is in evaluation mode."""
     from flax import nnx
 
@@ -170,7 +215,7 @@ def _modes(module: Any) -> list[tuple[Any, str, bool]]:
     ]
 
 
-def _train(module: Any) -> None:
+def _train(module: nnx.Module) -> None:
     """Puts a module in training mode, apart from the layers that the user froze."""
     modes = _modes(module)
     module.train()
@@ -179,12 +224,12 @@ def _train(module: Any) -> None:
             setattr(layer, name, True)
 
 
-def _reseeded(streams: Any, key: jax.Array) -> Any:
+def _reseeded(streams: PyTree, key: jax.Array) -> PyTree:
     """Returns new keys and counts in the shapes of `streams`."""
     leaves, tree = jax.tree.flatten(streams)
     fresh = [
         jax.random.split(jax.random.fold_in(key, i), x.size).reshape(x.shape)
-        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        if is_key(x)
         else jnp.zeros(x.shape, x.dtype)
         for i, x in enumerate(leaves)
     ]

@@ -1,14 +1,19 @@
-"""Tells which axes of a metric to take the mean over, and which to keep."""
+"""Tells which axes of a metric to take the mean over, and which to keep.
+
+A shape alone does not say which axes belong to the batch: a metric of the shape (2,)
+may be of two examples, or of two classes. So the loss is traced for batches of several
+sizes, and the axes whose sizes change are the ones to average.
+"""
 
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-Metrics = dict[str, Any]
+from tff_xla.learning._federated import Metrics
+
 # A metric's sizes, with `None` for each axis to take the mean over.
 Layout = tuple[int | None, ...]
 
@@ -23,7 +28,7 @@ def layouts(trace: Callable[[int, int], Metrics]) -> dict[str, Layout]:
         with contextlib.suppress(Exception):  # The loss may not take these sizes.
             trials.append(trace(*sizes))
         found = {name: _layout(name, trials) for name in trials[0]}
-        if len(trials) > 1 and not any(map(kept, found.values())):
+        if len(trials) > 1 and not any(map(reported_shape, found.values())):
             break
     return found
 
@@ -38,7 +43,7 @@ def _layout(name: str, trials: list[Metrics]) -> Layout:
     return tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True))
 
 
-def kept(layout: Layout) -> tuple[int, ...]:
+def reported_shape(layout: Layout) -> tuple[int, ...]:
     """Returns the shape in which a metric is reported."""
     shape = tuple(size for size in layout if size is not None)
     return () if math.prod(shape) == 1 else shape
@@ -50,7 +55,7 @@ def means(metrics: Metrics, layouts: Mapping[str, Layout]) -> Metrics:
 
 
 def _mean(name: str, value: jax.Array, layout: Layout) -> jax.Array:
-    if not (shape := kept(layout)):
+    if not (shape := reported_shape(layout)):
         return jnp.mean(value)
     if value.ndim == len(layout):
         value = jnp.mean(value, [i for i, size in enumerate(layout) if size is None])

@@ -3,29 +3,43 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning._data import splits
+from tff_xla.learning._federated import Metrics, PyTree, T
 from tff_xla.learning._models import equinox_state, finiteness, metric_axes
-from tff_xla.learning._models.metric_axes import Metrics
+
+_Named = Mapping[str, ArrayLike]
+LossResult = ArrayLike | tuple[ArrayLike, _Named] | tuple[ArrayLike, _Named, PyTree]
+
+
+class Loss(Protocol):
+    """A function of weights and a batch. `Model` says which keywords it may take."""
+
+    def __call__(
+        self, params: PyTree, batch: PyTree, /, *args: Any, **kwargs: Any
+    ) -> LossResult: ...
 
 
 class Weights(NamedTuple):
     """All that a loss reads."""
 
-    params: Any
-    state: Any
-    frozen: Any
+    params: PyTree
+    state: PyTree
+    frozen: PyTree
 
 
 class Model:
-    """What the algorithms train.
+    """What the algorithms train: a loss, its initial weights and the type of its data.
+
+    For a Flax module, use `from_nnx` or `from_linen`.
 
     Args:
         loss: `loss(params, batch)` returns the loss, or `(loss, metrics)` with a dict
@@ -39,16 +53,26 @@ class Model:
             first axis matter. An `fl.TensorType` can stand for an array.
         state: What the loss updates itself, such as batch norm's statistics.
         frozen: Weights that stay as they are. They are no part of a process's state.
+
+    `params`, `state` and `frozen` are also attributes, which training does not change.
+
+    >>> def loss(params, batch):
+    ...     error = batch["x"] @ params - batch["y"]
+    ...     return error**2, {"error": abs(error)}
+    >>> batch = {"x": np.ones((4, 3)), "y": np.ones(4)}
+    >>> learning.Model(loss, np.zeros(3), batch).params.shape
+    (3,)
     """
 
+    # Users' pickles hold the names of these attributes.
     def __init__(
         self,
-        loss: Callable[..., Any],
-        params: Any,
-        batch: Any,
+        loss: Loss,
+        params: PyTree,
+        batch: PyTree,
         *,
-        state: Any = None,
-        frozen: Any = None,
+        state: PyTree = None,
+        frozen: PyTree = None,
     ) -> None:
         for name, value in {"state": state, "frozen": frozen}.items():
             if value is not None and name not in inspect.signature(loss).parameters:
@@ -57,54 +81,42 @@ class Model:
         self.params, self.state = jax.tree.map(jnp.array, (params, state))
         self.frozen = jax.tree.map(jnp.asarray, frozen)
         parts, tree = splits.columns(batch)
-        self._batch = tree.unflatten(map(_tensor_type, parts))
+        self._batch = jax.tree.unflatten(tree, map(_tensor_type, parts))
 
-    def _data_type(self, batched: bool) -> fl.Type:
+    def _data_type(self, batched: bool) -> finiteness.DataType:
         """Returns the type of a client's batches, or of its single examples."""
 
-        def element(spec: fl.TensorType) -> fl.TensorType:
-            return fl.TensorType(spec.dtype, [None] * batched + [*spec.shape[1:]])
+        def element(column: fl.TensorType) -> fl.TensorType:
+            return fl.TensorType(column.dtype, [None] * batched + [*column.shape[1:]])
 
-        return fl.SequenceType(tff_xla.type_of(jax.tree.map(element, self._batch)))
-
-    def _data(self, batched: bool) -> finiteness.Data:
-        return finiteness.Data(
-            self._data_type(batched), jax.tree.structure(self._batch)
-        )
+        type_spec = fl.SequenceType(tff_xla.type_of(jax.tree.map(element, self._batch)))
+        return finiteness.DataType(type_spec, jax.tree.structure(self._batch))
 
     def _forward(
-        self, weights: Weights, batch: Any, key: jax.Array, training: bool
-    ) -> tuple[jax.Array, tuple[Metrics, Any]]:
+        self, weights: Weights, batch: PyTree, key: jax.Array, training: bool
+    ) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
         """Returns the loss, with the unreduced metrics and the new state beside it."""
 
-        def run(state: Any, params: Any, frozen: Any, batch: Any, key: Any) -> Any:
-            return self._call(Weights(params, state, frozen), batch, key, training)
+        def run(
+            state: PyTree, params: PyTree, frozen: PyTree, batch: PyTree, key: jax.Array
+        ) -> PyTree:
+            # The loss may change its state in place, as Equinox does. Give it a copy.
+            copy = jax.tree.map(lambda x: x, state)
+            more = {"key": key, "training": training, "state": copy, "frozen": frozen}
+            return _normalized(call(self._loss, params, batch, **more), state)
 
         rest = weights.params, weights.frozen, batch, key
         if equinox_state.has_state(weights.state):
             return equinox_state.call(run, weights.state, self.state, *rest)
         return run(weights.state, *rest)
 
-    def _call(self, weights: Weights, batch: Any, key: Any, training: bool) -> Any:
-        params, state, frozen = weights
-        # The loss may change its state in place, as Equinox does, so it gets a copy.
-        given = jax.tree.map(lambda x: x, state)
-        offered = {"key": key, "training": training, "state": given, "frozen": frozen}
-        result = call(self._loss, params, batch, **offered)
-        if state is not None:
-            if not isinstance(result, tuple) or len(result) != 3:
-                raise TypeError("A loss with `state` returns `(loss, metrics, state)`.")
-            *rest, new = result
-            result, state = tuple(rest), jax.tree.map(_like, state, new)
-        loss, metrics = with_metrics(result)
-        metrics = {name: _floats(x) for name, x in {"loss": loss, **metrics}.items()}
-        return jnp.mean(metrics["loss"]), (metrics, state)
-
     def _metric_layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
+        """Returns, for each metric, which of its axes are averaged."""
+
         def trace(rows: int, varying: int) -> Metrics:
-            def sample(spec: fl.TensorType) -> jax.ShapeDtypeStruct:
-                rest = (varying if size is None else size for size in spec.shape[1:])
-                return jax.ShapeDtypeStruct([rows, *rest], spec.dtype)
+            def sample(column: fl.TensorType) -> jax.ShapeDtypeStruct:
+                rest = (varying if size is None else size for size in column.shape[1:])
+                return jax.ShapeDtypeStruct([rows, *rest], column.dtype)
 
             _, (metrics, _) = jax.eval_shape(
                 functools.partial(self._forward, training=training),
@@ -116,7 +128,7 @@ class Model:
 
         return metric_axes.layouts(trace)
 
-    def _resident_frozen(self) -> Any:
+    def _frozen_on_devices(self) -> PyTree:
         """Moves the frozen weights to the context's devices, so that no round does."""
         if jax.tree.leaves(self.frozen):
             everywhere = _probe()(np.int32(0)).sharding
@@ -124,13 +136,13 @@ class Model:
         return self.frozen
 
 
-def call(fn: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+def call(fn: Callable[..., T], *args: object, **offered: object) -> T:
     """Calls `fn` with those of the `offered` keywords that it names."""
     named = list(inspect.signature(fn).parameters)[len(args) :]
     return fn(*args, **{name: offered[name] for name in named if name in offered})
 
 
-def with_metrics(result: Any) -> tuple[Any, Metrics]:
+def with_metrics(result: LossResult) -> tuple[ArrayLike, _Named]:
     """Returns the loss and the metrics in what a user's loss returned."""
     if not isinstance(result, tuple):
         return result, {}
@@ -141,12 +153,17 @@ def with_metrics(result: Any) -> tuple[Any, Metrics]:
     return result[0], dict(result[1])
 
 
-def _floats(value: Any) -> jax.Array:
-    return jnp.asarray(value).astype(float)
-
-
-def _like(old: jax.Array, new: Any) -> jax.Array:
-    return jnp.asarray(new, old.dtype)
+def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+    """Puts what a user's loss returned into the form that `_forward` returns."""
+    if state is not None:
+        if not isinstance(result, tuple) or len(result) != 3:
+            raise TypeError("A loss with `state` returns `(loss, metrics, state)`.")
+        state = jax.tree.map(lambda x, new: jnp.asarray(new, x.dtype), state, result[2])
+        result = result[:2]
+    loss, others = with_metrics(result)
+    named = {"loss": loss, **others}
+    metrics = {name: jnp.asarray(x).astype(float) for name, x in named.items()}
+    return jnp.mean(metrics["loss"]), (metrics, state)
 
 
 def _tensor_type(column: Any) -> fl.TensorType:
@@ -167,12 +184,12 @@ def _tensor_type(column: Any) -> fl.TensorType:
 
 
 @functools.cache
-def _probe() -> Any:
+def _probe() -> fl.framework.ConcreteComputation:
     """Returns a computation whose result shows which devices the context has."""
     return tff_xla.computation(lambda x: x + 1, np.int32)
 
 
-def _placed(array: jax.Array, everywhere: Any) -> jax.Array:
+def _placed(array: jax.Array, everywhere: jax.sharding.Sharding) -> jax.Array:
     same = array.sharding.device_set == everywhere.device_set
     if same and type(array.sharding) is type(everywhere):  # It may be sharded.
         return array

@@ -1,1 +1,10 @@
-"""The training loop, its history and its checkpoints."""
+"""Runs a process for many rounds, records its metrics, and writes checkpoints.
+
+Read `train` in `loop.py` first. `checkpoints.py` has the format of a checkpoint, and
+`folders.py` makes sure that no file of the user's is deleted with an old one.
+"""
+
+# ruff: noqa: F401
+from tff_xla.learning._training.checkpoints import load_checkpoint, save_checkpoint
+from tff_xla.learning._training.history import History
+from tff_xla.learning._training.loop import train

@@ -9,40 +9,70 @@ import json
 import os
 import warnings
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tff_xla.learning import _checks
-from tff_xla.learning._data import store
+from tff_xla.learning._data import ClientStore
+from tff_xla.learning._federated import PyTree, T, is_key
 from tff_xla.learning._training import folders
 from tff_xla.learning._training.folders import Directory
 
+if TYPE_CHECKING:  # Orbax is slow to import.
+    import orbax.checkpoint as ocp
+    from etils import epath
+
 VERSION = 1
-_KEPT = 2
+_KEPT = 2  # How many of the newest checkpoints are not deleted.
 
 
 class Checkpoint(NamedTuple):
     round: int
-    state: Any
-    notes: dict[str, Any]
+    state: PyTree
+    notes: dict[str, Any]  # JSON, with which `train` recognises its run.
 
 
-def save_checkpoint(directory: Directory, number: int, state: Any) -> None:
-    """Writes the state after round `number`, and keeps only the one before it too.
+def save_checkpoint(directory: Directory, number: int, state: PyTree) -> None:
+    """Writes a checkpoint, for a training loop of your own.
 
-    `state` is a pytree of arrays, keys and `ClientStore`s. A write that is interrupted
-    leaves the earlier checkpoints as they were. Nothing else in `directory` is ever
-    deleted. It may begin with `~` or `gs://`.
+    The newest two checkpoints are kept, and nothing else in `directory` is ever
+    deleted. A write that is interrupted leaves the earlier ones as they were.
+
+    Args:
+        directory: Where to write the folder `round_<number>`. It may begin with `~` or
+            `gs://`.
+        number: How many rounds have run. It must exceed that of any checkpoint there.
+        state: A pytree of arrays, PRNG keys and `ClientStore`s, such as a `State`.
+
+    >>> import os
+    >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
+    >>> os.listdir("run")
+    ['round_7']
     """
     write(directory, Checkpoint(_checks.count("number", number, 0), state, {}))
 
 
-def load_checkpoint(directory: Directory, like: Any) -> tuple[int, Any]:
-    """Returns the newest checkpoint's round and state.
+def load_checkpoint(directory: Directory, like: T) -> tuple[int, T]:
+    """Reads the newest checkpoint that `save_checkpoint` or `train` has written.
 
-    `like` gives the state's structure and devices, as `process.initialize()` does.
+    Args:
+        directory: Where the checkpoints are.
+        like: A state with the same structure, shapes and dtypes, such as that of
+            `process.initialize()`. Each array is put on the devices that it has here.
+
+    Returns:
+        The checkpoint's round, and its state.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint.
+        ValueError: If it is damaged, or does not fit `like`.
+
+    >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
+    >>> learning.load_checkpoint("run", like={"w": np.zeros(2)})
+    (7, {'w': array([1., 1.])})
     """
     found = read(directory, like) if folders.resolve(directory).is_dir() else None
     if found is None:
@@ -85,7 +115,7 @@ def write(directory: Directory, checkpoint: Checkpoint) -> None:
                 manager.delete(number)
 
 
-def read(directory: Directory, like: Any) -> Checkpoint | None:
+def read(directory: Directory, like: PyTree) -> Checkpoint | None:
     """Returns the newest checkpoint, or `None` if there is none."""
     import orbax.checkpoint as ocp
 
@@ -96,7 +126,7 @@ def read(directory: Directory, like: Any) -> Checkpoint | None:
         number = numbers[-1]
         path = folders.of_round(manager.directory, number)
 
-        def restore(item: str, args: Any) -> Any:
+        def restore(item: str, args: ocp.args.CheckpointArgs) -> PyTree:
             try:
                 only = ocp.args.Composite(**{item: args})
                 return manager.restore(number, args=only)[item]
@@ -118,7 +148,7 @@ def read(directory: Directory, like: Any) -> Checkpoint | None:
     return Checkpoint(body["round"], state, body["notes"])
 
 
-def _manager(directory: Directory) -> Any:
+def _manager(directory: Directory) -> "ocp.CheckpointManager":
     import orbax.checkpoint as ocp
 
     # With `max_to_keep`, Orbax would delete any folder that has such a name.
@@ -128,7 +158,7 @@ def _manager(directory: Directory) -> Any:
     return ocp.CheckpointManager(folders.resolve(directory), options=options)
 
 
-def _rounds(manager: Any) -> list[int]:
+def _rounds(manager: "ocp.CheckpointManager") -> list[int]:
     return sorted(
         number
         for number in manager.all_steps()
@@ -136,7 +166,7 @@ def _rounds(manager: Any) -> list[int]:
     )
 
 
-def _is_all_ours(folder: Any, number: int) -> bool:
+def _is_all_ours(folder: "epath.Path", number: int) -> bool:
     """A checkpoint that was added to, renamed or linked is now the user's."""
     if folders.foreign(folder):
         return False
@@ -158,7 +188,8 @@ def _warn_of_literal(directory: Directory) -> None:
         )
 
 
-def _verified(manifest: Any, path: Directory) -> Any:
+def _verified(manifest: object, path: Directory) -> dict[str, Any]:
+    """Returns the body of a manifest, if its version and its checksum are right."""
     if not isinstance(manifest, dict) or "version" not in manifest:
         raise _damaged(path, "its manifest has no version")
     if manifest["version"] != VERSION:
@@ -178,7 +209,7 @@ def _damaged(path: Directory, cause: str) -> ValueError:
     )
 
 
-def _require_same_arrays(path: Directory, body: Any, like: Any) -> None:
+def _require_same_arrays(path: Directory, body: dict[str, Any], like: PyTree) -> None:
     found = {name: kind for name, kind, _ in body["arrays"] if not name.endswith("*")}
     named, _ = _flatten(like)
     wanted = {name: _describe(x) for name, x in named if not name.endswith("*")}
@@ -192,22 +223,26 @@ def _require_same_arrays(path: Directory, body: Any, like: Any) -> None:
         )
 
 
-def _describe(array: np.ndarray) -> list[Any]:
+def _describe(array: np.ndarray) -> list[object]:
     return [array.dtype.name, list(array.shape)]
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
-def _flatten(state: Any) -> tuple[list[tuple[str, np.ndarray]], list[list[str]]]:
-    """Lists the named arrays, and each store's ids. Its states' names end in `*`."""
+def _flatten(state: PyTree) -> tuple[list[tuple[str, np.ndarray]], list[list[str]]]:
+    """Lists the arrays with their names, and the ids in each client store.
+
+    A store gives its initial state, and then its clients' states stacked. The names of
+    the stacks end in `*`, since their shapes may differ between two states of one run.
+    """
     named, stores = [], []
     for path, leaf in jax.tree.leaves_with_path(state):
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if isinstance(leaf, store.ClientStore):
+        if isinstance(leaf, ClientStore):
             stores.append(list(map(ascii, leaf.ids)))
             for tree, end in (leaf.initial, ""), (leaf.stacked(leaf.ids), "*"):
                 named += [(f"{name}/{n}{end}", x) for n, x in _flatten(tree)[0]]
@@ -219,13 +254,15 @@ def _flatten(state: Any) -> tuple[list[tuple[str, np.ndarray]], list[list[str]]]
     return named, stores
 
 
-def _unflatten(like: Any, arrays: Any, stores: Any) -> Any:
-    def restored(leaf: Any) -> Any:
-        if isinstance(leaf, store.ClientStore):
-            ids = list(map(ast.literal_eval, next(stores)))
-            initial, stacks = _unflatten([leaf.initial] * 2, arrays, stores)
-            rows = (jax.tree.map(lambda x, i=i: x[i], stacks) for i in range(len(ids)))
-            return store.ClientStore(initial).updated(ids, rows)
+def _unflatten(like: T, arrays: Iterator[Any], ids: Iterator[list[str]]) -> T:
+    """Undoes `_flatten`. Each array gets the type and the devices it has in `like`."""
+
+    def restored(leaf: PyTree) -> PyTree:
+        if isinstance(leaf, ClientStore):
+            held = list(map(ast.literal_eval, next(ids)))
+            initial, stacks = _unflatten([leaf.initial] * 2, arrays, ids)
+            rows = (jax.tree.map(lambda x, i=i: x[i], stacks) for i in range(len(held)))
+            return ClientStore(initial).updated(held, rows)
         array = next(arrays)
         if _is_key(leaf):
             return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
@@ -236,7 +273,5 @@ def _unflatten(like: Any, arrays: Any, stores: Any) -> Any:
     return jax.tree.map(restored, like)
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
+def _is_key(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array) and is_key(leaf)

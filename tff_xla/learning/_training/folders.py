@@ -1,4 +1,8 @@
-"""Where checkpoints are, and which of the folders there are ours."""
+"""Where checkpoints are, and which of the folders there are ours.
+
+Orbax deletes folders by their names alone, and a user's own `round_3` may be among
+them. So a folder is checked first, against the names of all that Orbax writes.
+"""
 
 import os
 import re

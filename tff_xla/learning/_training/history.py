@@ -1,26 +1,45 @@
-"""`History`."""
+"""`History`, the metrics of a training."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
 
 EVALUATED = "eval_"
 
 
 class History(list[dict[str, Any]]):
-    """A dict of metrics for each round. Those of evaluations begin with `eval_`.
+    """A list with a dict of metrics for each round, as `train` returns it.
 
-    >>> History([{"round": 1, "loss": 0.5}]).to_pandas().loss[1].item()
-    0.5
+    `round` counts from 1, and the names of an evaluation's metrics begin with `eval_`.
+    The values are Python numbers, or nested lists for metrics that are arrays.
+
+    >>> history = learning.History([{"round": 1, "loss": 0.5}])
+    >>> history.to_pandas()["loss"].to_dict()
+    {1: 0.5}
     """
 
-    def to_pandas(self) -> Any:
-        """Returns a `pandas.DataFrame` indexed by round."""
+    def to_pandas(self) -> "pd.DataFrame":
+        """Makes a table of the metrics.
+
+        Returns:
+            A data frame with a row for each round, and a column for each metric.
+        """
         import pandas as pd
 
         return pd.DataFrame(self or {"round": []}).set_index("round")
 
-    def plot(self, *metrics: str) -> Any:
-        """Returns a Matplotlib figure with a panel for each metric, by default all."""
+    def plot(self, *metrics: str) -> "Figure":
+        """Plots metrics over the rounds, in training and in evaluation.
+
+        Args:
+            *metrics: Their names. By default all that are numbers, except `examples`.
+
+        Returns:
+            A Matplotlib figure with a panel for each.
+        """
         from matplotlib import pyplot, ticker
 
         frame = self.to_pandas().select_dtypes("number")

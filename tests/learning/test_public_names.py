@@ -1,0 +1,77 @@
+"""What a type checker tells users, and the names under which old pickles look."""
+
+import pathlib
+import pickle
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tff_xla import learning
+
+# Each line that ends in a comment has that error, and no other line has any.
+USER = """
+import jax
+import optax
+from tff_xla import learning
+
+def loss(w: jax.Array, x: jax.Array, *, key: jax.Array) -> jax.Array:
+    return w * x
+
+def no_batch(w: jax.Array) -> jax.Array:
+    return w
+
+class Counting:
+    def initialize(self, seed: int) -> int:
+        return 0
+    def next(self, state: int, cohort: object) -> tuple[int, dict[str, float]]:
+        return state + 1, {}
+
+model = learning.Model(loss, 0.0, [0.0])
+clients = learning.population([1.0, 2.0], learning.split_iid(2, 2))
+process = learning.fed_avg(model, optax.sgd(1), batch_size=1, aggregator=learning.mean)
+state: learning.State = learning.train(process, clients, rounds=1)[0]
+count: int = learning.train(Counting(), [[1.0]], rounds=1)[0]
+metric: jax.Array = process.next(state, clients[:1])[1]["loss"]
+learning.Model(no_batch, 0.0, [0.0])  # arg-type
+learning.fed_avg(model, 0.1, batch_size=1)  # arg-type
+learning.clip(1.0, "median")  # arg-type
+learning.train(model, clients, rounds=1)  # arg-type
+process.next(state, 3)  # arg-type
+learning.train(process, clients, rounds=1)[0].weights  # attr-defined
+"""
+
+
+@pytest.mark.slow
+def test_mypy_accepts_right_uses_and_finds_wrong_ones():
+    command = sys.executable, "-m", "mypy", "-c", USER
+    root = pathlib.Path(__file__).parents[2]
+    report = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout
+    found = re.findall(r"^<string>:(\d+): error: .*\[(.*)\]$", report, re.M)
+    lines = enumerate(USER.splitlines(), 1)
+    assert found == [(str(i), x.split("# ")[1]) for i, x in lines if "# " in x], report
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "_aggregators.Aggregator",
+        "_algorithms.fed_avg",
+        "_checkpoints.save_checkpoint",
+        "_clipping.clip",
+        "_data.population",
+        "_evaluation.Evaluation",
+        "_flax.from_nnx",
+        "_history.History",
+        "_model.Model",
+        "_privacy.private_mean",
+        "_process.State",
+        "_store.ClientStore",
+        "_training.train",
+    ],
+)
+def test_a_pickle_finds_a_name_where_an_earlier_release_had_it(path):
+    module, name = path.split(".")
+    stored = f"ctff_xla.learning.{module}\n{name}\n.".encode()
+    assert pickle.loads(stored) is getattr(learning, name)
