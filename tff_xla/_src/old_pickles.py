@@ -1,4 +1,8 @@
-"""Lets `pickle` find what earlier releases stored under other private names."""
+"""Lets `pickle` find what earlier releases stored under other private names.
+
+A pickle names each object's module and class, and its attributes. For each module that
+is gone, an empty one is installed, which looks its names up in their new places.
+"""
 
 import functools
 import pkgutil

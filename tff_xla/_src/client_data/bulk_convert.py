@@ -1,4 +1,4 @@
-"""Checks many values of one type at once, and splits them into lists of atoms.
+"""Checks many values of one type at once, and splits them into flat values.
 
 A cohort has thousands of batches, so clean input is handled a list at a time.
 """
@@ -6,100 +6,97 @@ A cohort has thousands of batches, so clean input is handled a list at a time.
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import federated_language as fl
 import numpy as np
 
-from tff_xla._src import sequences, structures
+from tff_xla._src import structures
 from tff_xla._src.client_data import host_copies, per_client
-from tff_xla._src.structures import foreign
+from tff_xla._src.client_data.per_client import HostData
+from tff_xla._src.structures import MismatchError, foreign
 
+T = TypeVar("T")
 Where = Callable[[int], str]  # Names the place of the value with some index.
+Columns = list[list[object]]
 _DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 
 
-def split(
-    values: Sequence[Any], type_spec: fl.Type, where: Where
-) -> list[per_client.HostData]:
-    """Returns the atoms of `spec`, each for all of `values`."""
+def by_id(ids: Sequence[Hashable]) -> Where:
+    """Makes an error name a client by its id."""
+    return lambda i: f", the client {ids[i]!r}"
+
+
+def split(values: Sequence[object], type_spec: fl.Type, where: Where) -> list[HostData]:
+    """Returns the flat values of `type_spec`, each of which holds all of `values`."""
     if isinstance(type_spec, fl.TensorType):
         return [_tensors(values, type_spec, where)]
     if isinstance(type_spec, fl.SequenceType):
         return [_sequences(values, type_spec, where)]
     flat_values = []
-    for step, field, column in zip(
-        structures.steps(type_spec),
-        type_spec,
-        _fields(values, type_spec, where),
-        strict=True,
-    ):
+    steps, columns = structures.steps(type_spec), _fields(values, type_spec, where)
+    for step, field, column in zip(steps, type_spec, columns, strict=True):
         flat_values += split(column, field, lambda i, s=step: where(i) + s)  # type: ignore[misc]
     return flat_values
 
 
 def as_list(
-    value: Any, type_spec: fl.Type, keep: Callable[[Any], Any] = host_copies.take
-) -> Sequence[Any]:
-    """Lists the elements of a sequence, or the members of a value at the clients."""
+    value: Any, type_spec: fl.Type, keep: Callable[[object], object] = host_copies.take
+) -> Sequence[object]:
+    """Lists the elements of a sequence, or the members of a value at the clients.
+
+    `keep` is applied to each item of an iterable before the next is read, since a
+    generator may fill one buffer again and again.
+    """
     if type(value) in (list, tuple):
         return value
-    if foreign.is_table(value):
-        member = (
-            type_spec.element
-            if isinstance(type_spec, fl.SequenceType)
-            else type_spec.member
-        )
-        if isinstance(member, fl.StructType):  # Each column keeps its dtype.
-            columns = map(np.asarray, structures.fields(value, member))
-            return list(zip(*columns, strict=True))
+    is_sequence = isinstance(type_spec, fl.SequenceType)
+    item = type_spec.element if is_sequence else type_spec.member
+    if isinstance(value, Mapping) and not is_sequence:
+        got = "a mapping; pass its values, or a `tff_xla.Population` of it"
+        raise MismatchError(f"a list with a {item} for each client", got)
+    if foreign.is_table(value) and isinstance(item, fl.StructType):
+        columns = map(np.asarray, structures.fields(value, item))  # Each has a dtype.
+        return list(zip(*columns, strict=True))
     if foreign.is_array(value):
         array = value if np.ma.isMaskedArray(value) else foreign.to_numpy(value)
         if array.ndim:
             return list(array)
     elif (elements := host_copies.iterate(value)) is not None:
-        # A generator may fill one buffer again for each element.
         return list(map(keep, elements))
-    raise structures.MismatchError(
-        f"a list for {type_spec}", structures.describe(value)
-    )
+    raise MismatchError(f"a list for {type_spec}", structures.describe(value))
 
 
-def _each(fn: Callable[[Any], Any], values: Sequence[Any], where: Where) -> list[Any]:
-    results: list[Any] = []
+def each(fn: Callable[[object], T], values: Sequence[object], where: Where) -> list[T]:
+    """Applies `fn` to one value at a time, so that an error can say which it was."""
+    results: list[T] = []
     try:
         for value in values:
             results.append(fn(value))
-    except structures.MismatchError as error:
+    except MismatchError as error:
         error.at(where(len(results)))
         raise
     return results
 
 
 def _tensors(
-    values: Sequence[Any], type_spec: fl.TensorType, where: Where
-) -> per_client.HostData:
+    values: Sequence[object], type_spec: fl.TensorType, where: Where
+) -> HostData:
     if values and type_spec.dtype.kind != "U":
-        with contextlib.suppress(structures.MismatchError):  # It is found again below.
+        with contextlib.suppress(MismatchError):  # It is found again below.
             if (value := _alike(values, type_spec)) is not None:
                 return value
-    arrays = _each(
-        lambda x: np.asarray(structures.to_tensor(x, type_spec)), values, where
-    )
-    return per_client.HostData(type_spec, [arrays], None)
+    arrays = each(lambda x: structures.to_tensor(x, type_spec), values, where)
+    return HostData(type_spec, [list(map(np.asarray, arrays))], None)
 
 
-def _alike(
-    values: Sequence[Any], type_spec: fl.TensorType
-) -> per_client.HostData | None:
+def _alike(values: Sequence[Any], type_spec: fl.TensorType) -> HostData | None:
     """Converts Python numbers of one type, or NumPy values of one dtype, at once."""
     kinds = set(map(type, values))
     if kinds in ({int}, {float}, {bool}) and type_spec.shape == ():
         numbers = structures.to_tensor(values, fl.TensorType(type_spec.dtype, [None]))
-        return per_client.HostData(
-            type_spec, [list(numbers)], None, [[()] * len(values)]
-        )
+        return HostData(type_spec, [list(numbers)], None, [[()] * len(values)])
     if not all(kind is np.ndarray or issubclass(kind, np.number) for kind in kinds):
         return None
     dtype, shapes = values[0].dtype, list(map(_SHAPE, values))
@@ -114,10 +111,11 @@ def _alike(
             flat = np.concatenate(values, axis=None)
             structures.to_tensor(flat, fl.TensorType(type_spec.dtype, [None]))
         values = [value.astype(type_spec.dtype) for value in values]
-    return per_client.HostData(type_spec, [values], None, [shapes])
+    return HostData(type_spec, [values], None, [shapes])
 
 
-def _fields(values: Sequence[Any], type_spec: fl.StructType, where: Where) -> list[Any]:
+def _fields(values: Sequence[Any], type_spec: fl.StructType, where: Where) -> Columns:
+    """Lists each field of all the values."""
     kinds, names = set(map(type, values)), [name for name, _ in type_spec.items()]
     in_order = all(
         kind in (tuple, list)
@@ -128,39 +126,31 @@ def _fields(values: Sequence[Any], type_spec: fl.StructType, where: Where) -> li
     if (in_order or by_name) and set(map(len, values)) <= {len(type_spec)}:
         with contextlib.suppress(KeyError):
             return _columns(values, range(len(type_spec)) if in_order else names)
-    values = _each(lambda value: structures.fields(value, type_spec), values, where)
+    values = each(lambda value: structures.fields(value, type_spec), values, where)
     return _columns(values, range(len(type_spec)))
 
 
-def _columns(rows: Sequence[Any], keys: Iterable[Any]) -> list[Any]:
+def _columns(rows: Sequence[Any], keys: Iterable[int | str]) -> Columns:
     return [list(map(operator.itemgetter(key), rows)) for key in keys]
 
 
 def _sequences(
     values: Sequence[Any], type_spec: fl.SequenceType, where: Where
-) -> per_client.HostData:
+) -> HostData:
     if not set(map(type, values)) <= {list, tuple}:
-        values = _each(lambda value: as_list(value, type_spec), values, where)
+        values = each(lambda value: as_list(value, type_spec), values, where)
     lengths = np.fromiter(map(len, values), np.int32, len(values))
 
     def element(index: int) -> str:
         owner = int(np.searchsorted(np.cumsum(lengths), index, side="right"))
         return f"{where(owner)}, element {index - lengths[:owner].sum()}"
 
-    flat_values = split(
-        list(itertools.chain.from_iterable(values)), type_spec.element, element
-    )
-    shapes = [
-        flat_value.shapes[0] if flat_value.lengths is None else None
-        for flat_value in flat_values
+    elements = list(itertools.chain.from_iterable(values))
+    fields = split(elements, type_spec.element, element)
+    # A field that is a sequence itself has one `Listed` for each element.
+    parts = [
+        x.parts[0] if x.lengths is None else per_client.members(x, len(x))
+        for x in fields
     ]
-    return per_client.HostData(
-        type_spec, list(map(_one_for_each, flat_values)), lengths, shapes
-    )
-
-
-def _one_for_each(value: per_client.HostData) -> Sequence[Any]:
-    if value.lengths is None:
-        return value.parts[0]
-    nested: list[sequences.Listed] = per_client.members(value, len(value))
-    return nested
+    shapes = [x.shapes[0] if x.lengths is None else None for x in fields]
+    return HostData(type_spec, parts, lengths, shapes)

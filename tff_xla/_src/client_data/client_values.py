@@ -1,6 +1,6 @@
-"""Turns atoms into what a call returns."""
+"""Turns flat values into what a call returns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import federated_language as fl
@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from tff_xla._src import structures
-from tff_xla._src.client_data import per_client
+from tff_xla._src.client_data.per_client import PerClient, PlanValue
 from tff_xla._src.devices import multihost
+from tff_xla._src.types import Array, PyTree
 
 
 class ClientValues(Sequence[Any]):
@@ -18,54 +19,45 @@ class ClientValues(Sequence[Any]):
     It stays on the devices until a member is read, and can be passed to another call.
     """
 
-    def __init__(self, type_spec: fl.Type, values: Sequence[Any], count: int) -> None:
+    def __init__(
+        self, type_spec: fl.Type, values: Sequence[PlanValue], count: int
+    ) -> None:
         self._type_spec, self._flat_values, self._count = type_spec, values, count
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: Any) -> Any:
-        client = range(self._count)[index]
+    def __getitem__(self, index: int | slice) -> PyTree:
+        client, values = range(self._count)[index], self._flat_values
         if isinstance(client, range):
             chosen = np.array(client, np.intp)
             values = [
-                value.select(chosen)
-                if isinstance(value, per_client.PerClient)
-                else value
-                for value in self._flat_values
+                x.select(chosen) if isinstance(x, PerClient) else x for x in values
             ]
             return ClientValues(self._type_spec, values, len(client))
-        own = (
-            value.member(client) if isinstance(value, per_client.PerClient) else value
-            for value in self._flat_values
-        )
+        own = (x.member(client) if isinstance(x, PerClient) else x for x in values)
         return to_python(own, self._type_spec, self._count)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | ClientValues) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        return (
-            repr(list(self))
-            if self._count <= 100
-            else f"<{self._count} x {self._type_spec}>"
-        )
+        if self._count > 100:
+            return f"<{self._count} x {self._type_spec}>"
+        return repr(list(self))
 
-
-def flat_values_of(values: ClientValues, type_spec: fl.Type) -> Sequence[Any] | None:
-    """Returns the atoms as they are, if they have the member type `spec`."""
-    return (
-        values._flat_values if type_spec.is_assignable_from(values._type_spec) else None
-    )
+    def _flat_values_as(self, member: fl.Type) -> Sequence[PlanValue]:
+        """Returns the flat values if they have this type as they are, else none."""
+        return self._flat_values if member.is_assignable_from(self._type_spec) else []
 
 
 def to_python(
-    values: Iterable[Any], type_spec: fl.Type, count: int, plain: bool = False
-) -> Any:
-    """Returns the value of type `spec` that `atoms` make up."""
-    rest = iter(values)
+    values: Iterable[PlanValue], type_spec: fl.Type, count: int, plain: bool = False
+) -> PyTree:
+    """Puts flat values together as `type_spec` says. `plain` is as in `build`."""
+    rest: Iterator[Any] = iter(values)
 
-    def make(part: fl.Type) -> Any:
+    def make(part: fl.Type) -> PyTree:
         if isinstance(part, fl.TensorType):
             return _tensor(next(rest))
         if not isinstance(part, fl.FederatedType):
@@ -78,7 +70,7 @@ def to_python(
     return structures.build(type_spec, make, plain)
 
 
-def _tensor(array: Any) -> Any:
+def _tensor(array: Array) -> Array | bytes:
     dtype = array.dtype
     if dtype.hasobject:
         return array.copy()[()]

@@ -10,32 +10,32 @@ import numpy as np
 from federated_language.common_libs import structure
 
 from tff_xla._src import structures
-from tff_xla._src.client_data import per_client
+from tff_xla._src.client_data.per_client import host_copy
 from tff_xla._src.structures import containers, foreign
+from tff_xla._src.types import Array
 
 _WORTH_ALIGNING = 2**14  # Bytes.
 _is_node = jax.tree_util.is_tree_node
+Copy = Callable[[object], object]
 
 
-def take(value: Any) -> Any:
+def take(value: object) -> object:
     """Returns a copy on the host, with iterables read to the end."""
     return _copy(value, _read)
 
 
-def of_arrays(value: Any) -> Any:
+def of_arrays(value: object) -> object:
     """Copies containers and their arrays, but not what is on the devices or lazy."""
     return _copy(value, lambda x: private(x) if isinstance(x, jax.Array) else x)
 
 
-def private(array: Any) -> Any:
+def private(array: Array) -> Array:
     """Returns a tensor that a device may read after the call has returned."""
     if type(array) is not np.ndarray:
         if not may_be_a_view(array):
             return array
         array = np.asarray(array)
-    return (
-        array.copy() if array.nbytes < _WORTH_ALIGNING else per_client.host_copy(array)
-    )
+    return array.copy() if array.nbytes < _WORTH_ALIGNING else host_copy(array)
 
 
 def may_be_a_view(array: Any) -> bool:
@@ -49,7 +49,7 @@ def may_be_a_view(array: Any) -> bool:
     )
 
 
-def iterate(value: Any) -> Iterable[Any] | None:
+def iterate(value: Any) -> Iterable[object] | None:
     """Returns the elements of a collection or a data set, else `None`."""
     if isinstance(value, Mapping | str | bytes | set | frozenset):
         return None
@@ -64,7 +64,8 @@ def iterate(value: Any) -> Iterable[Any] | None:
     return map(value.__getitem__, range(len(value))) if sized else value
 
 
-def _read(value: Any) -> Any:
+def _read(value: object) -> object:
+    """Copies a JAX array, or an object that is no container that we know."""
     if isinstance(value, jax.Array):
         return value.copy() if containers.is_key(value) else np.array(value)
     if hasattr(value, "flat_values"):  # A `tf.RaggedTensor` may be a struct.
@@ -73,7 +74,8 @@ def _read(value: Any) -> Any:
     return copy.deepcopy(value) if elements is None else list(map(take, elements))
 
 
-def _copy(value: Any, other: Callable[[Any], Any]) -> Any:
+def _copy(value: Any, other: Copy) -> object:
+    """Copies containers and host arrays, and leaves all else to `other`."""
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
         return value.copy()
@@ -82,7 +84,7 @@ def _copy(value: Any, other: Callable[[Any], Any]) -> Any:
     if isinstance(value, (np.number, np.bool_, str, bytes, int, float, complex)):
         return value
 
-    def inner(child: Any) -> Any:
+    def inner(child: object) -> object:
         return _copy(child, other)
 
     if isinstance(value, jax.Array):
@@ -101,7 +103,7 @@ def _copy(value: Any, other: Callable[[Any], Any]) -> Any:
     return _array(value, inner) if foreign.is_array(value) else other(value)
 
 
-def _array(value: Any, cell: Callable[[Any], Any]) -> Any:
+def _array(value: Any, cell: Copy) -> object:
     """Keeps labels and masks. The cells of an array of objects are copied too."""
     if foreign.is_pandas(value):
         twin = value.copy()

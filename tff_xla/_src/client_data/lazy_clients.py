@@ -2,61 +2,73 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import federated_language as fl
 import jax
 import numpy as np
 
 from tff_xla._src import sequences, structures
-from tff_xla._src.client_data import bulk_convert, per_client
+from tff_xla._src.client_data import bulk_convert
+from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.devices import multihost
+
+# What another host is told of a `HostData`: its arrays' shapes, and its lengths.
+_Outline = tuple[list[list[Sequence[int] | None]], list[int] | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Source:
+class _Source:
     """A cohort to load, and the type of its members."""
 
-    load: Callable[[Any], Any]
-    ids: Sequence[Any]
+    load: Callable[[Hashable], object]
+    ids: Sequence[Hashable]
     type_spec: fl.Type
 
-    def read(self, positions: Sequence[int]) -> list[per_client.HostData]:
-        """Loads some of the cohort, and returns its atoms."""
+    def read(self, positions: Sequence[int]) -> list[HostData]:
+        """Loads some of the cohort, and returns its flat values."""
         ids = [self.ids[position] for position in positions]
         with structures.inside("population"):
             members = list(map(self.load, ids))
-            return bulk_convert.split(
-                members, self.type_spec, lambda i: f", the client {ids[i]!r}"
-            )
+            return bulk_convert.split(members, self.type_spec, bulk_convert.by_id(ids))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class LazyData(per_client.PerClient):
-    """One atom of a `Source`."""
+class LazyData(PerClient):
+    """One flat value of a cohort that is not loaded. The others share its `source`."""
 
-    source: Source
+    source: _Source
     index: int
 
     def __len__(self) -> int:
         return len(self.source.ids)
 
-    def member(self, client: int) -> Any:
+    def member(self, client: int) -> sequences.FlatValue:
         return self.source.read([client])[self.index].member(0)
 
     def select(self, clients: np.ndarray) -> "LazyData":
         ids = [self.source.ids[client] for client in clients]
         return LazyData(dataclasses.replace(self.source, ids=ids), self.index)
 
+    def to_host(self, type_spec: fl.Type) -> HostData:
+        return self.source.read(range(len(self)))[self.index]
 
-def loaded(values: Sequence[Any], mesh: jax.sharding.Mesh) -> list[Any]:
+
+def flat_values(
+    load: Callable[[Hashable], object], ids: Sequence[Hashable], member: fl.Type
+) -> list[LazyData]:
+    """Returns the flat values of the cohort `ids`, without loading it."""
+    source = _Source(load, ids, member)
+    return [LazyData(source, i) for i in range(len(structures.flat_types(member)))]
+
+
+def loaded(values: Sequence[PlanValue], mesh: jax.sharding.Mesh) -> list[PlanValue]:
     """Loads this host's share. Other hosts' clients have only their shapes."""
     read = functools.cache(lambda source: _read_share(source, mesh))
     return [read(x.source)[x.index] if isinstance(x, LazyData) else x for x in values]
 
 
-def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.HostData]:
+def _read_share(source: _Source, mesh: jax.sharding.Mesh) -> list[HostData]:
     if not mesh.is_multi_process:
         return source.read(range(len(source.ids)))
     shares, here = multihost.shares(mesh, len(source.ids)), jax.process_index()
@@ -71,27 +83,27 @@ def _read_share(source: Source, mesh: jax.sharding.Mesh) -> list[per_client.Host
     for process, message in messages.items():
         if isinstance(message, str):
             raise RuntimeError(f"Host {process} could not load its clients: {message}")
-    specs = structures.flat_types(source.type_spec)
+    types = structures.flat_types(source.type_spec)
     pieces = [
         own[i]
         if i in own
-        else list(map(_stand_in, specs, messages[min(processes)][str(i)]))
+        else list(map(_stand_in, types, messages[min(processes)][str(i)]))
         for i, (_, _, processes) in enumerate(shares)
     ]
     return list(map(_joined, zip(*pieces, strict=True)))
 
 
-def _outline(value: per_client.HostData) -> Any:
+def _outline(value: HostData) -> _Outline:
     shapes = [[getattr(array, "shape", None) for array in part] for part in value.parts]
     return shapes, None if value.lengths is None else value.lengths.tolist()
 
 
-def _stand_in(type_spec: fl.Type, outline: Any) -> per_client.HostData:
-    """Returns another host's atom with arrays that take no memory."""
+def _stand_in(type_spec: fl.Type, outline: _Outline) -> HostData:
+    """Returns another host's flat value, with arrays that take no memory."""
     shapes, lengths = outline
 
     @functools.cache
-    def blank(part: fl.Type, *shape: int) -> Any:
+    def blank(part: fl.Type, *shape: int) -> sequences.FlatValue:
         if isinstance(part, fl.SequenceType):
             return sequences.Listed([])
         return np.broadcast_to(np.zeros((), structures.dtype_of(part)), shape)
@@ -101,15 +113,13 @@ def _stand_in(type_spec: fl.Type, outline: Any) -> per_client.HostData:
         [blank(t, *(s or ())) for s in own]
         for t, own in zip(types, shapes, strict=True)
     ]
-    return per_client.HostData(
-        type_spec, parts, None if lengths is None else np.array(lengths, np.int32)
-    )
+    counts = None if lengths is None else np.array(lengths, np.int32)
+    return HostData(type_spec, parts, counts)
 
 
-def _joined(pieces: Sequence[Any]) -> per_client.HostData:
+def _joined(pieces: Sequence[HostData]) -> HostData:
     columns = zip(*(piece.parts for piece in pieces), strict=True)
     parts = [[array for own in column for array in own] for column in columns]
-    if pieces[0].lengths is None:
-        return per_client.HostData(pieces[0].type_spec, parts, None)
-    lengths = np.concatenate([piece.lengths for piece in pieces])
-    return per_client.HostData(pieces[0].type_spec, parts, lengths)
+    known = [piece.lengths for piece in pieces if piece.lengths is not None]
+    lengths = np.concatenate(known) if known else None
+    return HostData(pieces[0].type_spec, parts, lengths)

@@ -1,9 +1,8 @@
-"""The forms in which one atom of all the clients is held between programs."""
+"""The forms in which one flat value of all the clients is held between programs."""
 
 import abc
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,13 +11,21 @@ import federated_language as fl
 import jax
 import numpy as np
 
-from tff_xla._src import errors, padding, sequences, structures
+from tff_xla._src import errors, padding, structures
 from tff_xla._src.devices import multihost
-from tff_xla._src.sequences import columns, pytrees
+from tff_xla._src.sequences import FlatValue, Listed, columns, pytrees
+from tff_xla._src.types import PyTree
+
+Shapes = Sequence[tuple[int, ...]]
+Measured = list[int | np.ndarray]  # For each axis, its one size or each array's size.
 
 
 class Joined(Sequence[np.ndarray]):
-    """Takes over `buffer`. The arrays differ at most in `sizes`, their first axis."""
+    """How a population stores a part of its `HostData`: end to end in one buffer.
+
+    The arrays differ at most in `sizes`, the lengths of their first axes. The buffer is
+    taken over, and aligned in place so that CPU devices can read it without a copy.
+    """
 
     def __init__(
         self,
@@ -46,7 +53,7 @@ class Joined(Sequence[np.ndarray]):
         rows = self._rows[end - self.sizes[index] : end]
         return rows if self._rank else rows.reshape(())
 
-    def measure(self) -> list[Any]:
+    def measure(self) -> Measured:
         """As `columns.measure` of the arrays' shapes."""
         first = self.sizes if np.ptp(self.sizes) else int(self.sizes[0])
         return [first, *self._rows.shape[1:]] if self._rank else []
@@ -69,12 +76,16 @@ class PerClient(abc.ABC):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def member(self, client: int) -> Any:
-        """Returns one client's atom: an array or a `Listed`."""
+    def member(self, client: int) -> FlatValue:
+        """Returns one client's value: an array or a `Listed`."""
 
     @abc.abstractmethod
     def select(self, clients: np.ndarray) -> "PerClient":
-        """Returns some clients' atoms, without copying their arrays."""
+        """Returns some clients' values, without copying their arrays."""
+
+    def to_host(self, type_spec: fl.Type) -> "HostData":
+        """Returns the data of exactly these clients, in the host's memory."""
+        return HostData.of(type_spec, members(self, len(self)))
 
     @property
     def lengths(self) -> np.ndarray | None:
@@ -83,36 +94,44 @@ class PerClient(abc.ABC):
 
 
 # What a variable of a plan holds: one value, or one for each client.
-PlanValue = sequences.FlatValue | PerClient
+PlanValue = FlatValue | PerClient
 
 
 class HostData(PerClient):
-    """NumPy arrays: for each tensor of an element, those of all clients in one list."""
+    """Arrays on the host, in `parts`.
+
+    A tensor has one part, with an array for each client, and no `lengths`. A sequence
+    has a part for each tensor of its elements, which lists the first client's arrays,
+    then the second's, and so on.
+    """
 
     def __init__(
         self,
         type_spec: fl.Type,
         parts: Sequence[Sequence[Any]],
         lengths: np.ndarray | None,
-        shapes: Sequence[Any] | None = None,
+        shapes: Sequence[Shapes | None] | None = None,
     ) -> None:
         self.type_spec, self.parts, self._lengths = type_spec, parts, lengths
         # For each part, its arrays' shapes if they have been listed already.
         self.shapes = shapes or [None] * len(parts)
 
     @classmethod
-    def of(cls, type_spec: fl.Type, members: Sequence[Any]) -> "HostData":
-        """Copies a list of atoms."""
+    def of(
+        cls, type_spec: fl.Type, members: Sequence[Any], copy: bool = True
+    ) -> "HostData":
+        """Gathers a flat value of each client. Without `copy`, they may be traced."""
         if isinstance(type_spec, fl.TensorType):
-            return cls(type_spec, [list(map(np.array, members))], None)
+            return cls(
+                type_spec, [list(map(np.array, members)) if copy else members], None
+            )
         elements = [element for member in members for element in member.elements]
         parts = [
-            [host_copy(element[i]) for element in elements]
+            [host_copy(element[i]) if copy else element[i] for element in elements]
             for i in range(len(structures.flat_types(type_spec.element)))
         ]
-        return cls(
-            type_spec, parts, np.array([len(m.elements) for m in members], np.int32)
-        )
+        lengths = np.array([len(member.elements) for member in members], np.int32)
+        return cls(type_spec, parts, lengths)
 
     def __len__(self) -> int:
         return len(self.parts[0] if self._lengths is None else self._lengths)
@@ -132,9 +151,9 @@ class HostData(PerClient):
         return np.cumsum(self.counts) - self.counts
 
     @functools.cached_property
-    def measured(self) -> list[list[Any]]:
-        """For each part and axis, the one size, or the size of each array."""
-        if any(isinstance(part[0], sequences.Listed) for part in self.parts):
+    def measured(self) -> list[Measured]:
+        """The sizes of each part's arrays. Raises if no buffer could hold them."""
+        if any(isinstance(part[0], Listed) for part in self.parts):
             raise errors.NotCompilableError("it takes a sequence of sequences")
         if any(structures.is_text(part[0]) for part in self.parts):
             raise errors.NotCompilableError(
@@ -147,12 +166,21 @@ class HostData(PerClient):
             for part, shapes in zip(self.parts, self.shapes, strict=True)
         ]
 
-    def member(self, client: int) -> Any:
+    def as_columns(self, axes: Sequence[columns.Axes]) -> tuple[columns.Column, ...]:
+        """Returns the parts as columns if they lie in such already, else `()`."""
+        joined = [part for part in self.parts if isinstance(part, Joined)]
+        whole = len(joined) == len(self.parts)
+        return tuple(map(Joined.column, joined, axes)) if whole else ()
+
+    def to_host(self, type_spec: fl.Type) -> "HostData":
+        return self
+
+    def member(self, client: int) -> FlatValue:
         if self._lengths is None:
             return self.parts[0][client]
         start = self.starts[client]
         indices = range(start, start + self._lengths[client])
-        return sequences.Listed(tuple(part[i] for part in self.parts) for i in indices)
+        return Listed(tuple(part[i] for part in self.parts) for i in indices)
 
     def indices(self, clients: np.ndarray) -> np.ndarray:
         """Returns where the arrays of `clients` are in each part."""
@@ -177,27 +205,27 @@ class CohortView(PerClient):
     def __len__(self) -> int:
         return len(self.clients)
 
-    def member(self, client: int) -> Any:
+    def member(self, client: int) -> FlatValue:
         return self.population_data.member(self.clients[client])
 
     def select(self, clients: np.ndarray) -> "CohortView":
         return CohortView(self.population_data, self.clients[clients])
 
+    def to_host(self, type_spec: fl.Type) -> HostData:
+        return self.population_data.select(self.clients)
+
     @property
     def lengths(self) -> np.ndarray | None:
-        return (
-            None
-            if self.population_data.lengths is None
-            else self.population_data.lengths[self.clients]
-        )
+        lengths = self.population_data.lengths
+        return None if lengths is None else lengths[self.clients]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DeviceData(PerClient):
-    """A sealed value whose arrays have a row for each client, at `places`."""
+    """A flat value in its pytree form, whose arrays have a row for each client."""
 
-    value: Any
-    places: np.ndarray
+    value: PyTree
+    places: np.ndarray  # The row of each client. Other rows are spare.
 
     def __len__(self) -> int:
         return len(self.places)
@@ -205,25 +233,36 @@ class DeviceData(PerClient):
     def select(self, clients: np.ndarray) -> "DeviceData":
         return DeviceData(self.value, self.places[clients])
 
+    def block_until_ready(self) -> None:
+        """Waits for the devices. `jax.block_until_ready` calls this."""
+        jax.block_until_ready(self.value)
+
     @functools.cached_property
-    def _fetched(self) -> Any:
+    def _fetched(self) -> PyTree:
         return jax.tree.map(multihost.fetch, self.value)
 
-    def member(self, client: int) -> Any:
+    def member(self, client: int) -> FlatValue:
         place = self.places[client]
         return pytrees.to_host(jax.tree.map(lambda x: x[place, ...], self._fetched))
 
 
-def members(value: Any, count: int) -> list[Any]:
-    """Lists an atom for each client, also if they all share one."""
+def members(value: PlanValue, count: int) -> list[FlatValue]:
+    """Lists a flat value for each client, also if they all share one."""
     if isinstance(value, PerClient):
         return [value.member(client) for client in range(count)]
-    return list(itertools.repeat(value, count))
+    return [value] * count
+
+
+def to_host(value: PlanValue, type_spec: fl.Type, count: int) -> HostData:
+    """As `PerClient.to_host`, also if all `count` clients share one value."""
+    if isinstance(value, PerClient):
+        return value.to_host(type_spec)
+    return HostData.of(type_spec, [value] * count)
 
 
 def host_copy(value: Any) -> Any:
     """Returns a copy on the host, which its source can no longer change."""
-    if isinstance(value, sequences.Listed):
+    if isinstance(value, Listed):
         return value.restructure(lambda element: tuple(map(host_copy, element)))
     if structures.is_text(value):
         return value.copy()

@@ -1,23 +1,28 @@
 """Finds what a call would run and where, without making it."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import federated_language as fl
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from tff_xla._src import lowering
-from tff_xla._src.contexts import async_context, sync_context
+from tff_xla._src.contexts.async_context import AsyncContext
+from tff_xla._src.contexts.sync_context import SyncContext
 from tff_xla._src.devices import meshes
+from tff_xla._src.types import PyTree
+
+Call = tuple[fl.framework.ConcreteComputation, PyTree]
 
 
 class _Capture(fl.framework.SyncContext):
-    def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: fl.Computation, arg: object) -> Call:
         return comp, arg
 
 
-def require_computation(value: Any, caller: str) -> None:
+def require_computation(value: object, caller: str) -> None:
     """Refuses a plain function, which would be run."""
     kinds = fl.framework.ConcreteComputation, fl.framework.PolymorphicComputation
     if not isinstance(value, kinds):
@@ -27,20 +32,22 @@ def require_computation(value: Any, caller: str) -> None:
         )
 
 
-def capture(computation: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+def capture(
+    comp: fl.Computation, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Call:
     """Returns the concrete computation of a call, and its one argument."""
     with fl.framework.get_context_stack().install(_Capture()):
-        return computation(*args, **kwargs)
+        return comp(*args, **kwargs)
 
 
-def context(mesh: jax.sharding.Mesh | None = None) -> sync_context.SyncContext:
+def context(mesh: Mesh | None = None) -> SyncContext:
     """Returns this thread's context, moved to `mesh`; without either, one device's."""
     current = fl.framework.get_context_stack().current
-    if isinstance(current, async_context.AsyncContext):
-        current = current._sync
-    if not isinstance(current, sync_context.SyncContext):
+    if isinstance(current, AsyncContext):
+        current = current.sync
+    if not isinstance(current, SyncContext):
         first = np.array(jax.local_devices()[:1])
-        mesh = jax.sharding.Mesh(first, (lowering.AXIS,)) if mesh is None else mesh
+        mesh = Mesh(first, (lowering.AXIS,)) if mesh is None else mesh
         return _made(0, mesh, None)
     if mesh is None:
         return current
@@ -48,5 +55,5 @@ def context(mesh: jax.sharding.Mesh | None = None) -> sync_context.SyncContext:
 
 
 @functools.lru_cache(maxsize=16)
-def _made(count: int, mesh: jax.sharding.Mesh, chunk_size: int | None) -> Any:
-    return sync_context.SyncContext(count, meshes.choose(mesh, chunk_size))
+def _made(count: int, mesh: Mesh, chunk_size: int | None) -> SyncContext:
+    return SyncContext(count, meshes.choose(mesh, chunk_size))

@@ -1,15 +1,15 @@
 """The sync context."""
 
 import operator
-from typing import Any
 
 import federated_language as fl
-import jax
+from jax.sharding import Mesh
 
 from tff_xla._src import caches
 from tff_xla._src.contexts import thread_settings
 from tff_xla._src.devices import meshes
 from tff_xla._src.execution import invocation
+from tff_xla._src.types import PyTree
 
 
 class SyncContext(fl.framework.SyncContext):
@@ -23,10 +23,10 @@ class SyncContext(fl.framework.SyncContext):
         self.default_num_clients, self.devices = default_num_clients, devices
         self._programs = caches.ByComputation(lambda c: invocation.Programs(c, devices))
 
-    def invoke(self, comp: Any, arg: Any) -> Any:
+    def invoke(self, comp: fl.Computation, arg: object) -> PyTree:
         return self.program(comp, arg)(arg, self.default_num_clients)
 
-    def program(self, comp: Any, arg: Any = None) -> invocation.Program:
+    def program(self, comp: fl.Computation, arg: object = None) -> invocation.Program:
         """Returns the program for a call. Only functions in `arg` matter."""
         return self._programs.get(comp).get(comp, arg)
 
@@ -34,7 +34,7 @@ class SyncContext(fl.framework.SyncContext):
 def create_sync_local_xla_execution_context(
     default_num_clients: int = 0,
     *,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     chunk_size: int | None = None,
 ) -> fl.framework.SyncContext:
     """Returns a context that runs each computation as one XLA program.
@@ -45,6 +45,16 @@ def create_sync_local_xla_execution_context(
             accelerator, or else one CPU device for each core if JAX has not started.
         chunk_size: How many clients a device runs at once, under `vmap`. 1 is a plain
             loop. By default, 1 on a CPU and as many as fit on an accelerator.
+
+    Returns:
+        A context, to install on `fl`'s context stack or to `invoke` directly.
+
+    >>> context = tff_xla.create_sync_local_xla_execution_context()
+    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+    >>> with fl.framework.get_context_stack().install(context):
+    ...     print(total([1, 2, 3]))
+    6
     """
     return SyncContext(default_num_clients, meshes.choose(mesh, chunk_size))
 
@@ -52,12 +62,26 @@ def create_sync_local_xla_execution_context(
 def set_sync_local_xla_execution_context(
     default_num_clients: int = 0,
     *,
-    mesh: jax.sharding.Mesh | None = None,
+    mesh: Mesh | None = None,
     chunk_size: int | None = None,
 ) -> None:
-    """Makes such a context this thread's default, and that of threads without one."""
-    thread_settings.set_default(
-        create_sync_local_xla_execution_context(
-            default_num_clients, mesh=mesh, chunk_size=chunk_size
-        )
-    )
+    """Makes each call of a computation run as one XLA program.
+
+    The context becomes this thread's default. If this is the main thread, it also
+    serves the threads that have set none.
+
+    Args:
+        default_num_clients: The number of clients of a call whose argument has none.
+        mesh: The devices; clients go over its axis `clients`. By default, every
+            accelerator, or else one CPU device for each core if JAX has not started.
+        chunk_size: How many clients a device runs at once, under `vmap`. 1 is a plain
+            loop. By default, 1 on a CPU and as many as fit on an accelerator.
+
+    >>> tff_xla.set_sync_local_xla_execution_context()
+    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+    >>> print(total([1, 2, 3]))
+    6
+    """
+    devices = meshes.choose(mesh, chunk_size)
+    thread_settings.set_default(SyncContext(default_num_clients, devices))

@@ -1,1 +1,7 @@
-"""Assigns the clients to the devices, and fills a program's input buffers."""
+"""Assigns the clients to the devices, and fills a program's input buffers.
+
+A compiled program takes arrays of fixed shapes, while cohorts vary in size and so do
+their clients' data. Read `packer` first. For each call it asks `assignments` which
+device runs which client, `input_builder` how much room each input needs, and
+`capacities` for sizes that have been compiled before. Then `buffers` copies the arrays.
+"""

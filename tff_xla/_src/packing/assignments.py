@@ -1,4 +1,4 @@
-"""Deals the clients out to the devices."""
+"""Decides which device runs which client."""
 
 import dataclasses
 import heapq

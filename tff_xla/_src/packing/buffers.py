@@ -4,33 +4,31 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
-from tff_xla._src.client_data import per_client
-from tff_xla._src.devices import meshes, multihost
+from tff_xla._src.client_data.per_client import HostData
+from tff_xla._src.devices import multihost
+from tff_xla._src.devices.meshes import Devices
 from tff_xla._src.sequences import columns
+from tff_xla._src.sequences.columns import Column
 
 
 class Layout:
-    """How an atom's arrays would lie in one pool for each group of clients.
+    """Where a flat value's arrays would lie, with a buffer for each group of clients.
 
-    With `None` for the groups there is one pool, in the clients' order.
+    With `None` for the groups there is one buffer, in the clients' order.
     """
 
     def __init__(
-        self,
-        value: per_client.HostData,
-        groups: Sequence[np.ndarray] | None,
-        dims: columns.Dims,
+        self, value: HostData, groups: Sequence[np.ndarray] | None, dims: columns.Dims
     ) -> None:
-        self._flat_value, self._in_order = value, groups is None
+        self._data, self._in_order = value, groups is None
         groups = [np.arange(len(value))] if groups is None else groups
         self._indices = [value.indices(group) for group in groups]
-        inner = None
+        inner = None  # Marks the arrays that are not the last of their sequence.
         if value.lengths is not None:
             inner = np.ones(value.lengths.sum(), bool)
             inner[np.cumsum(value.lengths)[value.lengths > 0] - 1] = False
@@ -46,7 +44,7 @@ class Layout:
             self.starts[group] = np.where(counts, np.cumsum(counts) - counts, 0)
 
     def needs(self) -> list[int]:
-        """Returns how many arrays a pool holds, then how many rows each column."""
+        """Returns how many arrays a buffer holds, then how many rows each column."""
         count = max(map(len, self._indices))
         rows = [
             max(columns.rows_needed(measured, axes, count) for measured in part)
@@ -56,73 +54,64 @@ class Layout:
 
     def pack(
         self, count: int, *rows: int, wanted: Sequence[bool] | None = None
-    ) -> tuple[columns.Column, ...]:
-        """Returns the pools end to end, in sizes that are at least the needs."""
+    ) -> tuple[Column, ...]:
+        """Returns the groups' buffers end to end, in sizes of at least the needs.
+
+        Only the `wanted` groups are filled; the others belong to other hosts.
+        """
         packed, copies = [], len(self._indices)
         for arrays, part, axes, size in zip(
-            self._flat_value.parts, self._measured, self.axes, rows, strict=True
+            self._data.parts, self._measured, self.axes, rows, strict=True
         ):
             column = columns.allocate(axes, arrays[0].dtype, count, size, copies)
-            for i, (indices, measured) in enumerate(
-                zip(self._indices, part, strict=True)
-            ):
+            for i, indices in enumerate(self._indices):
                 if wanted is not None and not wanted[i]:
                     continue  # Memory that is never written is never mapped.
                 share = jax.tree.map(lambda x, i=i: x[i * (len(x) // copies) :], column)
                 own = (
                     arrays if self._in_order else [arrays[j] for j in indices.tolist()]
                 )
-                columns.fill(share, own, measured)
+                columns.fill(share, own, part[i])
             packed.append(column)
         return tuple(packed)
 
 
 @dataclasses.dataclass(frozen=True)
 class Resident:
-    """One atom of a whole population, on every device."""
+    """The copy of a population's `HostData` on every device, for its `CohortView`s."""
 
-    columns: tuple[columns.Column, ...]
+    columns: tuple[Column, ...]
     starts: np.ndarray
     longest: int
-    renamed: dict[str, Any] = dataclasses.field(default_factory=dict)  # By input.
+    # The columns with the `Dim`s of each input that they have been used for.
+    renamed: dict[str, tuple[Column, ...]] = dataclasses.field(default_factory=dict)
 
 
-_residents: weakref.WeakKeyDictionary[per_client.HostData, dict[Any, Resident | None]]
-_residents = weakref.WeakKeyDictionary()
+_residents = weakref.WeakKeyDictionary[HostData, dict[Mesh, Resident | None]]()
 _packing = threading.Lock()
 
 
-def resident(
-    population_data: per_client.HostData, devices: meshes.Devices
-) -> Resident | None:
-    """Packs a population's atom on first use; `None` if it must stay on the host."""
+def resident(data: HostData, devices: Devices) -> Resident | None:
+    """Packs a population's data on first use; `None` if they must stay on the host."""
     with _packing:
-        by_mesh = _residents.setdefault(population_data, {})
+        by_mesh = _residents.setdefault(data, {})
         if devices.mesh not in by_mesh:
-            by_mesh[devices.mesh] = _upload(population_data, devices)
+            by_mesh[devices.mesh] = _upload(data, devices)
         return by_mesh[devices.mesh]
 
 
-def _upload(
-    population_data: per_client.HostData, devices: meshes.Devices
-) -> Resident | None:
-    if not population_data.counts.any():
+def _upload(data: HostData, devices: Devices) -> Resident | None:
+    if not data.counts.any():
         return None
-    layout = Layout(population_data, None, columns.Dims("population"))
+    layout = Layout(data, None, columns.Dims("population"))
     count, *rows = layout.needs()
     size = sum(
         columns.row_bytes(axes, part[0].dtype) * number
-        for axes, part, number in zip(
-            layout.axes, population_data.parts, rows, strict=True
-        )
+        for axes, part, number in zip(layout.axes, data.parts, rows, strict=True)
     )
     if size > devices.storage:
         return None
-    sharding = jax.NamedSharding(devices.mesh, P())
-    parts: Any = population_data.parts
-    if all(isinstance(part, per_client.Joined) for part in parts):
-        packed = tuple(map(per_client.Joined.column, parts, layout.axes))
-    else:
-        packed = layout.pack(count, *rows)
+    sharding = jax.NamedSharding(devices.mesh, jax.P())
+    packed = data.as_columns(layout.axes) or layout.pack(count, *rows)
     packed = jax.tree.map(lambda x: multihost.place(x, sharding), packed)
-    return Resident(packed, layout.starts, int(population_data.counts.max()))
+    return Resident(packed, layout.starts, int(data.counts.max()))

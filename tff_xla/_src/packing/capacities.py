@@ -20,9 +20,7 @@ class Capacities:
     def __init__(self, tight_slots: bool = False) -> None:
         """With `tight_slots`, a spare slot costs time, as a row of a chunk does."""
         self._tight_slots = tight_slots
-        self._used: collections.deque[tuple[int, ...]] = collections.deque(
-            maxlen=_REMEMBERED
-        )
+        self._used = collections.deque[tuple[int, ...]](maxlen=_REMEMBERED)
 
     def cover(self, clients: int, needs: Sequence[int]) -> tuple[int, ...]:
         """Returns a device's slots for `clients`, then a size for each need."""

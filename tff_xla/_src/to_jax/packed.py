@@ -2,20 +2,36 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import lowering, padding, structures
-from tff_xla._src.client_data import per_client
+from tff_xla._src import padding, structures
+from tff_xla._src.client_data.per_client import HostData
+from tff_xla._src.lowering import RaggedInput
 from tff_xla._src.packing import buffers
 from tff_xla._src.sequences import columns, pytrees
 from tff_xla._src.to_jax import dtypes
+from tff_xla._src.types import Array
 
 _STATIC = {"static": True}
+T = TypeVar("T")
+# One flat value of all the clients. An array has a row for each client, and `Unrolled`
+# stands for sequences that are all empty.
+PackedValue = Array | RaggedInput | pytrees.Unrolled
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chosen:
+    """How one flat value of a `Packed` enters a program, which picks the rows."""
+
+    flat_value: PackedValue
+    rows: Array
+    in_range: bool = dataclasses.field(metadata=_STATIC)
 
 
 @jax.tree_util.register_dataclass
@@ -23,10 +39,10 @@ _STATIC = {"static": True}
 class Packed:
     """What `tff_xla.pack` returns. Indexing it copies no data."""
 
-    # Each is an array with a row for each client, a `RaggedInput`, or `Unrolled`.
-    _flat_values: list[Any]
-    _rows: Any  # Those of this cohort; -1 for a position that was out of range.
+    _flat_values: list[PackedValue]
+    _rows: Array  # Those of this cohort; -1 for a position that was out of range.
     _type_spec: fl.Type = dataclasses.field(metadata=_STATIC)
+    # Whether no position was traced, so that all are known to be in range.
     _in_range: bool = dataclasses.field(default=True, metadata=_STATIC)
 
     def __len__(self) -> int:
@@ -48,52 +64,34 @@ class Packed:
                 f"{structures.describe(positions)}."
             )
         rows = jnp.asarray(self._rows).at[positions].get(mode="fill", fill_value=-1)
-        return Packed(
-            self._flat_values, rows, self._type_spec, self._in_range and not traced
-        )
+        in_range = self._in_range and not traced
+        return Packed(self._flat_values, rows, self._type_spec, in_range)
+
+    def _chosen(self, member: fl.Type, name: str) -> list[Chosen]:
+        """Returns the flat values. `name` keeps their sizes apart from others'."""
+        if not member.is_assignable_from(self._type_spec):
+            got = f"clients packed as {self._type_spec}"
+            raise structures.MismatchError(member, got)
+        values = [_renamed(value, name) for value in self._flat_values]
+        return [Chosen(value, self._rows, self._in_range) for value in values]
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Chosen:
-    """One atom of a `Packed`."""
-
-    flat_value: Any
-    rows: Any
-    in_range: bool = dataclasses.field(metadata=_STATIC)
-
-
-def chosen(value: Packed, type_spec: fl.Type, name: str) -> list[Chosen]:
-    """Returns the atoms. `name` keeps their sizes apart from other arguments'."""
-    if not type_spec.is_assignable_from(value._type_spec):
-        raise structures.MismatchError(
-            type_spec, f"clients packed as {value._type_spec}"
-        )
-
-    def rename(axes: Sequence[Any]) -> tuple[Any, ...]:
+def _renamed(value: PackedValue, prefix: str) -> PackedValue:
+    def rename(axes: Sequence[T | padding.Dim]) -> tuple[T | padding.Dim, ...]:
         return tuple(
-            dataclasses.replace(axis, name=f"{name}/{axis.name}")
+            dataclasses.replace(axis, name=f"{prefix}/{axis.name}")
             if isinstance(axis, padding.Dim)
             else axis
             for axis in axes
         )
 
-    def renamed(flat_value: Any) -> Any:
-        if not isinstance(flat_value, lowering.RaggedInput):
-            return flat_value
-        own = tuple(
-            dataclasses.replace(c, dims=rename(c.dims)) for c in flat_value.columns
-        )
-        return dataclasses.replace(
-            flat_value, columns=own, axes=rename(flat_value.axes)
-        )
-
-    return [
-        Chosen(renamed(x), value._rows, value._in_range) for x in value._flat_values
-    ]
+    if not isinstance(value, RaggedInput):
+        return value
+    own = tuple(dataclasses.replace(c, dims=rename(c.dims)) for c in value.columns)
+    return dataclasses.replace(value, columns=own, axes=rename(value.axes))
 
 
-def of_stacks(stacks: Sequence[Any]) -> Any:
+def of_stacks(stacks: Sequence[Array]) -> PackedValue:
     """Returns the sequences whose arrays have axes for clients and for elements."""
     count, length = stacks[0].shape[:2]
     if not length:
@@ -104,44 +102,35 @@ def of_stacks(stacks: Sequence[Any]) -> Any:
         for fixed in [(None,) * (x.ndim - 2)]
     )
     starts = np.arange(count, dtype=np.int32) * length
-    return lowering.RaggedInput(
-        own, starts, np.full(count, length, np.int32), length, (), True
-    )
+    return RaggedInput(own, starts, np.full(count, length, np.int32), length, (), True)
 
 
-def of_lists(value: per_client.HostData, dims: columns.Dims) -> Any:
+def of_lists(value: HostData, dims: columns.Dims) -> PackedValue:
     """Packs lists of arrays, which may be traced, in sizes that recur."""
     if not value.counts.any():
         return pytrees.Unrolled()
-    traced = list(map(dtypes.is_traced, value.parts))
-    if any(traced):
-        blanks = [[np.broadcast_to(False, x.shape) for x in p] for p in value.parts]
-        layout = buffers.Layout(
-            per_client.HostData(value.type_spec, blanks, value.lengths), None, dims
-        )
-    else:
-        layout = buffers.Layout(value, None, dims)
+    parts, traced = value.parts, any(map(dtypes.is_traced, value.parts))
+    if traced:  # The host lays out blanks of the same shapes, and the trace fills in.
+        blanks = [[np.broadcast_to(False, x.shape) for x in part] for part in parts]
+        value = HostData(value.type_spec, blanks, value.lengths)
+    layout = buffers.Layout(value, None, dims)
     needs = layout.needs()
-    own = []
-    for column, arrays, used in zip(
-        layout.pack(*map(columns.bucket, needs)), value.parts, needs[1:], strict=True
-    ):
+    filled, own = layout.pack(*map(columns.bucket, needs)), []
+    for column, arrays, used in zip(filled, parts, needs[1:], strict=True):
         column.rows[used:] = 0
-        rows = _joined(arrays, column) if any(traced) else dtypes.narrowed(column.rows)
+        rows = _joined(arrays, column) if traced else dtypes.canonicalize(column.rows)
         own.append(dataclasses.replace(column, rows=rows))
     if value.lengths is None and not any(own[0].dims):
         return own[0].rows[: len(value)]
     axes = layout.axes[0] if value.lengths is None else ()
     capacity = columns.bucket(int(value.counts.max()))
-    return lowering.RaggedInput(
-        tuple(own), layout.starts, value.lengths, capacity, axes, True
-    )
+    return RaggedInput(tuple(own), layout.starts, value.lengths, capacity, axes, True)
 
 
-def _joined(arrays: Sequence[Any], column: columns.Column) -> Any:
+def _joined(arrays: Sequence[Array], column: columns.Column) -> Array:
     """Does in a trace what `columns.fill` does on the host."""
 
-    def grown(x: Any, shape: Sequence[int]) -> Any:
+    def grown(x: Array, shape: Sequence[int]) -> Array:
         growth = [(0, new - old) for old, new in zip(x.shape, shape, strict=True)]
         return x if x.shape == shape else jnp.pad(x, growth)
 

@@ -3,27 +3,26 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh
 
 from tff_xla._src import compat
+from tff_xla._src.types import Array, PyTree
 
-Check = Callable[[list[Any]], None]  # Raises the first failure among some error codes.
+Check = Callable[[list[Array]], None]  # Raises the first failure among error codes.
 
 
-def guarded(results: Any, code: Any, check: Check, mesh: jax.sharding.Mesh) -> Any:
+def guarded(results: PyTree, code: Array, check: Check, mesh: Mesh) -> PyTree:
     """Returns `results` once `check` has passed the error code."""
     ok = _guard_p.bind(code, check=check, mesh=mesh)
     if not isinstance(ok, jax.core.Tracer):
         return results
 
     # What depends on the check cannot outrun it, and neither can its derivative.
-    def spoiled_unless_ok(x: Any) -> Any:
+    def spoiled_unless_ok(x: jax.Array) -> jax.Array:
         if jnp.issubdtype(x.dtype, jnp.inexact):
             return x * jnp.where(ok, 1, jnp.nan).astype(x.dtype)
         if x.dtype == bool:
@@ -33,16 +32,18 @@ def guarded(results: Any, code: Any, check: Check, mesh: jax.sharding.Mesh) -> A
     return jax.tree.map(spoiled_unless_ok, results)
 
 
-def _run(codes: Any, *, check: Check, mesh: Any) -> Any:
+def _run(codes: Array, *, check: Check, mesh: Mesh) -> np.ndarray:
     check(np.asarray(codes).reshape(-1, 2).tolist())
     return np.ones(codes.shape[:-1], bool)
 
 
-def _passed(codes: Any) -> Any:
+def _passed(codes: jax.Array) -> jax.Array:
     return codes[..., 1] == 0
 
 
-def _lower(context: Any, codes: Any, *, check: Check, mesh: Any) -> Any:
+def _lower(
+    context: compat.LoweringContext, codes: object, *, check: Check, mesh: Mesh
+) -> object:
     if compat.is_for_export(context):
         warnings.warn(
             "The computation has checks, and an exported program cannot raise. If one "
@@ -52,26 +53,21 @@ def _lower(context: Any, codes: Any, *, check: Check, mesh: Any) -> Any:
         return compat.lower_fun(_passed, multiple_results=False)(context, codes)
 
     # Each device raises for itself, or the others would wait for it for ever.
-    @functools.partial(
-        jax.shard_map, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False
-    )
-    def on_each(codes: Any) -> Any:
+    @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    def on_each(codes: jax.Array) -> jax.Array:
         passed = _passed(codes)
         report = functools.partial(_run, check=check, mesh=mesh)
         shape = jax.ShapeDtypeStruct(passed.shape, bool)
-        return lax.cond(
-            passed.all(),
-            lambda: passed,
-            lambda: jax.pure_callback(report, shape, codes),
-        )
+        fail = functools.partial(jax.pure_callback, report, shape, codes)
+        return jax.lax.cond(passed.all(), lambda: passed, fail)
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.disable_jit(False):
-        shape = context.avals_in[0].shape
+        shape = context.avals_in[0].shape  # type: ignore[attr-defined]
         context = context.replace(avals_in=[jax.core.ShapedArray(shape, np.int32)])
         return compat.lower_fun(on_each, multiple_results=False)(context, codes)
 
 
-def _batch(args: Any, dims: Any, **params: Any) -> tuple[Any, int]:
+def _batch(args: list[Array], dims: list[int], **params: object) -> tuple[Array, int]:
     return _guard_p.bind(jnp.moveaxis(args[0], dims[0], 0), **params), 0
 
 

@@ -1,4 +1,4 @@
-"""A plan as a function of arrays alone: it deals the clients out inside the trace."""
+"""A plan as a function of arrays alone: it assigns the clients inside the trace."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,24 +12,27 @@ import numpy as np
 from tff_xla._src import lowering, sequences, structures
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Plan, Var
-from tff_xla._src.lowering import error_codes
+from tff_xla._src.lowering import RaggedInput, SlotTable, error_codes
 from tff_xla._src.sequences import pytrees
 from tff_xla._src.to_jax import dtypes, packed
+from tff_xla._src.types import Array, PyTree
+
+Checks = list[tuple[Array, str]]  # What must be true, and the message if it is not.
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """One atom of the result."""
+    """One flat value of the result."""
 
     var: Var
     path: str
     stacked: bool  # Whether it has a row for each client.
-    dtype: Any  # What the caller's JAX makes of its own.
+    dtype: Any  # The variable's, as the caller's JAX has it; `None` unless numeric.
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Takes the atoms of `inputs` for `count` clients, and the entropy."""
+    """Takes the flat values of `inputs` for `count` clients, and the entropy."""
 
     plan: Plan
     inputs: Sequence[Var]
@@ -38,32 +41,26 @@ class Program:
     options: lowering.Options
 
     def __call__(
-        self, lowered: lowering.Lowered, flat_values: Sequence[Any], entropy: Any
-    ) -> tuple[list[Any], Any]:
+        self, lowered: lowering.Lowered, values: Sequence[PyTree], entropy: Array
+    ) -> tuple[list[PyTree], Array | None]:
         """Returns the results, and the first failure if there are checks."""
-        before: list[tuple[Any, str]] = []
-        after: list[tuple[Any, str]] = []
-        env = {
-            var: _entered(var, flat_value, before)
-            for var, flat_value in zip(self.inputs, flat_values, strict=True)
-        }
-        slot_table = None
+        before: Checks = []
+        after: Checks = []
+        pairs = zip(self.inputs, values, strict=True)
+        env = {var: _entered(var, value, before) for var, value in pairs}
+        inputs, slot_table = {var: env[var] for var in self.plan.inputs}, None
         if any(map(plans.involves_clients, self.plan.steps)):
-            slot_table = self._assignment(
-                [env[v] for v in self.plan.inputs if v.per_client]
-            )
-        values = [
-            _fed(env[var], slot_table, self.options.differentiable)
-            if var.per_client
-            else env[var]
-            for var in self.plan.inputs
-        ]
-        made, codes = lowered(lowering.Inputs(values, slot_table, entropy))
+            own = [var for var in self.plan.inputs if var.per_client]
+            slot_table = self._assignment([inputs[var] for var in own])
+            smooth = self.options.differentiable
+            inputs |= {var: _client_input(env[var], slot_table, smooth) for var in own}
+        made, codes = lowered(
+            lowering.Inputs(list(inputs.values()), slot_table, entropy)
+        )
         for var, value in zip(self.plan.outputs, made, strict=True):
-            by_slot = (
-                slot_table is not None and var.per_client and hasattr(value, "shape")
-            )
-            env[var] = value[slot_table.places] if by_slot else value  # type: ignore[union-attr]
+            if slot_table is not None and var.per_client and hasattr(value, "shape"):
+                value = value[slot_table.places]  # From slots to the clients' order.
+            env[var] = value
         results = [self._result(out, env[out.var], after) for out in self.outputs]
         codes = [
             *(lowered.require(*check) for check in before),
@@ -72,7 +69,8 @@ class Program:
         ]
         return results, error_codes.earliest(codes) if codes else None
 
-    def _assignment(self, values: Sequence[Any]) -> lowering.SlotTable:
+    def _assignment(self, values: Sequence[PyTree]) -> SlotTable:
+        """Does in the trace what `packing.assignments` does on the host."""
         devices = self.options.mesh.shape[lowering.AXIS]
         slots = -(-self.count // devices)
         lengths = [x.lengths for x in values if getattr(x, "lengths", None) is not None]
@@ -86,9 +84,9 @@ class Program:
         slot_of_rank = np.argsort(ranks.ravel())[: self.count].astype(np.int32)
         places = jnp.zeros_like(order).at[order].set(slot_of_rank)
         clients = order[np.minimum(ranks.ravel(), self.count - 1)]
-        return lowering.SlotTable(clients, counts, places)
+        return SlotTable(clients, counts, places)
 
-    def _result(self, out: Output, value: Any, checks: list[Any]) -> Any:
+    def _result(self, out: Output, value: PyTree, checks: Checks) -> PyTree:
         if isinstance(value, pytrees.Static) and not out.stacked:
             return value
         if not hasattr(value, "shape"):
@@ -107,7 +105,7 @@ class Program:
 
 
 def outputs(plan: Plan, type_spec: fl.Type) -> list[Output]:
-    """Describes the atoms of a result of type `spec`, for the caller's dtypes."""
+    """Describes the flat values of a result of this type, for the caller's dtypes."""
 
     def parts(type_spec: fl.Type, path: str, stacked: bool) -> list[tuple[str, bool]]:
         if isinstance(type_spec, fl.FederatedType):
@@ -120,7 +118,7 @@ def outputs(plan: Plan, type_spec: fl.Type) -> list[Output]:
             for part in parts(field, path + step, stacked)
         ]
 
-    def dtype(var: Var) -> Any:
+    def dtype(var: Var) -> object:
         numbers = isinstance(var.type, fl.TensorType) and var.type.dtype.kind != "U"
         return jax.dtypes.canonicalize_dtype(var.type.dtype) if numbers else None
 
@@ -128,20 +126,20 @@ def outputs(plan: Plan, type_spec: fl.Type) -> list[Output]:
     return [Output(var, *part, dtype(var)) for var, part in pairs]
 
 
-def _entered(var: Var, value: Any, checks: list[Any]) -> Any:
-    """Gives an atom its declared dtypes, and a row for each client of the cohort."""
+def _entered(var: Var, value: PyTree, checks: Checks) -> PyTree:
+    """Gives a flat value its declared dtypes, and picks the rows of its cohort."""
     if isinstance(value, packed.Chosen):
         if not value.in_range:
             checks.append((value.rows >= 0, "A client's position is out of range."))
         value = _taken(value.flat_value, value.rows)
 
-    def converted(array: Any, type_spec: fl.TensorType) -> Any:
+    def converted(array: Array, type_spec: fl.TensorType) -> jax.Array:
         result, fits = dtypes.convert(array, type_spec.dtype)
         if fits is not None:
             checks.append((fits, f"An argument does not fit its type, {type_spec}."))
         return result
 
-    if isinstance(value, lowering.RaggedInput):
+    if isinstance(value, RaggedInput):
         types = structures.flat_types(getattr(var.type, "element", var.type))
         own = tuple(
             dataclasses.replace(column, rows=converted(column.rows, type_spec))
@@ -151,19 +149,20 @@ def _entered(var: Var, value: Any, checks: list[Any]) -> Any:
     return converted(value, var.type) if hasattr(value, "shape") else value
 
 
-def _taken(value: Any, rows: Any) -> Any:
-    def take(tree: Any) -> Any:
+def _taken(value: PyTree, rows: Array) -> PyTree:
+    def take(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda x: x[rows], tree)
 
-    if not isinstance(value, lowering.RaggedInput):
+    if not isinstance(value, RaggedInput):
         return take(value)
     starts, lengths = take((value.starts, value.lengths))
     return dataclasses.replace(value, starts=starts, lengths=lengths)
 
 
-def _fed(value: Any, slot_table: Any, differentiable: bool) -> Any:
+def _client_input(value: PyTree, slot_table: SlotTable, differentiable: bool) -> PyTree:
+    """Puts the clients' values in the order of their slots."""
     value = _taken(value, slot_table.clients)
-    if not isinstance(value, lowering.RaggedInput):
+    if not isinstance(value, RaggedInput):
         return lowering.StackedInput(value)
     return _Copied(value) if differentiable and value.lengths is not None else value
 
@@ -171,17 +170,20 @@ def _fed(value: Any, slot_table: Any, differentiable: bool) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Copied:
-    """Gives a leaf only its own elements: a derivative copies all that it takes."""
+    """An input from which each client gets a copy of its own elements alone.
 
-    pool: lowering.RaggedInput
+    A derivative copies all that a local computation takes, which would otherwise be
+    the columns of the whole cohort.
+    """
+
+    ragged: RaggedInput
 
     def specs(self) -> "_Copied":
-        return _Copied(self.pool.specs())
+        return _Copied(self.ragged.specs())
 
-    def read(self, slot: Any) -> sequences.StackedSequence:
-        own, room = self.pool.read(slot).open(), self.pool.capacity
+    def read(self, slot: jax.Array) -> sequences.StackedSequence:
+        own, room = self.ragged.read(slot).open(), self.ragged.capacity
         stacked = jax.vmap(own.element)(jnp.arange(room, dtype=np.int32))
         arrays, tree = jax.tree.flatten(stacked)
-        return sequences.StackedSequence(
-            own.length, jnp.zeros((room, 0), bool), arrays, tree
-        )
+        slots = jnp.zeros((room, 0), bool)
+        return sequences.StackedSequence(own.length, slots, arrays, tree)
