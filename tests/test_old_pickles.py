@@ -66,6 +66,7 @@ def test_an_explanation():
     assert "2 clients" in repr(load("explanation"))
 
 
+@pytest.mark.slow
 def test_a_training_goes_on():
     process = learning.scaffold(
         load("model"),
@@ -82,6 +83,7 @@ def test_a_training_goes_on():
     regression.assert_close(got.params, want.params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["client_values", "state"])
 def test_nothing_has_to_be_imported_first(name):
     code = "import pickle, sys; pickle.load(sys.stdin.buffer)"

@@ -34,6 +34,14 @@ def test_an_array_behind_a_jax_array(every_way):
     assert maxima(got) == maxima(echo([1], population)) == [1, 1, 2, 2]
 
 
+def test_changing_an_argument_afterwards_changes_nothing(compiled):
+    x = np.ones(2**15, np.float32)
+    population = tff_xla.Population([x])
+    got = echo(x, [x])
+    x[:] = 7
+    assert maxima(got) == maxima(echo(np.ones(2**15), population)) == [1, 1, 2, 2]
+
+
 def test_arguments_and_results_can_be_donated_apart(compiled):
     x = double([1.0])
     first, second = echo(x, [x]), echo(x, [x])

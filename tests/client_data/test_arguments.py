@@ -15,6 +15,7 @@ from tests.programs import ROWS, WEIGHTS, at_clients
 pytestmark = pytest.mark.usefixtures("compiled")
 
 fed_avg = programs.make_fed_avg()
+total = fl.federated_computation(fl.federated_sum, at_clients(np.int32))
 CLIENTS = programs.make_clients([6, 3, 9])
 Batch = collections.namedtuple("Batch", "x y")
 
@@ -55,8 +56,8 @@ def test_forms_of_client_data(form, wrap):
 
 @pytest.mark.parametrize("array", [np.array, jnp.array])
 def test_arrays_with_a_client_axis(array):
-    spec = {"b": np.float32, "a": (fl.TensorType(np.float32, [2]), np.float32)}
-    fn = programs.on_each(lambda v: v["b"] * v["a"][0] + v["a"][1], spec)
+    type_spec = {"b": np.float32, "a": (fl.TensorType(np.float32, [2]), np.float32)}
+    fn = programs.on_each(lambda v: v["b"] * v["a"][0] + v["a"][1], type_spec)
     stacked = {
         "a": (array([[1.0, 2], [3, 4]]), array([5.0, 6])),
         "b": array([10.0, 20]),
@@ -112,34 +113,18 @@ def test_errors_say_where_and_what(model, data, message):
 
 @pytest.mark.parametrize("value", [2**31, -(2**31) - 1, 1.5, np.nan, 2**70])
 def test_a_number_that_does_not_fit(value):
-    total = fl.federated_computation(
-        lambda x: fl.federated_sum(x), at_clients(np.int32)
-    )
     assert total([np.int64(1), 2.0, True]) == 4
     with pytest.raises(ValueError, match="client 1: expected int32"):
         total([1, value])
 
 
 def test_client_counts_must_agree():
-    spec = at_clients(np.float32)
-    mean = fl.federated_computation(lambda x, w: fl.federated_mean(x, w), spec, spec)
+    type_spec = at_clients(np.float32)
+    mean = fl.federated_computation(
+        lambda x, w: fl.federated_mean(x, w), type_spec, type_spec
+    )
     with pytest.raises(ValueError, match=r"w: expected 2 clients.*got 3"):
         mean([1, 2], [1, 2, 3])
-
-
-def test_changing_an_argument_afterwards_changes_nothing():
-    double = tff_xla.computation(lambda x: 2 * x, ROWS)
-
-    @fl.federated_computation(ROWS, at_clients(ROWS))
-    def echo(x, each):
-        return x, each, double(x), fl.federated_map(double, each)
-
-    x = np.ones(2**16, np.float32)
-    population = tff_xla.Population([x])
-    got = echo(x, [x])
-    x[:] = 7
-    for result in (got, echo(np.ones(2**16), population)):
-        assert [np.max(value) for value in result] == [1, 1, 2, 2]
 
 
 def test_a_computation_as_an_argument():

@@ -41,7 +41,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_client_gets_its_own_data(form, compiled):
-    make, spec = FORMS[form]
+    make, type_spec = FORMS[form]
     clients = [list(map(make, sizes)) for sizes in ([], [4, 1], [], [3], [2, 5])]
 
     def checksum(total, element):
@@ -54,7 +54,9 @@ def test_each_client_gets_its_own_data(form, compiled):
     for i, client in enumerate(clients):
         for element in client:
             want[i] = checksum(want[i], element)
-    run = programs.on_each(lambda xs: xs.reduce(0.0, checksum), fl.SequenceType(spec))
+    run = programs.on_each(
+        lambda xs: xs.reduce(0.0, checksum), fl.SequenceType(type_spec)
+    )
     population = tff_xla.Population(iter(clients))
     assert list(run(population)) == want
     with jax.disable_jit():
@@ -70,6 +72,7 @@ def test_a_wrong_shape_names_its_client(compiled):
         run(population)
 
 
+@pytest.mark.slow
 def test_the_host_holds_the_data_once(compiled):
     def clients(count):
         return ([floats(10, 100), floats(3, 100)] for _ in range(count))

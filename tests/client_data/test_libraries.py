@@ -24,11 +24,11 @@ BATCH = collections.OrderedDict(x=MATRIX, y=LABELS)
 BATCHES = [{"x": X[:2], "y": Y[:2]}, {"x": X[2:], "y": Y[2:]}]
 
 
-def assert_reads(make, spec, want):
+def assert_reads(make, type_spec, want):
     """Passes a value at the server, in a list of clients and in a population."""
-    spec = fl.to_type(spec)
-    once = fl.federated_computation(lambda x: x, spec)
-    each = fl.federated_computation(lambda x: x, at_clients(spec))
+    type_spec = fl.to_type(type_spec)
+    once = fl.federated_computation(lambda x: x, type_spec)
+    each = fl.federated_computation(lambda x: x, at_clients(type_spec))
     for got in once(make()), each([make()])[0], each(tff_xla.Population([make()]))[0]:
         np.testing.assert_equal(plain(got), plain(want))
 
@@ -66,16 +66,16 @@ def test_pandas():
 
 
 @pytest.mark.parametrize(
-    ("value", "spec", "message"),
+    ("value", "type_spec", "message"),
     [
         (pd.Series([1, None], dtype="Int64"), LABELS, r"expected int64\[\?\]"),
         (pd.DataFrame({"x": [1], "z": [2]}), fl.SequenceType(BATCH), "'x', 'z'"),
         (pd.DataFrame({"x": [1], "z": ["a"]}), MATRIX, "DataFrame"),
     ],
 )
-def test_frames_that_do_not_fit(value, spec, message):
+def test_frames_that_do_not_fit(value, type_spec, message):
     with pytest.raises(TypeError, match=message):
-        fl.federated_computation(lambda x: x, spec)(value)
+        fl.federated_computation(lambda x: x, type_spec)(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,9 +113,9 @@ def test_tensorflow():
     ragged = [[1, 2], [3]]
     assert_reads(lambda: tf.ragged.constant(ragged), fl.SequenceType(ROWS), ragged)
     sparse = {"indices": [[1]], "values": [5], "dense_shape": [2]}
-    spec = {"indices": fl.TensorType(np.int64, [None, 1]), "values": ROWS}
+    type_spec = {"indices": fl.TensorType(np.int64, [None, 1]), "values": ROWS}
     assert_reads(
-        lambda: tf.SparseTensor(**sparse), spec | {"dense_shape": LABELS}, sparse
+        lambda: tf.SparseTensor(**sparse), type_spec | {"dense_shape": LABELS}, sparse
     )
     assert str(tff_xla.type_of(dataset.element_spec)) == "<x=float64[?,2],y=int64[?]>"
     assert tff_xla.computation(lambda x: x.sum())(tf.Variable([1, 2])) == 3

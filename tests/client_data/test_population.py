@@ -10,7 +10,7 @@ import pytest
 import tff_xla
 from tests import programs, ways
 from tests.programs import WEIGHTS, at_clients
-from tff_xla._src.contexts import sync_context as runtime_contexts
+from tff_xla._src.contexts import sync_context
 
 fed_avg = programs.make_fed_avg()
 CLIENTS = programs.make_clients([6, 0, 3, 9, 17, 4])
@@ -41,8 +41,8 @@ def test_cohorts_share_one_executable(compiled):
 def test_one_population_serves_several_types_and_meshes():
     population = tff_xla.Population([[1, 2], [3], []])
     for dtype, devices in [(np.int32, 1), (np.float32, 8), (np.int32, 2)]:
-        spec = at_clients(fl.SequenceType(dtype))
-        total = fl.federated_computation(lambda x: fl.sequence_sum(x), spec)
+        type_spec = at_clients(fl.SequenceType(dtype))
+        total = fl.federated_computation(lambda x: fl.sequence_sum(x), type_spec)
         with ways.compiled(devices):
             got = total(population[[1, 2, 0]])
         assert got == [3, 0, 3] and got[0].dtype == dtype
@@ -52,9 +52,7 @@ def test_what_does_not_fit_stays_on_the_host():
     small = dataclasses.replace(ways.create().devices, storage=10)
     population = tff_xla.Population(CLIENTS)
     before = sum(array.nbytes for array in jax.live_arrays())
-    with fl.framework.get_context_stack().install(
-        runtime_contexts.SyncContext(0, small)
-    ):
+    with fl.framework.get_context_stack().install(sync_context.SyncContext(0, small)):
         got = jax.device_get(fed_avg(WEIGHTS, population[[3, 0]]))
     assert sum(array.nbytes for array in jax.live_arrays()) - before < 39 * 16
     programs.assert_close(
@@ -63,10 +61,10 @@ def test_what_does_not_fit_stays_on_the_host():
 
 
 def test_client_results_go_to_the_next_call_on_the_devices(compiled, monkeypatch):
-    spec = fl.SequenceType(programs.BATCH)
-    count = tff_xla.computation(lambda n, s: n + s.length, np.int32, spec)
+    type_spec = fl.SequenceType(programs.BATCH)
+    count = tff_xla.computation(lambda n, s: n + s.length, np.int32, type_spec)
 
-    @fl.federated_computation(at_clients(np.int32), at_clients(spec))
+    @fl.federated_computation(at_clients(np.int32), at_clients(type_spec))
     def add_lengths(n, data):
         return fl.federated_map(count, (n, data))
 

@@ -1,12 +1,14 @@
 """The async context, and the mergeable context over several of them."""
 
 import asyncio
+import functools
 import inspect
 import threading
 
 import federated_language as fl
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import tff_xla
@@ -21,6 +23,7 @@ INTEGERS = at_clients(np.int32)
 total = fl.federated_computation(lambda x: fl.federated_secure_sum(x, 9), INTEGERS)
 
 
+@functools.cache  # A context keeps what it has compiled.
 def create(limit=-1, devices=2, start=0, default=0):
     return tff_xla.create_async_local_xla_execution_context(
         default,
@@ -35,6 +38,7 @@ def in_subrounds(count, default=0):
     return fl.framework.get_context_stack().install(context)
 
 
+@pytest.mark.slow
 def test_concurrent_calls_with_collectives():
     one, other = create(devices=8), create(devices=4, start=2)
 
@@ -94,10 +98,10 @@ def test_cancelled_and_failed_calls():
 
 
 def test_the_callers_settings_reach_the_thread():
-    leaf, context = tff_xla.computation(lambda x: x + 1, np.int64), create()
-    assert isinstance(asyncio.run(context.invoke(leaf, 1)), np.ndarray)
+    plus_one, context = tff_xla.computation(lambda x: x + 1, np.int64), create()
+    assert isinstance(asyncio.run(context.invoke(plus_one, 1)), np.ndarray)
     with jax.enable_x64(True):
-        assert isinstance(asyncio.run(context.invoke(leaf, 1)), jax.Array)
+        assert isinstance(asyncio.run(context.invoke(plus_one, 1)), jax.Array)
 
 
 def test_under_a_federated_program():
@@ -112,7 +116,14 @@ def test_under_a_federated_program():
     programs.assert_close(got, want)
 
 
-@pytest.mark.parametrize("count", [None, 3, 20])
+@pytest.mark.parametrize(
+    "count",
+    [
+        pytest.param(None, marks=pytest.mark.slow),
+        3,
+        pytest.param(20, marks=pytest.mark.slow),
+    ],
+)
 def test_subrounds(count):
     want = programs.numpy_fed_avg(WEIGHTS, CLIENTS)
     form = native.compile_to_mergeable_comp_form(fed_avg)
@@ -133,6 +144,18 @@ def test_subrounds(count):
             total([1, 1, 1, 1, "a"])
 
 
+def test_subrounds_slice_each_form_by_client():
+    x, y = np.arange(4), np.arange(4) * 10
+    row = fl.to_type({"x": np.int32, "y": np.int32})
+    same = fl.federated_computation(lambda v: v, at_clients(row))
+    sums = fl.federated_computation(fl.sequence_sum, at_clients(fl.SequenceType(row)))
+    want = [{"x": a, "y": b} for a, b in zip(x, y, strict=True)]
+    with in_subrounds(2):  # Each has as many clients as the struct has fields.
+        assert same({"x": x, "y": tff_xla.Population(y)}) == want
+        assert same(pd.DataFrame({"x": x, "y": y})) == want
+        assert sums({"x": x[:, None], "y": y[:, None]}) == want
+
+
 def test_a_call_without_clients_is_one_subround():
     @fl.federated_computation
     def count():
@@ -143,6 +166,7 @@ def test_a_call_without_clients_is_one_subround():
         assert count() == (3, [1, 1, 1])
 
 
+@pytest.mark.slow
 def test_subrounds_draw_each_random_value_once():
     draw = tff_xla.computation(lambda: (effects.fresh_bits()[0] >> 8).astype(np.int32))
     add = tff_xla.computation(lambda a, b: a + b)
@@ -198,6 +222,7 @@ def test_dependent_aggregations_have_no_mergeable_form():
         spread([1, 2])
 
 
+@pytest.mark.slow
 def test_merging_two_halves_by_hand(compiled):
     form = native.compile_to_mergeable_comp_form(fed_avg)
     halves = [form.up_to_merge(WEIGHTS, part) for part in (CLIENTS[:3], CLIENTS[3:])]
@@ -224,6 +249,7 @@ def test_native_has_tffs_parameters():
     assert {name: " ".join(s.parameters) for name, s in signatures.items()} == want
 
 
+@pytest.mark.slow
 def test_pytrees_under_a_federated_program():
     state = {1: jax.random.key(0), 2: None}
     split = tff_xla.computation(

@@ -81,14 +81,15 @@ def interrupt(call, name):
 
 
 def test_ctrl_c_at_each_stage(compiled):
-    spec = fl.SequenceType(programs.ROWS)
+    type_spec = fl.SequenceType(programs.ROWS)
 
     def add(total, batch):
         return total + batch.sum()
 
-    leaf = tff_xla.computation(lambda batches: batches.reduce(0.0, add), spec)
+    local_sum = tff_xla.computation(lambda batches: batches.reduce(0.0, add), type_spec)
     total = fl.federated_computation(
-        lambda x: fl.federated_sum(fl.federated_map(leaf, x)), at_clients(spec)
+        lambda x: fl.federated_sum(fl.federated_map(local_sum, x)),
+        at_clients(type_spec),
     )
     population = tff_xla.Population([[[1, 2], [3]], [[4]]])
     context = fl.framework.get_context_stack().current
@@ -125,6 +126,7 @@ def test_toggling_x64_between_calls(compiled):
             assert fed_avg(WEIGHTS, CLIENTS)["w"].dtype == np.float32
 
 
+@pytest.mark.slow
 def test_constant_arguments_inside_a_transformation(every_way):
     def scaled(w):
         return w * fed_avg(WEIGHTS, CLIENTS)["b"]

@@ -1,5 +1,6 @@
-"""Leaves on clients of different sizes equal plain JAX on each client's own data."""
+"""Code on clients of different sizes equals plain JAX on each client's own data."""
 
+import functools
 import operator
 
 import federated_language as fl
@@ -36,21 +37,34 @@ FUNCTIONS = {
 }
 
 
+QUICK = "moments", "gram", "if odd"
+NAMES = [
+    pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
+    for name in FUNCTIONS
+]
+
+
+@functools.cache
+def expected(name):
+    """One compilation gives plain JAX's results for all the matrices."""
+    return jax.jit(lambda xs: list(map(FUNCTIONS[name], xs)))(MATRICES)
+
+
 @pytest.mark.parametrize("chunk_size", [1, 2])
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", NAMES)
 def test_tensors(name, chunk_size):
     fn = FUNCTIONS[name]
     with ways.compiled(2, chunk_size):
         got = programs.on_each(fn, MATRIX)(MATRICES)
-    programs.assert_close(got, [jax.jit(fn)(x) for x in MATRICES])
+    programs.assert_close(got, expected(name))
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", NAMES)
 def test_batches(compiled, name):
     fn = FUNCTIONS[name]
     clients = [MATRICES[:3], [], MATRICES[3:]]
     got = programs.on_each(lambda xs: xs.map(fn), fl.SequenceType(MATRIX))(clients)
-    programs.assert_close(got, [list(map(jax.jit(fn), xs)) for xs in clients])
+    programs.assert_close(got, [expected(name)[:3], [], expected(name)[3:]])
 
 
 def test_empty_tensors(every_way):
@@ -105,6 +119,7 @@ class Tagger(nn.Module):
         return nn.Dense(7)(nn.RNN(nn.GRUCell(4))(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunk_size", [1, 2])
 def test_attention_and_an_rnn_on_tokens_of_any_shape(chunk_size):
     variables = jax.jit(Tagger().init)(jax.random.key(0), np.zeros((1, 2), np.int32))
@@ -122,8 +137,8 @@ def test_attention_and_an_rnn_on_tokens_of_any_shape(chunk_size):
             lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params, tokens)
         )
 
-    spec = fl.SequenceType(fl.TensorType(np.int32, [None, None]))
-    train = programs.on_each(lambda xs: xs.reduce(variables["params"], step), spec)
+    type_spec = fl.SequenceType(fl.TensorType(np.int32, [None, None]))
+    train = programs.on_each(lambda xs: xs.reduce(variables["params"], step), type_spec)
     with ways.compiled(1, chunk_size):
         got = train(clients)
     for params, batches in zip(got, clients, strict=True):

@@ -15,7 +15,7 @@ import pytest
 import tff_xla
 from tests import programs, ways
 from tests.programs import WEIGHTS, assert_close, at_clients, at_server
-from tff_xla._src import effects
+from tff_xla._src import compat, effects
 
 DATA = fl.SequenceType(programs.BATCH)
 CLIENTS = programs.make_clients([9, 0, 4, 1])
@@ -77,12 +77,14 @@ def test_packed_data_are_no_constants():
 def test_client_values_come_back_stacked_and_in_order():
     State = collections.namedtuple("State", "key steps")
     state = State(jax.random.split(jax.random.key(0), 3), np.zeros(3, np.int32))
-    spec = tff_xla.type_of(State(jax.random.key(0), 0))
+    type_spec = tff_xla.type_of(State(jax.random.key(0), 0))
     step = tff_xla.computation(
         lambda s, data: State(jax.random.fold_in(s.key, 1), s.steps + data.length)
     )
 
-    @fl.federated_computation(at_server(np.float32), at_clients(spec), at_clients(DATA))
+    @fl.federated_computation(
+        at_server(np.float32), at_clients(type_spec), at_clients(DATA)
+    )
     def program(x, state, data):
         shared = fl.federated_zip((fl.federated_broadcast(x), state.steps))
         return fl.federated_map(step, (state, data)), shared
@@ -110,12 +112,13 @@ def test_arrays_from_any_device_and_a_mesh_with_explicit_axes():
 
 
 def test_a_struct_of_whole_values_may_have_empty_fields():
-    spec = {"data": DATA, "own": tff_xla.type_of(None), "tag": np.int32}
-    size = programs.on_each(lambda c: c["data"].length + c["tag"], spec)
+    type_spec = {"data": DATA, "own": tff_xla.type_of(None), "tag": np.int32}
+    size = programs.on_each(lambda c: c["data"].length + c["tag"], type_spec)
     value = {"data": tff_xla.Population(CLIENTS), "own": None, "tag": np.arange(4)}
     assert tff_xla.to_jax(size)(value).tolist() == [3, 1, 3, 4]
 
 
+@pytest.mark.slow
 def test_the_code_of_the_manual():
     page = (pathlib.Path(__file__).parents[2] / "docs/jax.md").read_text("utf-8")
     code = "\n".join(re.findall("```python\n(.*?)```", page, re.S))
@@ -123,7 +126,7 @@ def test_the_code_of_the_manual():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_a_polymorphic_leaf_and_a_sequence_at_the_server():
+def test_a_polymorphic_computation_and_a_sequence_at_the_server():
     double = tff_xla.to_jax(tff_xla.computation(lambda x: {"y": 2 * x}))
     assert jax.vmap(double)(jnp.arange(2.0))["y"].tolist() == [0, 2]
     total = tff_xla.to_jax(
@@ -191,6 +194,12 @@ def test_refusals_name_the_cause():
         tff_xla.to_jax(len)
 
 
+def test_an_error_names_an_untested_jax(monkeypatch):
+    monkeypatch.setattr(compat, "is_tested", lambda: False)
+    with pytest.raises(ValueError, match=r"(?s)at least one client.*tested with JAX"):
+        fed_avg(WEIGHTS, [])
+
+
 WITHOUT_THE_PACKAGE = """
 import sys
 sys.modules["tff_xla"] = sys.modules["federated_language"] = None
@@ -206,6 +215,7 @@ print(*model["w"], model["b"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [None, ways.mesh(2)], ids=["default", "mesh"])
 def test_an_exported_round_runs_without_this_package(mesh):
     fn = tff_xla.to_jax(round_, mesh=mesh)
@@ -228,6 +238,7 @@ def test_an_exported_check_spoils_the_result_and_says_so():
     assert call(np.array([3, 11])) == np.iinfo(np.int32).max
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn])
 def test_an_operation_that_jax_expands_late(wrap):
     def rank(x):

@@ -43,10 +43,10 @@ def after_three_rounds(round_, model, rate):
 @pytest.mark.parametrize(
     ("devices", "chunk_size", "x64", "transform"),
     [
-        (1, 1, False, jax.grad),
+        pytest.param(1, 1, False, jax.grad, marks=pytest.mark.slow),
         (4, 1, False, lambda fn: jax.jit(jax.grad(fn))),
-        (4, 1, False, jax.jacfwd),
-        (2, 3, True, jax.grad),
+        pytest.param(4, 1, False, jax.jacfwd, marks=pytest.mark.slow),
+        pytest.param(2, 3, True, jax.grad, marks=pytest.mark.slow),
     ],
 )
 def test_three_rounds_of_fed_avg(devices, chunk_size, x64, transform):
@@ -59,6 +59,7 @@ def test_three_rounds_of_fed_avg(devices, chunk_size, x64, transform):
     assert_close(got, want)
 
 
+@pytest.mark.slow
 def test_through_a_scan_over_traced_cohorts_for_each_rate():
     cohorts = np.array([[0, 1, 2], [6, 4, 3], [5, 5, 0]])
 
@@ -90,6 +91,7 @@ def test_through_a_scan_over_traced_cohorts_for_each_rate():
     assert_close(slopes, np.array([finite_differences(plain, r) for r in rates]))
 
 
+@pytest.mark.slow
 def test_in_the_clients_data():
     def loss(round_, clients):
         return (round_(WEIGHTS, clients)["w"] ** 2).sum()
@@ -102,6 +104,7 @@ def test_in_the_clients_data():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "chunk_size"), [(3, 1), (2, 2)])
 def test_every_aggregation_and_a_second_pass(devices, chunk_size):
     scale = tff_xla.computation(lambda s, x: jnp.sin(s * x))
@@ -143,7 +146,8 @@ def test_every_aggregation_and_a_second_pass(devices, chunk_size):
     assert_close(got, jax.jit(jax.jacrev(plain, (0, 1, 2)))(*args))
 
 
-def test_padding_is_unseen_also_between_leaves_and_in_second_derivatives():
+@pytest.mark.slow
+def test_padding_is_unseen_also_between_steps_and_in_second_derivatives():
     # Each has an infinite or undefined slope at the zeros that padding may hold.
     logs = tff_xla.computation(lambda s, x: jnp.log(jnp.tile(s * x, 2)))
     norm = tff_xla.computation(lambda x: jnp.sqrt(x).mean())
@@ -166,17 +170,18 @@ def test_padding_is_unseen_also_between_leaves_and_in_second_derivatives():
 
 
 def test_an_unused_result_with_an_infinite_slope_does_no_harm():
-    leaf = tff_xla.computation(lambda x: (3 * x, jnp.sqrt(x)))
+    local_comp = tff_xla.computation(lambda x: (3 * x, jnp.sqrt(x)))
 
     @fl.federated_computation(at_clients(np.float32))
     def program(x):
-        return fl.federated_sum(fl.federated_map(leaf, x))
+        return fl.federated_sum(fl.federated_map(local_comp, x))
 
     slopes = jax.grad(lambda x: tff_xla.to_jax(program)(x)[0])(jnp.arange(3.0))
     assert slopes.tolist() == [3, 3, 3]
 
 
-def test_a_leafs_own_derivative_is_used_with_its_default_dtypes():
+@pytest.mark.slow
+def test_a_custom_derivative_is_used_with_its_default_dtypes():
     rounded = jax.custom_vjp(lambda x: jnp.round(x))
     rounded.defvjp(
         lambda x: (jnp.round(x), None), lambda _, g: (g * jnp.ones(g.shape),)
@@ -210,7 +215,7 @@ def test_a_derivative_neither_drops_a_check_nor_repeats_a_side_effect():
         jax.grad(tff_xla.to_jax(tff_xla.computation(logged, np.float32)))(1.0)
 
 
-def test_a_lazy_sequence_carries_derivatives_to_the_next_leaf():
+def test_a_lazy_sequence_carries_derivatives_to_the_next_step():
     scaled = tff_xla.computation(lambda s, xs: xs.map(lambda x: s * x).batch(2))
     total = tff_xla.computation(
         lambda xs: xs.reduce(0.0, lambda t, x: t + x.mean() ** 2)
@@ -227,6 +232,7 @@ def test_a_lazy_sequence_carries_derivatives_to_the_next_leaf():
     assert slope == 2 * 3 * (2**2 + 5**2 + 4**2)
 
 
+@pytest.mark.slow
 def test_tensorflows_fed_avg():
     name = "learning/fed_avg_linear_next"
     round_, (state, data) = replay.load(name), recorded_argument(name)
@@ -252,6 +258,7 @@ def recorded_argument(name):
         return replay.to_python(tree, parameter, arrays).values()
 
 
+@pytest.mark.slow
 def test_unseeded_noise_is_the_same_in_the_value_and_its_derivative():
     def noise():
         return (effects.fresh_bits()[0] % 1000).astype(np.float32)
@@ -273,6 +280,7 @@ def test_unseeded_noise_is_the_same_in_the_value_and_its_derivative():
         jax.grad(tff_xla.to_jax(scale, takes_key=True), 1)(key, 1.0)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_cohort():
     def scratch(count):
         data = jnp.zeros((count, 8, 64, 3)), jnp.zeros((count, 8, 64))
