@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import federated_language as fl
 import jax
@@ -128,7 +129,7 @@ def _flat_values(plan: plans.Plan, reader: TracedReader) -> dict[plans.Var, PyTr
     return values
 
 
-def _unsharded(array: Array) -> Array:
+def _unsharded(array: Any) -> Any:
     """Drops explicit sharding from a type; JAX restores it for a gradient."""
     if not isinstance(array, jax.core.Tracer):
         return array
