@@ -2,14 +2,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-bridge test-notebooks test-packaging search lint benchmark accelerator
+.PHONY: demo test test-slow test-bridge test-notebooks test-packaging search lint ops-table benchmark accelerator
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(PYTEST) -m slow $(ARGS)
 
 test-bridge: $(VENV)/has-demo
 	TFF_XLA_PYTHON=$(BIN)/python $(MAKE) -C bridge test
@@ -29,6 +33,9 @@ lint: $(VENV)/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+ops-table: $(VENV)/has-test
+	$(BIN)/python -m tff_xla._src.tensorflow.listing docs/ops.md
+
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -36,9 +43,11 @@ benchmark: $(VENV)/has-benchmark
 accelerator:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.accelerator $(ARGS)
 
-$(VENV)/pyvenv.cfg:
+# uv installs TensorFlow and the rest in a fraction of pip's time.
+$(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/has-%: pyproject.toml | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/has-%: pyproject.toml | $(VENV)/bin/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable '.[$*]'
 	touch $@

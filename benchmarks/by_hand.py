@@ -80,7 +80,7 @@ def _all_at_once(
 def _sharded(
     workload: Workload, form: str | None, summed_changes: Callable[..., Weights]
 ) -> Round:
-    """Deals each cohort evenly to the devices, each of which holds the population."""
+    """Spreads each cohort evenly over the devices, which all hold the population."""
     clients, devices = workload.padded_clients(), jax.device_count()
     mesh = jax.sharding.Mesh(jax.devices(), ("clients",))
     replicated = jax.NamedSharding(mesh, P())

@@ -18,13 +18,13 @@ Program = tuple[Any, tuple[Any, ...]]  # A computation, and the arguments of a c
 
 
 def steps(count: int) -> Program:
-    """Each client calls a leaf `count` times in a row."""
-    leaf = tff_xla.computation(lambda x: x + 1, np.float32)
+    """Each client calls a local computation `count` times in a row."""
+    add = tff_xla.computation(lambda x: x + 1, np.float32)
 
     @fl.federated_computation(AT_CLIENTS)
     def chain(x: Any) -> Any:
         for _ in range(count):
-            x = fl.federated_map(leaf, x)
+            x = fl.federated_map(add, x)
         return fl.federated_sum(x)
 
     return chain, ([1.0, 2.0, 3.0],)
@@ -32,14 +32,14 @@ def steps(count: int) -> Program:
 
 def stages(count: int) -> Program:
     """`count` sums, each of which needs the one before."""
-    leaf = tff_xla.computation(lambda x, y: x + y / 6, np.float32, np.float32)
+    add = tff_xla.computation(lambda x, y: x + y / 6, np.float32, np.float32)
 
     @fl.federated_computation(AT_CLIENTS)
     def chain(x: Any) -> Any:
         total = fl.federated_sum(x)
         for _ in range(count - 1):
             sent = fl.federated_broadcast(total)
-            total = fl.federated_sum(fl.federated_map(leaf, (x, sent)))
+            total = fl.federated_sum(fl.federated_map(add, (x, sent)))
         return total
 
     return chain, ([1.0, 2.0, 3.0],)
@@ -63,7 +63,7 @@ def tensors(count: int) -> Program:
 
 
 def nodes(count: int) -> Program:
-    """One TensorFlow leaf: a chain of `count` additions, which needs no TensorFlow."""
+    """A graph with a chain of `count` additions, made without TensorFlow."""
     from tff_xla._src.tensorflow.graph import schema
 
     graph = schema.parse_graph(b"")

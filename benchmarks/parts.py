@@ -87,7 +87,7 @@ def calls(arena: Arena, args: Namespace) -> Iterator[Record]:
     systems = {
         "jit-one": System("`jax.jit`, one device", "calls:jitted", options=one),
         "jit-all": System("`jax.jit`, every device", "calls:jitted", options=every),
-        "leaf": System("A leaf", "calls:leaf"),
+        "leaf": System("A local computation", "calls:leaf"),
         "federated": System("A mean over 8 clients", "calls:federated"),
     }
     tiny = Workload("tiny", (), 1, ((4,),), 200, 200, 1, 1)

@@ -23,9 +23,9 @@ def at_server(spec):
 
 def on_each(fn, spec):
     """Returns the federated computation that maps a JAX function over the clients."""
-    leaf = tff_xla.computation(fn, spec)
+    local = tff_xla.computation(fn, spec)
     return fl.federated_computation(
-        lambda x: fl.federated_map(leaf, x), at_clients(spec)
+        lambda x: fl.federated_map(local, x), at_clients(spec)
     )
 
 

@@ -44,6 +44,7 @@ def trial(workload, **seconds):
     }
 
 
+@pytest.mark.slow
 def test_a_run_agrees_and_writes_its_files(tmp_path):
     before = psutil.Process().children()
     systems = ["loop", "population"]

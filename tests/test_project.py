@@ -13,15 +13,8 @@ import tff_xla
 
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE, BRIDGE = ROOT / "tff_xla", ROOT / "bridge/tff_xla_bridge"
-# Each page that has Python, and the tests that run it.
-RUNNERS = {
-    "README.md": "tests/test_project.py",
-    "docs/bridge.md": "bridge/tests/test_manual.py",
-    "docs/guide.md": "tests/test_project.py",
-    "docs/jax.md": "tests/to_jax/test_calls.py",
-    "docs/learning.md": "tests/learning/test_manual.py",
-    "docs/scaling.md": "tests/test_project.py",
-}
+# Other tests run these pages, and check more than their assertions.
+RUN_ELSEWHERE = {"bridge.md", "jax.md", "learning.md"}
 
 
 def run(*arguments):
@@ -41,24 +34,35 @@ def test_the_readmes_example_finds_the_weights():
     assert run("-c", code_of("README.md")) == "[1. 2. 3.]\n"
 
 
-@pytest.mark.parametrize("page", ["docs/guide.md", "docs/scaling.md"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [
+        p.name
+        for p in sorted(ROOT.glob("docs/*.md"))
+        if code_of(p) and p.name not in RUN_ELSEWHERE
+    ],
+)
 def test_the_assertions_in_a_page_hold(page):
-    assert "assert" in code_of(page)
-    run("-c", code_of(page))
-
-
-def test_every_page_with_python_has_a_test():
-    pages = ["README.md", *(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
-    assert set(filter(code_of, pages)) == RUNNERS.keys()
-    for page, runner in RUNNERS.items():
-        assert f'"{page}"' in (ROOT / runner).read_text("utf-8"), page
+    assert "assert" in code_of(f"docs/{page}")
+    run("-c", code_of(f"docs/{page}"))
 
 
 def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert [name for name in tff_xla.__all__ if f"`{name}" not in page] == []
+    named = re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert set(tff_xla.__all__) - set(named) == set()
 
 
+def test_the_architecture_page_names_only_what_exists():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`([\w./]+(?:/|\.py))`", page)
+    homes = ROOT, PACKAGE / "_src"
+    assert [p for p in paths if not any((h / p).exists() for h in homes)] == []
+    parts = {p.name for p in PACKAGE.glob("_src/[!_]*")}
+    assert parts - {path.rstrip("/") for path in paths} == set()
+
+
+@pytest.mark.slow
 def test_the_demo_learns():
     assert float(run("examples/digits.py").split()[-1].rstrip("%")) > 90
 

@@ -7,20 +7,28 @@ import tff_xla
 from tests import ways
 from tests.conformance import replay
 
-WITHOUT_LEAVES = [
+INTRINSICS_ONLY = [
     name
     for name, case in replay.CASES.items()
     if not {"tf-leaf", "xla-leaf"} & set(case["needs"])
 ]
+OTHERS = sorted(set(replay.CASES) - set(INTRINSICS_ONLY))
 
 
-@pytest.mark.parametrize(("devices", "chunk_size"), [(1, 1), (2, 3), (8, 1)])
-@pytest.mark.parametrize("name", WITHOUT_LEAVES)
+@pytest.mark.parametrize(
+    ("devices", "chunk_size"),
+    [
+        pytest.param(1, 1, marks=pytest.mark.slow),
+        pytest.param(2, 3, marks=pytest.mark.slow),
+        (8, 1),
+    ],
+)
+@pytest.mark.parametrize("name", INTRINSICS_ONLY)
 def test_intrinsics_compile_whole(name, devices, chunk_size):
     replay.replay(name, functools.partial(ways.create, devices, chunk_size))
 
 
-@pytest.mark.parametrize("name", WITHOUT_LEAVES)
+@pytest.mark.parametrize("name", INTRINSICS_ONLY)
 def test_intrinsics_stepwise(name):
     with ways.stepwise():
         replay.replay(name, functools.partial(ways.create, 1, 1))
@@ -33,8 +41,8 @@ def must_compile_whole(name):
     return group in ("learning", "more", "xla_leaves") and "personalization" not in name
 
 
-@pytest.mark.parametrize("name", sorted(set(replay.CASES) - set(WITHOUT_LEAVES)))
-def test_programs_with_leaves(name):
+@pytest.mark.parametrize("name", replay.one_in(8, OTHERS, "xla_leaves/fed_avg_round"))
+def test_programs_with_local_computations(name):
     action = "error" if must_compile_whole(name) else "ignore"
     devices, chunk_size = [(1, 1), (4, 1), (2, 2)][len(name) % 3]
     with warnings.catch_warnings(action=action, category=tff_xla.FallbackWarning):

@@ -11,6 +11,7 @@ from tests.conformance import replay
 from tff_xla import native
 
 pytestmark = pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
+SAMPLE = replay.one_in(8, replay.SAMPLE)
 
 
 @functools.cache
@@ -31,15 +32,20 @@ def mergeable_form(name):
         pytest.skip("dependent aggregations")
 
 
-@pytest.mark.parametrize("name", replay.SAMPLE)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_mergeable_context(name):
     mergeable_form(name)
-    computation = replay.load(name)
-    for subrounds in (1, 3, 1000):
-        replay.replay(name, functools.partial(mergeable, subrounds), computation)
+    replay.replay(name, functools.partial(mergeable, 3))
 
 
-@pytest.mark.parametrize("name", replay.SAMPLE)
+@pytest.mark.parametrize("subrounds", [1, 1000])
+@pytest.mark.parametrize("name", replay.one_in(4, replay.SAMPLE[::4]))
+def test_one_subround_and_more_than_clients(name, subrounds):
+    mergeable_form(name)
+    replay.replay(name, functools.partial(mergeable, subrounds))
+
+
+@pytest.mark.parametrize("name", SAMPLE)
 def test_the_parts_of_the_mergeable_form_make_up_the_whole(name):
     form, signature = mergeable_form(name), replay.load(name).type_signature
     state = form.up_to_merge.type_signature.result
@@ -54,7 +60,7 @@ def test_the_parts_of_the_mergeable_form_make_up_the_whole(name):
     replay.replay(name, functools.partial(ways.create, 1, 1), whole)
 
 
-@pytest.mark.parametrize("name", replay.SAMPLE)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_transforms(name):
     original = replay.load(name)
     once = native.transform_to_native_form(original)

@@ -23,7 +23,9 @@ def draw(kind, number):
     return dataclasses.replace(program, settings=settings)
 
 
-@pytest.mark.parametrize("kind", programs.KINDS)
+@pytest.mark.parametrize(
+    "kind", ["jax", pytest.param("tensorflow", marks=pytest.mark.slow)]
+)
 def test_programs_agree_with_their_oracle(kind, judge):
     for number in range(6):
         program = draw(kind, number)

@@ -19,7 +19,7 @@ class Worker:
     """A process that calls one function of `running` on each program it is sent."""
 
     def __init__(self, function, jax_first, lifetime):
-        """The process is replaced after `lifetime` programs: leaves are never freed."""
+        """The process is replaced after `lifetime` programs, as its memory grows."""
         self._arguments, self._lifetime = (function, jax_first), lifetime
         self._process = None
 
