@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pathlib
+import pickle
 import re
 import subprocess
 import tempfile
@@ -44,7 +45,8 @@ class Child:
         """Calls a method of the child's `Contestant`."""
         self._each(psutil.Process.resume)
         try:
-            self._connection.send((method, arguments))
+            # If `send` fails, collecting its traceback crashes Python 3.12.1.
+            self._connection.send_bytes(pickle.dumps((method, arguments)))
             if not self._connection.poll(self._timeout):
                 raise ChildError("failed", f"It gave no answer in {self._timeout:g} s.")
             status, answer = self._connection.recv()
