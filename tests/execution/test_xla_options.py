@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+import tff_xla
+from tests import ways
 from tests.programs import ROWS, on_each
 
 
@@ -49,3 +51,25 @@ def test_rbg_keys_draw_as_they_do_alone(every_way):
         return jax.random.bits(jax.random.key(seed, impl="rbg"))
 
     assert on_each(draw, np.int32)(range(5)) == [draw(seed) for seed in range(5)]
+
+
+def halvings(x):
+    """It never ends for 0."""
+    return lax.while_loop(lambda c: c[0] != 1, lambda c: (c[0] >> 1, c[1] + 1), (x, 0))[
+        1
+    ]
+
+
+def test_no_loop_runs_on_a_device_without_clients(monkeypatch):
+    monkeypatch.setenv("TFF_XLA_FORCE_ACCELERATOR", "1")
+    context = tff_xla.create_sync_local_xla_execution_context(mesh=ways.mesh(2))
+    with fl.framework.get_context_stack().install(context):
+        assert on_each(halvings, np.int32)([8]) == [3]
+
+
+def test_no_loop_runs_for_an_empty_sequence(every_way):
+    def total(x, data):
+        return data.reduce(0, lambda t, y: t + y * halvings(x))
+
+    run = on_each(total, fl.to_type((np.int32, fl.SequenceType(np.int32))))
+    assert run([(8, [1, 2]), (0, [])]) == [9, 0]

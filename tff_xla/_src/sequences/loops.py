@@ -11,6 +11,7 @@ from jax.tree_util import KeyPath, keystr
 
 from tff_xla._src import errors, jaxprs, structures
 from tff_xla._src.types import ArrayLike, PyTree, Size
+import functools
 
 Step = Callable[[PyTree, jax.Array], PyTree]
 
@@ -24,9 +25,17 @@ def fold(
     """
     initial, traced, consts = _settle(step, initial)
 
-    def dynamic(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
+    def loop(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
         start = np.int32(0)
         return lax.fori_loop(start, length, lambda i, s: traced(consts, s, i), state)
+
+    def dynamic(consts: PyTree, state: PyTree, length: jax.Array) -> PyTree:
+        if all(eqn.primitive.name != "while" for eqn in jaxprs.walk(traced.jaxpr)):
+            return loop(consts, state, length)
+        # XLA moves a `while` that is the same in each step in front of the loop. If
+        # there are no steps, it may then never end.
+        steps = functools.partial(loop, consts, length=length)
+        return lax.cond(length > 0, steps, lambda s: s, state)
 
     def bounded(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
         @jax.checkpoint  # Otherwise `cond` saves the whole of the data at each step.
@@ -36,9 +45,9 @@ def fold(
 
         return lax.scan(body, state, jnp.arange(capacity, dtype=np.int32))[0]
 
-    loop = jax.custom_jvp(dynamic)
-    loop.defjvp(_jvp_of(dynamic if capacity is None else bounded), symbolic_zeros=True)
-    return loop(consts, initial, jnp.asarray(length, np.int32))
+    run = jax.custom_jvp(dynamic)
+    run.defjvp(_jvp_of(dynamic if capacity is None else bounded), symbolic_zeros=True)
+    return run(consts, initial, jnp.asarray(length, np.int32))
 
 
 def _jvp_of(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
