@@ -31,6 +31,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	cd bridge && $(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
 ops-table: $(VENV)/has-test

@@ -16,7 +16,7 @@ SLOW = ["decompositions", "gathers", "scan over columns", "scatters", "sort", "w
 
 def bucketed(fn, args):
     """The data are made inside the outer call, as a sequence's elements are."""
-    with padding.narrowed(True):
+    with padding.bucketed(True):
         return padding.expand(lambda: padding.call(fn, *args))
 
 

@@ -203,7 +203,7 @@ _EXAMPLES = {
     "rows": [(3,), (130,)],
     "signals": [(6, 2), (None, 2), (6, 16)],
     "images": [(4, 4, 2), (5, 4, 1), (4, 4, 16)],
-    "heavy": [(16, 16, 16)],  # Enough work for a short batch to be narrowed.
+    "heavy": [(16, 16, 16)],  # Enough work for a short batch to get a bucket.
 }
 
 

@@ -121,7 +121,7 @@ def _converted(module: bytes) -> bytes:
 
 def _corrupt(cause: str) -> ValueError:
     first_line = cause.partition("\n")[0]
-    return ValueError(f"The HLO module of a leaf is corrupt: {first_line}")
+    return ValueError(f"The HLO module is corrupt: {first_line}")
 
 
 def _flat(kinds: Iterable[ir.Type]) -> dict[int, ir.Type]:

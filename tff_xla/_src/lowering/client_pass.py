@@ -105,7 +105,7 @@ class ClientPass:
         tuned = options.rewrites and not options.differentiable
         # Code that is worth compiling for several sizes is too large for a CPU to run
         # in chunks, unless the user asks for them.
-        with padding.narrowed(tuned and chunks.prefers_loop(options)):
+        with padding.bucketed(tuned and chunks.prefers_loop(options)):
             code_of_client = functools.partial(self._client, device, inputs)
             client, consts = jaxprs.trace(code_of_client, np.int32(0))
         client = client.pruned()

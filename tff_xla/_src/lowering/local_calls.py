@@ -64,12 +64,10 @@ class EffectSource:
         """Folds `step(state, i)` over the `i` below `length`, at most `capacity`."""
         if self.differentiable:
             return sequences.fold(step, initial, length, capacity)
-        if (
-            capacity == 1
-        ):  # XLA would move the step's own loops in front of an idle one.
-            return lax.cond(
-                length > 0, lambda x: step(x, np.int32(0)), lambda x: x, initial
-            )
+        if capacity == 1:
+            # XLA would know `i`, and run the step's own loops even if `length` is 0.
+            first = np.int32(0)
+            return lax.cond(length > 0, lambda x: step(x, first), lambda x: x, initial)
         return lax.fori_loop(np.int32(0), length, lambda i, x: step(x, i), initial)
 
 

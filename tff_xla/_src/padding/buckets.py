@@ -28,7 +28,7 @@ _enabled = contextvars.ContextVar("buckets", default=False)
 
 
 @contextlib.contextmanager
-def narrowed(enabled: bool) -> Iterator[None]:
+def bucketed(enabled: bool) -> Iterator[None]:
     """Allows buckets in a trace. It must not be mapped: `vmap` runs every branch."""
     token = _enabled.set(enabled)
     try:

@@ -1,5 +1,6 @@
 """A loop of dynamic length that can also be differentiated in reverse."""
 
+import functools
 import operator
 from collections.abc import Callable
 
@@ -11,7 +12,6 @@ from jax.tree_util import KeyPath, keystr
 
 from tff_xla._src import errors, jaxprs, structures
 from tff_xla._src.types import ArrayLike, PyTree, Size
-import functools
 
 Step = Callable[[PyTree, jax.Array], PyTree]
 
