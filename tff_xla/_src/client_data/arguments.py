@@ -93,10 +93,10 @@ class Reader(abc.ABC):
     def read_fields(self, value: object, member: fl.StructType) -> None:
         """Reads a struct of stacks."""
         for child, field in self.fields(value, member):
-            nested = isinstance(field, fl.StructType) and not isinstance(
-                child, self.held
-            )
-            (self.read_fields if nested else self.read_whole)(child, field)
+            if isinstance(child, self.held) or not isinstance(field, fl.StructType):
+                self.read_whole(child, field)
+            else:
+                self.read_fields(child, field)
 
     def read_whole(self, value: object, member: fl.Type) -> None:
         """Reads a value in one of the three forms, and checks its number of clients."""
