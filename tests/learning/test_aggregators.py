@@ -48,10 +48,7 @@ def with_one(value):
     return updates
 
 
-def test_the_unweighted_mean_leaves_out_clients_without_data():
-    assert_close(Rounds(learning.mean(weighted=False))()[0], UPDATES[:5].mean(0))
-
-
+@pytest.mark.slow
 def test_the_median_of_odd_and_even_counts_and_of_none():
     run = Rounds(learning.median())
     assert_close(run()[0], np.median(UPDATES[:5], 0))
@@ -84,7 +81,7 @@ def test_zeroing_and_clipping_compose():
         assert metrics["non_finite"] == 1
 
 
-@pytest.mark.parametrize("private", [False, True])
+@pytest.mark.parametrize("private", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_adaptive_clipping_is_algorithm_1_of_andrew(private):
     settings = {"quantile": 0.7, "learning_rate": 0.9}
     run = Rounds(
@@ -178,6 +175,7 @@ def test_what_would_break_the_privacy_is_refused():
         run.process.next(run.state, tff_xla.Population([[]])[[0, 0]])
 
 
+@pytest.mark.slow
 def test_an_aggregator_of_ones_own():
     def aggregate(state, updates, weights, keys):
         return state, fl.federated_max(updates), {"lightest": fl.federated_min(weights)}

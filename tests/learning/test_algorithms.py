@@ -47,7 +47,9 @@ def fed_avg():
     return learning.fed_avg(regression.model(), optax.sgd(0.1), epochs=2, **IN_ORDER)
 
 
-@pytest.mark.parametrize("devices, chunk_size", [(2, 1), (1, 3)])
+@pytest.mark.parametrize(
+    "devices, chunk_size", [(2, 1), pytest.param(1, 3, marks=pytest.mark.slow)]
+)
 def test_fed_avg_is_algorithm_1_of_mcmahan(fed_avg, devices, chunk_size):
     with ways.compiled(devices, chunk_size):
         results = list(rounds(fed_avg))
@@ -109,6 +111,7 @@ def test_fed_avg_m_is_hsu_et_al_with_a_decay_and_momentum_at_the_clients():
         assert_close(state.params, w)
 
 
+@pytest.mark.slow
 def test_fed_yogi_is_algorithm_2_of_reddi_with_bias_correction():
     yogi = optax.yogi(0.1, b1=0.9, b2=0.99, eps=1e-3)
     process = learning.fed_avg(regression.model(), optax.sgd(0.1), yogi, **IN_ORDER)

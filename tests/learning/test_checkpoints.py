@@ -64,6 +64,11 @@ def test_version_1_opens_for_ever(tmp_path):
     regression.assert_close(state.params, [0.886319, 0.148968, 1.362569])
     # SCAFFOLD keeps the server's variate at the mean of the clients'.
     regression.assert_close(state.shared, np.mean(state.clients[regression.SIZES], 0))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_from_version_1(tmp_path):
+    shutil.copytree(HERE / "data" / "checkpoint_1", tmp_path, dirs_exist_ok=True)
     _, history = killed.train(tmp_path, rounds=5)
     assert [row["round"] for row in history] == [1, 2, 3, 4, 5]
 
@@ -96,6 +101,7 @@ def test_any_pytree_comes_back_with_its_types(tmp_path):
         learning.load_checkpoint(tmp_path / "elsewhere", state(0))
 
 
+@pytest.mark.slow
 def test_damage_to_any_file_is_an_error_or_does_no_harm(tmp_path):
     state = {"w": np.random.default_rng(0).normal(size=2000)}
     learning.save_checkpoint(tmp_path, 1, state)

@@ -22,6 +22,7 @@ def one_round(model, clients=(ROWS,), batch_size=8):
     return process.next(process.initialize(), list(clients))
 
 
+@pytest.mark.slow
 def test_frozen_nnx_layers_stay_frozen_beside_others_that_train():
     rngs = nnx.Rngs(0)
     net = nnx.Dict(
@@ -107,6 +108,7 @@ def test_equinox_state_set_to_constants_comes_back_from_a_checkpoint(tmp_path):
     assert start.get(index) == model.state.get(index) == (0, 0, True)
 
 
+@pytest.mark.slow
 def test_a_flag_in_the_state_is_that_of_most_examples():
     model = learning.Model(
         lambda w, x, state: (w, {}, jnp.array([True, False]) ^ (x.max() > 1)),

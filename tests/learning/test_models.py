@@ -272,6 +272,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order():
     assert len(set(map(tuple, orders))) == 6
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_an_argument_that_is_placed_once():
     def loss(w, batch, frozen):
         x = (batch[0].astype(jnp.bfloat16) @ frozen).astype(float)

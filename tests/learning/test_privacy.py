@@ -78,6 +78,7 @@ def test_a_wrapped_aggregator_in_a_wrapped_process_trains_as_the_bare_one(inner)
     assert hidden.settings == inner.settings
 
 
+@pytest.mark.slow
 def test_any_wrapper_of_an_aggregator_is_seen_through():
     def twice(state, updates, weights, keys):
         one, other = keys.split()

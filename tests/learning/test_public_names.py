@@ -44,11 +44,12 @@ learning.train(process, clients, rounds=1)[0].weights  # attr-defined
 
 
 @pytest.mark.slow
-def test_mypy_accepts_right_uses_and_finds_wrong_ones():
-    command = sys.executable, "-m", "mypy", "-c", USER
+def test_mypy_accepts_right_uses_and_finds_wrong_ones(tmp_path):
+    (tmp_path / "user.py").write_text(USER)
+    command = sys.executable, "-m", "mypy", tmp_path / "user.py"
     root = pathlib.Path(__file__).parents[2]
-    report = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout
-    found = re.findall(r"^<string>:(\d+): error: .*\[(.*)\]$", report, re.M)
+    report = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True).stdout
+    found = re.findall(r"user\.py:(\d+): error: .*\[(.*)\]$", report, re.M)
     lines = enumerate(USER.splitlines(), 1)
     assert found == [(str(i), x.split("# ")[1]) for i, x in lines if "# " in x], report
 
