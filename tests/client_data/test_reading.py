@@ -30,8 +30,8 @@ CASES = {
     "a cohort and a stack": (PAIR, (tff_xla.Population(A), B), [13, 24], [13, 24]),
     "uneven stacks": (PAIR, (A, B[:1]), REFUSED, REFUSED),
     "a table": (NAMED, pd.DataFrame({"y": B, "x": A}), [13, 24], [13, 24]),
-    "foreign stacks": (NAMED, {"x": pd.Series(A), "y": B}, [13, 24], REFUSED),
-    "labelled arrays in a tuple": (PAIR, SERIES, [13, 24], [12, 34]),
+    "foreign stacks": (NAMED, {"x": pd.Series(A), "y": B}, [13, 24], [13, 24]),
+    "labelled arrays in a tuple": (PAIR, SERIES, [13, 24], [13, 24]),
     "an empty field": (WITH_EMPTY, {"x": A, "y": ()}, [1, 2], [1, 2]),
     "a listed empty field": (WITH_EMPTY, {"x": A, "y": [(), ()]}, REFUSED, [1, 2]),
     "stacked sequences": (fl.SequenceType(PAIR), (XS, YS), [13, 24], [13, 24]),
@@ -84,3 +84,8 @@ def test_a_stacked_sequence_at_the_server():
     assert run((A, B)) == tff_xla.to_jax(run)((A, B)) == 1324
     with pytest.raises(TypeError, match="equally long"):
         run((A, B[:1]))
+
+
+def test_keys_are_no_numbers():
+    with pytest.raises(TypeError, match=r"^argument.*: expected"):
+        tff_xla.to_jax(DIGITS[PAIR])((A, jax.random.split(jax.random.key(0))))

@@ -75,8 +75,11 @@ class TracedReader(arguments.Reader):
 
     def is_stack(self, value: object, member: fl.Type) -> bool:
         def is_numeric(x: Array, part: fl.Type) -> bool:
-            return x.dtype.kind not in "OSU" and isinstance(part, fl.TensorType)
+            kind = getattr(x.dtype, "kind", "O")  # A PRNG key's dtype has none.
+            return kind not in "OSU" and isinstance(part, fl.TensorType)
 
+        if _is_foreign(value):
+            return True
         element = getattr(member, "element", member)
         return arguments.has_arrays(value, element, is_numeric)
 
@@ -84,7 +87,7 @@ class TracedReader(arguments.Reader):
         self.parts.append(pytrees.as_pytree(dtypes.read(value, type_spec)))
 
     def add_sequence(self, value: object, type_spec: fl.SequenceType) -> None:
-        if self.is_stack(value, type_spec):
+        if self.is_stack(value, type_spec) and not _is_foreign(value):
             stacks = _stacks(value, type_spec.element, 1)
             self.parts.append(packed.of_stacks([x[None] for x in stacks]))
         else:
@@ -101,6 +104,8 @@ class TracedReader(arguments.Reader):
         return count
 
     def add_stack(self, value: object, member: fl.Type) -> int:
+        if _is_foreign(value):
+            return self.add_list(value, member)
         if isinstance(member, fl.SequenceType):
             stacks = _stacks(value, member.element, 2)
             self.parts.append(packed.of_stacks(stacks))
@@ -113,6 +118,11 @@ class TracedReader(arguments.Reader):
         members = _as_list(value, fl.FederatedType(member, fl.CLIENTS))
         self.parts += _split(members, member, ", client {}".format)
         return len(members)
+
+
+def _is_foreign(value: object) -> bool:
+    """Tells another library's array, which is a stack as it is in a plain call."""
+    return hasattr(value, "shape") and not isinstance(value, jax.Array | np.ndarray)
 
 
 def _stacks(value: object, type_spec: fl.Type, leading: int) -> list[Array]:
