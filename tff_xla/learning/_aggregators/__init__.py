@@ -5,7 +5,6 @@ Read `aggregators.py` first: it defines `Aggregator`, and `mean` is the simplest
 out that an aggregator is private, even when a user's code wraps it.
 """
 
-# ruff: noqa: F401
 from tff_xla.learning._aggregators.aggregators import (
     Aggregator,
     mean,

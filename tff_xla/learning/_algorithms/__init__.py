@@ -5,7 +5,6 @@ only in what a client does. `client_update.py` has the parts for that, and
 `algorithms.py` puts them together as FedAvg, FedProx, SCAFFOLD and FedSGD.
 """
 
-# ruff: noqa: F401
 from tff_xla.learning._algorithms.algorithms import fed_avg, fed_prox, fed_sgd, scaffold
 from tff_xla.learning._algorithms.evaluation import Evaluation
 from tff_xla.learning._algorithms.process import Process, State

@@ -4,7 +4,6 @@ Read `splits.py` first: it divides a data set among clients. `client_ids.py` say
 an id and a cohort are, and `store.py` keeps a state for each id.
 """
 
-# ruff: noqa: F401
 from tff_xla.learning._data.splits import (
     population,
     split_dirichlet,

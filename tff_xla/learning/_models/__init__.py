@@ -5,6 +5,5 @@ Read `model.py` first. `flax_modules.py` and `equinox_state.py` adapt those libr
 that is no longer finite.
 """
 
-# ruff: noqa: F401
 from tff_xla.learning._models.flax_modules import from_linen, from_nnx
 from tff_xla.learning._models.model import Model

@@ -4,7 +4,6 @@ Read `train` in `loop.py` first. `checkpoints.py` has the format of a checkpoint
 `folders.py` makes sure that no file of the user's is deleted with an old one.
 """
 
-# ruff: noqa: F401
 from tff_xla.learning._training.checkpoints import load_checkpoint, save_checkpoint
 from tff_xla.learning._training.history import History
 from tff_xla.learning._training.loop import train
