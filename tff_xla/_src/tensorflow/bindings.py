@@ -1,23 +1,27 @@
-"""Makes a leaf of a graph, by the bindings of its parameter and its result."""
+"""Turns TFF's proto for a TensorFlow graph into a `LocalComputation`.
+
+The proto holds the graph and two *bindings*, which name the graph's tensors for the
+parameter and for the result. This module also converts between sequences and datasets.
+"""
 
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import federated_language as fl
+import jax
 import jax.numpy as jnp
 import numpy as np
+from federated_language.proto import computation_pb2
 
-from tff_xla._src import (
-    compat,
-    errors,
-    local_computation,
-    padding,
-    sequences,
-    structures,
-)
+from tff_xla._src import compat, errors, padding, sequences, structures
+from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.tensorflow.datasets import dataset
+from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset, Stream
 from tff_xla._src.tensorflow.graph import (
+    Edge,
+    Function,
+    Node,
     attributes,
     graphs,
     limits,
@@ -31,58 +35,51 @@ from tff_xla._src.tensorflow.values import resources, tensors
 _MAX_NAME = 60
 
 
-def from_proto(proto: Any) -> local_computation.LocalComputation:
-    """Returns the leaf for a `Computation` that holds a TensorFlow graph."""
+def from_proto(proto: computation_pb2.Computation) -> LocalComputation:
+    """Returns the local computation for a proto that holds a TensorFlow graph."""
     body, signature = proto.tensorflow, fl.Type.from_proto(proto.type)
     graph = schema.parse_graph(body.graph_def.value)
     library = graphs.Library(graph.library)
     token = [body.session_token_tensor_name] if body.session_token_tensor_name else []
-    function = graphs.Function(
+    function = Function(
         "main",
-        (graphs.Node(node, library) for node in graph.node),
-        [graphs.Edge.parse(name) for name in _names(body.parameter) + token],
-        [graphs.Edge.parse(name) for name in _names(body.result)],
-        first=[graphs.Edge.parse(body.initialize_op).node]
-        if body.initialize_op
-        else [],
+        (Node(node, library) for node in graph.node),
+        [Edge.parse(name) for name in _names(body.parameter) + token],
+        [Edge.parse(name) for name in _names(body.result)],
+        first=[Edge.parse(body.initialize_op).node] if body.initialize_op else [],
     )
     limits.check(function)
-    specs = structures.flat_types(signature.parameter)
-    result_specs = structures.flat_types(signature.result)
+    parameter_types = structures.flat_types(signature.parameter)
+    result_types = structures.flat_types(signature.result)
     bound = len(function.parameters) - len(token), len(function.results)
-    if bound != (len(specs), len(result_specs)):
+    if bound != (len(parameter_types), len(result_types)):
         raise ValueError(
-            f"A TensorFlow leaf of type {signature} is corrupt: it binds {bound[0]} "
-            f"parameters and {bound[1]} results."
+            f"A TensorFlow graph of type {signature} is corrupt: it binds "
+            f"{bound[0]} parameters and {bound[1]} results."
         )
-    needs_token = bool(token) and len(specs) in function.used
-    generators = seeding.Generators(function, all(map(_is_fixed, specs)))
+    needs_token = bool(token) and len(parameter_types) in function.used
+    generators = seeding.Generators(function, all(map(_is_fixed, parameter_types)))
 
     def run(values: Sequence[Any]) -> list[Any]:
-        args = [
-            _argument(x, type_spec) for x, type_spec in zip(values, specs, strict=True)
-        ]
+        args = [_argument(*pair) for pair in zip(values, parameter_types, strict=True)]
         if needs_token and compat.is_tracing():
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
         with resources.using(generators.start()), resources.at():
-            made = map(_declared, evaluator.call(function, args), result_specs)
+            made = map(_declared, evaluator.call(function, args), result_types)
             results = map(_result, made)
-            return list(map(_in_field_order, results, result_specs))
+            return list(map(_in_field_order, results, result_types))
 
     unsupported = function.ops.difference(op_registry.RULES)
-    return local_computation.LocalComputation(
-        _describe(function, signature), signature, run, unsupported
-    )
+    return LocalComputation(_describe(function, signature), signature, run, unsupported)
 
 
 def _is_fixed(type_spec: fl.Type) -> bool:
-    return isinstance(type_spec, fl.TensorType) and fl.array_shape_is_fully_defined(
-        type_spec.shape
-    )
+    is_tensor = isinstance(type_spec, fl.TensorType)
+    return is_tensor and fl.array_shape_is_fully_defined(type_spec.shape)
 
 
-def _names(binding: Any) -> list[str]:
+def _names(binding: computation_pb2.TensorFlow.Binding) -> list[str]:
     kind = binding.WhichOneof("binding")
     if kind == "struct":
         return [name for element in binding.struct.element for name in _names(element)]
@@ -92,8 +89,8 @@ def _names(binding: Any) -> list[str]:
     return [binding.tensor.tensor_name] if kind else []
 
 
-def _describe(function: graphs.Function, signature: fl.FunctionType) -> str:
-    """Names a leaf after the last `tf.function` that it calls, or else by its type."""
+def _describe(function: Function, signature: fl.FunctionType) -> str:
+    """Names a graph after the last `tf.function` that it calls, or else by its type."""
     for node in reversed(function.nodes.values()):
         if node.op.endswith("PartitionedCall") and node["f"].startswith("__inference_"):
             return node["f"].removeprefix("__inference_").rpartition("_")[0]
@@ -102,18 +99,18 @@ def _describe(function: graphs.Function, signature: fl.FunctionType) -> str:
 
 
 class _Endless(sequences.Listed):
-    """An infinite dataset, on its way to a leaf that takes a part of it."""
+    """An infinite dataset, on its way to a graph that takes a part of it."""
 
-    def __init__(self, source: dataset.Dataset) -> None:
+    def __init__(self, source: Dataset) -> None:
         self.source = source
 
     @property
     def elements(self) -> list[Any]:  # type: ignore[override]
-        raise ValueError("Only a TensorFlow leaf can take an infinite sequence.")
+        raise ValueError("Only a TensorFlow graph can take an infinite sequence.")
 
 
 def _sorted_by_name(type_spec: fl.Type, start: int = 0) -> list[int]:
-    """Lists the atoms as `tf.data` does: by sorted name, even in an `OrderedDict`."""
+    """Orders the flat values as `tf.data` does: by name, even in an `OrderedDict`."""
     if not isinstance(type_spec, fl.StructType):
         return [start]
     fields = []
@@ -123,7 +120,7 @@ def _sorted_by_name(type_spec: fl.Type, start: int = 0) -> list[int]:
     return [i for _, values in sorted(fields) for i in values]
 
 
-def _reordered(x: sequences.Sequence, order: list[int]) -> Any:
+def _reordered(x: sequences.Sequence, order: list[int]) -> sequences.Sequence:
     if order == sorted(order):
         return x
     return x.restructure(lambda element: tuple(element[i] for i in order))
@@ -143,9 +140,7 @@ def _argument(x: Any, type_spec: fl.Type) -> Any:
     order = _sorted_by_name(type_spec.element)
     x = _reordered(x, order)
     if isinstance(x, sequences.Indexed):
-        return dataset.Dataset(
-            lambda: x, lambda: iter(sequences.tabulate(x).elements())
-        )
+        return Dataset(lambda: x, lambda: iter(sequences.tabulate(x).elements()))
     if x.elements or not compat.is_tracing():
         return dataset.listed(
             [list(map(np.asarray, element)) for element in x.elements]
@@ -154,34 +149,33 @@ def _argument(x: Any, type_spec: fl.Type) -> Any:
     if any(structures.dtype_of(part) == attributes.STRING for part in parts):
         return dataset.listed([])
 
-    def blank(_: Any) -> tuple[Any, ...]:
+    def blank(_: jax.Array) -> tuple[jax.Array, ...]:
         shapes = [[1 if n is None else n for n in part.shape or ()] for part in parts]
         return tuple(map(jnp.zeros, shapes, (part.dtype for part in parts)))
 
-    return dataset.Dataset(lambda: sequences.Indexed(0, 0, blank), lambda: iter(()))
+    return Dataset(lambda: sequences.Indexed(0, 0, blank), lambda: iter(()))
 
 
 def _declared(x: Any, type_spec: fl.Type) -> Any:
     """Lets no corrupt graph pass a value off as one of another type."""
     if isinstance(type_spec, fl.SequenceType):
-        fits = isinstance(x, dataset.Dataset)
+        fits = isinstance(x, Dataset)
     else:
         tensor = x.data if padding.is_padded(x) else x
-        fits = hasattr(tensor, "dtype") and tensor.dtype == structures.dtype_of(
-            type_spec
-        )
+        dtype = structures.dtype_of(type_spec)
+        fits = hasattr(tensor, "dtype") and tensor.dtype == dtype
     if not fits:
         made = getattr(x, "dtype", type(x).__name__)
         raise ValueError(
-            f"A TensorFlow leaf is corrupt: it gives {made} for a {type_spec}."
+            f"A TensorFlow graph is corrupt: it gives {made} for a {type_spec}."
         )
     return x
 
 
 def _result(x: Any) -> Any:
-    if not isinstance(x, dataset.Dataset):
+    if not isinstance(x, Dataset):
         return x if padding.is_padded(x) else tensors.concrete(x)
-    endless = x.cardinality is dataset.Cardinality.INFINITE
+    endless = x.cardinality is Cardinality.INFINITE
     if not compat.is_tracing():
         if endless:
             heap = resources.current()
@@ -189,16 +183,16 @@ def _result(x: Any) -> Any:
         return sequences.Listed(tuple(element) for element in x.stream())
     if endless:
         raise errors.NotCompilableError("it returns an infinite sequence")
-    try:  # Tracing it now, while the heap is there. Later leaves may reread elements.
-        return sequences.close(x.settled().indexed()).open()
+    try:  # Tracing it now, while the heap is there. Later code may reread elements.
+        return sequences.close(x.repeatable().indexed()).open()
     except (TypeError, ValueError) as error:
         raise errors.NotCompilableError(
             f"its dataset cannot be traced: {error}"
         ) from error
 
 
-def _with_heap(source: dataset.Dataset, heap: resources.Heap) -> Any:
-    """Yields the elements, which may read the variables of the leaf that made them."""
+def _with_heap(source: Dataset, heap: resources.Heap) -> Stream:
+    """Yields the elements, which may read the variables of the graph that made them."""
     with resources.using(heap):
         stream = source.stream()
     while True:

@@ -1,11 +1,11 @@
-"""Keeps the documentation's table of ops equal to the registry."""
+"""Rewrites the table of ops in `docs/ops.md` from the rules: `make ops-table`."""
 
 import pathlib
 import sys
 
 from tff_xla._src.tensorflow import ops
 
-COMMAND = "python -m tff_xla._src.tensorflow.listing docs/ops.md"
+COMMAND = "make ops-table"
 _MARKER = f"<!-- The rest is written by `{COMMAND}`. -->"
 
 

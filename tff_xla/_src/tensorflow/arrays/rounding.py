@@ -2,35 +2,34 @@
 
 XLA fuses a product with a sum, regroups constants and quotients, and divides through
 a reciprocal. That changes a last bit, which a floor, a cast or a comparison makes a
-whole step, and these may be in a later leaf. An `optimization_barrier` does not serve:
+whole step, and these may be in later code. An `optimization_barrier` does not serve:
 it stops XLA's loop fusion on a GPU, and not a fused multiply-add on a CPU.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from tff_xla._src import compat
 from tff_xla._src.tensorflow.values import tensors
 
 
-def rounded(x: Any) -> Any:
+def rounded(x: jax.Array) -> jax.Array:
     """Returns `x`, such that XLA cannot merge what made it with what uses it."""
     if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating):
         return _rounded_p.bind(x)
     return x
 
 
-def product(x: Any, y: Any) -> jax.Array:
+def product(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """Returns `x * y`, correctly rounded."""
     return rounded(jnp.multiply(x, y))
 
 
 @jax.jit
-def quotient(x: Any, y: Any) -> jax.Array:
+def quotient(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """Returns `x / y`, correctly rounded."""
     x, y = jnp.broadcast_arrays(
         *(jnp.asarray(z, jnp.result_type(x, y)) for z in (x, y))

@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,8 +12,11 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects, errors
-from tff_xla._src.tensorflow.graph import graphs
-from tff_xla._src.tensorflow.values import data_movement, tensors
+from tff_xla._src.tensorflow.graph import Node
+from tff_xla._src.tensorflow.values import Tensor, data_movement, tensors, to_jax
+from tff_xla._src.tensorflow.values.data_movement import move
+from tff_xla._src.tensorflow.values.tensors import decide
+from tff_xla._src.types import Array, Size
 
 _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 DEFAULTS = {f"{name}_mask": 0 for name in _MASKS}
@@ -20,18 +24,18 @@ DEFAULTS = {f"{name}_mask": 0 for name in _MASKS}
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """For each axis the lowest index, how many, and how far apart; then the result."""
+    """The elements that a slice selects, with one entry for each axis of the input."""
 
-    starts: list[Any]  # Sizes, or tracers where one element is picked.
-    sizes: list[tensors.Size]
+    starts: list[Any]  # The lowest index: a size, or a tracer.
+    sizes: list[Size]
     steps: list[int]
-    backwards: tuple[int, ...]
-    shape: list[tensors.Size]
+    backwards: tuple[int, ...]  # The axes to reverse.
+    shape: list[Size]  # Of the result, which may drop and add axes.
 
     def _is_traced(self) -> bool:
         return any(isinstance(start, jax.Array) for start in self.starts)
 
-    def _extents(self) -> list[tensors.Size]:
+    def _extents(self) -> list[Size]:
         pairs = zip(self.sizes, self.steps, strict=True)
         return [jax.core.max_dim((n - 1) * step + 1, 0) for n, step in pairs]
 
@@ -40,28 +44,24 @@ class Selection:
             x if isinstance(x, jax.Array) else tensors.scalar(x) for x in self.starts
         ]
 
-    def read(self, x: Any) -> Any:
+    def read(self, x: Tensor) -> Tensor:
         starts = self.starts
         if self._is_traced():
-            x = lax.dynamic_slice(tensors.to_jax(x), self._indices(), self._extents())
+            x = lax.dynamic_slice(to_jax(x), self._indices(), self._extents())
             starts = [0] * x.ndim
         x = data_movement.window(x, starts, self.sizes, self.steps)
         if self.backwards:
-            x = data_movement.move(lambda xp, x: xp.flip(x, self.backwards), x)
-        if x.shape == tuple(self.shape):
-            return x
-        return data_movement.move(
-            lambda _, x: x.reshape(self.shape), x, sizes=self.shape
-        )
+            x = move(lambda xp, x: xp.flip(x, self.backwards), x)
+        return data_movement.reshape(x, self.shape)
 
-    def _block(self, xp: Any, value: Any) -> Any:
+    def _block(self, xp: ModuleType, value: Array) -> Array:
         """Undoes the last steps of `read`."""
         block = xp.broadcast_to(value, self.shape).reshape(self.sizes)
         return xp.flip(block, self.backwards) if self.backwards else block
 
-    def spread(self, value: Any, shape: Sequence[tensors.Size]) -> jax.Array:
+    def spread(self, value: Tensor, shape: Sequence[Size]) -> jax.Array:
         """Returns zeros of `shape`, with `value` in the selection."""
-        block = self._block(jnp, tensors.to_jax(value))
+        block = self._block(jnp, to_jax(value))
         zero = np.zeros((), block.dtype)
         if self._is_traced():
             block = lax.pad(block, zero, [(0, 0, step - 1) for step in self.steps])
@@ -70,15 +70,13 @@ class Selection:
         axes = zip(self.starts, self._extents(), self.steps, shape, strict=True)
         return lax.pad(block, zero, [(i, n - i - m, k - 1) for i, m, k, n in axes])
 
-    def write(self, x: Any, value: Any) -> Any:
+    def write(self, x: Tensor, value: Tensor) -> Tensor:
         """Returns `x` with `value` in the selection."""
         xp, (x, value) = tensors.namespace(x, value)
         if xp is np and not self._is_traced():
             stops = map(operator.add, self.starts, self._extents())
-            x = x.copy()
-            x[tuple(map(slice, self.starts, stops, self.steps))] = self._block(
-                np, value
-            )
+            x, where = x.copy(), tuple(map(slice, self.starts, stops, self.steps))
+            x[where] = self._block(np, value)
             return x
         if max(self.steps, default=1) == 1:
             return lax.dynamic_update_slice(x, self._block(jnp, value), self._indices())
@@ -87,7 +85,7 @@ class Selection:
 
 
 def resolve(
-    node: graphs.Node, shape: Sequence[tensors.Size], begin: Any, end: Any, strides: Any
+    node: Node, shape: Sequence[Size], begin: Tensor, end: Tensor, strides: Tensor
 ) -> Selection:
     """Works out what the node selects from a tensor of `shape`."""
     steps = tensors.integers(strides, "the stride")
@@ -99,8 +97,8 @@ def resolve(
         raise ValueError(f"Cannot take this slice of a tensor of shape {list(shape)}.")
     if not any("ellipsis" in flag for flag in flags):
         flags.append({"ellipsis"})
-    axes: list[tuple[Any, tensors.Size, int]] = []
-    result: list[tensors.Size] = []
+    axes: list[tuple[Any, Size, int]] = []
+    result: list[Size] = []
     for i, flag in enumerate(flags):
         if "ellipsis" in flag:
             whole = shape[len(axes) : len(axes) + len(shape) - consumed]
@@ -124,23 +122,20 @@ def resolve(
     )
 
 
-def _item(vector: Any, i: int) -> Any:
+def _item(vector: Tensor, i: int) -> Size | jax.Array:
     """Returns an element as a size if it is known, or else as a tracer."""
     item = data_movement.element(vector, i)
-    return tensors.size(item) if tensors.is_static(item) else tensors.to_jax(item)
+    return tensors.size(item) if tensors.is_static(item) else to_jax(item)
 
 
-def _index(index: Any, size: tensors.Size) -> Any:
+def _index(index: Size | jax.Array, size: Size) -> Size | jax.Array:
     message = "A slice index is out of bounds."
     if not isinstance(index, jax.Array):
-        start = index + size if tensors.decide(operator.lt, index, 0) else index
-        if tensors.decide(operator.ge, start, 0) and tensors.decide(
-            operator.lt, start, size
-        ):
+        start = index + size if decide(operator.lt, index, 0) else index
+        if decide(operator.ge, start, 0) and decide(operator.lt, start, size):
             return start
         if not tensors.is_symbolic(index, size):
             raise ValueError(message)
-    if not isinstance(index, jax.Array):
         index = tensors.scalar(index)
     count = tensors.scalar(size)
     effects.check((index >= -count) & (index < count), message)
@@ -148,13 +143,13 @@ def _index(index: Any, size: tensors.Size) -> Any:
 
 
 def _range(
-    first: Any, last: Any, step: int, size: tensors.Size
-) -> tuple[Any, Any, int]:
+    first: Size | jax.Array | None, last: Size | jax.Array | None, step: int, size: Size
+) -> tuple[Size, Size, int]:
     if isinstance(first, jax.Array) or isinstance(last, jax.Array):
         raise errors.NotCompilableError("the size of a slice depends on the data")
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
-    def clamp(index: Any, default: Any) -> Any:
+    def clamp(index: Size | None, default: Size) -> Size:
         if index is None:
             return default
         index = index + size if index < 0 else index

@@ -7,13 +7,14 @@ from typing import Any
 import jax
 from jax import lax
 
-from tff_xla._src.tensorflow.graph import graphs
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.graph import Node
+from tff_xla._src.types import Size
 
-Borders = list[tuple[tensors.Size, tensors.Size]]
+# Sizes before and after each axis. JAX takes symbolic ones, but annotates `int`.
+Borders = list[tuple[Any, Any]]
 
 
-def channel_axis(node: graphs.Node, rank: int) -> int:
+def channel_axis(node: Node, rank: int) -> int:
     """Returns the axis of the channels, by the node's `data_format`."""
     layout = node["data_format"]
     if layout in ("NCHW", "NCDHW", "CHANNELS_FIRST"):
@@ -24,10 +25,7 @@ def channel_axis(node: graphs.Node, rank: int) -> int:
 
 
 def borders(
-    node: graphs.Node,
-    shape: Sequence[tensors.Size],
-    window: Sequence[int],
-    strides: Sequence[int],
+    node: Node, shape: Sequence[Any], window: Sequence[int], strides: Sequence[int]
 ) -> Borders:
     """Returns what the node's `padding` adds before and after every axis."""
     if node["padding"] == "EXPLICIT":
@@ -45,9 +43,9 @@ def dilated(window: Sequence[int], rates: Sequence[int]) -> list[int]:
 
 
 def taps(
-    node: graphs.Node,
+    node: Node,
     x: jax.Array,
-    fill: Any,
+    fill: float,
     window: Sequence[int],
     strides: Sequence[int],
     rates: Sequence[int] | None = None,
@@ -64,9 +62,7 @@ def taps(
 
 
 def transposed(
-    linear: Callable[[jax.Array], jax.Array],
-    shape: Sequence[tensors.Size],
-    gradient: jax.Array,
+    linear: Callable[[jax.Array], jax.Array], shape: Sequence[Size], gradient: jax.Array
 ) -> jax.Array:
     """Pulls `gradient` back to an input of `shape`, just as JAX's autodiff would."""
     like = jax.ShapeDtypeStruct(tuple(shape), gradient.dtype)

@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,48 +9,53 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects, errors, jaxprs, padding, sequences
-from tff_xla._src.padding import symbols
+from tff_xla._src.padding import Dim, Padded, symbols
 from tff_xla._src.sequences import Indexed, columns, indexed
 from tff_xla._src.tensorflow.datasets import dataset
-from tff_xla._src.tensorflow.values import tensors, varying_dims
+from tff_xla._src.tensorflow.datasets.dataset import Closure, Dataset, Element
+from tff_xla._src.tensorflow.values import Tensor, tensors, to_jax, varying_dims
+from tff_xla._src.tensorflow.values.varying_dims import unwrap, wrap
+from tff_xla._src.types import PyTree, Size
 
 ENDLESS = 2**30  # No loop gets this far, and sums of it still fit an int32.
 
 
-def make(length: Any, capacity: Any, element: Callable[[Any], Any]) -> Indexed:
+def make(
+    length: jax.Array, capacity: Size | None, element: Callable[[jax.Array], PyTree]
+) -> Indexed:
     """Returns a sequence whose length is cut off at `ENDLESS`."""
     if isinstance(capacity, int) and capacity >= ENDLESS:
         capacity = None
     return Indexed(jnp.clip(length, 0, ENDLESS), capacity, element)
 
 
-def wide(x: Any) -> jax.Array:
+def as_int64(x: Tensor) -> jax.Array:
     """Returns an integer tensor as an int64."""
-    return tensors.to_jax(x).astype(np.int64)
+    return to_jax(x).astype(np.int64)
 
 
-def narrow(x: Any) -> jax.Array:
+def as_count(x: Tensor) -> jax.Array:
     """Returns a count as an int32, cut off at `ENDLESS`."""
     xp, (x,) = tensors.namespace(x)
     return jnp.asarray(xp.clip(x, -ENDLESS, ENDLESS).astype(np.int32))
 
 
-def types(sequence: Indexed) -> Any:
+def types(sequence: Indexed) -> PyTree:
     """Returns the shapes and dtypes of an element."""
     return jaxprs.trace(sequence.element, np.int32(0))[0].out_shape
 
 
-def _times(capacity: Any, factor: Any) -> Any:
+def _times(capacity: Size | None, factor: Size | None) -> Size | None:
     return None if capacity is None or factor is None else capacity * factor
 
 
-def integers(start: Any, stop: Any, step: Any, dtype: np.dtype) -> Indexed:
+def integers(start: Tensor, stop: Tensor, step: Tensor, dtype: np.dtype) -> Indexed:
     """The numbers of `range(start, stop, step)`."""
     capacity = None
     if tensors.known(step) is not None and all(map(tensors.is_static, (start, stop))):
         first, last, by = map(tensors.size, (start, stop, step))
         capacity = jax.core.max_dim(-((first - last) // by), 0) if by else 0
-    start, stop, step = map(wide, (start, stop, step))
+    start, stop, step = map(as_int64, (start, stop, step))
     # The span of `enumerate` from a negative number does not fit an int64.
     span = jnp.where(stop > start, stop - start, start - stop).astype(np.uint64)
     count = jnp.minimum((span - 1) // jnp.abs(step).astype(np.uint64) + 1, ENDLESS)
@@ -59,25 +63,21 @@ def integers(start: Any, stop: Any, step: Any, dtype: np.dtype) -> Indexed:
     return make(length, capacity, lambda i: ((start + i * step).astype(dtype),))
 
 
-def _row(x: Any, i: Any) -> Any:
-    data, sizes, dims = varying_dims.unwrap(x)
+def _row(x: jax.Array | Padded, i: jax.Array) -> jax.Array | Padded:
+    data, sizes, dims = unwrap(x)
     if data.shape[0] == 0:
-        return varying_dims.wrap(
-            jnp.zeros(data.shape[1:], data.dtype), sizes[1:], dims[1:]
-        )
-    return varying_dims.wrap(columns.row(data, i), sizes[1:], dims[1:])
+        return wrap(jnp.zeros(data.shape[1:], data.dtype), sizes[1:], dims[1:])
+    return wrap(columns.row(data, i), sizes[1:], dims[1:])
 
 
-def _count_rows(element: dataset.Element) -> Any:
-    first, *others = (
-        jnp.asarray(varying_dims.unwrap(x)[1][0], np.int32) for x in element
-    )
+def _count_rows(element: Element) -> jax.Array:
+    first, *others = (jnp.asarray(unwrap(x)[1][0], np.int32) for x in element)
     for other in others:
         effects.check(other == first, "All components must have the same first size.")
     return first
 
 
-def slices(components: dataset.Element) -> Indexed:
+def slices(components: Element) -> Indexed:
     """The rows of the tensors."""
     arrays = dataset.arrays(components)
     return Indexed(
@@ -87,16 +87,16 @@ def slices(components: dataset.Element) -> Indexed:
     )
 
 
-def skip(source: Indexed, count: Any) -> Indexed:
+def skip(source: Indexed, count: Tensor) -> Indexed:
     """All but the first `count` elements; none if `count` is negative."""
-    n = narrow(count)
+    n = as_count(count)
     n = jnp.where(n < 0, source.length, jnp.minimum(n, source.length))
     return Indexed(source.length - n, source.capacity, lambda i: source.element(i + n))
 
 
-def stride(source: Indexed, step: Any, first: Any) -> Indexed:
+def stride(source: Indexed, step: Tensor, first: Tensor) -> Indexed:
     """Every `step`th element from `first` on."""
-    step, first = narrow(step), narrow(first)
+    step, first = as_count(step), as_count(first)
     return make(
         -((first - source.length) // step),
         source.capacity,
@@ -104,9 +104,9 @@ def stride(source: Indexed, step: Any, first: Any) -> Indexed:
     )
 
 
-def repeat(source: Indexed, count: Any) -> Indexed:
+def repeat(source: Indexed, count: Tensor) -> Indexed:
     """The same elements `count` times, or forever if that is negative."""
-    known, n = tensors.known(count), narrow(count)
+    known, n = tensors.known(count), as_count(count)
     factor = None if known is None or known < 0 else int(known)
     period = jnp.maximum(source.length, 1)
     enough = (ENDLESS - 1) // period + 1
@@ -119,13 +119,15 @@ def repeat(source: Indexed, count: Any) -> Indexed:
 
 
 def _chain(
-    lengths: jax.Array, capacity: Any, read: Callable[[Any, Any], Any]
+    lengths: jax.Array,
+    capacity: Size | None,
+    read: Callable[[jax.Array, jax.Array], PyTree],
 ) -> Indexed:
     """Runs of the given lengths, end to end; `read` takes a run and an index in it."""
     sums = jnp.cumsum(lengths, dtype=np.int32)
     ends = lax.cummax(jnp.minimum(sums, ENDLESS))  # Beyond that, the sums may wrap.
 
-    def element(i: Any) -> Any:
+    def element(i: jax.Array) -> PyTree:
         run = jnp.searchsorted(ends, i, side="right", method="scan_unrolled")
         run = jnp.minimum(run, lengths.shape[0] - 1).astype(np.int32)
         start = columns.row(sums, run) - columns.row(lengths, run)
@@ -145,7 +147,7 @@ def epochs(sources: Sequence[Indexed]) -> Indexed:
         if any(c.consts[i] is not const for c in others)
     }
 
-    def read(epoch: Any, j: Any) -> Any:
+    def read(epoch: jax.Array, j: jax.Array) -> PyTree:
         consts = [
             columns.row(stacked[i], epoch) if i in stacked else const
             for i, const in enumerate(first.consts)
@@ -156,7 +158,7 @@ def epochs(sources: Sequence[Indexed]) -> Indexed:
     return _chain(lengths, _times(first.capacity, len(sources)), read)
 
 
-def _each(source: Indexed, fn: Callable[[Any], Any]) -> jax.Array:
+def _each(source: Indexed, fn: Callable[[Element], jax.Array]) -> jax.Array:
     """Stacks `fn(element)` for each element, and then zeros."""
     capacity = source.bounded_capacity()
     return indexed.stack(lambda i: fn(source.element(i)), source.length, capacity)
@@ -164,7 +166,7 @@ def _each(source: Indexed, fn: Callable[[Any], Any]) -> jax.Array:
 
 def unbatch(source: Indexed) -> Indexed:
     """The rows of each element."""
-    rows = varying_dims.unwrap(types(source)[0])[0].shape[0]
+    rows = unwrap(types(source)[0])[0].shape[0]
     return _chain(
         _each(source, _count_rows),
         _times(source.capacity, rows),
@@ -172,19 +174,19 @@ def unbatch(source: Indexed) -> Indexed:
     )
 
 
-def flat_map(source: Indexed, expand: dataset.Closure) -> Indexed:
+def flat_map(source: Indexed, expand: Closure) -> Indexed:
     """The elements of the dataset that each element gives."""
     capacities = []
 
-    def measure(results: list[Any]) -> Any:
+    def measure(results: list[Dataset]) -> jax.Array:
         if results[0].volatile or expand.random:
             raise errors.NotCompilableError("the function of a `flat_map` is random")
         inner = results[0].indexed()
-        bounded = inner.capacity is not None
-        capacities.append(symbols.padded_size(inner.capacity) if bounded else None)
+        bound = inner.capacity
+        capacities.append(None if bound is None else symbols.padded_size(bound))
         return inner.length
 
-    def read(i: Any, j: Any) -> Any:
+    def read(i: jax.Array, j: jax.Array) -> PyTree:
         return expand.pure(source.element(i), lambda ds: ds[0].indexed().element(j))
 
     lengths = _each(source, lambda element: expand.pure(element, measure))
@@ -192,7 +194,7 @@ def flat_map(source: Indexed, expand: dataset.Closure) -> Indexed:
     return _chain(lengths, _times(source.capacity, longest), read)
 
 
-def filtered(source: Indexed, test: dataset.Closure) -> Indexed:
+def filtered(source: Indexed, test: Closure) -> Indexed:
     """The elements that pass the test."""
     keep = _each(source, lambda element: test.pure(element)[0])
     order = lax.sort((~keep, lax.iota(np.int32, keep.shape[0])), is_stable=True)[1]
@@ -203,12 +205,14 @@ def filtered(source: Indexed, test: dataset.Closure) -> Indexed:
     )
 
 
-def take_while(source: Indexed, test: dataset.Closure) -> Indexed:
+def take_while(source: Indexed, test: Closure) -> Indexed:
     """The elements before the first that fails the test."""
 
-    def passes(i: Any) -> Any:
-        inside = lambda: test.pure(source.element(i))[0]  # noqa: E731
-        return lax.cond(i < source.length, inside, lambda: np.False_)
+    def passes(i: jax.Array | np.int32) -> jax.Array:
+        inside = i < source.length
+        return lax.cond(
+            inside, lambda: test.pure(source.element(i))[0], lambda: np.False_
+        )
 
     length = lax.while_loop(
         lambda loop: loop[1],
@@ -218,17 +222,17 @@ def take_while(source: Indexed, test: dataset.Closure) -> Indexed:
     return Indexed(length, source.capacity, source.element)
 
 
-def scan(source: Indexed, step: dataset.Closure, initial: dataset.Element) -> Indexed:
+def scan(source: Indexed, step: Closure, initial: Element) -> Indexed:
     """The outputs of `step`, whose first results are its next state."""
     state, capacity = dataset.arrays(initial), source.bounded_capacity()
 
-    def advance(state: Any, i: Any) -> Any:
+    def advance(state: PyTree, i: jax.Array) -> PyTree:
         results = step.pure((*state, *source.element(i)))
         return results[: len(state)], results[len(state) :]
 
     traced, consts = jaxprs.trace(advance, state, np.int32(0))
 
-    def record(both: Any, i: Any) -> Any:
+    def record(both: PyTree, i: jax.Array) -> PyTree:
         state, out = traced(consts, both[0], i)
         return state, jax.tree.map(lambda rows, x: rows.at[i].set(x), both[1], out)
 
@@ -247,7 +251,7 @@ def scan(source: Indexed, step: dataset.Closure, initial: dataset.Element) -> In
 
 def zipped(sources: Sequence[Indexed], rows: Sequence[object]) -> Indexed:
     """Elements side by side. Sizes are known to agree only where `rows` do."""
-    renamers: dict[object, Any] = collections.defaultdict(varying_dims.renamer)
+    renamers: dict[object, Callable] = collections.defaultdict(varying_dims.renamer)
     length, capacity = sources[0].length, None
     for source in sources:
         length = jnp.minimum(length, source.length)
@@ -266,14 +270,69 @@ def concatenate(first: Indexed, second: Indexed) -> Indexed:
     """The elements of one sequence, then of the other."""
     convert = varying_dims.common(types(first), types(second))
 
-    def element(i: Any) -> Any:
+    def element(i: jax.Array) -> PyTree:
         return lax.cond(
             i < first.length,
             lambda: convert(first.element(i)),
             lambda: convert(second.element(i - first.length)),
         )
 
-    bounded = first.capacity is not None and second.capacity is not None
-    capacity = first.capacity + second.capacity if bounded else None
+    a, b = first.capacity, second.capacity
+    capacity = None if a is None or b is None else a + b
     length = first.length + jnp.minimum(second.length, ENDLESS - first.length)
     return make(length, capacity, element)
+
+
+def batch(source: Indexed, size: int, drop_remainder: bool) -> Indexed:
+    """Stacks of `size` elements."""
+    if not drop_remainder:
+        if isinstance(source.capacity, int):  # A huge size means the whole dataset.
+            size = min(size, max(source.capacity, 1))
+        return source.batch(size)
+
+    def full(x: Padded) -> jax.Array | Padded:
+        return wrap(x.data, x.sizes, (None, *x.dims[1:]))
+
+    batches = source.batch(size)
+    capacity = None if source.capacity is None else source.capacity // size
+    return Indexed(
+        source.length // size,
+        capacity,
+        lambda i: jax.tree.map(full, batches.element(i), is_leaf=padding.is_padded),
+    )
+
+
+def padded_batch(
+    source: Indexed,
+    batcher: Callable[[Indexed], Indexed],
+    shapes: Sequence[Sequence[int]],
+    fillers: Sequence[Tensor],
+) -> Indexed:
+    """Batches of elements filled up to `shapes`, where -1 is the batch's largest."""
+    rename = varying_dims.renamer()
+    layouts = [
+        [dim if n < 0 else None for dim, n in zip(dims, shape, strict=True)]
+        for (_, _, dims), shape in zip(map(unwrap, types(source)), shapes, strict=True)
+    ]
+
+    def fill(
+        x: jax.Array | Padded, shape: Sequence[int], filler: Tensor
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        data, sizes, _ = unwrap(x)
+        sizes = [jnp.asarray(size, np.int32) for size in sizes]
+        filler = to_jax(filler)
+        for axis, (size, wanted) in enumerate(zip(sizes, shape, strict=True)):
+            if wanted >= 0:
+                effects.check(size <= wanted, "An element exceeds its padded shape.")
+            inside = lax.broadcasted_iota(np.int32, data.shape, axis) < size
+            data = jnp.where(inside, data, filler)
+        room = [old if n < 0 else n for n, old in zip(shape, data.shape, strict=True)]
+        return varying_dims.fit(data, room, filler), sizes
+
+    def crop(filled: PyTree, layout: list[Dim | None]) -> jax.Array | Padded:
+        data, sizes, dims = unwrap(filled[0])
+        largest = [jnp.max(unwrap(size)[0]) for size in filled[1]]
+        return rename(wrap(data, [sizes[0], *largest], [dims[0], *layout]))
+
+    batches = batcher(source.restructure(lambda x: list(map(fill, x, shapes, fillers))))
+    return batches.restructure(lambda x: tuple(map(crop, x, layouts)))

@@ -1,4 +1,4 @@
-"""A dataset is a recipe, which each iteration follows anew."""
+"""`Dataset`, which says how to produce its elements, and the functions it applies."""
 
 import dataclasses
 import enum
@@ -8,12 +8,17 @@ from typing import Any
 import jax.numpy as jnp
 
 from tff_xla._src import compat, effects, errors, padding, sequences
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.graph import Function
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace
 from tff_xla._src.tensorflow.random import seeding
-from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.tensorflow.values import Tensor, resources, tensors, to_jax
+from tff_xla._src.types import Array, PyTree
 
-Element = Sequence[Any]  # Flat, as TensorFlow's ops have it.
+Element = Sequence[Any]  # Flat, as TensorFlow's ops have it. It may hold datasets.
+Stream = Iterator[Element]
+MakeStream = Callable[[], Stream]
+MakeIndexed = Callable[[], sequences.Indexed]
+Step = Callable[[list[Any], Element], list[Any]]  # From a loop's state to the next.
 
 
 class Cardinality(enum.Enum):
@@ -26,14 +31,14 @@ class Cardinality(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Consumer:
-    """The body of a loop over a dataset. See `crossing.Loop` for the hints."""
+    """The body of a loop over a dataset. See `nested_trace.Loop` for the hints."""
 
-    step: Callable[[list[Any], Element], list[Any]]
+    step: Step
     writes: bool
     constant: Collection[int] = ()
     goes_on: Callable[[list[Any]], Any] | None = None  # Ends the loop early.
 
-    def after(self, count: int, step: Any, writes: bool) -> "Consumer":
+    def after(self, count: int, step: Step, writes: bool) -> "Consumer":
         """Returns a consumer whose state is `count` values and then this one's."""
         goes_on = self.goes_on
         return Consumer(
@@ -46,23 +51,27 @@ class Consumer:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """Three ways to iterate, and what later transformations need to know."""
+    """Up to three ways to iterate, and what later transformations need to know."""
 
-    indexed: Callable[[], sequences.Indexed]
-    stream: Callable[[], Iterator[Element]]
-    # Runs in the consumer's own loop, so it may keep state and change variables.
+    indexed: MakeIndexed  # Starts an iteration while tracing.
+    stream: MakeStream  # Starts an iteration stepwise.
+    # While tracing, runs a consumer's loop with this dataset's work inside it. Unlike
+    # `indexed`, that visits the elements in order, so it may keep state.
     fused: Callable[[Consumer, list[Any]], list[Any]] | None = None
     cardinality: Cardinality = Cardinality.KNOWN
     random: bool = False  # Evaluating an element again may give another.
     volatile: bool = False  # Calling `indexed` again may give another sequence.
-    rows: object = dataclasses.field(default_factory=object)  # Shared through maps.
+    # Datasets with the same `rows` line up, so their batches have equal sizes.
+    rows: object = dataclasses.field(default_factory=object)
 
-    def derive(self, indexed: Any, stream: Any, **changes: Any) -> "Dataset":
+    def derive(
+        self, indexed: MakeIndexed, stream: MakeStream, **changes: Any
+    ) -> "Dataset":
         """Returns a dataset of other rows, which inherits the rest."""
         fields = {"fused": None, "rows": object(), **changes}
         return dataclasses.replace(self, indexed=indexed, stream=stream, **fields)
 
-    def settled(self) -> "Dataset":
+    def repeatable(self) -> "Dataset":
         """Returns the dataset for code that evaluates an element more than once."""
         if not self.random:
             return self
@@ -87,7 +96,7 @@ class Dataset:
 
         def step(state: list[Any], i: Any) -> list[Any]:
             element = list(sequence.element(i))
-            return nested_trace.opened(
+            return nested_trace.call_padded(
                 lambda x: consumer.step(state, x), element, state
             )
 
@@ -99,7 +108,7 @@ class Dataset:
         )
 
 
-def stepwise_only(what: str) -> Callable[[], sequences.Indexed]:
+def stepwise_only(what: str) -> MakeIndexed:
     """Returns the `indexed` of a dataset that XLA cannot have."""
 
     def refuse() -> sequences.Indexed:
@@ -116,21 +125,23 @@ def listed(elements: Sequence[Element]) -> Dataset:
 class Closure:
     """A function of a dataset op, with the arguments that it captured."""
 
-    def __init__(self, function: graphs.Function, captured: Sequence[Any]) -> None:
+    def __init__(self, function: Function, captured: Sequence[object]) -> None:
         self._function, self._captured = function, captured
         self.writes = resources.may_write(function)
         self.random = any(map(_is_random, function.ops))
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: object) -> list[Any]:
         with resources.at(seeding.DATASETS):
             return evaluator.call(self._function, [*args, *self._captured])
 
-    def pure(self, args: Any, finish: Callable[[list[Any]], Any] | None = None) -> Any:
+    def pure(
+        self, args: Element, finish: Callable[[list[Any]], Any] | None = None
+    ) -> PyTree:
         """Calls it on arrays that may be padded, where the heap cannot be carried."""
         if self.writes:
             raise errors.NotCompilableError("a dataset's function changes a variable")
 
-        def call(args: Any) -> Any:
+        def call(args: Element) -> PyTree:
             with resources.using(dict(resources.current())):
                 return (finish or arrays)(self(*args))
 
@@ -139,7 +150,7 @@ class Closure:
 
 def arrays(element: Element) -> tuple[Any, ...]:
     """Returns an element as an `Indexed` has it."""
-    return tuple(x if padding.is_padded(x) else tensors.to_jax(x) for x in element)
+    return tuple(x if padding.is_padded(x) else to_jax(x) for x in element)
 
 
 def _is_random(op: str) -> bool:
@@ -147,6 +158,6 @@ def _is_random(op: str) -> bool:
     return not op.startswith("Stateless") and any(word in op for word in words)
 
 
-def require(x: Any, test: Callable[[Any], Any], message: str) -> None:
+def require(x: Tensor, test: Callable[[Array], Array], message: str) -> None:
     """Checks a setting of a dataset, which may be known only at run time."""
     effects.check(test(tensors.concrete(x)), message)

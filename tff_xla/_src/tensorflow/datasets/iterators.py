@@ -10,11 +10,14 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import compat, jaxprs, sequences
-from tff_xla._src.tensorflow.datasets import dataset
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.datasets.dataset import Dataset
+from tff_xla._src.tensorflow.graph import Function
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace
 from tff_xla._src.tensorflow.random import seeding
-from tff_xla._src.tensorflow.values import resources, tensor_list, tensors, varying_dims
+from tff_xla._src.tensorflow.values import Handle, Tensor, resources, tensors, to_jax
+from tff_xla._src.tensorflow.values.tensor_list import Optional
+from tff_xla._src.tensorflow.values.varying_dims import renamer
+from tff_xla._src.types import Array
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +26,7 @@ class _Cursor:
     """A traced iterator. Stepwise, an iterator is Python's own."""
 
     sequence: sequences.Indexed
-    index: Any
+    index: Tensor
     has_next: bool | None = dataclasses.field(default=None, metadata={"static": True})
 
 
@@ -31,28 +34,26 @@ class _EarlyExitError(Exception):
     """The loop may end before its iterator does."""
 
 
-def start(handle: resources.Handle, source: dataset.Dataset) -> None:
+def start(handle: Handle, source: Dataset) -> None:
     """Puts the iterator before the first element of `source`."""
     if not compat.is_tracing():
-        resources.write(handle, seeding.apart(source.stream()))
+        resources.write(handle, seeding.with_own_generators(source.stream()))
         return
     sequence = source.indexed()
     has_next = False if sequence.capacity == 0 else None
     resources.write(handle, _Cursor(sequence, np.array(0, np.int32), has_next))
 
 
-def advance(handle: resources.Handle) -> tensor_list.Optional:
+def advance(handle: Handle) -> Optional:
     """Returns the next element, if there is one."""
     cursor = resources.read(handle)
     if not isinstance(cursor, _Cursor):
         element = next(cursor, None)
-        return tensor_list.Optional(
-            np.array(element is not None), element and list(element)
-        )
+        return Optional(np.array(element is not None), element and list(element))
     if cursor.has_next is False:
-        return tensor_list.Optional(np.array(False), None)
-    index, sequence = tensors.to_jax(cursor.index), cursor.sequence
-    found: Any
+        return Optional(np.array(False), None)
+    index, sequence = to_jax(cursor.index), cursor.sequence
+    found: Array
     if cursor.has_next:
         found, element = np.array(True), sequence.element(index)
     else:
@@ -61,12 +62,10 @@ def advance(handle: resources.Handle) -> tensor_list.Optional:
         blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), read.out_shape)
         element = lax.cond(found, lambda: read(consts, index), lambda: blank)
     resources.write(handle, _Cursor(sequence, index + found.astype(np.int32)))
-    return tensor_list.Optional(found, list(map(varying_dims.renamer(), element)))
+    return Optional(found, list(map(renamer(), element)))
 
 
-def exhaust(
-    test: graphs.Function, body: graphs.Function, state: Sequence[Any]
-) -> list[Any] | None:
+def exhaust(test: Function, body: Function, state: Sequence[Any]) -> list[Any] | None:
     """Runs the steps of `for x in iterator` that get an element, as a dataset's loop.
 
     Returns `None`, and does nothing, for any other loop. Its test must hold at first.
@@ -81,7 +80,7 @@ def exhaust(
     cursor = resources.read(handle)
     if cursor.has_next is not None:
         return None
-    sequence, first = cursor.sequence, tensors.to_jax(cursor.index)
+    sequence, first = cursor.sequence, to_jax(cursor.index)
 
     def step(state: list[Any], i: Any) -> list[Any]:
         resources.write(handle, _Cursor(sequence, first + i, True))

@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src import effects, sequences
-from tff_xla._src.sequences import columns
-from tff_xla._src.tensorflow.datasets import compiled, dataset, streams
+from tff_xla._src import effects
+from tff_xla._src.sequences import Indexed, columns
+from tff_xla._src.tensorflow.datasets import compiled
+from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset, Stream
 from tff_xla._src.tensorflow.random import philox
-from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.tensorflow.values import Tensor, resources, tensors
+from tff_xla._src.types import Array
 
 _CHUNK = 256
 
@@ -26,7 +27,7 @@ def _words(seeds: jax.Array, positions: jax.Array) -> jax.Array:
     return lax.select_n((positions & 3).astype(np.int32), *block)
 
 
-def _seeder(seed: Any, seed2: Any, reshuffle: bool) -> Callable[[], Any]:
+def _seeder(seed: Tensor, seed2: Tensor, reshuffle: bool) -> Callable[[], Array]:
     """Gives each iteration its seeds. Seeds that are both 0 ask for random ones."""
     xp, given = tensors.namespace(seed, seed2)
     seeds = xp.stack(philox.split(*given))
@@ -34,7 +35,7 @@ def _seeder(seed: Any, seed2: Any, reshuffle: bool) -> Callable[[], Any]:
         seeds = jnp.where(seeds.any(), seeds, effects.fresh_bits())
     iterations = resources.allocate(np.array(0, np.int32))
 
-    def next_seeds() -> Any:
+    def next_seeds() -> Array:
         if not reshuffle:
             return seeds
         xp, (count,) = tensors.namespace(
@@ -47,58 +48,58 @@ def _seeder(seed: Any, seed2: Any, reshuffle: bool) -> Callable[[], Any]:
     return next_seeds
 
 
-def _word_stream(seeds: np.ndarray) -> Iterator[int]:
+def _word_stream(seeds: Array) -> Iterator[int]:
     for start in itertools.count(0, _CHUNK):
         yield from _words(seeds, start + np.arange(_CHUNK)).tolist()
 
 
-def numbers(seed: Any, seed2: Any, redraw: bool) -> dataset.Dataset:
+def numbers(seed: Tensor, seed2: Tensor, redraw: bool) -> Dataset:
     """Returns the endless dataset of `Dataset.random`."""
     next_seeds = _seeder(seed, seed2, redraw)
 
-    def indexed() -> sequences.Indexed:
+    def indexed() -> Indexed:
         seeds = next_seeds()
-        return sequences.Indexed(
+        return Indexed(
             compiled.ENDLESS, None, lambda i: (_words(seeds, i).astype(np.int64),)
         )
 
-    return dataset.Dataset(
+    return Dataset(
         indexed,
         lambda: ([np.array(n, np.int64)] for n in _word_stream(next_seeds())),
-        cardinality=dataset.Cardinality.INFINITE,
+        cardinality=Cardinality.INFINITE,
         volatile=redraw,
     )
 
 
 def shuffle(
-    source: dataset.Dataset, size: Any, seed: Any, seed2: Any, reshuffle: bool
-) -> dataset.Dataset:
+    source: Dataset, size: Tensor, seed: Tensor, seed2: Tensor, reshuffle: bool
+) -> Dataset:
     """Returns the shuffled dataset."""
     next_seeds = _seeder(seed, seed2, reshuffle)
     return source.derive(
-        lambda: _compiled(source.indexed(), compiled.narrow(size), next_seeds()),
-        lambda: _streamed(source.stream(), int(size), np.asarray(next_seeds())),
+        lambda: _compiled(source.indexed(), compiled.as_count(size), next_seeds()),
+        lambda: _streamed(source.stream(), int(tensors.concrete(size)), next_seeds()),
         volatile=source.volatile or reshuffle,
     )
 
 
-def _compiled(source: sequences.Indexed, size: Any, seeds: Any) -> sequences.Indexed:
+def _compiled(source: Indexed, size: jax.Array, seeds: Array) -> Indexed:
     positions = lax.iota(np.int32, source.bounded_capacity())
     left = jnp.maximum(source.length - positions, 1)
     filled = jnp.where(size < 0, left, jnp.minimum(left, size)).astype(np.uint32)
     picks = positions + (_words(seeds, positions) % filled).astype(np.int32)
 
-    def swap(i: Any, order: Any) -> Any:
+    def swap(i: jax.Array, order: jax.Array) -> jax.Array:
         pair = jnp.stack([i, columns.row(picks, i)])
         return order.at[pair].set(order[pair[::-1]])
 
     order = lax.fori_loop(np.int32(0), source.length, swap, positions)
-    return sequences.Indexed(
+    return Indexed(
         source.length, source.capacity, lambda i: source.element(columns.row(order, i))
     )
 
 
-def _streamed(source: streams.Stream, size: int, seeds: np.ndarray) -> streams.Stream:
+def _streamed(source: Stream, size: int, seeds: Array) -> Stream:
     words = _word_stream(seeds)
     buffer = list(itertools.islice(source, None if size < 0 else size))
     while buffer:

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.datasets import dataset
-
-Stream = Iterator[dataset.Element]
+from tff_xla._src.tensorflow.datasets.dataset import Closure, Element, Stream
 
 
-def slices(components: dataset.Element) -> Stream:
+def slices(components: Element) -> Stream:
     """Yields the rows of the tensors."""
     arrays = list(map(np.asarray, components))
     counts = set(map(len, arrays))
@@ -32,21 +30,25 @@ def repeat(start: Callable[[], Stream], count: int) -> Stream:
             return
 
 
-def chunks(source: Stream, size: int, drop_remainder: bool) -> Iterator[list[Any]]:
+def chunks(
+    source: Stream, size: int, drop_remainder: bool
+) -> Iterator[list[tuple[np.ndarray, ...]]]:
     """Yields for each `size` elements a list of their components, each a tuple."""
     while chunk := list(itertools.islice(source, size)):
         if len(chunk) == size or not drop_remainder:
             yield list(zip(*chunk, strict=True))
 
 
-def stack(rows: Sequence[Any]) -> np.ndarray:
+def stack(rows: Sequence[np.ndarray]) -> np.ndarray:
     """Stacks one component of a batch."""
     shapes = {row.shape for row in rows}
     effects.check(len(shapes) == 1, "Cannot batch tensors with different shapes.")
     return np.stack(rows)
 
 
-def stack_padded(rows: Sequence[Any], shape: Sequence[int], filler: Any) -> np.ndarray:
+def stack_padded(
+    rows: Sequence[np.ndarray], shape: Sequence[int], filler: Any
+) -> np.ndarray:
     """Stacks arrays filled up to `shape`, where -1 is the largest size."""
     largest = list(map(max, zip(*(row.shape for row in rows), strict=True)))
     sizes = [most if n < 0 else n for n, most in zip(shape, largest, strict=True)]
@@ -58,7 +60,7 @@ def stack_padded(rows: Sequence[Any], shape: Sequence[int], filler: Any) -> np.n
     return batch
 
 
-def scan(source: Stream, step: dataset.Closure, state: dataset.Element) -> Stream:
+def scan(source: Stream, step: Closure, state: Element) -> Stream:
     """Yields the outputs of `step`, whose first results are its next state."""
     for element in source:
         results = step(*state, *element)
@@ -99,7 +101,7 @@ def directed(choices: Stream, sources: Sequence[Stream], stop_early: bool) -> St
 
 def windows(
     source: Stream, size: int, shift: int, stride: int, drop_remainder: bool
-) -> Iterator[list[dataset.Element]]:
+) -> Iterator[list[Element]]:
     """Yields sliding windows of elements."""
     span = (size - 1) * stride + 1
     buffer = list(itertools.islice(source, span))
@@ -109,8 +111,8 @@ def windows(
 
 
 def groups(
-    source: Stream, key_of: dataset.Closure, size_of: dataset.Closure
-) -> Iterator[tuple[np.ndarray, list[dataset.Element]]]:
+    source: Stream, key_of: Closure, size_of: Closure
+) -> Iterator[tuple[np.ndarray, list[Element]]]:
     """Yields the elements of each key once they fill its window, then the rest."""
     pending = collections.defaultdict(list)
     for element in source:

@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from tff_xla._src.types import DType
+
 STRING = np.dtype(object)
 HANDLE = np.dtype("V1")  # Resources and variants: variables, lists, datasets...
 
-_DTYPES: dict[int, Any] = {
+_DTYPES: dict[int, DType] = {
     1: np.float32,
     2: np.float64,
     3: np.int32,

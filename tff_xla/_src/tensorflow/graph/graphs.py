@@ -12,7 +12,7 @@ _serial = itertools.count()
 
 
 class Edge(NamedTuple):
-    """One output of a node. Function bodies name it; graphs only count."""
+    """An output of a node: `node:position`, or in functions `node:output:position`."""
 
     node: str
     output: str | None
@@ -137,13 +137,9 @@ class Function:
             return self
         if key not in self._parts:
             results = [x if i in key else None for i, x in enumerate(self.results)]
+            nodes = self.nodes.values()
             self._parts[key] = Function(
-                self.name,
-                self.nodes.values(),
-                self.parameters,
-                results,
-                (),
-                self.effects,
+                self.name, nodes, self.parameters, results, last=self.effects
             )
         return self._parts[key]
 
@@ -158,6 +154,11 @@ class Function:
                 return self.nodes[edge.node]
             edge = self.nodes[edge.node].inputs[0]
         return edge and self.parameters.index(edge)
+
+    def producer(self, edge: Edge | None, *ops: str) -> Node | None:
+        """Returns the `source` of `edge` if that is a node with one of `ops`."""
+        node = self.source(edge)
+        return node if isinstance(node, Node) and node.op in ops else None
 
     @functools.cached_property
     def unchanged(self) -> set[int]:
@@ -193,7 +194,10 @@ class Function:
 
 
 def _link_selections(nodes: dict[str, Node]) -> None:
-    """Gives a `Where` the first one of its mask as an input: they are equally long."""
+    """Gives each later `Where` of a mask the first one's result as a second input.
+
+    Its rule takes its length from there, so that the two are known to be equally long.
+    """
     firsts: dict[Edge, str] = {}
     for node in nodes.values():
         if node.op == "Where" and node.inputs:

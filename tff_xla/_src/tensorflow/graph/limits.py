@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from tff_xla._src import local_computation
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.graph.graphs import Function
 
 _MAX_DEPTH = 100  # Each level takes several of Python's frames.
 _MAX_NODES = 1_000_000
@@ -16,7 +16,7 @@ class _Extent(NamedTuple):
     nodes: int
 
 
-def check(main: graphs.Function) -> None:
+def check(main: Function) -> None:
     """Raises `NotImplementedError` for what TensorFlow itself might still run."""
     extent = _extent(main, (), {})
     if extent.depth > _MAX_DEPTH:
@@ -33,7 +33,7 @@ def check(main: graphs.Function) -> None:
 
 
 def _extent(
-    function: graphs.Function, callers: tuple[str, ...], known: dict[str, _Extent]
+    function: Function, callers: tuple[str, ...], known: dict[str, _Extent]
 ) -> _Extent:
     if len(callers) > _MAX_DEPTH:
         raise _too_deep()

@@ -1,7 +1,8 @@
 """The part of TensorFlow's protobuf schema that graphs need.
 
-It lives in a pool of its own, so a real TensorFlow can share the process. Enums are
-read as integers and maps as lists of entries, which are the same on the wire.
+It has a descriptor pool of its own, so a real TensorFlow can share the process. Enums
+are read as integers and maps as lists of entries, which are the same on the wire. The
+message classes are made at run time, so their instances are typed `Any`.
 """
 
 from typing import Any
@@ -48,10 +49,8 @@ def _graph_class() -> Any:
             field = declared.field.add(name=field_name, number=int(number))
             if declared.oneof_decl:
                 field.oneof_index = 0
-            repeated = kind != starred
-            field.label = (
-                field_proto.LABEL_REPEATED if repeated else field_proto.LABEL_OPTIONAL
-            )
+            label = "LABEL_OPTIONAL" if kind == starred else "LABEL_REPEATED"
+            field.label = getattr(field_proto, label)
             if kind in _MESSAGES:
                 field.type, field.type_name = field_proto.TYPE_MESSAGE, f".graph.{kind}"
             else:

@@ -4,25 +4,24 @@ The evaluator traces the rest of the function for a symbolic length, as it does 
 batch from an iterator.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tff_xla._src import errors
-from tff_xla._src.padding import symbols
-from tff_xla._src.padding.values import Dim
+from tff_xla._src.padding import Dim, Padded, symbols
 from tff_xla._src.tensorflow.interpreter import nested_trace
-from tff_xla._src.tensorflow.values import tensors, varying_dims
+from tff_xla._src.tensorflow.values import varying_dims
+from tff_xla._src.tensorflow.values.varying_dims import wrap
+from tff_xla._src.types import Size
 
 _MAX_INDEX = np.iinfo(np.int32).max
 _MAX_LENGTH = 2**16  # Later code pays for the bound, however few rows are kept.
 _MAX_DEPTH = 4  # Each length that may be 0 doubles the code that follows.
 
 
-def _packed(rows: jax.Array, keep: jax.Array, length: tensors.Size) -> jax.Array:
+def _packed(rows: jax.Array, keep: jax.Array, length: Size) -> jax.Array:
     """Returns `length` rows, which start with `rows[keep]`."""
     data = jnp.zeros((length, *rows.shape[1:]), rows.dtype)
     if length == 0:
@@ -31,21 +30,21 @@ def _packed(rows: jax.Array, keep: jax.Array, length: tensors.Size) -> jax.Array
     return data.at[places].set(rows, mode="drop")
 
 
-def _kept(rows: jax.Array, keep: jax.Array, may_be_empty: bool) -> Any:
+def _kept(rows: jax.Array, keep: jax.Array, may_be_empty: bool) -> jax.Array | Padded:
     """Returns `rows[keep]`."""
     if rows.shape[0] == 0:
         return rows
     bound = symbols.padded_size(rows.shape[0])
     if bound > _MAX_LENGTH or nested_trace.depth() >= _MAX_DEPTH:
         raise errors.NotCompilableError("its size depends on the data")
-    return varying_dims.wrap(
+    return wrap(
         _packed(rows, keep, bound),
         [jnp.sum(keep, dtype=np.int32), *rows.shape[1:]],
         [Dim(varying_dims.new_name(), bound, may_be_empty), *[None] * (rows.ndim - 1)],
     )
 
 
-def where(x: jax.Array, count: tensors.Size | None) -> Any:
+def where(x: jax.Array, count: Size | None) -> jax.Array | Padded:
     """Returns the indices of the elements that are not zero; `count` may be known."""
     axes = [lax.broadcasted_iota(np.int64, x.shape, i).ravel() for i in range(x.ndim)]
     rows, keep = jnp.stack(axes, 1), x.astype(bool).ravel()
@@ -54,7 +53,7 @@ def where(x: jax.Array, count: tensors.Size | None) -> Any:
     return _packed(rows, keep, count)
 
 
-def unique(x: jax.Array) -> tuple[Any, jax.Array]:
+def unique(x: jax.Array) -> tuple[jax.Array | Padded, jax.Array]:
     """Returns a vector's values in the order of first appearance, and their ids."""
     positions = lax.iota(np.int32, x.shape[0])
     if x.shape[0] == 0:

@@ -1,16 +1,22 @@
-"""Evaluates a function: one loop over its nodes, and one rule for each."""
+"""Evaluates a function: one loop over its nodes, and one rule for each.
+
+A value on an edge may be a tensor, a `Padded` array, a handle, a list, a dataset, or
+`None` if nothing reads it. Only the rules know which, so here they are typed `Any`.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from tff_xla._src import compat, effects, errors, jaxprs, padding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Edge, Function, Node, op_registry
 from tff_xla._src.tensorflow.interpreter import nested_trace
-from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.tensorflow.values import resources, tensors, to_jax
+from tff_xla._src.tensorflow.values.tensors import Deferred
+from tff_xla._src.types import Array
 
 Outputs = list[list[Any]]  # For each named output of an op, its tensors.
 Values = dict[str, Outputs]  # By the name of the node.
@@ -19,7 +25,7 @@ _SMALL = 4096  # Up to this size NumPy is quicker than compiling for a new shape
 _RANDOM = (effects.primitives.fresh_bits_p, effects.primitives.now_p)
 
 
-def call(function: graphs.Function, args: Sequence[Any]) -> list[Any]:
+def call(function: Function, args: Sequence[object]) -> list[Any]:
     """Returns the results of `function`."""
     if len(args) != len(function.parameters):
         raise ValueError(
@@ -27,7 +33,9 @@ def call(function: graphs.Function, args: Sequence[Any]) -> list[Any]:
             f"{len(function.parameters)} arguments, but is given {len(args)}."
         )
     if any(map(padding.is_padded, args)):  # Another function selected some rows.
-        return nested_trace.opened(functools.partial(call, function), list(args), ())
+        return nested_trace.call_padded(
+            functools.partial(call, function), list(args), ()
+        )
     given: Values = {}
     for edge, x in zip(function.parameters, args, strict=True):
         [row] = given.setdefault(edge.node, [[]])
@@ -37,12 +45,10 @@ def call(function: graphs.Function, args: Sequence[Any]) -> list[Any]:
         return _resume(function, list(function.nodes.values()), given)
 
 
-def _resume(
-    function: graphs.Function, nodes: Sequence[graphs.Node], values: Values
-) -> list[Any]:
+def _resume(function: Function, nodes: Sequence[Node], values: Values) -> list[Any]:
     """Evaluates `nodes`, the rest of the function."""
 
-    def read(edge: graphs.Edge) -> Any:
+    def read(edge: Edge) -> Any:
         try:
             outputs = values[edge.node]
             if len(outputs) == 1:
@@ -57,18 +63,21 @@ def _resume(
     for done, node in enumerate(nodes, 1):
         outputs = values[node.name] = _run(node, list(map(read, node.inputs)))
         if any(padding.is_padded(x) for output in outputs for x in output):
-            # Only a call can see the size of a batch or a selection, so call the rest.
+            # Only a function under `padding.call` can see the true size of a batch or
+            # a selection. So the remaining nodes become such a function.
             def rest(outputs: Outputs, done: int = done) -> list[Any]:
                 opened = {**values, nodes[done - 1].name: outputs}
                 return _resume(function, nodes[done:], opened)
 
-            return nested_trace.opened(rest, outputs, outside=list(values.values()))
+            return nested_trace.call_padded(
+                rest, outputs, outside=list(values.values())
+            )
         for name in function.last_uses.get(node.name, ()):
             del values[name]
     return [edge and read(edge) for edge in function.results]
 
 
-def _run(node: graphs.Node, inputs: list[Any]) -> Outputs:
+def _run(node: Node, inputs: list[Any]) -> Outputs:
     """Applies the node's rule, and says in any error which node it was."""
     try:
         if not node.callees:
@@ -91,7 +100,7 @@ def _run(node: graphs.Node, inputs: list[Any]) -> Outputs:
         raise errors.NotCompilableError(f"{node} cannot be traced: {cause}") from error
 
 
-def apply(node: graphs.Node, inputs: list[Any]) -> Outputs:
+def apply(node: Node, inputs: list[Any]) -> Outputs:
     """Applies the node's rule."""
     if node.op in node.library:
         return [[x] for x in call(node.library[node.op], inputs)]
@@ -99,9 +108,7 @@ def apply(node: graphs.Node, inputs: list[Any]) -> Outputs:
     shortcut = op_registry.SHORTCUTS.get(node.op)
     if shortcut and any(isinstance(x, tensors.Sizes) for x in inputs):
         inputs = list(map(_computed, inputs))  # Or the result could be no shape.
-    if shortcut and not any(
-        isinstance(x, jax.Array | tensors.Deferred) for x in inputs
-    ):
+    if shortcut and not any(isinstance(x, jax.Array | Deferred) for x in inputs):
         with np.errstate(all="ignore"):
             result = shortcut(node, *inputs)
         if result is not NotImplemented:
@@ -119,8 +126,9 @@ def apply(node: graphs.Node, inputs: list[Any]) -> Outputs:
     return _defer(node, inputs, outputs)
 
 
-def _computed(x: Any) -> Any:
-    value = tensors.known(x) if isinstance(x, tensors.Deferred) and x.ndim < 2 else None
+def _computed(x: object) -> object:
+    """Returns a deferred scalar or vector as a NumPy array, if it is constant."""
+    value = tensors.known(x) if isinstance(x, Deferred) and x.ndim < 2 else None
     return x if value is None else value
 
 
@@ -134,7 +142,8 @@ def _outputs(rule: op_registry.Rule, result: Any) -> Outputs:
     ]
 
 
-def _normal(x: Any) -> Any:
+def _normal(x: Any) -> object:
+    """Makes NumPy arrays of scalars and of small concrete results."""
     if isinstance(x, bytes):
         return np.array(x, dtype=object)
     concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
@@ -143,26 +152,26 @@ def _normal(x: Any) -> Any:
     return x
 
 
-def _defer(node: graphs.Node, inputs: list[Any], outputs: Outputs) -> Outputs:
+def _defer(node: Node, inputs: list[Any], outputs: Outputs) -> Outputs:
     """Marks the tracers that were made from constants alone."""
-    if not all(isinstance(x, np.ndarray | tensors.Deferred) for x in inputs):
+    if not all(isinstance(x, np.ndarray | Deferred) for x in inputs):
         return outputs
-    fold = functools.cache(lambda: _fold(node, inputs))
+    fold: Callable[[], Any] = functools.cache(lambda: _fold(node, inputs))
 
-    def wrap(x: Any, i: int, j: int) -> Any:
+    def wrap(x: object, i: int, j: int) -> object:
         return tensors.defer(x, lambda: (y := fold()) and y[i][j], inputs)
 
     return [[wrap(x, i, j) for j, x in enumerate(xs)] for i, xs in enumerate(outputs)]
 
 
-def _fold(node: graphs.Node, inputs: list[Any]) -> Outputs | None:
+def _fold(node: Node, inputs: list[Any]) -> Outputs | None:
     """Computes a node now, unless it draws randomness or fails a check."""
     values = list(map(tensors.known, inputs))
     if any(x is None for x in values):
         return None
 
-    def run() -> Any:
-        return jax.tree.map(tensors.to_jax, apply(node, values))
+    def run() -> Outputs:
+        return jax.tree.map(to_jax, apply(node, values))
 
     with jax.core.eval_context():
         traced, consts = jaxprs.trace(run)
@@ -172,7 +181,7 @@ def _fold(node: graphs.Node, inputs: list[Any]) -> Outputs | None:
             return jax.tree.map(np.asarray, jax.jit(traced.__call__)(consts))
 
         @jax.jit
-        def checked(consts: Any) -> Any:
+        def checked(consts: list[Array]) -> tuple[effects.State, Outputs]:
             start = effects.initial_state(np.zeros(4, np.uint32), 0, 0)
             return effects.discharge(lambda: traced(consts), start, effects.Failures())
 

@@ -1,4 +1,10 @@
-"""Takes values and the heap into a nested trace and out again."""
+"""Traces branches, loops and padded calls, whose operands are the evaluator's values.
+
+JAX's control flow carries only arrays, but a graph also passes shapes, strings, handles
+and lists, and may change variables. So the code here splits each value into the arrays
+that vary and a template of the rest (`carry_template.py`), and adds the heap to the
+operands and the results.
+"""
 
 import contextvars
 import dataclasses
@@ -9,23 +15,26 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from tff_xla._src import errors, jaxprs, padding, sequences
 from tff_xla._src.tensorflow.interpreter import carry_template
-from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.tensorflow.interpreter.carry_template import abstract
+from tff_xla._src.tensorflow.values import Handle, resources, tensors, to_jax
+from tff_xla._src.types import Array, PyTree, Size
 
-Step = Callable[[list[Any], Any], list[Any]]  # From the state and an index.
+Step = Callable[[list[Any], jax.Array], list[Any]]  # From the state and an index.
 
 _depth = contextvars.ContextVar("depth", default=0)
 
 
-def _identities(tree: Any) -> set[int]:
+def _identities(tree: PyTree) -> set[int]:
     return set(map(id, jax.tree.leaves(tree)))
 
 
-def _is_inner(x: Any, outside: Collection[int]) -> bool:
+def _is_inner(x: object, outside: Collection[int]) -> bool:
     """Tells whether `x` has to leave a trace as one of its results."""
-    if id(x) in outside or isinstance(x, np.ndarray | tensors.Sizes | resources.Handle):
+    if id(x) in outside or isinstance(x, np.ndarray | tensors.Sizes | Handle):
         return False
     if not tensors.is_number(x):
         raise errors.NotCompilableError("a dataset leaves a branch or a loop")
@@ -35,30 +44,29 @@ def _is_inner(x: Any, outside: Collection[int]) -> bool:
 class _Captured:
     """A function traced on a template. `result` is the template of its result."""
 
-    def __init__(self, fn: Callable[[Any], Any], template: Any) -> None:
+    def __init__(self, fn: Callable[[PyTree], PyTree], template: PyTree) -> None:
         outside = _identities(template)
 
-        def flat(arrays: list[Any]) -> list[Any]:
+        def flat(arrays: list[jax.Array]) -> list[jax.Array]:
             result = fn(carry_template.insert(template, arrays))
             self.result = jax.tree.map(
-                lambda x: carry_template.loosen(x) if _is_inner(x, outside) else x,
-                result,
+                lambda x: abstract(x) if _is_inner(x, outside) else x, result
             )
             return carry_template.extract(self.result, result)
 
         self._traced, self._consts = jaxprs.trace(flat, carry_template.avals(template))
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
+    def __call__(self, arrays: Sequence[ArrayLike]) -> PyTree:
         return carry_template.insert(self.result, self._traced(self._consts, arrays))
 
 
 def switch(
-    index: Any, branches: Sequence[Callable[[Any], Any]], operands: Any
+    index: Array, branches: Sequence[Callable[[PyTree], PyTree]], operands: PyTree
 ) -> list[Any]:
     """Returns `branches[index](operands)` for a traced index."""
     before = resources.Snapshot()
 
-    def capture(branch: Callable[[Any], Any]) -> _Captured:
+    def capture(branch: Callable[[PyTree], PyTree]) -> _Captured:
         return _Captured(
             lambda both: before.run(lambda: branch(both[0]), both[1]),
             [operands, before.states],
@@ -85,18 +93,17 @@ class Loop:
     """
 
     def __init__(
-        self, step: Step, state: Sequence[Any], constant: Collection[int], writes: bool
+        self,
+        step: Step,
+        state: Sequence[object],
+        constant: Collection[int],
+        writes: bool,
     ) -> None:
         self._before = before = resources.Snapshot()
         self._start = [list(state), before.states]
         self.template = [
-            [
-                x if i in constant else carry_template.loosen(x)
-                for i, x in enumerate(state)
-            ],
-            list(map(carry_template.loosen, before.states))
-            if writes
-            else before.states,
+            [x if i in constant else abstract(x) for i, x in enumerate(state)],
+            list(map(abstract, before.states)) if writes else before.states,
         ]
         index = carry_template.Varying((), np.dtype(np.int32))
         while True:
@@ -109,20 +116,22 @@ class Loop:
                 break
             self.template = joined
 
-    def _advance(self, arrays: list[Any], index: Any) -> list[Any]:
+    def _advance(
+        self, arrays: list[jax.Array], index: jax.Array | np.int32
+    ) -> list[jax.Array]:
         return carry_template.extract(self.template, self._step([*arrays, index]))
 
-    def _run(self, loop: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    def _run(self, loop: Callable[[list[jax.Array]], list[jax.Array]]) -> list[Any]:
         arrays = loop(carry_template.extract(self.template, self._start))
         state, states = carry_template.insert(self.template, arrays)
         self._before.commit(states)
         return state
 
-    def fold(self, length: Any, capacity: Any) -> list[Any]:
+    def fold(self, length: jax.Array, capacity: Size | None) -> list[Any]:
         """Returns the state after a number of steps that is a tensor."""
         return self._run(lambda x: sequences.fold(self._advance, x, length, capacity))
 
-    def repeat(self, count: tensors.Size) -> list[Any]:
+    def repeat(self, count: Any) -> list[Any]:
         """Returns the state after `count` steps, whose indices are all 0."""
 
         def step(arrays: list[Any], _: None) -> Any:
@@ -130,10 +139,10 @@ class Loop:
 
         return self._run(lambda x: lax.scan(step, x, length=count)[0])
 
-    def run_while(self, test: Callable[[list[Any], Any], Any]) -> list[Any]:
+    def run_while(self, test: Callable[[list[Any], jax.Array], jax.Array]) -> list[Any]:
         """Returns the first state for which `test(state, index)` is false."""
 
-        def again(loop: Any) -> Any:
+        def again(loop: PyTree) -> jax.Array:
             return test(carry_template.insert(self.template, loop[0])[0], loop[1])
 
         def step(loop: Any) -> Any:
@@ -157,11 +166,13 @@ class _Kept:
 
 
 def depth() -> int:
-    """Returns how many calls of `opened` are being traced."""
+    """Returns how many calls of `call_padded` are being traced."""
     return _depth.get()
 
 
-def opened(fn: Callable[[Any], Any], values: Any, outside: Any) -> Any:
+def call_padded(
+    fn: Callable[[PyTree], PyTree], values: PyTree, outside: PyTree
+) -> PyTree:
     """Returns `fn(values)`, where it sees the contents of each `Padded`.
 
     `outside` holds what `fn` may return unchanged. Results may be `Padded`.
@@ -172,12 +183,12 @@ def opened(fn: Callable[[Any], Any], values: Any, outside: Any) -> Any:
     outer = _identities([outside, values, before.states])
     structures = set()
 
-    def call(keep_numbers: bool, values: Any) -> Any:
+    def call(keep_numbers: bool, values: PyTree) -> PyTree:
         def leave(x: Any) -> Any:
             kept = not (isinstance(x, tensors.Sizes) or _is_inner(x, outer))
             if kept and (keep_numbers or not tensors.is_number(x)):
                 return _Kept(x)
-            return tensors.to_jax(x)
+            return to_jax(x)
 
         result = jax.tree.map(leave, before.run(lambda: fn(values), before.states))
         structures.add(jax.tree.structure(result))

@@ -1,30 +1,31 @@
 """Finds out how often a `While` runs, where it counts up to a known limit."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.graph import Edge, Function
 from tff_xla._src.tensorflow.interpreter import evaluator
 from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.types import Size
 
 
 @dataclasses.dataclass(frozen=True)
 class Count:
     """What is known about a loop before it starts."""
 
-    bound: tensors.Size  # It takes at most this many steps, if not `None`,
+    bound: Size | None  # It takes at most this many steps, if not `None`,
     exact: bool  # or exactly as many.
-    counters: dict[int, tuple[tensors.Size, int]]  # By position: the start and step.
+    counters: dict[int, tuple[Size, int]]  # By position: the start and step.
 
 
-def count(test: graphs.Function, body: graphs.Function, state: Sequence[Any]) -> Count:
+def count(test: Function, body: Function, state: Sequence[object]) -> Count:
     """Reads the test as a conjunction, of which some terms compare a counter."""
 
-    def invariant(function: graphs.Function, edge: graphs.Edge) -> tensors.Size | None:
+    def invariant(function: Function, edge: Edge) -> Size | None:
+        """Returns the integer on `edge`, if it is known and the same in all steps."""
         part = function.computing(edge)
         if not all(
             i in body.unchanged and tensors.is_number(state[i]) for i in part.used
@@ -36,16 +37,15 @@ def count(test: graphs.Function, body: graphs.Function, state: Sequence[Any]) ->
 
     counters = {}
     for i, edge in enumerate(body.results):
-        node = body.source(edge)
-        adds = isinstance(node, graphs.Node) and node.op in ("Add", "AddV2")
-        if adds and isinstance(node, graphs.Node) and body.source(node.inputs[0]) == i:
-            start = _integer(state[i])
-            step = None if start is None else invariant(body, node.inputs[1])
-            if isinstance(step, int) and step:
+        node = body.producer(edge, "Add", "AddV2")
+        if node and body.source(node.inputs[0]) == i:
+            if (start := _integer(state[i])) is None:
+                continue
+            if isinstance(step := invariant(body, node.inputs[1]), int) and step:
                 counters[i] = start, step
 
-    def steps(node: Any) -> tensors.Size | None:
-        if not isinstance(node, graphs.Node) or node.op not in _COMPARISONS:
+    def steps(term: Edge | None) -> Size | None:
+        if not (node := test.producer(term, *_COMPARISONS)):
             return None
         position = test.source(node.inputs[0])
         if not isinstance(position, int) or position not in counters:
@@ -58,17 +58,13 @@ def count(test: graphs.Function, body: graphs.Function, state: Sequence[Any]) ->
 
     terms, pending = [], [test.results[0]]
     while pending:
-        node = test.source(pending.pop())
-        if isinstance(node, graphs.Node) and node.op == "LogicalAnd":
+        if node := test.producer(edge := pending.pop(), "LogicalAnd"):
             pending += node.inputs
         else:
-            terms.append(steps(node))
-    bound = None
-    for term in terms:
-        if term is not None:
-            bound = term if bound is None else jax.core.min_dim(bound, term)
-    exact = not test.effects and all(term is not None for term in terms)
-    return Count(bound, exact, counters)
+            terms.append(steps(edge))
+    bounds = [term for term in terms if term is not None]
+    bound = functools.reduce(jax.core.min_dim, bounds) if bounds else None
+    return Count(bound, not test.effects and len(bounds) == len(terms), counters)
 
 
 # The direction in which the counter must move, and whether it may reach the limit.
@@ -80,13 +76,8 @@ _COMPARISONS = {
 }
 
 
-def _integer(x: Any) -> tensors.Size | None:
+def _integer(x: object) -> Size | None:
     """Returns a signed integer scalar, if it is known."""
-    if (
-        not tensors.is_number(x)
-        or x.shape
-        or not np.issubdtype(x.dtype, np.signedinteger)
-    ):
+    if not tensors.is_number(x) or x.shape or x.dtype.kind != "i":
         return None
-    known = isinstance(x, tensors.Sizes) or tensors.known(x) is not None
-    return tensors.size(x) if known else None
+    return tensors.size(x) if tensors.is_static(x) else None

@@ -1,56 +1,83 @@
-"""The rules for TensorFlow's ops. Each module here is a family, and is found by itself.
+"""The rules for TensorFlow's ops, and how to add one.
 
-A rule is a function of the node and its inputs (`identities.py` is a small example):
+A *rule* is a function that does what one op does, with JAX. It takes the graph's node
+and the node's inputs, and returns the op's outputs.
 
-    @registry.rule("TopKV2", outputs=("values", "indices"), defaults={"sorted": True})
-    def _top_k(node: graphs.Node, x: jax.Array, k: jax.Array) -> Any:
-        return lax.top_k(x, tensors.integer(k, "k"))
+## Adding an op
 
-**The node.** `node.op` is the op's name and `node["key"]` an attribute: an `int`,
-`float`, `bool`, `str` (`node.binary("key")` for bytes), NumPy dtype, shape (`None`
-where unknown), array, or a tuple of these. Graphs leave out attributes that have their
-default, `T` included, so declare `defaults`, and take dtypes from the inputs.
+1. Look up the op's inputs, attributes and outputs, with their names and defaults:
+   `print(tf.raw_ops.NthElement.__doc__)`, or TensorFlow's page for `tf.raw_ops`.
 
-**Inputs** are JAX arrays with 64-bit types on, traced or concrete, whose sizes may be
-symbolic. Lists of inputs arrive flat. Strings are NumPy arrays of `bytes` objects
-(`structures.is_text`), and so is dtype `object` in an attribute.
+2. Write the rule in the module of its family, beside its nearest relative. A new module
+   in this folder is found by itself, and is a new family. This is `NthElement`, which
+   has two inputs and an attribute (`ranking.py` has the version with a range check):
 
-**Outputs.** Return an array (JAX or NumPy) of exactly TensorFlow's dtype, a list for
-an output that is a list, or `None`. Function bodies refer to outputs by name, so an op
-with several declares `outputs`, and returns a tuple with one entry for each.
+       import jax
+       import jax.numpy as jnp
 
-**What XLA must know while tracing.** Given an input itself, not something computed
-from it, these return its value or raise `NotCompilableError`:
+       from tff_xla._src.tensorflow.graph import Node, rule
+       from tff_xla._src.tensorflow.values import tensors
 
-* `tensors.static(x, "the axis")`, `integer` and `integers`: an array, `int` or tuple;
-  `tensors.known(x)` returns `None` instead of raising.
-* `tensors.shape(x)`, `size` and `symbolic`: a tuple, one item, or an array of objects,
-  of sizes that may be symbolic. `tensors.from_sizes(sizes, dtype)` is the way back.
+       @rule("NthElement", defaults={"reverse": False})
+       def _nth_element(node: Node, x: jax.Array, n: jax.Array) -> jax.Array:
+           rank = tensors.integer(n, "the rank")  # Needed while tracing.
+           return jnp.sort(x)[..., -1 - rank if node["reverse"] else rank]
+
+3. Add a row to `ROWS` in `tests/tensorflow/ops/test_single_ops.py`: the op's name, a
+   function that calls it, and its arguments.
+
+       ("NthElement", lambda x: raw.NthElement(input=x, n=1), floats(3, 5)),
+
+   The test compares with TensorFlow's own answer: stepwise, compiled, and with a batch
+   size that is known only at run time. Run it with `pytest tests/tensorflow -k Nth`.
+   For anything more, call `check` of `tests/tensorflow/harness.py` yourself.
+
+4. Run `make ops-table`, which updates the list in `docs/ops.md`.
+
+## Which decorator
+
+* `@rule` suits nearly every op. Its inputs are JAX arrays, traced or concrete, with
+  64-bit types on. Only strings arrive as NumPy arrays, of `bytes` objects; add
+  `@moves_strings` below `@rule` if the op just rearranges them.
+* `@numpy_rule` is for ops that XLA cannot run: those on strings, or whose result has a
+  shape that depends on data. Its inputs are NumPy arrays. The op is computed while
+  tracing if they are constants; otherwise the local computation runs stepwise.
+* `@raw_rule` gets the evaluator's values unconverted: a `Tensor` (see
+  `values/tensors.py`), a `Handle`, a tensor list or a `Dataset`. It is for ops that
+  hold state or call functions, and for those that shapes pass through, like `Reshape`.
+
+Arithmetic on shapes is caught by `shape_arithmetic.py` before it reaches a rule, so the
+rules of `Mul`, `Cast` and the like need not care.
+
+## What a rule gets and returns
+
+**Attributes.** `node["key"]` is an `int`, `float`, `bool`, `str`, NumPy dtype, shape
+(with `None` for unknown sizes), array, or a tuple of these. `node.binary("key")` is a
+string as bytes, and `node.op` is the op's name. A graph leaves out every attribute that
+has its default value, so declare `defaults`, and take dtypes from the inputs, not `T`.
+
+**Inputs** are positional. An input that is a list arrives as several arguments.
+
+**Outputs.** Return a JAX or NumPy array of exactly TensorFlow's dtype, a list for an
+output that is a list, or `None`. If the op has several outputs, declare their names, as
+in `outputs=("values", "indices")`, and return a tuple with one entry for each.
+
+**Values that XLA needs while tracing,** such as an axis or a shape, are ordinary inputs
+in TensorFlow. Pass the input itself, not something computed from it, to one of these.
+They raise `NotCompilableError` if the value depends on data.
+
+* `tensors.static(x, "the axis")` returns an array, `tensors.integer` an `int`, and
+  `tensors.integers` a tuple. `tensors.known(x)` returns `None` instead of raising.
+* `tensors.shape(x)` and `tensors.size(x)` also accept sizes that are symbolic, as a
+  batch size often is. `tensors.from_sizes(sizes, dtype)` makes a tensor of such sizes.
 * `==` on a symbolic size is false when it cannot tell. Use `tensors.same_size(a, b)`,
-  `tensors.decide(operator.lt, a, b)` and `tensors.is_symbolic(*sizes)`.
+  `tensors.decide(operator.lt, a, b)` or `tensors.is_symbolic(*sizes)`.
 
-**Ops that XLA cannot run**, on strings or with shapes that depend on data, declare
-`inputs="numpy"`. They get NumPy arrays, so they fold where the inputs are constants,
-and otherwise send the leaf to the stepwise interpreter.
-
-**Errors.** Use `effects.check(ok, message)` for what depends on values, and raise
-`ValueError` for the rest; any exception while tracing sends the leaf stepwise, where it
-is raised if the op really runs. Raise `NotImplementedError` for an attribute that is
-not supported. `effects.fresh_bits()` is unseeded randomness.
-
-**Tests** are rows for `tests/tensorflow/harness.py`, which asks TensorFlow.
-
-Rules with `inputs="raw"` see the evaluator's own values. They are the ops that hold
-state or call functions (control flow, variables and all `Resource*` ops, tensor lists,
-optionals, datasets, iterators, tables, queues), `Assert`, `CheckNumerics`, `Print`,
-`Timestamp`, and those that shapes travel through: `Const`, `Identity(N)`, `Snapshot`,
-`StopGradient`, `PreventGradient`, `EnsureShape`, `Shape(N)`, `Size`, `Rank`,
-`StridedSlice(Grad)`, `TensorStridedSliceUpdate`, `Slice`, `Pack`, `Unpack`,
-`Concat(V2)`, `ConcatOffset`, `Split(V)`, `Reshape`, `ExpandDims`, `Squeeze`,
-`Transpose`, `InvertPermutation`, `Fill`, `ZerosLike`, `OnesLike`, `Empty`, `Range`,
-`Tile`, `BroadcastTo`, `BroadcastArgs` and `BroadcastGradientArgs`. Arithmetic on shapes
-(`Mul`, `Prod`, `Cast`, `GatherV2`...) has shortcuts in `shape_arithmetic.py`, in front
-of the general rules, which need not care.
+**Errors.** Call `effects.check(ok, message)` for a condition on values, since compiled
+code cannot raise. Raise `ValueError` for wrong shapes or attributes, and
+`NotImplementedError` for an attribute that is not supported. While tracing, any
+exception but `NotImplementedError` makes the local computation run stepwise, where it
+is raised again if the op is really reached.
 """
 
 import importlib

@@ -1,25 +1,27 @@
 """Biases and activation functions, with their gradients."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import rounding, windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_FLOOR = 1.7580993408473768
 
 
-@op_registry.rule("BiasAdd", "BiasAddV1", defaults={"data_format": "NHWC"})
-def _bias_add(node: graphs.Node, x: jax.Array, bias: jax.Array) -> jax.Array:
+@rule("BiasAdd", "BiasAddV1", defaults={"data_format": "NHWC"})
+def _bias_add(node: Node, x: jax.Array, bias: jax.Array) -> jax.Array:
     axis = windows.channel_axis(node, x.ndim)
     others = [a for a in range(x.ndim) if a != axis]
     return rounding.rounded(x + lax.expand_dims(bias, others))
 
 
-@op_registry.rule("BiasAddGrad", defaults={"data_format": "NHWC"})
-def _bias_add_grad(node: graphs.Node, g: jax.Array) -> jax.Array:
+@rule("BiasAddGrad", defaults={"data_format": "NHWC"})
+def _bias_add_grad(node: Node, g: jax.Array) -> jax.Array:
     axis = windows.channel_axis(node, g.ndim)
     return jnp.sum(g, [a for a in range(g.ndim) if a != axis]).astype(g.dtype)
 
@@ -30,71 +32,41 @@ def _gated(is_open: jax.Array, g: jax.Array) -> jax.Array:
     return jnp.where(is_open, g, g * 0)
 
 
-@op_registry.rule("Relu")
-def _relu(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return jnp.maximum(x, 0)
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "Relu": lambda x: jnp.maximum(x, 0),
+    "Relu6": lambda x: jnp.minimum(jnp.maximum(x, 0), 6),
+    "Elu": lambda x: jnp.where(x < 0, jnp.expm1(x), x),
+    "Selu": lambda x: jnp.where(x < 0, _SELU_FLOOR * jnp.expm1(x), _SELU_SCALE * x),
+    "Softplus": jax.nn.softplus,
+    "Softsign": lambda x: rounding.quotient(x, jnp.abs(x) + 1),
+}
+
+# Each takes the result's gradient, and the activation's input `x` or its result `y`.
+_GRADIENTS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "ReluGrad": lambda g, x: _gated(x > 0, g),
+    "Relu6Grad": lambda g, x: _gated((x > 0) & (x < 6), g),
+    "EluGrad": lambda g, y: jnp.where(y < 0, g * (y + 1), g),
+    "SeluGrad": lambda g, y: g * jnp.where(y < 0, y + _SELU_FLOOR, _SELU_SCALE),
+    "SoftplusGrad": lambda g, x: g / (jnp.exp(-x) + 1),
+    "SoftsignGrad": lambda g, x: g / jnp.square(jnp.abs(x) + 1),
+}
 
 
-@op_registry.rule("ReluGrad")
-def _relu_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
-    return _gated(x > 0, g)
+@rule(*_ACTIVATIONS)
+def _activation(node: Node, x: jax.Array) -> jax.Array:
+    return _ACTIVATIONS[node.op](x)
 
 
-@op_registry.rule("Relu6")
-def _relu6(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return jnp.minimum(jnp.maximum(x, 0), 6)
+@rule(*_GRADIENTS)
+def _gradient(node: Node, g: jax.Array, x: jax.Array) -> jax.Array:
+    return _GRADIENTS[node.op](g, x)
 
 
-@op_registry.rule("Relu6Grad")
-def _relu6_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
-    return _gated((x > 0) & (x < 6), g)
-
-
-@op_registry.rule("LeakyRelu", defaults={"alpha": 0.20000000298023224})
-def _leaky_relu(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("LeakyRelu", defaults={"alpha": 0.20000000298023224})
+def _leaky_relu(node: Node, x: jax.Array) -> jax.Array:
     return jnp.where(x > 0, x, x * node["alpha"])
 
 
-@op_registry.rule("LeakyReluGrad", defaults={"alpha": 0.20000000298023224})
-def _leaky_relu_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
+@rule("LeakyReluGrad", defaults={"alpha": 0.20000000298023224})
+def _leaky_relu_grad(node: Node, g: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(x > 0, g, g * node["alpha"])
-
-
-@op_registry.rule("Elu")
-def _elu(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return jnp.where(x < 0, jnp.expm1(x), x)
-
-
-@op_registry.rule("EluGrad")
-def _elu_grad(node: graphs.Node, g: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.where(y < 0, g * (y + 1), g)
-
-
-@op_registry.rule("Selu")
-def _selu(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return jnp.where(x < 0, _SELU_FLOOR * jnp.expm1(x), _SELU_SCALE * x)
-
-
-@op_registry.rule("SeluGrad")
-def _selu_grad(node: graphs.Node, g: jax.Array, y: jax.Array) -> jax.Array:
-    return g * jnp.where(y < 0, y + _SELU_FLOOR, _SELU_SCALE)
-
-
-@op_registry.rule("Softplus")
-def _softplus(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return jax.nn.softplus(x)
-
-
-@op_registry.rule("SoftplusGrad")
-def _softplus_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
-    return g / (jnp.exp(-x) + 1)
-
-
-@op_registry.rule("Softsign")
-def _softsign(node: graphs.Node, x: jax.Array) -> jax.Array:
-    return rounding.quotient(x, jnp.abs(x) + 1)
-
-
-@op_registry.rule("SoftsignGrad")
-def _softsign_grad(node: graphs.Node, g: jax.Array, x: jax.Array) -> jax.Array:
-    return g / jnp.square(jnp.abs(x) + 1)

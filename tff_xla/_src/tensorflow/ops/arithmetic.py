@@ -11,17 +11,18 @@ from jax import lax
 
 from tff_xla._src import effects, structures
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.values import Tensor, tensors
+from tff_xla._src.types import Array
 
-Binary = Callable[[Any, Any], Any]
+Binary = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def _is_integer(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.integer)
 
 
-def _constant_or(x: jax.Array) -> Any:
+def _constant_or(x: jax.Array) -> Array:
     """Prefers a constant's NumPy form, whose checks stay out of the program."""
     origin = tensors.origin(x)
     return origin if isinstance(origin, np.ndarray) else x
@@ -45,8 +46,8 @@ _BINARY: dict[str, Binary] = {
 }
 
 
-@op_registry.rule(*_BINARY)
-def _binary(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule(*_BINARY)
+def _binary(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     return rounding.rounded(_BINARY[node.op](x, y))
 
 
@@ -60,22 +61,22 @@ def _sum(x: jax.Array, y: jax.Array, subtract: bool = False) -> jax.Array:
     return rounding.rounded(total)  # XLA would add the constants of two sums first.
 
 
-def _is_zero(x: Any) -> bool:
+def _is_zero(x: Tensor) -> bool:
     return isinstance(x, np.ndarray) and not x.any() and not np.signbit(x).any()
 
 
-@op_registry.rule("Add", "AddV2")
-def _add(node: graphs.Node, x: Any, y: Any) -> Any:
+@rule("Add", "AddV2")
+def _add(node: Node, x: Any, y: Any) -> Array:
     return np.add(x, y, dtype=object) if structures.is_text(x) else _sum(x, y)
 
 
-@op_registry.rule("Sub")
-def _subtract(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("Sub")
+def _subtract(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     return _sum(x, y, subtract=True)
 
 
-@op_registry.rule("AddN", "AccumulateNV2")
-def _add_n(node: graphs.Node, *values: jax.Array) -> Any:
+@rule("AddN", "AccumulateNV2")
+def _add_n(node: Node, *values: jax.Array) -> jax.Array:
     return functools.reduce(_sum, values)
 
 
@@ -95,14 +96,14 @@ _DIVISIONS: dict[str, tuple[Binary, Binary]] = {
 }
 
 
-def _check_each(ok: Any, result: jax.Array, message: str) -> None:
+def _check_each(ok: Array, result: jax.Array, message: str) -> None:
     """Checks an operand only where it is used: an empty result cannot fail."""
     if isinstance(ok, jax.Array) or not np.all(ok):
         effects.check(jnp.broadcast_to(ok, result.shape), message)
 
 
-@op_registry.rule(*_DIVISIONS)
-def _divide(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule(*_DIVISIONS)
+def _divide(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     of_integers, of_others = _DIVISIONS[node.op]
     if not _is_integer(x):
         return of_others(x, y)
@@ -121,8 +122,8 @@ def _integer_power(x: jax.Array, y: jax.Array, bits: int) -> jax.Array:
     return result
 
 
-@op_registry.rule("Pow")
-def _pow(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("Pow")
+def _pow(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     if not _is_integer(x):
         return rounding.rounded(jnp.power(x, y))
     exponent = _constant_or(y)
@@ -133,8 +134,8 @@ def _pow(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
     return result
 
 
-@op_registry.rule("Cross")
-def _cross(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("Cross")
+def _cross(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     def term(i: int, j: int) -> jax.Array:
         return rounding.product(jnp.roll(x, -i, -1), jnp.roll(y, -j, -1))
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.tensorflow.values import tensors
 
 
@@ -17,18 +17,18 @@ def _widths(paddings: jax.Array) -> windows.Borders:
     return [(low, high) for low, high in widths]
 
 
-@op_registry.rule("Pad", "PadV2")
-@string_tensors.moves_strings
+@rule("Pad", "PadV2")
+@moves_strings
 def _pad(
-    node: graphs.Node, x: jax.Array, paddings: jax.Array, fill: jax.Array | None = None
+    node: Node, x: jax.Array, paddings: jax.Array, fill: jax.Array | None = None
 ) -> jax.Array:
     fill = jnp.zeros((), x.dtype) if fill is None else fill
     return lax.pad(x, fill, [(*width, 0) for width in _widths(paddings)])
 
 
-@op_registry.rule("MirrorPad")
-@string_tensors.moves_strings
-def _mirror_pad(node: graphs.Node, x: jax.Array, paddings: jax.Array) -> jax.Array:
+@rule("MirrorPad")
+@moves_strings
+def _mirror_pad(node: Node, x: jax.Array, paddings: jax.Array) -> jax.Array:
     edge = int(node["mode"] == "REFLECT")
     for axis, (low, high) in enumerate(_widths(paddings)):
         if (low, high) == (0, 0):
@@ -42,7 +42,7 @@ def _mirror_pad(node: graphs.Node, x: jax.Array, paddings: jax.Array) -> jax.Arr
     return x
 
 
-@op_registry.rule("MirrorPadGrad")
-def _mirror_pad_grad(node: graphs.Node, g: jax.Array, paddings: jax.Array) -> jax.Array:
+@rule("MirrorPadGrad")
+def _mirror_pad_grad(node: Node, g: jax.Array, paddings: jax.Array) -> jax.Array:
     shape = [n - sum(w) for n, w in zip(g.shape, _widths(paddings), strict=True)]
     return windows.transposed(lambda x: _mirror_pad(node, x, paddings), shape, g)

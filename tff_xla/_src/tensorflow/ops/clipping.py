@@ -5,14 +5,14 @@ So that XLA can know this size, an integer remembers a constant that it is not b
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.values import Tensor, tensors
+from tff_xla._src.types import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,7 +22,9 @@ class _AtLeast(tensors.Deferred):
     floor: np.ndarray
 
 
-def _constant_and_other(x: jax.Array, y: jax.Array) -> tuple[np.ndarray | None, Any]:
+def _constant_and_other(
+    x: jax.Array, y: jax.Array
+) -> tuple[np.ndarray | None, Tensor | None]:
     """Returns the operand that is a constant integer, if any, and the other one."""
     a, b = tensors.origin(x), tensors.origin(y)
     if x.dtype.kind != "i" or x.ndim or y.ndim:
@@ -32,22 +34,22 @@ def _constant_and_other(x: jax.Array, y: jax.Array) -> tuple[np.ndarray | None, 
     return (b, a) if isinstance(b, np.ndarray) else (None, None)
 
 
-@op_registry.rule("Maximum")
-def _maximum(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("Maximum")
+def _maximum(node: Node, x: jax.Array, y: jax.Array) -> Tensor:
     floor, other = _constant_and_other(x, y)
     if floor is not None and isinstance(other, jax.core.Tracer):
         return _AtLeast(jnp.maximum(x, y), lambda: None, 1, floor)
     return jnp.maximum(x, y)
 
 
-@op_registry.rule("Minimum")
-def _minimum(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("Minimum")
+def _minimum(node: Node, x: jax.Array, y: jax.Array) -> Array:
     ceiling, other = _constant_and_other(x, y)
-    if isinstance(other, _AtLeast) and other.floor >= ceiling:
+    if ceiling is not None and isinstance(other, _AtLeast) and other.floor >= ceiling:
         return ceiling
     return jnp.minimum(x, y)
 
 
-@op_registry.rule("ClipByValue")
-def _clip(node: graphs.Node, x: jax.Array, low: jax.Array, high: jax.Array) -> Any:
+@rule("ClipByValue")
+def _clip(node: Node, x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.minimum(x, high), low)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 
 def _hue(rgb: jax.Array) -> jax.Array:
@@ -31,29 +31,29 @@ def _colour(hue: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.stack([low + (high - low) * jnp.clip(r, 0, 1) for r in ramps], -1)
 
 
-@op_registry.rule("RGBToHSV")
-def _to_hsv(node: graphs.Node, rgb: jax.Array) -> jax.Array:
+@rule("RGBToHSV")
+def _to_hsv(node: Node, rgb: jax.Array) -> jax.Array:
     return jnp.stack([_hue(rgb), _saturation(rgb), rgb.max(-1)], -1)
 
 
-@op_registry.rule("HSVToRGB")
-def _to_rgb(node: graphs.Node, hsv: jax.Array) -> jax.Array:
+@rule("HSVToRGB")
+def _to_rgb(node: Node, hsv: jax.Array) -> jax.Array:
     hue, saturation, value = jnp.unstack(hsv, axis=-1)
     return _colour(hue, (1 - saturation) * value, value)
 
 
-@op_registry.rule("AdjustHue")
-def _adjust_hue(node: graphs.Node, rgb: jax.Array, turn: jax.Array) -> jax.Array:
+@rule("AdjustHue")
+def _adjust_hue(node: Node, rgb: jax.Array, turn: jax.Array) -> jax.Array:
     return _colour((_hue(rgb) + turn) % 1, rgb.min(-1), rgb.max(-1)).astype(rgb.dtype)
 
 
-@op_registry.rule("AdjustSaturation")
-def _saturate(node: graphs.Node, rgb: jax.Array, factor: jax.Array) -> jax.Array:
+@rule("AdjustSaturation")
+def _saturate(node: Node, rgb: jax.Array, factor: jax.Array) -> jax.Array:
     saturation, value = jnp.clip(_saturation(rgb) * factor, 0, 1), rgb.max(-1)
     return _colour(_hue(rgb), (1 - saturation) * value, value).astype(rgb.dtype)
 
 
-@op_registry.rule("AdjustContrastv2")
-def _adjust_contrast(node: graphs.Node, x: jax.Array, factor: jax.Array) -> jax.Array:
+@rule("AdjustContrastv2")
+def _adjust_contrast(node: Node, x: jax.Array, factor: jax.Array) -> jax.Array:
     mean = x.mean((-3, -2), np.float32, keepdims=True)
     return ((x - mean) * factor + mean).astype(x.dtype)

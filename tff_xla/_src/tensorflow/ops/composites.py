@@ -5,28 +5,25 @@ A variant is an item of a NumPy array of objects, so it is moved as strings are.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import attributes, graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
-
-Array = np.ndarray
+from tff_xla._src.tensorflow.graph import Node, attributes, numpy_rule
+from tff_xla._src.tensorflow.strings.string_tensors import row_splits
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Variant:
-    parts: Sequence[Array]
+    parts: Sequence[np.ndarray]
 
 
-def _variants(node: graphs.Node, items: Sequence[Sequence[Array]]) -> Array:
+def _variants(node: Node, items: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     if "out_type" in node and node["out_type"] == attributes.STRING:
         raise NotImplementedError("A sparse tensor cannot be serialised to strings.")
     return np.array([_Variant(parts) for parts in items], object)
 
 
-def _parts(variants: Array) -> list[Sequence[Array]]:
+def _parts(variants: np.ndarray) -> list[Sequence[np.ndarray]]:
     if not all(isinstance(x, _Variant) for x in variants.flat):
         raise NotImplementedError("A sparse tensor cannot be read from strings.")
     return [x.parts for x in variants.flat]
@@ -35,26 +32,24 @@ def _parts(variants: Array) -> list[Sequence[Array]]:
 _TO_STRINGS = {"out_type": attributes.STRING}
 
 
-@op_registry.rule("SerializeSparse", defaults=_TO_STRINGS, inputs="numpy")
-def _pack_sparse(node: graphs.Node, *parts: Array) -> Array:
+@numpy_rule("SerializeSparse", defaults=_TO_STRINGS)
+def _pack_sparse(node: Node, *parts: np.ndarray) -> np.ndarray:
     return _variants(node, [parts]).repeat(3)
 
 
-@op_registry.rule("SerializeManySparse", defaults=_TO_STRINGS, inputs="numpy")
+@numpy_rule("SerializeManySparse", defaults=_TO_STRINGS)
 def _pack_sparse_rows(
-    node: graphs.Node, indices: Array, values: Array, shape: Array
-) -> Array:
+    node: Node, indices: np.ndarray, values: np.ndarray, shape: np.ndarray
+) -> np.ndarray:
     masks = (indices[:, 0] == row for row in range(shape[0]))
     rows = [(indices[mask, 1:], values[mask], shape[1:]) for mask in masks]
     return _variants(node, rows)[:, None].repeat(3, axis=1)
 
 
-@op_registry.rule(
-    "DeserializeSparse",
-    outputs=("sparse_indices", "sparse_values", "sparse_shape"),
-    inputs="numpy",
+@numpy_rule(
+    "DeserializeSparse", outputs=("sparse_indices", "sparse_values", "sparse_shape")
 )
-def _unpack_sparse(node: graphs.Node, variants: Array) -> Any:
+def _unpack_sparse(node: Node, variants: np.ndarray) -> tuple[np.ndarray, ...]:
     outer = variants.shape[:-1]
     indices, values, shapes = zip(*_parts(variants[..., 0]), strict=True)
     places = np.array(list(np.ndindex(outer)), np.int64)
@@ -66,7 +61,7 @@ def _unpack_sparse(node: graphs.Node, variants: Array) -> Any:
     )
 
 
-def _ragged_row(parts: Sequence[Array], row: int) -> list[Array]:
+def _ragged_row(parts: Sequence[np.ndarray], row: int) -> list[np.ndarray]:
     outer, *nested, values = parts
     start, stop = outer[row : row + 2]
     result = []
@@ -76,8 +71,8 @@ def _ragged_row(parts: Sequence[Array], row: int) -> list[Array]:
     return [*result, values[start:stop]]
 
 
-@op_registry.rule("RaggedTensorToVariant", inputs="numpy")
-def _pack_ragged(node: graphs.Node, *parts: Array) -> Array:
+@numpy_rule("RaggedTensorToVariant")
+def _pack_ragged(node: Node, *parts: np.ndarray) -> np.ndarray:
     if not node["batched_input"]:
         return _variants(node, [parts]).reshape(())
     if len(parts) == 1:
@@ -85,19 +80,20 @@ def _pack_ragged(node: graphs.Node, *parts: Array) -> Array:
     return _variants(node, [_ragged_row(parts, i) for i in range(len(parts[0]) - 1)])
 
 
-@op_registry.rule(
+@numpy_rule(
     "RaggedTensorFromVariant",
     outputs=("output_nested_splits", "output_dense_values"),
     defaults={"Tsplits": np.dtype(np.int64)},
-    inputs="numpy",
 )
-def _unpack_ragged(node: graphs.Node, variants: Array) -> Any:
+def _unpack_ragged(
+    node: Node, variants: np.ndarray
+) -> tuple[list[np.ndarray], np.ndarray]:
     items, dtype = _parts(variants), node["Tsplits"]
     if not variants.ndim:
         return list(items[0][:-1]), items[0][-1]
     if not node["output_ragged_rank"]:
         return [], np.stack([values for [values] in items])
-    lengths: list[Any] = [
+    lengths: list[list[int]] = [
         [size] * int(np.prod(variants.shape[:axis]))
         for axis, size in enumerate(variants.shape[1:], 1)
     ]
@@ -105,6 +101,4 @@ def _unpack_ragged(node: graphs.Node, variants: Array) -> Any:
     lengths.append([len(parts[0]) - bool(depth) for parts in items])
     lengths += [[n for x in items for n in np.diff(x[level])] for level in range(depth)]
     values = [parts[-1] for parts in items] or [np.zeros(0, node["Tvalues"])]
-    return [string_tensors.row_splits(x, dtype) for x in lengths], np.concatenate(
-        values
-    )
+    return [row_splits(x, dtype) for x in lengths], np.concatenate(values)

@@ -4,28 +4,33 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import compat, errors
 from tff_xla._src.tensorflow.datasets import iterators
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Function, Node, raw_rule
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace, trip_count
-from tff_xla._src.tensorflow.values import resources, tensor_list, tensors
+from tff_xla._src.tensorflow.values import Tensor, resources, tensors, to_jax
+from tff_xla._src.tensorflow.values.tensor_list import Buffer
+from tff_xla._src.types import Array, Size
 
 _MAX_UNROLLED = 128
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Tensor) -> Array:
     """Returns a NumPy bool if the condition is known, and else a tracer."""
     if x.ndim:
         x = tensors.from_sizes(np.prod(np.array(x.shape, object)), np.int32)
     if (value := tensors.known(x)) is not None:
         return np.array(bool(value.item()))
-    return tensors.to_jax(x).astype(bool)
+    return to_jax(x).astype(bool)
 
 
-def _branch(node: graphs.Node, index: Any, names: Sequence[str], args: Any) -> Any:
+def _branch(
+    node: Node, index: Array, names: Sequence[str], args: Sequence[object]
+) -> list[object]:
     functions = [node.library[name].returning(node.wanted) for name in names]
     if (known := tensors.known(index)) is not None:
         return evaluator.call(functions[int(known)], args)
@@ -33,22 +38,22 @@ def _branch(node: graphs.Node, index: Any, names: Sequence[str], args: Any) -> A
     return nested_trace.switch(index.astype(np.int32), branches, list(args))
 
 
-@op_registry.rule("If", "StatelessIf", inputs="raw")
-def _if(node: graphs.Node, condition: Any, *args: Any) -> Any:
+@raw_rule("If", "StatelessIf")
+def _if(node: Node, condition: Tensor, *args: object) -> list[object]:
     names = node["else_branch"], node["then_branch"]
     return _branch(node, _truth(condition), names, args)
 
 
-@op_registry.rule("Case", "StatelessCase", inputs="raw")
-def _case(node: graphs.Node, index: Any, *args: Any) -> Any:
+@raw_rule("Case", "StatelessCase")
+def _case(node: Node, index: Tensor, *args: object) -> list[object]:
     last, known = len(node["branches"]) - 1, tensors.known(index)
     xp, (index,) = tensors.namespace(index if known is None else known)
     index = xp.where((index < 0) | (index > last), last, index)
     return _branch(node, index, node["branches"], args)
 
 
-@op_registry.rule("While", "StatelessWhile", inputs="raw")
-def _while(node: graphs.Node, *args: Any) -> Any:
+@raw_rule("While", "StatelessWhile")
+def _while(node: Node, *args: object) -> list[object]:
     test, body = node.function("cond"), node.function("body")
     # A loop that was differentiated saves far more than its gradient reads.
     live = node.wanted | test.used
@@ -57,7 +62,7 @@ def _while(node: graphs.Node, *args: Any) -> Any:
     body = body.returning(live)
     state = [x if i in live else None for i, x in enumerate(args)]
 
-    def goes_on(state: Sequence[Any]) -> Any:
+    def goes_on(state: Sequence[object]) -> Array:
         return _truth(evaluator.call(test, state)[0])
 
     again = goes_on(state)
@@ -70,7 +75,7 @@ def _while(node: graphs.Node, *args: Any) -> Any:
         return state
     try:
         return [  # The room that was made in a list has been used up.
-            x.but(has_room=False) if i not in body.unchanged and _is_sized(x) else x
+            x.replace(has_room=False) if i not in body.unchanged and _is_sized(x) else x
             for i, x in enumerate(_rolled(test, body, state, again))
         ]
     except errors.NotCompilableError:
@@ -87,18 +92,18 @@ def _while(node: graphs.Node, *args: Any) -> Any:
         raise
 
 
-def _is_sized(x: Any) -> bool:
-    return isinstance(x, tensor_list.Buffer) and x.has_room and x.capacity != x.limit
+def _is_sized(x: object) -> bool:
+    return isinstance(x, Buffer) and x.has_room and x.capacity != x.limit
 
 
 def _rolled(
-    test: graphs.Function, body: graphs.Function, state: list[Any], again: Any
+    test: Function, body: Function, state: list[Any], again: Array
 ) -> list[Any]:
     """Makes the loop one of XLA's, with a length if there is a way to know it."""
     count = trip_count.count(test, body, state)
     state = [_with_room(x, i, body, count.bound) for i, x in enumerate(state)]
     writes = resources.may_write(body) or resources.may_write(test)
-    if count.exact:
+    if count.exact and count.bound is not None:
         loop = nested_trace.Loop(
             lambda state, _: evaluator.call(body, state), state, body.unchanged, writes
         )
@@ -107,7 +112,7 @@ def _rolled(
             final[i] = tensors.from_sizes(start + step * count.bound, state[i].dtype)
         return final
 
-    def step_and_test(both: list[Any], _: Any) -> list[Any]:
+    def step_and_test(both: list[object], _: jax.Array) -> list[Any]:
         state = evaluator.call(body, both[:-1])
         return [*state, _truth(evaluator.call(test, state)[0])]
 
@@ -115,16 +120,15 @@ def _rolled(
     return loop.run_while(lambda both, _: jnp.asarray(both[-1]))[:-1]
 
 
-def _with_room(x: Any, position: int, body: graphs.Function, steps: Any) -> Any:
+def _with_room(x: object, position: int, body: Function, steps: Size | None) -> object:
     """Sizes an empty list to which each step pushes once."""
-    node = body.source(body.results[position])
+    node = body.producer(body.results[position], "TensorListPushBack")
     if (
         steps is not None
-        and isinstance(x, tensor_list.Buffer)
-        and isinstance(node, graphs.Node)
-        and node.op == "TensorListPushBack"
+        and isinstance(x, Buffer)
+        and node is not None
         and body.source(node.inputs[0]) == position
         and tensors.same(x.length, np.array(0, np.int32))
     ):
-        return x.but(capacity=steps, has_room=True, slots=None)
+        return x.replace(capacity=steps, has_room=True, slots=None)
     return x

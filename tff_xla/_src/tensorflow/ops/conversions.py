@@ -10,11 +10,12 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.types import Array
 
 
-@op_registry.rule("Cast", defaults={"Truncate": False})
-def _cast(node: graphs.Node, x: Any) -> Any:
+@rule("Cast", defaults={"Truncate": False})
+def _cast(node: Node, x: Any) -> Array:
     dtype = node["DstT"]
     if x.dtype == dtype:
         return x
@@ -27,7 +28,7 @@ def _cast(node: graphs.Node, x: Any) -> Any:
             return _to_integer(x, dtype)
         if node["Truncate"] and dtype.kind != "b":
             raise NotImplementedError("Cast does not support `Truncate`.")
-    # XLA would skip a narrow dtype, and take a product with a mask for a selection.
+    # XLA would skip a shorter dtype, and take a product with a mask for a selection.
     return rounding.rounded(x.astype(dtype))
 
 
@@ -43,8 +44,8 @@ def _to_integer(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(fits, x.astype(wide.dtype), wide.min).astype(dtype)
 
 
-@op_registry.rule("Bitcast")
-def _bitcast(node: graphs.Node, x: jax.Array) -> Any:
+@rule("Bitcast")
+def _bitcast(node: Node, x: jax.Array) -> jax.Array:
     dtype = node["type"]
     if x.dtype == dtype:
         return x
@@ -57,7 +58,7 @@ def _bitcast(node: graphs.Node, x: jax.Array) -> Any:
     return parts.squeeze(-1) if x.dtype.itemsize == dtype.itemsize else parts
 
 
-_COMPLEX: dict[str, Callable[..., Any]] = {
+_COMPLEX: dict[str, Callable[..., jax.Array]] = {
     "Angle": jnp.angle,
     "Complex": lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
     "ComplexAbs": jnp.abs,
@@ -67,6 +68,6 @@ _COMPLEX: dict[str, Callable[..., Any]] = {
 }
 
 
-@op_registry.rule(*_COMPLEX)
-def _complex(node: graphs.Node, *operands: jax.Array) -> Any:
+@rule(*_COMPLEX)
+def _complex(node: Node, *operands: jax.Array) -> jax.Array:
     return _COMPLEX[node.op](*operands)

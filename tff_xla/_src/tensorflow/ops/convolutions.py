@@ -4,14 +4,14 @@ import jax
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
 
 _DEFAULTS = {"data_format": "NHWC", "dilations": (), "batch_dims": 1}
 
 
-@op_registry.rule("Conv2D", "Conv3D", "DepthwiseConv2dNative", defaults=_DEFAULTS)
-def _convolve(node: graphs.Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
+@rule("Conv2D", "Conv3D", "DepthwiseConv2dNative", defaults=_DEFAULTS)
+def _convolve(node: Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
     if node.op.startswith("Depthwise"):
         kernel = kernel.reshape(*kernel.shape[:2], 1, kernel.shape[2] * kernel.shape[3])
     rank = x.ndim
@@ -37,21 +37,21 @@ def _convolve(node: graphs.Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
     )
 
 
-@op_registry.rule("Conv", defaults=_DEFAULTS)
-def _convolve_batches(node: graphs.Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
+@rule("Conv", defaults=_DEFAULTS)
+def _convolve_batches(node: Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
     count = node["batch_dims"]
     y = _convolve(node, lax.collapse(x, 0, count), kernel)
     return y.reshape(*x.shape[:count], *y.shape[1:])
 
 
-@op_registry.rule(
+@rule(
     "Conv2DBackpropInput",
     "Conv3DBackpropInputV2",
     "DepthwiseConv2dNativeBackpropInput",
     defaults=_DEFAULTS,
 )
 def _input_gradient(
-    node: graphs.Node, sizes: jax.Array, kernel: jax.Array, g: jax.Array
+    node: Node, sizes: jax.Array, kernel: jax.Array, g: jax.Array
 ) -> jax.Array:
     shape = list(tensors.shape(sizes))
     if len(shape) == 2:  # Only the height and the width.
@@ -60,14 +60,14 @@ def _input_gradient(
     return windows.transposed(lambda x: _convolve(node, x, kernel), shape, g)
 
 
-@op_registry.rule(
+@rule(
     "Conv2DBackpropFilter",
     "Conv3DBackpropFilterV2",
     "DepthwiseConv2dNativeBackpropFilter",
     defaults=_DEFAULTS,
 )
 def _kernel_gradient(
-    node: graphs.Node, x: jax.Array, sizes: jax.Array, g: jax.Array
+    node: Node, x: jax.Array, sizes: jax.Array, g: jax.Array
 ) -> jax.Array:
     shape = tensors.shape(sizes)
     if x.size == 0:

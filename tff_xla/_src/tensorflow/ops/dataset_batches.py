@@ -1,23 +1,22 @@
 """Ops that group the elements of a dataset, or take its batches apart."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tff_xla._src import effects, sequences
-from tff_xla._src.tensorflow.datasets import batching, compiled, dataset, streams
-from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
-
-_rule = functools.partial(op_registry.rule, inputs="raw")
+from tff_xla._src.tensorflow.datasets import compiled, dataset, streams
+from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset, Stream
+from tff_xla._src.tensorflow.graph import Node, raw_rule
+from tff_xla._src.tensorflow.values import Tensor, tensors
 
 
 def _batchers(
-    source: Dataset, size: Any, drop: Any
-) -> tuple[Callable[[sequences.Indexed], Any], Callable[[], Iterator[Any]]]:
+    source: Dataset, size: Tensor, drop: Tensor | None
+) -> tuple[
+    Callable[[sequences.Indexed], sequences.Indexed], Callable[[], Iterator[list[Any]]]
+]:
     """Returns how to batch a sequence, and how to start a stream of chunks."""
     dataset.require(size, lambda n: n > 0, "The batch size must be greater than zero.")
 
@@ -26,13 +25,13 @@ def _batchers(
         return tensors.integer(size, "the batch size"), drops
 
     return (
-        lambda sequence: batching.batch(sequence, *settings()),
+        lambda sequence: compiled.batch(sequence, *settings()),
         lambda: streams.chunks(source.stream(), *settings()),
     )
 
 
-@_rule("BatchDataset", "BatchDatasetV2", "ParallelBatchDataset")
-def _batch(node: graphs.Node, source: Dataset, size: Any, *rest: Any) -> Dataset:
+@raw_rule("BatchDataset", "BatchDatasetV2", "ParallelBatchDataset")
+def _batch(node: Node, source: Dataset, size: Tensor, *rest: Tensor) -> Dataset:
     batcher, chunks = _batchers(source, size, rest[-1] if rest else None)
     return source.derive(
         lambda: batcher(source.indexed()),
@@ -40,21 +39,21 @@ def _batch(node: graphs.Node, source: Dataset, size: Any, *rest: Any) -> Dataset
     )
 
 
-@_rule("PaddedBatchDataset", "PaddedBatchDatasetV2")
-def _padded_batch(node: graphs.Node, source: Dataset, size: Any, *rest: Any) -> Dataset:
+@raw_rule("PaddedBatchDataset", "PaddedBatchDatasetV2")
+def _padded_batch(node: Node, source: Dataset, size: Tensor, *rest: Tensor) -> Dataset:
     count = len(rest) // 2
     shapes = [tensors.integers(x, "a padded shape") for x in rest[:count]]
     fillers = rest[count : 2 * count]
     batcher, chunks = _batchers(source, size, rest[-1] if len(rest) % 2 else None)
     return source.derive(
-        lambda: batching.padded_batch(source.indexed(), batcher, shapes, fillers),
+        lambda: compiled.padded_batch(source.indexed(), batcher, shapes, fillers),
         lambda: (list(map(streams.stack_padded, x, shapes, fillers)) for x in chunks()),
     )
 
 
-@_rule("UnbatchDataset")
-def _unbatch(node: graphs.Node, source: Dataset) -> Dataset:
-    batches = source.settled()
+@raw_rule("UnbatchDataset")
+def _unbatch(node: Node, source: Dataset) -> Dataset:
+    batches = source.repeatable()
     endless = source.cardinality is Cardinality.INFINITE
     return batches.derive(
         lambda: compiled.unbatch(batches.indexed()),
@@ -63,18 +62,18 @@ def _unbatch(node: graphs.Node, source: Dataset) -> Dataset:
     )
 
 
-@_rule("RebatchDatasetV2")
-def _rebatch(node: graphs.Node, source: Dataset, sizes: Any, drop: Any) -> Dataset:
+@raw_rule("RebatchDatasetV2")
+def _rebatch(node: Node, source: Dataset, sizes: Tensor, drop: Tensor) -> Dataset:
     size, *others = tensors.integers(sizes, "the batch size")
     if any(other != size for other in others):
         raise NotImplementedError("A dataset cannot be rebatched to several sizes.")
     return _batch(node, _unbatch(node, source), np.array(size), drop)
 
 
-@_rule("WindowDataset")
-def _window(node: graphs.Node, source: Dataset, *settings: Any) -> Dataset:
-    def stream() -> streams.Stream:
-        size, shift, stride, drop = map(int, settings)
+@raw_rule("WindowDataset")
+def _window(node: Node, source: Dataset, *settings: Tensor) -> Dataset:
+    def stream() -> Stream:
+        size, shift, stride, drop = (tensors.integer(x, "a window") for x in settings)
         effects.check(
             min(size, shift, stride) > 0, "A window's sizes must be positive."
         )

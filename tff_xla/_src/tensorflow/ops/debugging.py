@@ -1,21 +1,18 @@
 """Asserts, printing and the clock."""
 
-import functools
 import sys
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import compat, effects, errors
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
-
-_rule = functools.partial(op_registry.rule, inputs="raw")
+from tff_xla._src.tensorflow.graph import Node, raw_rule
+from tff_xla._src.tensorflow.values import Tensor, tensors, to_jax
 
 
-def _summary(x: Any, count: int) -> str:
-    """Prints the first elements of a tensor, if they are at hand."""
+def _summary(x: Tensor, count: int) -> str:
+    """Prints the first elements of a tensor, if they are known."""
     if compat.is_tracing() and not isinstance(x, np.ndarray):
         return "[?]"
     items = np.asarray(x).ravel()
@@ -26,15 +23,15 @@ def _summary(x: Any, count: int) -> str:
     return f"[{' '.join(words)}{'...' * (len(shown) < len(items))}]"
 
 
-@_rule("Assert", defaults={"summarize": 3})
-def _assert(node: graphs.Node, condition: Any, *data: Any) -> None:
+@raw_rule("Assert", defaults={"summarize": 3})
+def _assert(node: Node, condition: Tensor, *data: Tensor) -> None:
     details = " ".join(_summary(x, node["summarize"]) for x in data)
     effects.check(tensors.concrete(condition), f"assertion failed: {details}")
 
 
-@_rule("CheckNumerics", "CheckNumericsV2")
-def _check_numerics(node: graphs.Node, x: Any) -> Any:
-    array = tensors.to_jax(x)
+@raw_rule("CheckNumerics", "CheckNumericsV2")
+def _check_numerics(node: Node, x: Tensor) -> Tensor:
+    array = to_jax(x)
     effects.check(~jnp.isnan(array), f"{node['message']} : Tensor had NaN values")
     effects.check(~jnp.isinf(array), f"{node['message']} : Tensor had Inf values")
     return x
@@ -45,16 +42,16 @@ def _require_stepwise() -> None:
         raise errors.NotCompilableError("it prints")
 
 
-@_rule("Print", defaults={"message": "", "summarize": 3})
-def _print_tensors(node: graphs.Node, x: Any, *data: Any) -> Any:
+@raw_rule("Print", defaults={"message": "", "summarize": 3})
+def _print_tensors(node: Node, x: Tensor, *data: Tensor) -> Tensor:
     _require_stepwise()
     summaries = (_summary(item, node["summarize"]) for item in data)
     print(node["message"], *summaries, sep="", file=sys.stderr)
     return x
 
 
-@_rule("PrintV2", defaults={"end": "\n", "output_stream": "stderr"})
-def _print(node: graphs.Node, text: np.ndarray) -> None:
+@raw_rule("PrintV2", defaults={"end": "\n", "output_stream": "stderr"})
+def _print(node: Node, text: np.ndarray) -> None:
     if node["output_stream"].startswith("file://"):
         raise NotImplementedError("Printing to a file is not supported.")
     _require_stepwise()
@@ -62,6 +59,6 @@ def _print(node: graphs.Node, text: np.ndarray) -> None:
     print(text.item().decode(errors="replace"), end=node["end"], file=stream)
 
 
-@_rule("Timestamp")
-def _timestamp(node: graphs.Node) -> Any:
+@raw_rule("Timestamp")
+def _timestamp(node: Node) -> jax.Array:
     return effects.now()

@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Size
 
 _ALIGN = {"align": "RIGHT_LEFT"}
 
 
-def _grid(*shape: tensors.Size) -> list[jax.Array]:
+def _grid(*shape: Size) -> list[jax.Array]:
     return [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(2)]
 
 
@@ -28,17 +29,17 @@ def _band(k: jax.Array | None) -> tuple[int, int]:
     return ends[0], ends[-1]
 
 
-def _check_band(shape: Sequence[tensors.Size], low: int, high: int) -> None:
+def _check_band(shape: Sequence[Size], low: int, high: int) -> None:
     if any(k != 0 and not -shape[0] < k < shape[1] for k in (low, high)):
         raise ValueError(f"A matrix of {shape} lacks the diagonals {low} to {high}.")
 
 
-def _longest(shape: Sequence[tensors.Size], low: int, high: int) -> tensors.Size:
+def _longest(shape: Sequence[Size], low: int, high: int) -> int:
     rows, columns = shape
     return jax.core.min_dim(rows + min(high, 0), columns - max(low, 0))
 
 
-def _start(node: graphs.Node, shape: Any, k: jax.Array, longest: Any) -> jax.Array:
+def _start(node: Node, shape: tuple[int, ...], k: jax.Array, longest: int) -> jax.Array:
     """Returns where the diagonals `k` start in their packed rows."""
     align = node["align"] if node.op.endswith("V3") else "LEFT_LEFT"
     above, below = (side == "LEFT" for side in align.split("_"))
@@ -47,7 +48,7 @@ def _start(node: graphs.Node, shape: Any, k: jax.Array, longest: Any) -> jax.Arr
 
 
 def _with_band(
-    node: graphs.Node, x: jax.Array, packed: jax.Array, low: int, high: int
+    node: Node, x: jax.Array, packed: jax.Array, low: int, high: int
 ) -> jax.Array:
     shape = x.shape[-2:]
     longest = _longest(shape, low, high)
@@ -67,18 +68,16 @@ def _with_band(
     return jnp.where(jnp.broadcast_to((low <= k) & (k <= high), x.shape), values, x)
 
 
-@op_registry.rule(
-    "MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", defaults=_ALIGN
-)
+@rule("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3", defaults=_ALIGN)
 def _set_diagonal(
-    node: graphs.Node, x: jax.Array, packed: jax.Array, k: jax.Array | None = None
+    node: Node, x: jax.Array, packed: jax.Array, k: jax.Array | None = None
 ) -> jax.Array:
     _check_band(x.shape[-2:], *_band(k))
     return _with_band(node, x, packed, *_band(k))
 
 
-@op_registry.rule("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", defaults=_ALIGN)
-def _from_diagonal(node: graphs.Node, packed: jax.Array, *options: Any) -> jax.Array:
+@rule("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3", defaults=_ALIGN)
+def _from_diagonal(node: Node, packed: jax.Array, *options: Any) -> jax.Array:
     k, *sizes, fill = options or (None, np.array(-1), np.array(-1), 0)
     low, high = _band(k)
     rows, columns = map(tensors.size, sizes)
@@ -90,11 +89,9 @@ def _from_diagonal(node: graphs.Node, packed: jax.Array, *options: Any) -> jax.A
     return _with_band(node, x, packed, low, high)
 
 
-@op_registry.rule(
-    "MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3", defaults=_ALIGN
-)
+@rule("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3", defaults=_ALIGN)
 def _diagonal(
-    node: graphs.Node, x: jax.Array, band: jax.Array | None = None, fill: Any = 0
+    node: Node, x: jax.Array, band: jax.Array | None = None, fill: jax.Array | int = 0
 ) -> jax.Array:
     (low, high), shape = _band(band), x.shape[-2:]
     _check_band(shape, low, high)
@@ -111,22 +108,22 @@ def _diagonal(
     return packed.squeeze(-2) if low == high else packed
 
 
-@op_registry.rule("Diag")
-def _diag(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("Diag")
+def _diag(node: Node, x: jax.Array) -> jax.Array:
     return _from_diagonal(node, x.ravel()).reshape(x.shape * 2)
 
 
-@op_registry.rule("DiagPart")
-def _diag_part(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("DiagPart")
+def _diag_part(node: Node, x: jax.Array) -> jax.Array:
     shape = x.shape[: x.ndim // 2]
     if x.shape != shape * 2:
         raise ValueError(f"The two halves of the shape {x.shape} differ.")
     return _diagonal(node, x.reshape((math.prod(shape),) * 2)).reshape(shape)
 
 
-@op_registry.rule("MatrixBandPart")
+@rule("MatrixBandPart")
 def _band_part(
-    node: graphs.Node, x: jax.Array, below: jax.Array, above: jax.Array
+    node: Node, x: jax.Array, below: jax.Array, above: jax.Array
 ) -> jax.Array:
     for width, size in zip((below, above), x.shape[-2:], strict=True):
         known = tensors.origin(width)

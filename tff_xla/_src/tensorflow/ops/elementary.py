@@ -1,21 +1,20 @@
 """Elementary functions of one argument, and the ops that are their gradients."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
     return lax.div(jnp.ones_like(x), x)
 
 
-_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+_FUNCTIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "Abs": jnp.abs,
     "Neg": jnp.negative,
     "Sign": jnp.sign,
@@ -51,11 +50,11 @@ _FUNCTIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 # Each takes the function's result, and that result's gradient.
-_GRADIENTS: dict[str, Callable[[Any, Any], Any]] = {
+_GRADIENTS: dict[str, Callable[..., jax.Array]] = {
     "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
     "TanhGrad": lambda y, dy: dy * (1 - y * y),
 }
-_GRADIENTS_WITH_POLES: dict[str, Callable[[Any, Any], Any]] = {
+_GRADIENTS_WITH_POLES: dict[str, Callable[..., jax.Array]] = {
     "InvGrad": lambda y, dy: -dy * (y * y),
     "ReciprocalGrad": lambda y, dy: -dy * (y * y),
     "RsqrtGrad": lambda y, dy: -0.5 * (dy * y) * (y * y),
@@ -63,17 +62,17 @@ _GRADIENTS_WITH_POLES: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-@op_registry.rule(*_FUNCTIONS)
-def _function(node: graphs.Node, x: jax.Array) -> Any:
+@rule(*_FUNCTIONS)
+def _function(node: Node, x: jax.Array) -> jax.Array:
     return rounding.rounded(_FUNCTIONS[node.op](x))
 
 
-@op_registry.rule(*_GRADIENTS)
-def _gradient(node: graphs.Node, y: jax.Array, dy: jax.Array) -> Any:
+@rule(*_GRADIENTS)
+def _gradient(node: Node, y: jax.Array, dy: jax.Array) -> jax.Array:
     return _GRADIENTS[node.op](y, dy)
 
 
-@op_registry.rule(*_GRADIENTS_WITH_POLES)
-def _gradient_with_pole(node: graphs.Node, y: jax.Array, dy: jax.Array) -> Any:
+@rule(*_GRADIENTS_WITH_POLES)
+def _gradient_with_pole(node: Node, y: jax.Array, dy: jax.Array) -> jax.Array:
     # A zero gradient stays zero where the slope is infinite, as for `sqrt(0)`.
     return jnp.where(dy == 0, 0, _GRADIENTS_WITH_POLES[node.op](jnp.conj(y), dy))

@@ -7,17 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
+from tff_xla._src.tensorflow.strings.string_tensors import each
 
-Array = np.ndarray
 _LITTLE_ENDIAN = {"little_endian": True}
 _INTEGER = re.compile(rb"\s*-?\d+\s*")
 _DECIMAL = re.compile(rb"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)\s*", re.I)
 _HEXADECIMAL = re.compile(rb"\s*[+-]?0x[\da-f]+\s*", re.I)
 
 
-@op_registry.rule(
+@numpy_rule(
     "AsString",
     defaults={
         "precision": -1,
@@ -26,32 +25,27 @@ _HEXADECIMAL = re.compile(rb"\s*[+-]?0x[\da-f]+\s*", re.I)
         "width": -1,
         "fill": "",
     },
-    inputs="numpy",
 )
-def _as_string(node: graphs.Node, x: Array) -> Any:
+def _as_string(node: Node, x: np.ndarray) -> np.ndarray:
     if x.dtype == bool:
-        return string_tensors.each(lambda flag: b"true" if flag else b"false", x)
+        return each(lambda flag: b"true" if flag else b"false", x)
     if x.dtype == object:
-        return string_tensors.each(lambda text: text.rjust(node["width"]), x)
+        return each(lambda text: text.rjust(node["width"]), x)
     spec = "%" + node["fill"] + (str(node["width"]) if node["width"] >= 0 else "")
     if x.dtype.kind in "iu":
-        return string_tensors.each(lambda n: (f"{spec}d" % n).encode(), x)
+        return each(lambda n: (f"{spec}d" % n).encode(), x)
     spec += f".{node['precision']}" if node["precision"] >= 0 else ""
     spec += "g" if node["shortest"] else "e" if node["scientific"] else "f"
     if x.dtype.kind == "c":
-        return string_tensors.each(
-            lambda z: f"({spec % z.real},{spec % z.imag})".encode(), x
-        )
-    return string_tensors.each(lambda number: (spec % float(number)).encode(), x)
+        return each(lambda z: f"({spec % z.real},{spec % z.imag})".encode(), x)
+    return each(lambda number: (spec % float(number)).encode(), x)
 
 
-@op_registry.rule(
-    "StringToNumber", defaults={"out_type": np.dtype(np.float32)}, inputs="numpy"
-)
-def _to_number(node: graphs.Node, x: Array) -> Any:
+@numpy_rule("StringToNumber", defaults={"out_type": np.dtype(np.float32)})
+def _to_number(node: Node, x: np.ndarray) -> np.ndarray:
     dtype = node["out_type"]
 
-    def parse(text: bytes) -> Any:
+    def parse(text: bytes) -> float:
         if dtype.kind != "f":
             limits = np.iinfo(dtype)
             if _INTEGER.fullmatch(text) and limits.min <= int(text) <= limits.max:
@@ -63,7 +57,7 @@ def _to_number(node: graphs.Node, x: Array) -> Any:
         raise ValueError(f"StringToNumberOp could not correctly convert {text!r}.")
 
     with np.errstate(over="ignore"):
-        return string_tensors.each(parse, x, dtype=dtype)
+        return each(parse, x, dtype=dtype)
 
 
 def _show_element(x: Any, dtype: np.dtype) -> bytes:
@@ -87,7 +81,7 @@ _ESCAPES = {code: f"\\{code:03o}" for code in (*range(32), 127)} | {
 }
 
 
-def _show(x: Array, edge: int, depth: int = 0) -> bytes:
+def _show(x: np.ndarray, edge: int, depth: int = 0) -> bytes:
     """Prints like NumPy, with `edge` elements at both ends of each axis."""
     if x.ndim == 0:
         return _show_element(x[()], x.dtype)
@@ -100,18 +94,16 @@ def _show(x: Array, edge: int, depth: int = 0) -> bytes:
     return b"[%s]" % gap.join(parts)
 
 
-@op_registry.rule(
-    "StringFormat",
-    defaults={"template": "%s", "placeholder": "%s", "summarize": 3},
-    inputs="numpy",
+@numpy_rule(
+    "StringFormat", defaults={"template": "%s", "placeholder": "%s", "summarize": 3}
 )
-def _format(node: graphs.Node, *inputs: Array) -> Any:
+def _format(node: Node, *inputs: np.ndarray) -> bytes:
     first, *rest = node.binary("template").split(node.binary("placeholder"))
     shown = (_show(x, node["summarize"]) for x in inputs)
     return first + b"".join(x + after for x, after in zip(shown, rest, strict=True))
 
 
-def _decode(node: graphs.Node, x: Array, length: int) -> Array:
+def _decode(node: Node, x: np.ndarray, length: int) -> np.ndarray:
     dtype = node["out_type"]
     if length % dtype.itemsize:
         raise ValueError(f"The length {length} is not a multiple of {dtype.itemsize}.")
@@ -120,31 +112,29 @@ def _decode(node: graphs.Node, x: Array, length: int) -> Array:
     return numbers if node["little_endian"] else numbers.byteswap()
 
 
-@op_registry.rule("DecodeRaw", defaults=_LITTLE_ENDIAN, inputs="numpy")
-def _decode_raw(node: graphs.Node, x: Array) -> Any:
+@numpy_rule("DecodeRaw", defaults=_LITTLE_ENDIAN)
+def _decode_raw(node: Node, x: np.ndarray) -> np.ndarray:
     if len(lengths := set(map(len, x.flat))) > 1:
         raise ValueError("DecodeRaw requires input strings to all be the same size.")
     return _decode(node, x, max(lengths, default=0))
 
 
-@op_registry.rule("DecodePaddedRaw", defaults=_LITTLE_ENDIAN, inputs="numpy")
-def _decode_padded_raw(node: graphs.Node, x: Array, length: Array) -> Any:
+@numpy_rule("DecodePaddedRaw", defaults=_LITTLE_ENDIAN)
+def _decode_padded_raw(node: Node, x: np.ndarray, length: np.ndarray) -> np.ndarray:
     return _decode(node, x, int(length))
 
 
-@op_registry.rule("EncodeBase64", defaults={"pad": False}, inputs="numpy")
-def _encode_base64(node: graphs.Node, x: Array) -> Any:
+@numpy_rule("EncodeBase64", defaults={"pad": False})
+def _encode_base64(node: Node, x: np.ndarray) -> np.ndarray:
     unwanted = b"" if node["pad"] else b"="
-    return string_tensors.each(
-        lambda text: base64.urlsafe_b64encode(text).rstrip(unwanted), x
-    )
+    return each(lambda text: base64.urlsafe_b64encode(text).rstrip(unwanted), x)
 
 
-@op_registry.rule("DecodeBase64", inputs="numpy")
-def _decode_base64(node: graphs.Node, x: Array) -> Any:
+@numpy_rule("DecodeBase64")
+def _decode_base64(node: Node, x: np.ndarray) -> np.ndarray:
     def decode(text: bytes) -> bytes:
         if not re.fullmatch(rb"[\w-]*={0,2}", text):
             raise ValueError("Invalid character found in base64.")
         return base64.urlsafe_b64decode(text + b"==")
 
-    return string_tensors.each(decode, x)
+    return each(decode, x)

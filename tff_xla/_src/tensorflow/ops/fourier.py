@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
 
 _RANKS = {"": 1, "2D": 2, "3D": 3}
 
 
-@op_registry.rule(*(kind + rank for kind in ("FFT", "IFFT") for rank in _RANKS))
-def _complex(node: graphs.Node, x: jax.Array) -> Any:
+@rule(*(kind + rank for kind in ("FFT", "IFFT") for rank in _RANKS))
+def _complex(node: Node, x: jax.Array) -> jax.Array:
     inverse, _, rank = node.op.partition("FFT")
     if 0 in x.shape:
         return x
@@ -21,18 +21,18 @@ def _complex(node: graphs.Node, x: jax.Array) -> Any:
     return lax.fft(x, kind, x.shape[-_RANKS[rank] :])
 
 
-def _cropped(x: jax.Array, sizes: tuple[tensors.Size, ...]) -> jax.Array:
+def _cropped(x: jax.Array, sizes: tuple[Any, ...]) -> jax.Array:
     return lax.slice(x, [0] * x.ndim, x.shape[: -len(sizes)] + sizes)
 
 
-@op_registry.rule(*("RFFT" + rank for rank in _RANKS))
-def _from_real(node: graphs.Node, x: jax.Array, length: jax.Array) -> Any:
+@rule(*("RFFT" + rank for rank in _RANKS))
+def _from_real(node: Node, x: jax.Array, length: jax.Array) -> jax.Array:
     sizes = tensors.shape(length, "the length of the transform")
     return lax.fft(_cropped(x, sizes), lax.FftType.RFFT, sizes)
 
 
-@op_registry.rule(*("IRFFT" + rank for rank in _RANKS))
-def _to_real(node: graphs.Node, x: jax.Array, length: jax.Array) -> Any:
-    sizes = tensors.shape(length, "the length of the transform")
+@rule(*("IRFFT" + rank for rank in _RANKS))
+def _to_real(node: Node, x: jax.Array, length: jax.Array) -> jax.Array:
+    sizes: Any = tensors.shape(length, "the length of the transform")
     half = _cropped(x, (*sizes[:-1], sizes[-1] // 2 + 1))
     return jnp.fft.irfftn(half, sizes, range(-len(sizes), 0))

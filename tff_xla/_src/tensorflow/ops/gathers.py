@@ -1,7 +1,7 @@
 """Reads and writes at indices. An index out of range raises, as on a CPU."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,17 +10,18 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects, structures
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Array, Size
 
 _POLICY = {"bad_indices_policy": ""}
-_ROW_UPDATES: dict[str, Any] = {
+_ROW_UPDATES: dict[str, Callable[..., jax.Array]] = {
     "InplaceAdd": lax.scatter_add,
     "InplaceSub": lax.scatter_sub,
     "InplaceUpdate": lax.scatter,
 }
-_SCATTERS: dict[str, Any] = {
+_SCATTERS: dict[str, Callable[..., jax.Array]] = {
     "TensorScatterUpdate": lax.scatter,
     "TensorScatterAdd": lax.scatter_add,
     "TensorScatterSub": lax.scatter_sub,
@@ -29,7 +30,7 @@ _SCATTERS: dict[str, Any] = {
 }
 
 
-def _check_axis(node: graphs.Node, indices: Any, size: tensors.Size) -> None:
+def _check_axis(node: Node, indices: Array, size: Any) -> None:
     if indices.dtype.itemsize < 4:
         indices = indices.astype(np.int32)
     if tensors.is_symbolic(size):
@@ -40,7 +41,7 @@ def _check_axis(node: graphs.Node, indices: Any, size: tensors.Size) -> None:
     )
 
 
-def _check(node: graphs.Node, indices: Any, sizes: Sequence[tensors.Size]) -> None:
+def _check(node: Node, indices: Array, sizes: Sequence[Size]) -> None:
     """Checks indices, which are vectors if there are several `sizes`."""
     if "bad_indices_policy" in node and node["bad_indices_policy"] == "IGNORE":
         return
@@ -51,10 +52,10 @@ def _check(node: graphs.Node, indices: Any, sizes: Sequence[tensors.Size]) -> No
         _check_axis(node, indices[..., axis] if len(sizes) > 1 else indices, size)
 
 
-@op_registry.rule("Gather", "GatherV2", defaults={"batch_dims": 0})
-@string_tensors.moves_strings
+@rule("Gather", "GatherV2", defaults={"batch_dims": 0})
+@moves_strings
 def _gather(
-    node: graphs.Node, x: jax.Array, indices: jax.Array, along: jax.Array | None = None
+    node: Node, x: jax.Array, indices: jax.Array, along: jax.Array | None = None
 ) -> jax.Array:
     axis = 0 if along is None else tensors.integer(along, "the axis")
     batch = node["batch_dims"] + (indices.ndim if node["batch_dims"] < 0 else 0)
@@ -72,9 +73,9 @@ def _gather(
     return take(x, indices.astype(jnp.promote_types(indices.dtype, np.int32)))
 
 
-@op_registry.rule("GatherNd", defaults=_POLICY)
-@string_tensors.moves_strings
-def _gather_nd(node: graphs.Node, x: jax.Array, indices: jax.Array) -> jax.Array:
+@rule("GatherNd", defaults=_POLICY)
+@moves_strings
+def _gather_nd(node: Node, x: jax.Array, indices: jax.Array) -> jax.Array:
     *outer, depth = indices.shape
     _check(node, indices, x.shape[:depth])
     shape, indexed = (*outer, *x.shape[depth:]), tuple(range(depth))
@@ -94,7 +95,11 @@ def _gather_nd(node: graphs.Node, x: jax.Array, indices: jax.Array) -> jax.Array
 
 
 def _scatter(
-    node: graphs.Node, combine: Any, x: Any, indices: Any, updates: jax.Array
+    node: Node,
+    combine: Callable[..., jax.Array],
+    x: jax.Array,
+    indices: jax.Array,
+    updates: jax.Array,
 ) -> jax.Array:
     depth = indices.shape[-1] if indices.ndim > 1 else 1
     _check(node, indices, x.shape[:depth])
@@ -110,8 +115,8 @@ def _scatter(
     return combine(x, indices, updates, numbers, mode="drop")
 
 
-@op_registry.rule(*_SCATTERS)
-def _tensor_scatter(node: graphs.Node, x: Any, indices: Any, updates: Any) -> Any:
+@rule(*_SCATTERS)
+def _tensor_scatter(node: Node, x: Any, indices: jax.Array, updates: Any) -> Array:
     if node.op == "TensorScatterUpdate":
         return _update(node, x, indices, updates)
     if structures.is_text(x):
@@ -119,21 +124,25 @@ def _tensor_scatter(node: graphs.Node, x: Any, indices: Any, updates: Any) -> An
     return _scatter(node, _SCATTERS[node.op], x, indices, updates)
 
 
-@string_tensors.moves_strings
-def _update(node: graphs.Node, *inputs: jax.Array) -> jax.Array:
+@moves_strings
+def _update(node: Node, *inputs: jax.Array) -> jax.Array:
     return _scatter(node, lax.scatter, *inputs)
 
 
-@op_registry.rule(*_ROW_UPDATES)
-def _update_rows(node: graphs.Node, x: Any, rows: Any, updates: Any) -> Any:
+@rule(*_ROW_UPDATES)
+def _update_rows(
+    node: Node, x: jax.Array, rows: jax.Array, updates: jax.Array
+) -> jax.Array:
     if x.shape[0] == 0:
         return x
     return _scatter(node, _ROW_UPDATES[node.op], x, rows % x.shape[0], updates)
 
 
-@op_registry.rule("ScatterNd")
-def _scatter_nd(node: graphs.Node, indices: Any, updates: Any, sizes: Any) -> Any:
-    shape = tensors.shape(sizes)
+@rule("ScatterNd")
+def _scatter_nd(
+    node: Node, indices: Any, updates: jax.Array, sizes: jax.Array
+) -> Array:
+    shape: Any = tensors.shape(sizes)
     if not structures.is_text(updates):
         zeros = jnp.zeros(shape, updates.dtype)
         return _scatter(node, lax.scatter_add, zeros, indices, updates)

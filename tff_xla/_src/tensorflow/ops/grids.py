@@ -1,7 +1,5 @@
 """Ops that turn numbers into positions, or make evenly spaced ones."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,15 +7,15 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.tensorflow.values import tensors
 
 
-@op_registry.rule("OneHot", defaults={"axis": -1})
-@string_tensors.moves_strings
+@rule("OneHot", defaults={"axis": -1})
+@moves_strings
 def _one_hot(
-    node: graphs.Node, indices: jax.Array, depth: Any, on: jax.Array, off: jax.Array
+    node: Node, indices: jax.Array, depth: jax.Array, on: jax.Array, off: jax.Array
 ) -> jax.Array:
     axis = indices.ndim if node["axis"] == -1 else node["axis"]
     shape = (*indices.shape[:axis], tensors.size(depth), *indices.shape[axis:])
@@ -26,8 +24,8 @@ def _one_hot(
     return jnp.where(jnp.expand_dims(indices.astype(dtype), axis) == places, on, off)
 
 
-@op_registry.rule("UnravelIndex")
-def _unravel_index(node: graphs.Node, indices: jax.Array, dims: jax.Array) -> jax.Array:
+@rule("UnravelIndex")
+def _unravel_index(node: Node, indices: jax.Array, dims: jax.Array) -> jax.Array:
     effects.check(dims > 0, f"The sizes must be positive, in {node}.")
     inside = (indices >= 0) & (indices < jnp.prod(dims))
     effects.check(inside, f"An index is out of bound, in {node}.")
@@ -38,8 +36,10 @@ def _unravel_index(node: graphs.Node, indices: jax.Array, dims: jax.Array) -> ja
     return jnp.stack(digits[::-1])
 
 
-@op_registry.rule("LinSpace")
-def _lin_space(node: graphs.Node, start: jax.Array, stop: jax.Array, n: Any) -> Any:
+@rule("LinSpace")
+def _lin_space(
+    node: Node, start: jax.Array, stop: jax.Array, n: jax.Array
+) -> jax.Array:
     if (count := tensors.integer(n, "the count")) <= 0:
         raise ValueError(f"The count must be positive, not {count}.")
     if count == 1:

@@ -3,46 +3,35 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
 from tff_xla._src.tensorflow.strings import hashes, string_tensors
+from tff_xla._src.tensorflow.strings.string_tensors import each, vector
 
-Array = np.ndarray
 
-
-@op_registry.rule(
-    "StringToHashBucket",
-    "StringToHashBucketFast",
-    "StringToHashBucketStrong",
-    inputs="numpy",
-)
-def _bucket(node: graphs.Node, x: Array) -> Any:
+@numpy_rule("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
+def _bucket(node: Node, x: np.ndarray) -> np.ndarray:
     fn: Callable[[bytes], int] = hashes.farm if "Fast" in node.op else hashes.murmur
     if "Strong" in node.op:
         fn = functools.partial(hashes.sip, key=node["key"])
-    return string_tensors.each(
-        lambda text: fn(text) % node["num_buckets"], x, dtype=np.int64
-    )
+    return each(lambda text: fn(text) % node["num_buckets"], x, dtype=np.int64)
 
 
-@op_registry.rule("Fingerprint", inputs="numpy")
-def _fingerprint(node: graphs.Node, x: Array, method: Array) -> Any:
+@numpy_rule("Fingerprint")
+def _fingerprint(node: Node, x: np.ndarray, method: np.ndarray) -> np.ndarray:
     if method.item() != b"farmhash64":
         raise ValueError(f"Unsupported method: {method.item()!r}.")
-    prints = (
-        string_tensors.each(hashes.farm, x, dtype="<u8") if x.dtype == object else x
-    )
+    prints = each(hashes.farm, x, dtype="<u8") if x.dtype == object else x
     if x.dtype != object or x.size != len(x):
-        prints = string_tensors.vector(
-            (hashes.farm(row.tobytes()) for row in prints), "<u8"
-        )
+        prints = vector((hashes.farm(row.tobytes()) for row in prints), "<u8")
     return prints.reshape(-1, 1).view(np.uint8)
 
 
-def _features(node: graphs.Node, inputs: tuple[Array, ...]) -> list[list[list[Any]]]:
+def _features(
+    node: Node, inputs: tuple[np.ndarray, ...]
+) -> list[list[list[bytes | int]]]:
     """Returns, for each column and each row of the batch, the features."""
     count = node["N"]
     columns = []
@@ -52,24 +41,23 @@ def _features(node: graphs.Node, inputs: tuple[Array, ...]) -> list[list[list[An
     return columns + [dense.tolist() for dense in inputs[3 * count :]]
 
 
-@op_registry.rule(
+@numpy_rule(
     "SparseCross",
     "SparseCrossV2",
     outputs=("output_indices", "output_values", "output_shape"),
     defaults={"hashed_output": False, "out_type": np.dtype(object)},
-    inputs="numpy",
 )
-def _cross(node: graphs.Node, *inputs: Array) -> Any:
+def _cross(node: Node, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     separator = b"_X_"
     if node.op == "SparseCrossV2":
         inputs, separator = inputs[:-1], inputs[-1].item()
 
-    def join(features: tuple[Any, ...]) -> Any:
+    def join(features: tuple[bytes | int, ...]) -> bytes | int:
         if not node["hashed_output"]:
             return separator.join(
-                x if type(x) is bytes else b"%d" % x for x in features
+                x if isinstance(x, bytes) else b"%d" % x for x in features
             )
-        prints = (hashes.farm(x) if type(x) is bytes else x for x in features)
+        prints = (hashes.farm(x) if isinstance(x, bytes) else x for x in features)
         total = functools.reduce(hashes.combine, prints, node["hash_key"])
         return total % (node["num_buckets"] or 2**63 - 1)
 

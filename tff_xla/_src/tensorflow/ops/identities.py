@@ -1,29 +1,29 @@
 """Constants, calls, and ops that pass their inputs on."""
 
-from typing import Any
+import numpy as np
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, raw_rule
 from tff_xla._src.tensorflow.interpreter import evaluator
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.values import Tensor, tensors
 
 
-@op_registry.rule("Const", "HostConst", inputs="raw")
-def _constant(node: graphs.Node) -> Any:
+@raw_rule("Const", "HostConst")
+def _constant(node: Node) -> np.ndarray:
     return node["value"]
 
 
-@op_registry.rule("Placeholder", inputs="raw")
-def _placeholder(node: graphs.Node) -> None:
+@raw_rule("Placeholder")
+def _placeholder(node: Node) -> None:
     raise ValueError(f"The placeholder `{node.name}` is not bound to a parameter.")
 
 
-@op_registry.rule("NoOp", inputs="raw")
-def _nothing(node: graphs.Node) -> None:
-    return None
+@raw_rule("NoOp")
+def _nothing(node: Node) -> None:
+    """It is in the graph only to order other nodes."""
 
 
-@op_registry.rule(
+@raw_rule(
     "DeepCopy",
     "GuaranteeConst",
     "Identity",
@@ -32,14 +32,13 @@ def _nothing(node: graphs.Node) -> None:
     "PreventGradient",
     "Snapshot",
     "StopGradient",
-    inputs="raw",
 )
-def _identity(node: graphs.Node, *values: Any) -> Any:
+def _identity(node: Node, *values: object) -> tuple[object, ...]:
     return values
 
 
-@op_registry.rule("EnsureShape", inputs="raw")
-def _ensure_shape(node: graphs.Node, x: Any) -> Any:
+@raw_rule("EnsureShape")
+def _ensure_shape(node: Node, x: Tensor) -> Tensor:
     if (wanted := node["shape"]) is None:
         return x
     message = f"A tensor does not have the expected shape {list(wanted)}."
@@ -50,6 +49,6 @@ def _ensure_shape(node: graphs.Node, x: Any) -> Any:
     return x
 
 
-@op_registry.rule("PartitionedCall", "StatefulPartitionedCall", inputs="raw")
-def _call(node: graphs.Node, *args: Any) -> Any:
+@raw_rule("PartitionedCall", "StatefulPartitionedCall")
+def _call(node: Node, *args: object) -> list[object]:
     return evaluator.call(node.function("f").returning(node.wanted), args)

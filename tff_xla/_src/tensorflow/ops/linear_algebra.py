@@ -4,16 +4,15 @@ Eigenvectors and singular vectors are defined only up to sign, which may differ 
 TensorFlow's, as it does between TensorFlow's own CPU and GPU.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Array
 
 _ADJOINT = {"adjoint": False}
 
@@ -42,35 +41,33 @@ def _solve(a: jax.Array, b: jax.Array) -> jax.Array:
     return solve(factors, b, left_side=True, lower=False)
 
 
-@op_registry.rule("ConjugateTranspose")
-def _conjugate_transpose(node: graphs.Node, x: jax.Array, axes: jax.Array) -> Any:
+@rule("ConjugateTranspose")
+def _conjugate_transpose(node: Node, x: jax.Array, axes: jax.Array) -> jax.Array:
     return jnp.conj(x.transpose(tensors.integers(axes, "the permutation")))
 
 
-@op_registry.rule("Cholesky")
-def _cholesky(node: graphs.Node, x: jax.Array) -> Any:
+@rule("Cholesky")
+def _cholesky(node: Node, x: jax.Array) -> jax.Array:
     return lax.linalg.cholesky(x, symmetrize_input=False)
 
 
-@op_registry.rule(
-    "Lu", outputs=("lu", "p"), defaults={"output_idx_type": np.dtype(np.int32)}
-)
-def _lu(node: graphs.Node, x: jax.Array) -> Any:
+@rule("Lu", outputs=("lu", "p"), defaults={"output_idx_type": np.dtype(np.int32)})
+def _lu(node: Node, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     factors, order = _factor(x)
     return factors, order.astype(node["output_idx_type"])
 
 
-@op_registry.rule("Qr", outputs=("q", "r"), defaults={"full_matrices": False})
-def _qr(node: graphs.Node, x: jax.Array) -> Any:
+@rule("Qr", outputs=("q", "r"), defaults={"full_matrices": False})
+def _qr(node: Node, x: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(lax.linalg.qr(x, full_matrices=node["full_matrices"]))
 
 
-@op_registry.rule(
+@rule(
     "Svd",
     outputs=("s", "u", "v"),
     defaults={"compute_uv": True, "full_matrices": False},
 )
-def _svd(node: graphs.Node, x: jax.Array) -> Any:
+def _svd(node: Node, x: jax.Array) -> tuple[jax.Array, Array, Array]:
     if not node["compute_uv"]:
         nothing = np.zeros(0, x.dtype)
         return jnp.linalg.svdvals(x).astype(x.dtype), nothing, nothing
@@ -78,37 +75,36 @@ def _svd(node: graphs.Node, x: jax.Array) -> Any:
     return s.astype(x.dtype), u, _adjoint(vh)
 
 
-@op_registry.rule("SelfAdjointEigV2", outputs=("e", "v"), defaults={"compute_v": True})
-def _self_adjoint_eig(node: graphs.Node, x: jax.Array) -> Any:
+@rule("SelfAdjointEigV2", outputs=("e", "v"), defaults={"compute_v": True})
+def _self_adjoint_eig(node: Node, x: jax.Array) -> tuple[jax.Array, Array]:
     vectors, values = lax.linalg.eigh(x, lower=True, symmetrize_input=False)
-    return values.astype(x.dtype), vectors if node["compute_v"] else np.zeros(
-        0, x.dtype
-    )
+    nothing = np.zeros(0, x.dtype)
+    return values.astype(x.dtype), vectors if node["compute_v"] else nothing
 
 
-@op_registry.rule("MatrixDeterminant")
-def _determinant(node: graphs.Node, x: jax.Array) -> Any:
+@rule("MatrixDeterminant")
+def _determinant(node: Node, x: jax.Array) -> jax.Array:
     return jnp.linalg.det(x)
 
 
-@op_registry.rule("LogMatrixDeterminant", outputs=("sign", "log_abs_determinant"))
-def _log_determinant(node: graphs.Node, x: jax.Array) -> Any:
+@rule("LogMatrixDeterminant", outputs=("sign", "log_abs_determinant"))
+def _log_determinant(node: Node, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     sign, logarithm = jnp.linalg.slogdet(x)
     return sign, logarithm.astype(x.dtype)
 
 
-@op_registry.rule("MatrixInverse", defaults=_ADJOINT)
-def _inverse(node: graphs.Node, x: jax.Array) -> Any:
+@rule("MatrixInverse", defaults=_ADJOINT)
+def _inverse(node: Node, x: jax.Array) -> jax.Array:
     return _solve(_adjoint(x) if node["adjoint"] else x, _identity(x))
 
 
-@op_registry.rule("MatrixSolve", defaults=_ADJOINT)
-def _matrix_solve(node: graphs.Node, a: jax.Array, b: jax.Array) -> Any:
+@rule("MatrixSolve", defaults=_ADJOINT)
+def _matrix_solve(node: Node, a: jax.Array, b: jax.Array) -> jax.Array:
     return _solve(_adjoint(a) if node["adjoint"] else a, b)
 
 
-@op_registry.rule("MatrixTriangularSolve", defaults={"lower": True, **_ADJOINT})
-def _triangular_solve(node: graphs.Node, a: jax.Array, b: jax.Array) -> Any:
+@rule("MatrixTriangularSolve", defaults={"lower": True, **_ADJOINT})
+def _triangular_solve(node: Node, a: jax.Array, b: jax.Array) -> jax.Array:
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (jnp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
     flip = node["adjoint"]
@@ -117,8 +113,8 @@ def _triangular_solve(node: graphs.Node, a: jax.Array, b: jax.Array) -> Any:
     )
 
 
-@op_registry.rule("MatrixSolveLs", defaults={"fast": True})
-def _least_squares(node: graphs.Node, a: jax.Array, b: jax.Array, l2: Any) -> Any:
+@rule("MatrixSolveLs", defaults={"fast": True})
+def _least_squares(node: Node, a: jax.Array, b: jax.Array, l2: jax.Array) -> jax.Array:
     if not node["fast"]:
         cutoff = jnp.finfo(a.dtype).eps * min(a.shape[-2:])
         return jnp.linalg.pinv(a, rtol=cutoff) @ b

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +9,16 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import structures
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Array, Size
 
 
 def _shift_count(y: jax.Array) -> jax.Array:
     return jnp.clip(y, 0, 8 * y.dtype.itemsize - 1)
 
 
-_OPERATORS: dict[str, Callable[..., Any]] = {
+_OPERATORS: dict[str, Callable[..., jax.Array]] = {
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
     "Less": operator.lt,
@@ -36,13 +36,13 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-@op_registry.rule(*_OPERATORS)
-def _operator(node: graphs.Node, *operands: jax.Array) -> Any:
+@rule(*_OPERATORS)
+def _operator(node: Node, *operands: jax.Array) -> jax.Array:
     return _OPERATORS[node.op](*operands)
 
 
-@op_registry.rule("Equal", "NotEqual", defaults={"incompatible_shape_error": True})
-def _equal(node: graphs.Node, x: Any, y: Any) -> Any:
+@rule("Equal", "NotEqual", defaults={"incompatible_shape_error": True})
+def _equal(node: Node, x: Array, y: Array) -> Array | np.bool_:
     if not node["incompatible_shape_error"] and not all(
         1 in pair or tensors.same_size(*pair) or _either_is_one(*pair)
         for pair in zip(x.shape[::-1], y.shape[::-1], strict=False)
@@ -51,17 +51,17 @@ def _equal(node: graphs.Node, x: Any, y: Any) -> Any:
     return x == y if node.op == "Equal" else x != y
 
 
-def _either_is_one(a: tensors.Size, b: tensors.Size) -> bool:
+def _either_is_one(a: Size, b: Size) -> bool:
     return tensors.same_size(a, 1) or tensors.same_size(b, 1)
 
 
-@op_registry.rule("ApproximateEqual", defaults={"tolerance": 1e-5})
-def _approximately_equal(node: graphs.Node, x: jax.Array, y: jax.Array) -> Any:
+@rule("ApproximateEqual", defaults={"tolerance": 1e-5})
+def _approximately_equal(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.abs(x - y) <= node["tolerance"]
 
 
-@op_registry.rule("Select", "SelectV2")
-def _select(node: graphs.Node, condition: jax.Array, x: Any, y: Any) -> Any:
+@rule("Select", "SelectV2")
+def _select(node: Node, condition: jax.Array, x: Array, y: Array) -> Array:
     shape = condition.shape
     if node.op == "Select":  # Its condition may choose whole rows.
         shape += (1,) * (x.ndim - condition.ndim)

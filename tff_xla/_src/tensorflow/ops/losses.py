@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 _LOSS = ("loss", "backprop")
 
@@ -18,28 +18,28 @@ def _softmaxes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return powers / total, shifted - jnp.log(total)
 
 
-@op_registry.rule("Softmax")
-def _softmax(node: graphs.Node, logits: jax.Array) -> jax.Array:
+@rule("Softmax")
+def _softmax(node: Node, logits: jax.Array) -> jax.Array:
     return _softmaxes(logits)[0]
 
 
-@op_registry.rule("LogSoftmax")
-def _log_softmax(node: graphs.Node, logits: jax.Array) -> jax.Array:
+@rule("LogSoftmax")
+def _log_softmax(node: Node, logits: jax.Array) -> jax.Array:
     return _softmaxes(logits)[1]
 
 
-@op_registry.rule("SoftmaxCrossEntropyWithLogits", outputs=_LOSS)
+@rule("SoftmaxCrossEntropyWithLogits", outputs=_LOSS)
 def _cross_entropy(
-    node: graphs.Node, logits: jax.Array, labels: jax.Array
+    node: Node, logits: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     logits, labels = jnp.broadcast_arrays(logits, labels)
     probabilities, logarithms = _softmaxes(logits)
     return jnp.sum(labels * -logarithms, -1), probabilities - labels
 
 
-@op_registry.rule("SparseSoftmaxCrossEntropyWithLogits", outputs=_LOSS)
+@rule("SparseSoftmaxCrossEntropyWithLogits", outputs=_LOSS)
 def _sparse_cross_entropy(
-    node: graphs.Node, logits: jax.Array, labels: jax.Array
+    node: Node, logits: jax.Array, labels: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     classes = logits.shape[1]
     effects.check(
@@ -56,6 +56,6 @@ def _sparse_cross_entropy(
     return loss, probabilities - chosen.astype(logits.dtype)
 
 
-@op_registry.rule("L2Loss")
-def _l2_loss(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("L2Loss")
+def _l2_loss(node: Node, x: jax.Array) -> jax.Array:
     return jnp.sum(jnp.square(x) * 0.5)

@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 
-@op_registry.rule("MatMul", defaults={"transpose_a": False, "transpose_b": False})
-def _matmul(node: graphs.Node, a: jax.Array, b: jax.Array) -> jax.Array:
+@rule("MatMul", defaults={"transpose_a": False, "transpose_b": False})
+def _matmul(node: Node, a: jax.Array, b: jax.Array) -> jax.Array:
     contracted = [0 if node["transpose_a"] else 1], [1 if node["transpose_b"] else 0]
     return lax.dot_general(a, b, (contracted, ((), ())))
 
 
-@op_registry.rule(
+@rule(
     "BatchMatMul",
     "BatchMatMulV2",
     "BatchMatMulV3",
     defaults={"adj_x": False, "adj_y": False},
 )
-def _batch_matmul(node: graphs.Node, x: jax.Array, y: jax.Array) -> jax.Array:
+def _batch_matmul(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     if "Tout" in node:
         x, y = x.astype(node["Tout"]), y.astype(node["Tout"])
     return jnp.matmul(
@@ -29,8 +29,8 @@ def _batch_matmul(node: graphs.Node, x: jax.Array, y: jax.Array) -> jax.Array:
     )
 
 
-@op_registry.rule("Einsum")
-def _einsum(node: graphs.Node, *operands: jax.Array) -> jax.Array:
+@rule("Einsum")
+def _einsum(node: Node, *operands: jax.Array) -> jax.Array:
     inputs, output = node["equation"].replace(" ", "").split("->")
     labels = list(output.replace("...", "."))
     distinct = "".join(dict.fromkeys(labels))

@@ -1,7 +1,6 @@
 """Batch normalisation and local response normalisation."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,9 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Array
 
 _BATCH = {
     "epsilon": 1e-4,
@@ -23,24 +23,22 @@ _OUTPUTS = ("y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_spa
 _GRADIENTS = ("x_backprop", "scale_backprop", "offset_backprop")
 
 
-def _pooled_axes(node: graphs.Node, x: jax.Array) -> tuple[list[int], jax.Array]:
+def _reduced_axes(node: Node, x: jax.Array) -> tuple[list[int], jax.Array]:
     """Returns all axes but the channels', and how many elements they hold."""
     axes = [a for a in range(x.ndim) if a != windows.channel_axis(node, x.ndim)]
     return axes, tensors.scalar(math.prod(x.shape[a] for a in axes), np.float32)
 
 
-@op_registry.rule(
-    "FusedBatchNorm", "FusedBatchNormV2", outputs=_OUTPUTS, defaults=_BATCH
-)
+@rule("FusedBatchNorm", "FusedBatchNormV2", outputs=_OUTPUTS, defaults=_BATCH)
 def _batch_norm(
-    node: graphs.Node,
+    node: Node,
     x: jax.Array,
     scale: jax.Array,
     offset: jax.Array,
     mean: jax.Array,
     variance: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    axes, count = _pooled_axes(node, x)
+    axes, count = _reduced_axes(node, x)
     wide, running = x.astype(scale.dtype), [mean, variance]
     if node["is_training"]:
         mean = wide.sum(axes) / count
@@ -59,34 +57,32 @@ def _batch_norm(
     return y.astype(x.dtype), *running, mean, variance
 
 
-@op_registry.rule(
-    "FusedBatchNormV3", outputs=(*_OUTPUTS, "reserve_space_3"), defaults=_BATCH
-)
-def _batch_norm_v3(node: graphs.Node, *inputs: jax.Array) -> tuple[Any, ...]:
+@rule("FusedBatchNormV3", outputs=(*_OUTPUTS, "reserve_space_3"), defaults=_BATCH)
+def _batch_norm_v3(node: Node, *inputs: jax.Array) -> tuple[Array, ...]:
     return *_batch_norm(node, *inputs), np.zeros((), np.float32)
 
 
-@op_registry.rule(
+@rule(
     "FusedBatchNormGrad",
     "FusedBatchNormGradV2",
     outputs=(*_GRADIENTS, "reserve_space_3", "reserve_space_4"),
     defaults=_BATCH,
 )
-@op_registry.rule(
+@rule(
     "FusedBatchNormGradV3",
     outputs=(*_GRADIENTS, "reserve_space_4", "reserve_space_5"),
     defaults=_BATCH,
 )
 def _batch_norm_grad(
-    node: graphs.Node,
+    node: Node,
     g: jax.Array,
     x: jax.Array,
     scale: jax.Array,
     mean: jax.Array,
     variance: jax.Array,
     *unused: jax.Array,
-) -> tuple[Any, ...]:
-    axes, count = _pooled_axes(node, x)
+) -> tuple[Array, ...]:
+    axes, count = _reduced_axes(node, x)
     g = g.astype(scale.dtype)
     inverse = lax.expand_dims(lax.rsqrt(variance + node["epsilon"]), axes)
     normal = (x.astype(scale.dtype) - lax.expand_dims(mean, axes)) * inverse
@@ -99,7 +95,7 @@ def _batch_norm_grad(
     return dx.astype(x.dtype), d_scale, d_offset, nothing, nothing
 
 
-def _neighbours(node: graphs.Node, x: jax.Array) -> jax.Array:
+def _neighbours(node: Node, x: jax.Array) -> jax.Array:
     """Sums over the channels within the radius."""
     radius = node["depth_radius"]
     window, borders = (1, 1, 1, 2 * radius + 1), [(0, 0)] * 3 + [(radius, radius)]
@@ -107,19 +103,17 @@ def _neighbours(node: graphs.Node, x: jax.Array) -> jax.Array:
     return lax.reduce_window(x, zero, lax.add, window, (1,) * 4, borders)
 
 
-def _energy(node: graphs.Node, x: jax.Array) -> jax.Array:
+def _energy(node: Node, x: jax.Array) -> jax.Array:
     return node["bias"] + node["alpha"] * _neighbours(node, jnp.square(x))
 
 
-@op_registry.rule("LRN", defaults=_LOCAL)
-def _local_norm(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("LRN", defaults=_LOCAL)
+def _local_norm(node: Node, x: jax.Array) -> jax.Array:
     return x * _energy(node, x) ** -node["beta"]
 
 
-@op_registry.rule("LRNGrad", defaults=_LOCAL)
-def _local_norm_grad(
-    node: graphs.Node, g: jax.Array, x: jax.Array, y: jax.Array
-) -> jax.Array:
+@rule("LRNGrad", defaults=_LOCAL)
+def _local_norm_grad(node: Node, g: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     energy, beta = _energy(node, x), node["beta"]
     indirect = x * _neighbours(node, g * y / energy)
     return g * energy**-beta - 2 * node["alpha"] * beta * indirect

@@ -5,16 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 
-@op_registry.rule("ExtractImagePatches", "ExtractVolumePatches", defaults={"rates": ()})
-def _patches(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("ExtractImagePatches", "ExtractVolumePatches", defaults={"rates": ()})
+def _patches(node: Node, x: jax.Array) -> jax.Array:
     taps = windows.taps(node, x, 0, node["ksizes"], node["strides"], node["rates"])
     return jnp.concatenate(list(taps), -1)
 
 
-def _sums(node: graphs.Node, x: jax.Array, kernel: jax.Array, fill: float) -> jax.Array:
+def _sums(node: Node, x: jax.Array, kernel: jax.Array, fill: float) -> jax.Array:
     """Returns the image plus the kernel, stacked by position in the window."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotImplementedError("Only floats can be dilated.")
@@ -23,15 +23,15 @@ def _sums(node: graphs.Node, x: jax.Array, kernel: jax.Array, fill: float) -> ja
     return jnp.stack(taps) + kernel.reshape(len(taps), 1, 1, 1, kernel.shape[2])
 
 
-@op_registry.rule("Dilation2D")
-def _dilate(node: graphs.Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
+@rule("Dilation2D")
+def _dilate(node: Node, x: jax.Array, kernel: jax.Array) -> jax.Array:
     sums = _sums(node, x, kernel, -np.inf)
     return jnp.nanmax(sums, 0, initial=jnp.finfo(x.dtype).min)
 
 
-@op_registry.rule("Dilation2DBackpropInput", "Dilation2DBackpropFilter")
+@rule("Dilation2DBackpropInput", "Dilation2DBackpropFilter")
 def _dilate_grad(
-    node: graphs.Node, x: jax.Array, kernel: jax.Array, g: jax.Array
+    node: Node, x: jax.Array, kernel: jax.Array, g: jax.Array
 ) -> jax.Array:
     sums, pull = jax.vjp(lambda x, k: _sums(node, x, k, -np.inf), x, kernel)
     first = jax.nn.one_hot(jnp.nanargmax(sums, 0), len(sums), dtype=bool, axis=0)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +10,21 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import rounding, windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Size
 
 _TIE = 1e-5  # In 3D, all elements this close to the maximum get its whole gradient.
 
 
-def _window(node: graphs.Node, given: Sequence[jax.Array] = ()) -> list[Any]:
+def _window(node: Node, given: Sequence[jax.Array] = ()) -> list[tuple[int, ...]]:
     """Returns the window and the strides, which the V2 ops take as inputs."""
     if given:
         return [tensors.integers(x, "the window") for x in given]
     return [node["ksize"], node["strides"]]
 
 
-def _maxima(node: graphs.Node, x: jax.Array, *given: jax.Array) -> jax.Array:
+def _maxima(node: Node, x: jax.Array, *given: jax.Array) -> jax.Array:
     window, strides = _window(node, given)
     borders = windows.borders(node, x.shape, window, strides)
     return lax.reduce_window(x, _lowest(x.dtype), lax.max, window, strides, borders)
@@ -43,27 +43,27 @@ def _floored(x: jax.Array) -> jax.Array:
     return jnp.where(x > floor, x, floor)
 
 
-@op_registry.rule("MaxPool", "MaxPoolV2", "MaxPool3D")
-def _max_pool(node: graphs.Node, x: jax.Array, *given: jax.Array) -> jax.Array:
+@rule("MaxPool", "MaxPoolV2", "MaxPool3D")
+def _max_pool(node: Node, x: jax.Array, *given: jax.Array) -> jax.Array:
     return _maxima(node, x if node.op == "MaxPool3D" else _floored(x), *given)
 
 
-@op_registry.rule("MaxPoolGrad", "MaxPoolGradV2")
+@rule("MaxPoolGrad", "MaxPoolGradV2")
 def _max_pool_grad(
-    node: graphs.Node, x: jax.Array, y: jax.Array, g: jax.Array, *given: jax.Array
+    node: Node, x: jax.Array, y: jax.Array, g: jax.Array, *given: jax.Array
 ) -> jax.Array:
     # In both, the first of equal elements gets the gradient.
     return jax.vjp(lambda x: _maxima(node, x, *given), _floored(x))[1](g)[0]
 
 
-@op_registry.rule("MaxPool3DGrad")
+@rule("MaxPool3DGrad")
 def _max_pool_3d_grad(
-    node: graphs.Node, x: jax.Array, y: jax.Array, g: jax.Array
+    node: Node, x: jax.Array, y: jax.Array, g: jax.Array
 ) -> jax.Array:
     seen = windows.taps(node, x, -np.inf, *_window(node))
     ties = [jnp.abs(tap - y) < _TIE for tap in seen]
 
-    def pick(dx: jax.Array) -> Any:
+    def pick(dx: jax.Array) -> jax.Array:
         taps = windows.taps(node, dx, 0, *_window(node))
         first, *rest = (jnp.where(*pair, 0) for pair in zip(ties, taps, strict=True))
         return sum(rest, first)
@@ -72,7 +72,7 @@ def _max_pool_3d_grad(
 
 
 def _at_maximum(
-    node: graphs.Node, x: jax.Array, y: jax.Array, values: jax.Array, *given: jax.Array
+    node: Node, x: jax.Array, y: jax.Array, values: jax.Array, *given: jax.Array
 ) -> jax.Array:
     """Returns `values` at the first place in each window where `x` is `y`."""
     window = _window(node, given)
@@ -84,26 +84,24 @@ def _at_maximum(
     return result
 
 
-op_registry.rule("MaxPoolGradGrad", "MaxPoolGradGradV2")(_at_maximum)
+rule("MaxPoolGradGrad", "MaxPoolGradGradV2")(_at_maximum)
 
 
-@op_registry.rule(
+@rule(
     "MaxPoolWithArgmax",
     outputs=("output", "argmax"),
     defaults={"Targmax": np.dtype(np.int64), "include_batch_in_index": False},
 )
-def _max_pool_with_argmax(
-    node: graphs.Node, x: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _max_pool_with_argmax(node: Node, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     shape = x.shape if node["include_batch_in_index"] else x.shape[1:]
     places = lax.iota(node["Targmax"], math.prod(shape)).reshape(shape)
     y = _max_pool(node, x)
     return y, _at_maximum(node, x, y, jnp.broadcast_to(places, x.shape))
 
 
-@op_registry.rule("MaxPoolGradWithArgmax", defaults={"include_batch_in_index": False})
+@rule("MaxPoolGradWithArgmax", defaults={"include_batch_in_index": False})
 def _max_pool_grad_with_argmax(
-    node: graphs.Node, x: jax.Array, g: jax.Array, places: jax.Array
+    node: Node, x: jax.Array, g: jax.Array, places: jax.Array
 ) -> jax.Array:
     if not node["include_batch_in_index"]:
         rows = lax.broadcasted_iota(places.dtype, places.shape, 0)
@@ -112,31 +110,31 @@ def _max_pool_grad_with_argmax(
     return jnp.zeros(x.size, g.dtype).at[places].add(g).reshape(x.shape)
 
 
-def _totals(node: graphs.Node, x: jax.Array) -> jax.Array:
+def _totals(node: Node, x: jax.Array) -> jax.Array:
     window, strides = _window(node)
     borders = windows.borders(node, x.shape, window, strides)
     zero = np.zeros((), x.dtype)
     return lax.reduce_window(x, zero, lax.add, window, strides, borders)
 
 
-def _averaged(node: graphs.Node, totals: jax.Array, shape: Any) -> jax.Array:
+def _averaged(node: Node, totals: jax.Array, shape: Sequence[Size]) -> jax.Array:
     """Divides by how many elements of an input of `shape` are in each window."""
     window, strides = _window(node)
-    count: Any = math.prod(window)
+    count: int | jax.Array = math.prod(window)
     if any(ends != (0, 0) for ends in windows.borders(node, shape, window, strides)):
         shape = [1 if k == 1 else n for n, k in zip(shape, window, strict=True)]
         count = _totals(node, jnp.ones(shape, totals.dtype))
     return rounding.quotient(totals, count)
 
 
-@op_registry.rule("AvgPool", "AvgPool3D")
-def _average_pool(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("AvgPool", "AvgPool3D")
+def _average_pool(node: Node, x: jax.Array) -> jax.Array:
     wide = x.astype(jnp.promote_types(x.dtype, np.float32))
     return _averaged(node, _totals(node, wide), x.shape).astype(x.dtype)
 
 
-@op_registry.rule("AvgPoolGrad", "AvgPool3DGrad")
-def _average_pool_grad(node: graphs.Node, sizes: jax.Array, g: jax.Array) -> jax.Array:
+@rule("AvgPoolGrad", "AvgPool3DGrad")
+def _average_pool_grad(node: Node, sizes: jax.Array, g: jax.Array) -> jax.Array:
     shape, wide = tensors.shape(sizes), g.astype(jnp.promote_types(g.dtype, np.float32))
     shares = _averaged(node, wide, shape)  # An exact quotient cannot be transposed.
     return windows.transposed(lambda x: _totals(node, x), shape, shares).astype(g.dtype)

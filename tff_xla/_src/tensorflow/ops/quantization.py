@@ -1,6 +1,6 @@
 """Rounds floats to a grid, as training for a quantised model does."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays.rounding import product, quotient, rounded
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 _FAKE = {"min": -6.0, "max": 6.0, "num_bits": 8, "narrow_range": False}
 _SYMMETRIC = {
@@ -22,7 +22,7 @@ _SYMMETRIC = {
 }
 
 
-def _grid(node: graphs.Node, x: jax.Array, limits: Any) -> list[jax.Array]:
+def _grid(node: Node, x: jax.Array, limits: Sequence[jax.Array]) -> list[jax.Array]:
     """Returns the ends of a grid that holds zero, its step, and the step's inverse."""
     low, high = limits or (jnp.float32(node["min"]), jnp.float32(node["max"]))
     first, last = int(node["narrow_range"]), 2 ** node["num_bits"] - 1
@@ -33,19 +33,19 @@ def _grid(node: graphs.Node, x: jax.Array, limits: Any) -> list[jax.Array]:
     return [lax.broadcast_to_rank(v, x.ndim) for v in (*ends, step, inverse)]
 
 
-def _is_unset(x: jax.Array, limits: Any) -> Any:
+def _is_unset(x: jax.Array, limits: Sequence[jax.Array]) -> jax.Array | bool:
     if not limits:
         return False
     return lax.broadcast_to_rank((limits[0] == 0) & (limits[1] == 0), x.ndim)
 
 
-@op_registry.rule(
+@rule(
     "FakeQuantWithMinMaxArgs",
     "FakeQuantWithMinMaxVars",
     "FakeQuantWithMinMaxVarsPerChannel",
     defaults=_FAKE,
 )
-def _fake_quantize(node: graphs.Node, x: jax.Array, *limits: jax.Array) -> jax.Array:
+def _fake_quantize(node: Node, x: jax.Array, *limits: jax.Array) -> jax.Array:
     low, high, step, inverse = _grid(node, x, limits)
     zero = jnp.floor(product(-low, inverse) + 0.5)
     scaled = product(jnp.clip(x, low, high) - low, inverse)
@@ -53,22 +53,22 @@ def _fake_quantize(node: graphs.Node, x: jax.Array, *limits: jax.Array) -> jax.A
     return jnp.where(_is_unset(x, limits), 0, level * step)
 
 
-@op_registry.rule("FakeQuantWithMinMaxArgsGradient", defaults=_FAKE)
+@rule("FakeQuantWithMinMaxArgsGradient", defaults=_FAKE)
 def _fake_quantize_grad(
-    node: graphs.Node, g: jax.Array, x: jax.Array, *limits: jax.Array
+    node: Node, g: jax.Array, x: jax.Array, *limits: jax.Array
 ) -> jax.Array:
     low, high, _, _ = _grid(node, x, limits)
     return jnp.where((x >= low) & (x <= high) | _is_unset(x, limits), g, g * 0)
 
 
-@op_registry.rule(
+@rule(
     "FakeQuantWithMinMaxVarsGradient",
     "FakeQuantWithMinMaxVarsPerChannelGradient",
     outputs=("backprops_wrt_input", "backprop_wrt_min", "backprop_wrt_max"),
     defaults=_FAKE,
 )
 def _fake_quantize_grads(
-    node: graphs.Node, g: jax.Array, x: jax.Array, *limits: jax.Array
+    node: Node, g: jax.Array, x: jax.Array, *limits: jax.Array
 ) -> tuple[jax.Array, ...]:
     low, high, _, _ = _grid(node, x, limits)
     axes = range(x.ndim - limits[0].ndim)
@@ -77,15 +77,13 @@ def _fake_quantize_grads(
     return _fake_quantize_grad(node, g, x, *limits), *ends
 
 
-def _per_slice(node: graphs.Node, x: jax.Array) -> tuple[int, ...]:
+def _per_slice(node: Node, x: jax.Array) -> tuple[int, ...]:
     """Returns the axes along which the range is shared."""
     return tuple(axis for axis in range(x.ndim) if axis != node["axis"])
 
 
-@op_registry.rule(
-    "QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4", defaults=_SYMMETRIC
-)
-def _quantize(node: graphs.Node, x: jax.Array, low: Any, high: Any) -> jax.Array:
+@rule("QuantizeAndDequantizeV2", "QuantizeAndDequantizeV4", defaults=_SYMMETRIC)
+def _quantize(node: Node, x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     if x.dtype != np.float32:
         raise NotImplementedError("Only float32 can be quantised.")
     axes = _per_slice(node, x)
@@ -110,13 +108,13 @@ def _quantize(node: graphs.Node, x: jax.Array, low: Any, high: Any) -> jax.Array
     return product(level, step)
 
 
-@op_registry.rule(
+@rule(
     "QuantizeAndDequantizeV4Grad",
     outputs=("input_backprop", "input_min_backprop", "input_max_backprop"),
     defaults=_SYMMETRIC,
 )
 def _quantize_grads(
-    node: graphs.Node, g: jax.Array, x: jax.Array, low: jax.Array, high: jax.Array
+    node: Node, g: jax.Array, x: jax.Array, low: jax.Array, high: jax.Array
 ) -> tuple[jax.Array, ...]:
     axes = _per_slice(node, x)
     inside = (x >= lax.expand_dims(low, axes)) & (x <= lax.expand_dims(high, axes))

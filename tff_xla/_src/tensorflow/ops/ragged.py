@@ -1,25 +1,20 @@
 """Ops on ragged tensors, which arrive as their flat values and their row partitions."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
-
-Array = np.ndarray
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
+from tff_xla._src.tensorflow.strings.string_tensors import row_splits
 
 
-def _places(lengths: Array) -> tuple[Array, Array]:
+def _places(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns for each element of the rows its row, and its position in that row."""
     rows = np.repeat(np.arange(len(lengths)), lengths)
-    return rows, np.arange(len(rows)) - string_tensors.row_splits(lengths, np.int64)[
-        rows
-    ]
+    return rows, np.arange(len(rows)) - row_splits(lengths, np.int64)[rows]
 
 
-def _coordinates(nested_lengths: Sequence[Array]) -> list[Array]:
+def _coordinates(nested_lengths: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Returns, for each axis, the index of every flat value."""
     columns = [np.arange(len(nested_lengths[0]))]
     for lengths in nested_lengths:
@@ -28,13 +23,12 @@ def _coordinates(nested_lengths: Sequence[Array]) -> list[Array]:
     return columns
 
 
-@op_registry.rule(
+@numpy_rule(
     "RaggedRange",
     outputs=("rt_nested_splits", "rt_dense_values"),
     defaults={"Tsplits": np.dtype(np.int64)},
-    inputs="numpy",
 )
-def _range(node: graphs.Node, *inputs: Array) -> Any:
+def _range(node: Node, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     starts, limits, deltas = np.broadcast_arrays(*map(np.atleast_1d, inputs))
     if not deltas.all():
         raise ValueError("Requires delta != 0.")
@@ -44,24 +38,16 @@ def _range(node: graphs.Node, *inputs: Array) -> Any:
         np.cumsum([start, *[delta] * length], dtype=starts.dtype)[:-1]
         for start, delta, length in zip(starts, deltas, lengths, strict=True)
     ]
-    return string_tensors.row_splits(lengths, node["Tsplits"]), np.concatenate(
-        [starts[:0], *rows]
-    )
+    return row_splits(lengths, node["Tsplits"]), np.concatenate([starts[:0], *rows])
 
 
-@op_registry.rule(
-    "RaggedGather",
-    outputs=("output_nested_splits", "output_dense_values"),
-    inputs="numpy",
-)
-def _gather(node: graphs.Node, *inputs: Array) -> Any:
+@numpy_rule("RaggedGather", outputs=("output_nested_splits", "output_dense_values"))
+def _gather(node: Node, *inputs: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
     *nested, values, indices = inputs
     if np.any((indices < 0) | (indices >= len(nested[0]) - 1)):
         raise ValueError(f"An index is not in [0, {len(nested[0]) - 1}).")
     result = [
-        string_tensors.row_splits(
-            [size] * int(np.prod(indices.shape[:axis])), nested[0].dtype
-        )
+        row_splits([size] * int(np.prod(indices.shape[:axis])), nested[0].dtype)
         for axis, size in enumerate(indices.shape[1:], 1)
     ]
     chosen = indices.ravel()
@@ -69,16 +55,15 @@ def _gather(node: graphs.Node, *inputs: Array) -> Any:
         lengths = np.diff(splits)[chosen]
         rows, positions = _places(lengths)
         chosen = splits[chosen][rows] + positions
-        result.append(string_tensors.row_splits(lengths, splits.dtype))
+        result.append(row_splits(lengths, splits.dtype))
     return result, values[chosen]
 
 
-@op_registry.rule(
+@numpy_rule(
     "RaggedTensorToSparse",
     outputs=("sparse_indices", "sparse_values", "sparse_dense_shape"),
-    inputs="numpy",
 )
-def _to_sparse(node: graphs.Node, *inputs: Array) -> Any:
+def _to_sparse(node: Node, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     *nested, values = inputs
     lengths = list(map(np.diff, nested))
     rows, *inner = np.indices(values.shape).reshape(values.ndim, -1)
@@ -87,10 +72,14 @@ def _to_sparse(node: graphs.Node, *inputs: Array) -> Any:
     return indices, values.ravel(), np.array(shape, np.int64)
 
 
-@op_registry.rule("RaggedTensorToTensor", inputs="numpy")
+@numpy_rule("RaggedTensorToTensor")
 def _to_dense(
-    node: graphs.Node, shape: Array, values: Array, default: Array, *partitions: Array
-) -> Any:
+    node: Node,
+    shape: np.ndarray,
+    values: np.ndarray,
+    default: np.ndarray,
+    *partitions: np.ndarray,
+) -> np.ndarray:
     lengths, count = [], 0
     for kind, partition in zip(node["row_partition_types"], partitions, strict=True):
         if kind == "FIRST_DIM_SIZE":

@@ -10,22 +10,22 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.tensorflow.values import tensors
 
 
-@op_registry.rule("Reverse", "ReverseV2")
-@string_tensors.moves_strings
-def _reverse(node: graphs.Node, x: jax.Array, axes: jax.Array) -> jax.Array:
+@rule("Reverse", "ReverseV2")
+@moves_strings
+def _reverse(node: Node, x: jax.Array, axes: jax.Array) -> jax.Array:
     chosen = tensors.static(axes, "the axis")
     chosen = np.flatnonzero(chosen) if node.op == "Reverse" else chosen
     return jnp.flip(x, chosen.tolist()) if x.ndim else x
 
 
-@op_registry.rule("ReverseSequence", defaults={"batch_dim": 0})
-@string_tensors.moves_strings
-def _reverse_sequence(node: graphs.Node, x: jax.Array, lengths: jax.Array) -> jax.Array:
+@rule("ReverseSequence", defaults={"batch_dim": 0})
+@moves_strings
+def _reverse_sequence(node: Node, x: jax.Array, lengths: jax.Array) -> jax.Array:
     axis, batch = node["seq_dim"], node["batch_dim"]
     fits = (lengths >= 0) & (lengths <= x.shape[axis])
     effects.check(fits, f"A sequence length is out of range, in {node}.")
@@ -36,11 +36,9 @@ def _reverse_sequence(node: graphs.Node, x: jax.Array, lengths: jax.Array) -> ja
     return jnp.take_along_axis(x, sources, axis, mode="clip")
 
 
-@op_registry.rule("Roll")
-@string_tensors.moves_strings
-def _roll(
-    node: graphs.Node, x: jax.Array, shifts: jax.Array, axes: jax.Array
-) -> jax.Array:
+@rule("Roll")
+@moves_strings
+def _roll(node: Node, x: jax.Array, shifts: jax.Array, axes: jax.Array) -> jax.Array:
     if x.size == 0:
         return x
     for shift, axis in zip(
@@ -53,7 +51,7 @@ def _roll(
 
 
 def _blocks(
-    node: graphs.Node, inputs: Sequence[jax.Array]
+    node: Node, inputs: Sequence[jax.Array]
 ) -> tuple[tuple[int, ...], np.ndarray]:
     """Returns the shape of a block, and the paddings or crops."""
     margins = tensors.symbolic(inputs[-1], "the padding")
@@ -70,8 +68,8 @@ def _pad_space(x: jax.Array, margins: np.ndarray) -> jax.Array:
     return lax.pad(x, jnp.zeros((), x.dtype), config)
 
 
-@op_registry.rule("SpaceToBatch", "SpaceToBatchND")
-def _space_to_batch(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
+@rule("SpaceToBatch", "SpaceToBatchND")
+def _space_to_batch(node: Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
     block, paddings = _blocks(node, inputs)
     x, rank = _pad_space(x, paddings), len(block)
     batch, rest = x.shape[0], x.shape[1 + rank :]
@@ -82,8 +80,8 @@ def _space_to_batch(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.
     return x.reshape(batch * math.prod(block), *space, *rest)
 
 
-@op_registry.rule("BatchToSpace", "BatchToSpaceND")
-def _batch_to_space(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
+@rule("BatchToSpace", "BatchToSpaceND")
+def _batch_to_space(node: Node, x: jax.Array, *inputs: jax.Array) -> jax.Array:
     block, crops = _blocks(node, inputs)
     rank, batch = len(block), x.shape[0] // math.prod(block)
     space = [n * k for n, k in zip(x.shape[1:], block, strict=False)]
@@ -93,9 +91,9 @@ def _batch_to_space(node: graphs.Node, x: jax.Array, *inputs: jax.Array) -> jax.
     return _pad_space(x.reshape(batch, *space, *rest), -crops)
 
 
-@op_registry.rule("SpaceToDepth", "DepthToSpace", defaults={"data_format": "NHWC"})
-@string_tensors.moves_strings
-def _trade_depth(node: graphs.Node, x: jax.Array) -> jax.Array:
+@rule("SpaceToDepth", "DepthToSpace", defaults={"data_format": "NHWC"})
+@moves_strings
+def _trade_depth(node: Node, x: jax.Array) -> jax.Array:
     k, channels = node["block_size"], windows.channel_axis(node, 4)
     x = jnp.moveaxis(x, channels, 3)
     n, h, w, c = x.shape

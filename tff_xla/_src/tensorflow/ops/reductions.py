@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,13 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
 
 Axes = tuple[int, ...]
 
 
-def distinct_axes(axes: Any, rank: int) -> Axes:
+def distinct_axes(axes: jax.Array, rank: int) -> Axes:
     """Returns the axes that a tensor lists, counted from the front."""
     listed = tensors.integers(axes, "the axis")
     if any(not -rank <= axis < rank for axis in listed):
@@ -45,7 +44,7 @@ def _mean(x: jax.Array, axes: Axes) -> jax.Array:
     return rounding.quotient(total, tensors.scalar(count, total.dtype))
 
 
-def _extreme(dtype: np.dtype, sign: int) -> Any:
+def _extreme(dtype: np.dtype, sign: int) -> float:
     if dtype.kind in "iu":
         return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
     return sign * np.inf
@@ -73,8 +72,8 @@ _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
 }
 
 
-@op_registry.rule(*_REDUCTIONS, defaults={"keep_dims": False})
-def _reduce(node: graphs.Node, x: jax.Array, axis: jax.Array) -> Any:
+@rule(*_REDUCTIONS, defaults={"keep_dims": False})
+def _reduce(node: Node, x: jax.Array, axis: jax.Array) -> jax.Array:
     axes = distinct_axes(axis, x.ndim)
     if not axes and node.op != "EuclideanNorm":
         return x
@@ -82,8 +81,8 @@ def _reduce(node: graphs.Node, x: jax.Array, axis: jax.Array) -> Any:
     return jnp.expand_dims(result, axes) if node["keep_dims"] else result
 
 
-@op_registry.rule("ArgMax", "ArgMin", defaults={"output_type": np.dtype(np.int64)})
-def _arg_extreme(node: graphs.Node, x: jax.Array, dimension: jax.Array) -> Any:
+@rule("ArgMax", "ArgMin", defaults={"output_type": np.dtype(np.int64)})
+def _arg_extreme(node: Node, x: jax.Array, dimension: jax.Array) -> jax.Array:
     [axis] = distinct_axes(dimension, x.ndim)
     effects.check(x.shape[axis] != 0, f"Reduction axis {axis} is empty")
     if x.shape[axis] == 0:
@@ -103,8 +102,8 @@ _CUMULATIVE: dict[str, tuple[Callable[..., jax.Array], float]] = {
 }
 
 
-@op_registry.rule(*_CUMULATIVE, defaults={"exclusive": False, "reverse": False})
-def _cumulative(node: graphs.Node, x: jax.Array, dimension: jax.Array) -> Any:
+@rule(*_CUMULATIVE, defaults={"exclusive": False, "reverse": False})
+def _cumulative(node: Node, x: jax.Array, dimension: jax.Array) -> jax.Array:
     [axis] = distinct_axes(dimension, x.ndim)
     accumulate, identity = _CUMULATIVE[node.op]
     if node["exclusive"] and x.shape[axis] != 0:

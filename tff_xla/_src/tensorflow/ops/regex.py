@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
+from tff_xla._src.tensorflow.strings.string_tensors import each
 
 
 def _compile(source: bytes) -> Any:
@@ -24,12 +24,10 @@ def _compile(source: bytes) -> Any:
         raise NotImplementedError(message) from None
 
 
-@op_registry.rule("RegexFullMatch", "StaticRegexFullMatch", inputs="numpy")
-def _full_match(node: graphs.Node, x: np.ndarray, *given: np.ndarray) -> np.ndarray:
+@numpy_rule("RegexFullMatch", "StaticRegexFullMatch")
+def _full_match(node: Node, x: np.ndarray, *given: np.ndarray) -> np.ndarray:
     pattern = _compile(given[0].item() if given else node.binary("pattern"))
-    return string_tensors.each(
-        lambda text: bool(pattern.fullmatch(text)), x, dtype=bool
-    )
+    return each(lambda text: bool(pattern.fullmatch(text)), x, dtype=bool)
 
 
 def _expand(rewrite: bytes, match: Any) -> bytes:
@@ -63,17 +61,12 @@ def _replace(pattern: Any, rewrite: bytes, text: bytes, every: bool) -> bytes:
     return b"".join(pieces) + text[done:]
 
 
-@op_registry.rule(
-    "RegexReplace",
-    "StaticRegexReplace",
-    defaults={"replace_global": True},
-    inputs="numpy",
-)
-def _regex_replace(node: graphs.Node, x: np.ndarray, *given: np.ndarray) -> np.ndarray:
+@numpy_rule("RegexReplace", "StaticRegexReplace", defaults={"replace_global": True})
+def _regex_replace(node: Node, x: np.ndarray, *given: np.ndarray) -> np.ndarray:
     settings = [y.item() for y in given] or map(node.binary, ("pattern", "rewrite"))
     source, rewrite = settings
     pattern, every = _compile(source), node["replace_global"]
     escapes = set(re.findall(rb"\\(.?)", rewrite))
     if not escapes <= {b"\\", *(b"%d" % i for i in range(pattern.groups + 1))}:
         raise NotImplementedError(f"The rewrite {rewrite!r} has an invalid escape.")
-    return string_tensors.each(lambda text: _replace(pattern, rewrite, text, every), x)
+    return each(lambda text: _replace(pattern, rewrite, text, every), x)

@@ -1,7 +1,6 @@
 """Resizes images. A new row or column is a weighted sum of a few old ones."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.tensorflow.arrays import windows
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
 
 # Sources and their weights, each [new size, taps]. Places are float32, as TensorFlow's.
@@ -20,17 +19,17 @@ _FILTER = {"kernel_type": "lanczos3", "antialias": True}
 _CUBIC_STEPS = 1024  # TensorFlow looks up cubic weights in a table of this size.
 
 
-def _step(node: graphs.Node, old: int, new: int) -> np.float32:
+def _step(node: Node, old: int, new: int) -> np.float32:
     corner = int(node["align_corners"] and new > 1)
     return np.float32(old - corner) / np.float32(new - corner)
 
 
-def _places(node: graphs.Node, old: int, new: int) -> np.ndarray:
+def _places(node: Node, old: int, new: int) -> np.ndarray:
     half = 0.5 if node["half_pixel_centers"] else 0
     return (np.arange(new, dtype=np.float32) + half) * _step(node, old, new) - half
 
 
-def _linear_taps(node: graphs.Node, old: int, new: int) -> Taps:
+def _linear_taps(node: Node, old: int, new: int) -> Taps:
     places = _places(node, old, new)
     part = places - np.floor(places)
     return np.c_[np.floor(places), np.ceil(places)], np.c_[1 - part, part]
@@ -41,7 +40,7 @@ def _cubic(x: np.ndarray, a: float) -> np.ndarray:
     return np.select([x < 1, x < 2], [near, far])
 
 
-def _cubic_taps(node: graphs.Node, old: int, new: int) -> Taps:
+def _cubic_taps(node: Node, old: int, new: int) -> Taps:
     places, around = _places(node, old, new)[:, None], np.arange(-1, 3)
     part = np.rint((places - np.floor(places)) * _CUBIC_STEPS) / _CUBIC_STEPS
     sources, distances = np.floor(places) + around, np.abs(around - part)
@@ -56,7 +55,7 @@ def _normalised(weights: np.ndarray, sources: np.ndarray, old: int) -> np.ndarra
     return np.divide(weights, total, out=np.zeros_like(weights), where=total != 0)
 
 
-def _area_taps(node: graphs.Node, old: int, new: int) -> Taps:
+def _area_taps(node: Node, old: int, new: int) -> Taps:
     step = _step(node, old, new)
     edges = np.arange(new + 1, dtype=np.float32)[:, None] * step
     sources = np.floor(edges[:-1]) + np.arange(np.ceil(step) + 1)
@@ -83,7 +82,9 @@ _KERNELS: dict[str, tuple[float, Callable[[np.ndarray], np.ndarray]]] = {
 }
 
 
-def _filter_taps(node: graphs.Node, old: int, new: int, scale: Any, shift: Any) -> Taps:
+def _filter_taps(
+    node: Node, old: int, new: int, scale: np.float32, shift: np.float32
+) -> Taps:
     if not scale > 0:
         raise ValueError(f"The scale must be positive, not {scale}.")
     radius, kernel = _KERNELS[node["kernel_type"].lower()]
@@ -107,7 +108,7 @@ def _axes(x: jax.Array, size: Sequence[int]) -> list[tuple[int, int, int]]:
 
 
 def _resample(
-    node: graphs.Node, x: jax.Array, size: Sequence[int], *motion: jax.Array
+    node: Node, x: jax.Array, size: Sequence[int], *motion: jax.Array
 ) -> jax.Array:
     values = [tensors.static(v, "the scale or the translation") for v in motion]
     for axis, old, new in _axes(x, size):
@@ -128,21 +129,19 @@ def _resample(
     return x
 
 
-@op_registry.rule("ResizeBilinear", "ResizeBicubic", "ResizeArea", defaults=_GRID)
-@op_registry.rule("ScaleAndTranslate", defaults=_FILTER)
-def _resize(
-    node: graphs.Node, x: jax.Array, size: jax.Array, *motion: jax.Array
-) -> jax.Array:
+@rule("ResizeBilinear", "ResizeBicubic", "ResizeArea", defaults=_GRID)
+@rule("ScaleAndTranslate", defaults=_FILTER)
+def _resize(node: Node, x: jax.Array, size: jax.Array, *motion: jax.Array) -> jax.Array:
     x, shape = x.astype(np.float32), tensors.integers(size, "the size")
     if node.op == "ResizeBilinear" and shape == x.shape[1:3]:
         return x
     return _resample(node, x, shape, *motion)
 
 
-@op_registry.rule("ResizeBilinearGrad", "ResizeBicubicGrad", defaults=_GRID)
-@op_registry.rule("ScaleAndTranslateGrad", defaults=_FILTER)
+@rule("ResizeBilinearGrad", "ResizeBicubicGrad", defaults=_GRID)
+@rule("ScaleAndTranslateGrad", defaults=_FILTER)
 def _resize_grad(
-    node: graphs.Node, g: jax.Array, x: jax.Array, *motion: jax.Array
+    node: Node, g: jax.Array, x: jax.Array, *motion: jax.Array
 ) -> jax.Array:
     def resize(x: jax.Array) -> jax.Array:
         return _resample(node, x, g.shape[1:3], *motion)
@@ -150,7 +149,7 @@ def _resize_grad(
     return windows.transposed(resize, x.shape, g).astype(x.dtype)
 
 
-def _nearest(node: graphs.Node, x: jax.Array, size: Sequence[int]) -> jax.Array:
+def _nearest(node: Node, x: jax.Array, size: Sequence[int]) -> jax.Array:
     half = 0.5 if node["half_pixel_centers"] else 0
     for axis, old, new in _axes(x, size):
         places = (np.arange(new, dtype=np.float32) + half) * _step(node, old, new)
@@ -164,12 +163,12 @@ def _nearest(node: graphs.Node, x: jax.Array, size: Sequence[int]) -> jax.Array:
     return x
 
 
-@op_registry.rule("ResizeNearestNeighbor", defaults=_GRID)
-def _resize_nearest(node: graphs.Node, x: jax.Array, size: jax.Array) -> jax.Array:
+@rule("ResizeNearestNeighbor", defaults=_GRID)
+def _resize_nearest(node: Node, x: jax.Array, size: jax.Array) -> jax.Array:
     return _nearest(node, x, tensors.integers(size, "the size"))
 
 
-@op_registry.rule("ResizeNearestNeighborGrad", defaults=_GRID)
-def _resize_nearest_grad(node: graphs.Node, g: jax.Array, size: jax.Array) -> jax.Array:
+@rule("ResizeNearestNeighborGrad", defaults=_GRID)
+def _resize_nearest_grad(node: Node, g: jax.Array, size: jax.Array) -> jax.Array:
     shape = (g.shape[0], *tensors.integers(size, "the size"), g.shape[3])
     return windows.transposed(lambda x: _nearest(node, x, g.shape[1:3]), shape, g)

@@ -9,19 +9,20 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import rounding
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Size
 
 _KINDS = ("Sum", "Prod", "Max", "Min")
 _SPARSE_KINDS = ("Sum", "Mean", "SqrtN")
 
 
-def _kind(node: graphs.Node) -> str:
+def _kind(node: Node) -> str:
     return next(kind for kind in (*_KINDS, *_SPARSE_KINDS) if kind in node.op)
 
 
 def _reduce(
-    kind: str, x: jax.Array, ids: jax.Array, count: tensors.Size, start: Any = None
+    kind: str, x: jax.Array, ids: jax.Array, count: Size, start: float | None = None
 ) -> jax.Array:
     """Drops the rows whose id is negative."""
     if x.shape[: ids.ndim] != ids.shape:
@@ -41,20 +42,20 @@ def _reduce(
     return update(x, mode="drop", wrap_negative_indices=False)
 
 
-def _sizes(x: jax.Array, ids: jax.Array, count: tensors.Size) -> jax.Array:
+def _sizes(x: jax.Array, ids: jax.Array, count: Size) -> jax.Array:
     """Returns the number of rows in each segment, ready to broadcast against `x`."""
     sizes = jnp.zeros(count, np.int32).at[ids].add(1, mode="drop")
     return sizes.reshape(count, *[1] * (x.ndim - 1))
 
 
-def _divisors(kind: str, x: jax.Array, ids: jax.Array, count: tensors.Size) -> Any:
+def _divisors(kind: str, x: jax.Array, ids: jax.Array, count: Size) -> jax.Array:
     sizes = jnp.maximum(_sizes(x, ids, count), 1).astype(x.dtype)
     if kind == "Sum":
         return jnp.ones_like(sizes)
     return jnp.sqrt(sizes) if kind == "SqrtN" else sizes
 
 
-def _count(ids: jax.Array, *given: jax.Array) -> tensors.Size:
+def _count(ids: jax.Array, *given: jax.Array) -> Size:
     """Returns the number of segments, for ids that must be sorted."""
     effects.check(ids >= 0, "segment ids must be >= 0")
     effects.check(ids == lax.cummax(ids), "segment ids are not increasing")
@@ -71,13 +72,13 @@ def _rows(x: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take(x, indices, axis=0, mode="clip")
 
 
-@op_registry.rule(*(f"UnsortedSegment{kind}" for kind in _KINDS))
-def _unsorted(node: graphs.Node, x: jax.Array, ids: jax.Array, count: jax.Array) -> Any:
+@rule(*(f"UnsortedSegment{kind}" for kind in _KINDS))
+def _unsorted(node: Node, x: jax.Array, ids: jax.Array, count: jax.Array) -> jax.Array:
     return _reduce(_kind(node), x, ids, tensors.size(count, "the number of segments"))
 
 
-@op_registry.rule(*(f"Segment{kind}" for kind in (*_KINDS, "Mean")))
-def _sorted(node: graphs.Node, x: jax.Array, ids: jax.Array) -> Any:
+@rule(*(f"Segment{kind}" for kind in (*_KINDS, "Mean")))
+def _sorted(node: Node, x: jax.Array, ids: jax.Array) -> jax.Array:
     kind, count = _kind(node), _count(ids)
     if kind == "Mean" and x.dtype.kind in "iu":
         total = _reduce("Sum", x, ids, count)
@@ -89,34 +90,32 @@ def _sorted(node: graphs.Node, x: jax.Array, ids: jax.Array) -> Any:
     return jnp.where(_sizes(x, ids, count) > 0, _reduce(kind, x, ids, count, start), 0)
 
 
-@op_registry.rule(
-    *(f"SparseSegment{k}{v}" for k in _SPARSE_KINDS for v in ("", "WithNumSegments"))
-)
+@rule(*(f"SparseSegment{k}{v}" for k in _SPARSE_KINDS for v in ("", "WithNumSegments")))
 def _sparse(
-    node: graphs.Node, x: jax.Array, indices: jax.Array, ids: jax.Array, *given: Any
-) -> Any:
+    node: Node, x: jax.Array, indices: jax.Array, ids: jax.Array, *given: jax.Array
+) -> jax.Array:
     return _reduce(_kind(node), _rows(x, indices), ids, _count(ids, *given))
 
 
-def _row_gradients(node: graphs.Node, grad: jax.Array, ids: jax.Array) -> jax.Array:
+def _row_gradients(node: Node, grad: jax.Array, ids: jax.Array) -> jax.Array:
     return _rows(grad / _divisors(_kind(node), grad, ids, grad.shape[0]), ids)
 
 
-@op_registry.rule(*(f"SparseSegment{kind}Grad" for kind in _SPARSE_KINDS))
+@rule(*(f"SparseSegment{kind}Grad" for kind in _SPARSE_KINDS))
 def _sparse_gradient(
-    node: graphs.Node, grad: jax.Array, indices: jax.Array, ids: jax.Array, rows: Any
-) -> Any:
+    node: Node, grad: jax.Array, indices: jax.Array, ids: jax.Array, rows: jax.Array
+) -> jax.Array:
     count = tensors.size(rows, "the number of rows")
     return _reduce("Sum", _row_gradients(node, grad, ids), indices, count)
 
 
-@op_registry.rule(
+@rule(
     *(f"SparseSegment{kind}GradV2" for kind in _SPARSE_KINDS),
     outputs=("output", "sorted_unique_indices"),
 )
 def _sparse_gradient_as_slices(
-    node: graphs.Node, grad: jax.Array, indices: jax.Array, ids: jax.Array, rows: Any
-) -> Any:
+    node: Node, grad: jax.Array, indices: jax.Array, ids: jax.Array, rows: jax.Array
+) -> tuple[jax.Array, np.ndarray]:
     known = tensors.static(indices, "the number of distinct rows")
     distinct, slots = np.unique(known, return_inverse=True)
     gradients = _row_gradients(node, grad, ids)

@@ -1,36 +1,39 @@
 """Ops whose output has a size that depends on the values of their inputs."""
 
 import math
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src import padding
+from tff_xla._src.tensorflow.graph import Node, numpy_rule, raw_rule
 from tff_xla._src.tensorflow.interpreter import dynamic_length
-from tff_xla._src.tensorflow.values import data_movement, tensors
+from tff_xla._src.tensorflow.values import Tensor, data_movement, tensors, to_jax
+from tff_xla._src.tensorflow.values.data_movement import move
+from tff_xla._src.types import Array
 
 _INDEX = {"out_idx": np.dtype(np.int32)}
 
 
-@op_registry.rule("Where", inputs="raw")
-def _where(node: graphs.Node, x: Any, like: Any = None) -> Any:
+@raw_rule("Where")
+def _where(node: Node, x: Tensor, like: Tensor | None = None) -> Array | padding.Padded:
     if (known := tensors.known(x)) is None:
         count = None if like is None else like.shape[0]
-        return dynamic_length.where(tensors.to_jax(x), count)
+        return dynamic_length.where(to_jax(x), count)
     return np.argwhere(known).astype(np.int64)
 
 
-@op_registry.rule("Unique", outputs=("y", "idx"), defaults=_INDEX, inputs="raw")
-def _unique_of_vector(node: graphs.Node, x: Any) -> Any:
+@raw_rule("Unique", outputs=("y", "idx"), defaults=_INDEX)
+def _unique_of_vector(node: Node, x: Tensor) -> tuple[Array | padding.Padded, Array]:
     if x.ndim != 1 or tensors.known(x) is not None:
         return _unique(node, tensors.static(x, "the result"))
-    values, ids = dynamic_length.unique(tensors.to_jax(x))
+    values, ids = dynamic_length.unique(to_jax(x))
     return values, ids.astype(node["out_idx"])
 
 
-@op_registry.rule("UniqueV2", outputs=("y", "idx"), defaults=_INDEX, inputs="numpy")
+@numpy_rule("UniqueV2", outputs=("y", "idx"), defaults=_INDEX)
 def _unique(
-    node: graphs.Node, x: np.ndarray, axes: np.ndarray | None = None
+    node: Node, x: np.ndarray, axes: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     if axes is None or not axes.size:
         if x.ndim != 1:
@@ -39,27 +42,26 @@ def _unique(
     rows = np.moveaxis(x, axes.item(), 0)
     keys = rows.reshape(len(rows), math.prod(rows.shape[1:])).tolist()
     # As Python's keys, like TensorFlow's, zeros are equal and NaNs are distinct.
-    seen: dict[Any, int] = {}
+    seen: dict[tuple[object, ...], int] = {}
     ids = [seen.setdefault(tuple(key), len(seen)) for key in keys]
     index = np.array(ids, node["out_idx"])
     return x.take(np.unique(index, return_index=True)[1], axes.item()), index
 
 
-@op_registry.rule(
+@numpy_rule(
     "UniqueWithCounts",
     "UniqueWithCountsV2",
     outputs=("y", "idx", "count"),
     defaults=_INDEX,
-    inputs="numpy",
 )
-def _unique_with_counts(node: graphs.Node, *inputs: Any) -> tuple[np.ndarray, ...]:
+def _unique_with_counts(node: Node, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
     values, index = _unique(node, *inputs)
     return values, index, np.bincount(index).astype(index.dtype)
 
 
-@op_registry.rule("ListDiff", outputs=("out", "idx"), defaults=_INDEX, inputs="numpy")
+@numpy_rule("ListDiff", outputs=("out", "idx"), defaults=_INDEX)
 def _list_diff(
-    node: graphs.Node, x: np.ndarray, y: np.ndarray
+    node: Node, x: np.ndarray, y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     unwanted = set(y.tolist())
     kept = [i for i, item in enumerate(x.tolist()) if item not in unwanted]
@@ -67,21 +69,21 @@ def _list_diff(
     return x[index], index
 
 
-@op_registry.rule("DynamicPartition", inputs="raw")
-def _dynamic_partition(node: graphs.Node, x: Any, partitions: Any) -> list[Any]:
+@raw_rule("DynamicPartition")
+def _dynamic_partition(node: Node, x: Tensor, partitions: Tensor) -> list[Tensor]:
     ids, count = tensors.static(partitions, "the partition"), node["num_partitions"]
     if np.any((ids < 0) | (ids >= count)):
         raise ValueError(f"A partition is not in [0, {count}).")
     shape = (ids.size, *x.shape[ids.ndim :])
 
-    def part(rows: np.ndarray) -> Any:
-        return data_movement.move(lambda xp, x: x.reshape(shape)[rows], x)
+    def part(rows: np.ndarray) -> Tensor:
+        return move(lambda xp, x: x.reshape(shape)[rows], x)
 
     return [part(np.flatnonzero(ids == i)) for i in range(count)]
 
 
-@op_registry.rule("DynamicStitch", "ParallelDynamicStitch", inputs="raw")
-def _dynamic_stitch(node: graphs.Node, *inputs: Any) -> Any:
+@raw_rule("DynamicStitch", "ParallelDynamicStitch")
+def _dynamic_stitch(node: Node, *inputs: Tensor) -> Tensor:
     count = len(inputs) // 2
     indices = [tensors.static(x, "where rows go") for x in inputs[:count]]
     pieces = inputs[count:]
@@ -94,10 +96,8 @@ def _dynamic_stitch(node: graphs.Node, *inputs: Any) -> Any:
     np.maximum.at(sources, targets, 1 + np.arange(len(targets)))
     lengths = [1, *(index.size for index in indices)]
 
-    def stitch(xp: Any, *arrays: Any) -> Any:
+    def stitch(xp: ModuleType, *arrays: Array) -> Array:
         rows = [x.reshape((n, *row)) for x, n in zip(arrays, lengths, strict=True)]
         return xp.concatenate(rows)[sources]
 
-    return data_movement.move(
-        stitch, data_movement.zeros(row, pieces[0].dtype), *pieces
-    )
+    return move(stitch, data_movement.zeros(row, pieces[0].dtype), *pieces)

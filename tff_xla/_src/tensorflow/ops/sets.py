@@ -11,23 +11,27 @@ from typing import Any
 import numpy as np
 
 from tff_xla._src import errors, structures
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.graph import Node, numpy_rule, raw_rule
+from tff_xla._src.tensorflow.values import Tensor, tensors
+from tff_xla._src.types import Size
 
 Sets = dict[tuple[int, ...], list[Any]]  # By the index of the other axes.
 _WHAT = "the size of a set"
 
 
-def _elements(x: Any) -> np.ndarray:
-    return x if structures.is_text(x) else tensors.symbolic(x, _WHAT)
+def _elements(x: Tensor) -> np.ndarray:
+    return np.asarray(x) if structures.is_text(x) else tensors.symbolic(x, _WHAT)
 
 
-def _dense(x: Any) -> tuple[Sets, tuple[int, ...]]:
+def _dense(x: Tensor) -> tuple[Sets, tuple[int, ...]]:
     elements = _elements(x)
-    return {i: list(elements[i]) for i in np.ndindex(x.shape[:-1])}, x.shape[:-1]
+    shape = elements.shape[:-1]
+    return {i: list(elements[i]) for i in np.ndindex(shape)}, shape
 
 
-def _sparse(indices: Any, values: Any, shape: Any) -> tuple[Sets, tuple[int, ...]]:
+def _sparse(
+    indices: Tensor, values: Tensor, shape: Tensor
+) -> tuple[Sets, tuple[int, ...]]:
     sets: Sets = {}
     rows = tensors.static(indices, _WHAT).tolist()
     for index, x in zip(rows, _elements(values), strict=True):
@@ -35,12 +39,12 @@ def _sparse(indices: Any, values: Any, shape: Any) -> tuple[Sets, tuple[int, ...
     return sets, tensors.integers(shape, _WHAT)[:-1]
 
 
-def _has(items: list[Any], x: Any) -> bool:
+def _has(items: list[Size], x: Size) -> bool:
     # One sure match settles it, even if other comparisons would vary.
     return x in items or any(tensors.same_size(x, y) for y in items)
 
 
-def _order(x: Any, y: Any) -> int:
+def _order(x: Size, y: Size) -> int:
     if (less := tensors.decide(operator.lt, x, y)) is None:
         raise errors.NotCompilableError(f"it matters whether {x} is less than {y}")
     return -1 if less else 1
@@ -54,14 +58,13 @@ _OPERATIONS: dict[str, Callable[[list[Any], list[Any]], list[Any]]] = {
 }
 
 
-@op_registry.rule(
+@raw_rule(
     "DenseToDenseSetOperation",
     "DenseToSparseSetOperation",
     "SparseToSparseSetOperation",
     outputs=("result_indices", "result_values", "result_shape"),
-    inputs="raw",
 )
-def _operate(node: graphs.Node, *inputs: Any) -> Any:
+def _operate(node: Node, *inputs: Tensor) -> tuple[Tensor, ...]:
     a, shape = _dense(inputs[0]) if len(inputs) < 6 else _sparse(*inputs[:3])
     b, other = _dense(inputs[1]) if len(inputs) == 2 else _sparse(*inputs[-3:])
     if shape != other:
@@ -74,17 +77,16 @@ def _operate(node: graphs.Node, *inputs: Any) -> Any:
         values += distinct
         widest = max(widest, len(distinct))
     dtype = inputs[-1 if len(inputs) == 2 else -2].dtype
+    make = np.array if dtype.kind == "O" else tensors.from_sizes
     return (
         np.array(indices, np.int64).reshape(-1, len(shape) + 1),
-        np.array(values, dtype)
-        if dtype.kind == "O"
-        else tensors.from_sizes(values, dtype),
+        make(values, dtype),
         np.array([*shape, widest], np.int64),
     )
 
 
-@op_registry.rule("SetSize", inputs="numpy")
-def _size(node: graphs.Node, *sparse: np.ndarray) -> Any:
+@numpy_rule("SetSize")
+def _size(node: Node, *sparse: np.ndarray) -> np.ndarray:
     sets, shape = _sparse(*sparse)
     sizes = np.zeros(shape, np.int32)
     for index, items in sets.items():

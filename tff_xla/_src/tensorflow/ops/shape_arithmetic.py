@@ -1,6 +1,7 @@
 """Arithmetic on shapes and other small integers, done while tracing.
 
-It keeps symbolic sizes symbolic, and spares a compilation for each constant.
+These are shortcuts, which the evaluator tries before the general rule of an op. They
+keep symbolic sizes symbolic, and spare a compilation for each constant.
 """
 
 import functools
@@ -12,12 +13,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import data_movement, tensors
+from tff_xla._src.tensorflow.graph import Node
+from tff_xla._src.tensorflow.graph.op_registry import shortcut
+from tff_xla._src.tensorflow.values import Tensor, tensors
+from tff_xla._src.tensorflow.values.data_movement import move
+from tff_xla._src.tensorflow.values.tensors import Sizes
+from tff_xla._src.types import Size
+
+Static = np.ndarray | Sizes
 
 _MAX_ELEMENTS = 64
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+_ARITHMETIC: dict[str, Callable[..., Size]] = {
     "Abs": lambda x: jax.core.max_dim(x, -x),
     "Add": operator.add,
     "AddV2": operator.add,
@@ -29,7 +36,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Neg": operator.neg,
     "Sub": operator.sub,
 }
-_COMPARISONS: dict[str, Callable[..., Any]] = {
+_COMPARISONS: dict[str, Callable[..., bool]] = {
     "Equal": operator.eq,
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
@@ -37,12 +44,12 @@ _COMPARISONS: dict[str, Callable[..., Any]] = {
     "LessEqual": operator.le,
     "NotEqual": operator.ne,
 }
-_LOGIC: dict[str, Callable[..., Any]] = {
+_LOGIC: dict[str, np.ufunc] = {
     "LogicalAnd": np.logical_and,
     "LogicalNot": np.logical_not,
     "LogicalOr": np.logical_or,
 }
-_REDUCTIONS: dict[str, Callable[..., Any]] = {
+_REDUCTIONS: dict[str, Callable[..., Size]] = {
     "All": all,
     "Any": any,
     "Max": lambda xs: functools.reduce(jax.core.max_dim, xs),
@@ -52,14 +59,14 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _are_small(*values: Any) -> bool:
+def _are_small(*values: Static) -> bool:
     """Tells whether all are short tensors of signed integers or bools."""
     return all(
         x.dtype.kind in "ib" and math.prod(x.shape) <= _MAX_ELEMENTS for x in values
     )
 
 
-def _elementwise(fn: Callable[..., Any], *values: Any) -> np.ndarray | None:
+def _elementwise(fn: Callable[..., object], *values: Static) -> np.ndarray | None:
     try:
         arrays = np.broadcast_arrays(*(tensors.symbolic(x, "") for x in values))
     except ValueError:
@@ -68,14 +75,14 @@ def _elementwise(fn: Callable[..., Any], *values: Any) -> np.ndarray | None:
     return np.fromiter(items, object).reshape(arrays[0].shape)
 
 
-def _tensor(items: np.ndarray | None, dtype: np.dtype) -> Any:
+def _tensor(items: np.ndarray | None, dtype: np.dtype) -> Static:
     if items is None or any(isinstance(x, int) and abs(x) >= 2**63 for x in items.flat):
         return NotImplemented
     return tensors.from_sizes(items, dtype)
 
 
-@op_registry.shortcut(*_ARITHMETIC)
-def _arithmetic(node: graphs.Node, *values: Any) -> Any:
+@shortcut(*_ARITHMETIC)
+def _arithmetic(node: Node, *values: Static) -> Static:
     if not _are_small(*values):
         return NotImplemented
     if node.op in ("FloorDiv", "FloorMod"):
@@ -85,8 +92,8 @@ def _arithmetic(node: graphs.Node, *values: Any) -> Any:
     return _tensor(_elementwise(_ARITHMETIC[node.op], *values), values[0].dtype)
 
 
-@op_registry.shortcut(*_COMPARISONS)
-def _compare(node: graphs.Node, x: Any, y: Any) -> Any:
+@shortcut(*_COMPARISONS)
+def _compare(node: Node, x: Static, y: Static) -> np.ndarray:
     if not _are_small(x, y):
         return NotImplemented
     items = _elementwise(lambda a, b: tensors.decide(_COMPARISONS[node.op], a, b), x, y)
@@ -95,13 +102,13 @@ def _compare(node: graphs.Node, x: Any, y: Any) -> Any:
     return items.astype(bool)
 
 
-@op_registry.shortcut(*_LOGIC)
-def _logic(node: graphs.Node, *values: Any) -> Any:
+@shortcut(*_LOGIC)
+def _logic(node: Node, *values: np.ndarray) -> np.ndarray:
     return _LOGIC[node.op](*values)
 
 
-@op_registry.shortcut(*_REDUCTIONS)
-def _reduce(node: graphs.Node, x: Any, axes: Any) -> Any:
+@shortcut(*_REDUCTIONS)
+def _reduce(node: Node, x: Static, axes: Static) -> Static:
     if not _are_small(x) or not isinstance(axes, np.ndarray):
         return NotImplemented
     if 0 in x.shape and node.op in ("Max", "Min"):
@@ -118,49 +125,45 @@ def _reduce(node: graphs.Node, x: Any, axes: Any) -> Any:
     return _tensor(items.reshape(shape), x.dtype)
 
 
-@op_registry.shortcut("Cast")
-def _cast(node: graphs.Node, x: Any) -> Any:
+@shortcut("Cast")
+def _cast(node: Node, x: Static) -> Static:
     dtype = node["DstT"]
-    if isinstance(x, tensors.Sizes):
+    if isinstance(x, Sizes):
         wide = dtype in (np.int32, np.int64)
-        return tensors.Sizes(x.items, dtype) if wide else NotImplemented
+        return Sizes(x.items, dtype) if wide else NotImplemented
     if _are_small(x) and dtype.kind in "ibf" and dtype.itemsize != 2:
         return x.astype(dtype)
     return NotImplemented
 
 
-@op_registry.shortcut("Select", "SelectV2")
-def _select(node: graphs.Node, condition: Any, x: Any, y: Any) -> Any:
+@shortcut("Select", "SelectV2")
+def _select(node: Node, condition: Static, x: Static, y: Static) -> Tensor:
     if not _are_small(condition, x, y) or (node.op == "Select" and x.ndim > 1):
         return NotImplemented
-    return data_movement.move(lambda xp, x, y: xp.where(condition, x, y), x, y)
+    return move(lambda xp, x, y: xp.where(condition, x, y), x, y)
 
 
-@op_registry.shortcut("GatherV2")
-def _gather(node: graphs.Node, x: Any, indices: Any, axis: Any) -> Any:
+@shortcut("GatherV2")
+def _gather(node: Node, x: Static, indices: Any, axis: Static) -> Tensor:
     simple = x.ndim == 1 and isinstance(indices, np.ndarray) and not node["batch_dims"]
-    if (
-        not simple
-        or not _are_small(x, indices)
-        or tensors.shape(axis) not in [(0,), (-1,)]
-    ):
+    if not (simple and _are_small(x, indices) and tensors.shape(axis) in [(0,), (-1,)]):
         return NotImplemented
     if np.any((indices < 0) | (indices >= x.shape[0])):
         return NotImplemented
-    return data_movement.move(lambda _, x: x[indices], x)
+    return move(lambda _, x: x[indices], x)
 
 
-@op_registry.shortcut("DynamicStitch")
-def _stitch(node: graphs.Node, *values: Any) -> Any:
+@shortcut("DynamicStitch")
+def _stitch(node: Node, *values: Static) -> Static:
     indices, data = values[: len(values) // 2], values[len(values) // 2 :]
     pairs = list(zip(indices, data, strict=True))
     if not _are_small(*values) or any(
         not isinstance(i, np.ndarray) or i.shape != x.shape for i, x in pairs
     ):
         return NotImplemented
-    items: dict[int, tensors.Size] = {}
+    items: dict[Size, Size] = {}
     for i, x in pairs:
         items.update(zip(tensors.shape(i), tensors.shape(x), strict=True))
-    if sorted(items) != list(range(len(items))):
+    if set(items) != set(range(len(items))):
         return NotImplemented
     return tensors.from_sizes([items[i] for i in range(len(items))], data[0].dtype)

@@ -1,19 +1,17 @@
 """Ops that cut tensors apart and put them together."""
 
-import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays import strided_slice
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import data_movement, tensors
-
-_rule = functools.partial(op_registry.rule, inputs="raw")
+from tff_xla._src.tensorflow.graph import Node, raw_rule
+from tff_xla._src.tensorflow.values import Tensor, data_movement, tensors, to_jax
+from tff_xla._src.tensorflow.values.data_movement import move
+from tff_xla._src.types import Size
 
 
 def _axis(axis: int, rank: int) -> int:
@@ -22,34 +20,34 @@ def _axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-@_rule("StridedSlice", defaults=strided_slice.DEFAULTS)
-def _strided_slice(node: graphs.Node, x: Any, *spec: Any) -> Any:
+@raw_rule("StridedSlice", defaults=strided_slice.DEFAULTS)
+def _strided_slice(node: Node, x: Tensor, *spec: Tensor) -> Tensor:
     return strided_slice.resolve(node, x.shape, *spec).read(x)
 
 
-@_rule("StridedSliceGrad", defaults=strided_slice.DEFAULTS)
-def _strided_slice_grad(node: graphs.Node, shape: Any, *rest: Any) -> Any:
+@raw_rule("StridedSliceGrad", defaults=strided_slice.DEFAULTS)
+def _strided_slice_grad(node: Node, shape: Tensor, *rest: Tensor) -> Tensor:
     *spec, gradient = rest
     sizes = tensors.shape(shape)
     return strided_slice.resolve(node, sizes, *spec).spread(gradient, sizes)
 
 
-@_rule("TensorStridedSliceUpdate", defaults=strided_slice.DEFAULTS)
-def _strided_slice_update(node: graphs.Node, x: Any, *rest: Any) -> Any:
+@raw_rule("TensorStridedSliceUpdate", defaults=strided_slice.DEFAULTS)
+def _strided_slice_update(node: Node, x: Tensor, *rest: Tensor) -> Tensor:
     *spec, value = rest
     return strided_slice.resolve(node, x.shape, *spec).write(x, value)
 
 
-@_rule("Slice")
-def _slice(node: graphs.Node, x: Any, begin: Any, size: Any) -> Any:
+@raw_rule("Slice")
+def _slice(node: Node, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     message = "A slice is out of the range of its tensor."
     sizes = list(tensors.shape(size))
     if -1 not in sizes and not tensors.is_static(begin):
-        starts = tensors.to_jax(begin)
+        starts = to_jax(begin)
         room = [n - size for n, size in zip(x.shape, sizes, strict=True)]
-        last = tensors.to_jax(tensors.from_sizes(room, starts.dtype))
+        last = to_jax(tensors.from_sizes(room, starts.dtype))
         effects.check((starts >= 0) & (starts <= last), message)
-        return lax.dynamic_slice(tensors.to_jax(x), list(starts), sizes)
+        return lax.dynamic_slice(to_jax(x), list(starts), sizes)
     first = tensors.shape(begin, "the size of a slice")
     for axis, (start, n) in enumerate(zip(first, x.shape, strict=True)):
         sizes[axis] = n - start if sizes[axis] == -1 else sizes[axis]
@@ -58,34 +56,34 @@ def _slice(node: graphs.Node, x: Any, begin: Any, size: Any) -> Any:
     return data_movement.window(x, first, sizes)
 
 
-@_rule("Pack", defaults={"axis": 0})
-def _pack(node: graphs.Node, *values: Any) -> Any:
-    packed = data_movement.move(lambda xp, *xs: xp.stack(xs, node["axis"]), *values)
+@raw_rule("Pack", defaults={"axis": 0})
+def _pack(node: Node, *values: Tensor) -> Tensor:
+    packed = move(lambda xp, *xs: xp.stack(xs, node["axis"]), *values)
     if isinstance(packed, jax.core.Tracer) and packed.ndim == 1:
         return tensors.Mixed(packed, lambda: None, 0, values)
     return packed
 
 
-@_rule("Unpack", defaults={"axis": 0})
-def _unpack(node: graphs.Node, x: Any) -> Any:
+@raw_rule("Unpack", defaults={"axis": 0})
+def _unpack(node: Node, x: Tensor) -> list[Tensor]:
     axis = _axis(node["axis"], x.ndim)
     if not tensors.same_size(x.shape[axis], node["num"]):
         raise ValueError(f"Cannot unpack {x.shape[axis]} rows into {node['num']}.")
     return [
-        data_movement.move(lambda xp, x: xp.squeeze(x, axis), part)
+        move(lambda xp, x: xp.squeeze(x, axis), part)
         for part in _split(x, axis, [1] * node["num"])
     ]
 
 
-@_rule("Concat", "ConcatV2")
-def _concat(node: graphs.Node, *inputs: Any) -> Any:
+@raw_rule("Concat", "ConcatV2")
+def _concat(node: Node, *inputs: Tensor) -> Tensor:
     axis, *values = inputs if node.op == "Concat" else (inputs[-1], *inputs[:-1])
     where = tensors.integer(axis, "the axis")
-    return data_movement.move(lambda xp, *xs: xp.concatenate(xs, where), *values)
+    return move(lambda xp, *xs: xp.concatenate(xs, where), *values)
 
 
-@_rule("ConcatOffset")
-def _concat_offset(node: graphs.Node, axis: Any, *shapes: Any) -> Any:
+@raw_rule("ConcatOffset")
+def _concat_offset(node: Node, axis: Tensor, *shapes: Tensor) -> list[Tensor]:
     sizes = list(map(tensors.shape, shapes))
     where = _axis(tensors.integer(axis, "the axis"), rank := len(sizes[0]))
     starts = itertools.accumulate((shape[where] for shape in sizes[:-1]), initial=0)
@@ -97,7 +95,7 @@ def _concat_offset(node: graphs.Node, axis: Any, *shapes: Any) -> Any:
     ]
 
 
-def _split(x: Any, axis: int, sizes: Sequence[tensors.Size]) -> list[Any]:
+def _split(x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
     if sum(sizes) != x.shape[axis]:
         raise ValueError(f"Cannot split a size of {x.shape[axis]} into {list(sizes)}.")
     starts = itertools.accumulate(sizes, initial=0)
@@ -111,14 +109,16 @@ def _split(x: Any, axis: int, sizes: Sequence[tensors.Size]) -> list[Any]:
     ]
 
 
-@_rule("Split")
-def _split_evenly(node: graphs.Node, axis: Any, x: Any) -> Any:
+@raw_rule("Split")
+def _split_evenly(node: Node, axis: Tensor, x: Tensor) -> list[Tensor]:
     where, count = _axis(tensors.integer(axis, "the axis"), x.ndim), node["num_split"]
     return _split(x, where, [x.shape[where] // count] * count)
 
 
-@_rule("SplitV")
-def _split_by_sizes(node: graphs.Node, x: Any, splits: Any, axis: Any) -> Any:
+@raw_rule("SplitV")
+def _split_by_sizes(
+    node: Node, x: Tensor, splits: Tensor, axis: Tensor
+) -> list[Tensor]:
     where = _axis(tensors.integer(axis, "the axis"), x.ndim)
     sizes = list(tensors.shape(splits))
     if -1 in sizes:

@@ -13,11 +13,14 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src import effects, structures
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.tensorflow.graph import Node, rule
+from tff_xla._src.tensorflow.values import Tensor, tensors
+from tff_xla._src.types import Array, Size
 
 
-def _columns(indices: jax.Array, shape: Sequence[Any]) -> tuple[jax.Array, ...]:
+def _columns(
+    indices: jax.Array, shape: Sequence[Size | jax.Array]
+) -> tuple[jax.Array, ...]:
     """Returns the indices along each axis, which must be in range."""
     columns = tuple(indices[:, axis] for axis in range(indices.shape[1]))
     for column, size in zip(columns, shape, strict=True):
@@ -26,7 +29,7 @@ def _columns(indices: jax.Array, shape: Sequence[Any]) -> tuple[jax.Array, ...]:
     return columns
 
 
-def _positions(indices: jax.Array, shape: Sequence[Any]) -> jax.Array:
+def _positions(indices: jax.Array, shape: Sequence[Size | jax.Array]) -> jax.Array:
     """Returns the entries' positions in row-major order."""
     total = jnp.zeros(indices.shape[0], np.int64)
     for column, size in zip(_columns(indices, shape), shape, strict=True):
@@ -34,11 +37,11 @@ def _positions(indices: jax.Array, shape: Sequence[Any]) -> jax.Array:
     return total
 
 
-@op_registry.rule("SparseToDense", defaults={"validate_indices": True})
+@rule("SparseToDense", defaults={"validate_indices": True})
 def _to_dense(
-    node: graphs.Node, indices: jax.Array, shape: Any, values: Any, default: Any
-) -> Any:
-    sizes = tensors.shape(shape)
+    node: Node, indices: jax.Array, shape: jax.Array, values: Array, default: Array
+) -> Array:
+    sizes: Any = tensors.shape(shape)
     rows = indices.reshape(*indices.shape, *[1] * (2 - indices.ndim))
     columns = _columns(rows, sizes)
     if node["validate_indices"] and rows.shape[0] != 0:
@@ -53,19 +56,17 @@ def _to_dense(
     return jnp.full(sizes, default).at[columns].set(values, mode="drop")
 
 
-@op_registry.rule("SparseTensorDenseAdd")
+@rule("SparseTensorDenseAdd")
 def _add_dense(
-    node: graphs.Node, indices: jax.Array, values: jax.Array, _: Any, x: jax.Array
-) -> Any:
+    node: Node, indices: jax.Array, values: jax.Array, _: jax.Array, x: jax.Array
+) -> jax.Array:
     return x.at[_columns(indices, x.shape)].add(values)
 
 
-@op_registry.rule(
-    "SparseTensorDenseMatMul", defaults={"adjoint_a": False, "adjoint_b": False}
-)
+@rule("SparseTensorDenseMatMul", defaults={"adjoint_a": False, "adjoint_b": False})
 def _times_dense(
-    node: graphs.Node, indices: jax.Array, values: jax.Array, shape: Any, x: jax.Array
-) -> Any:
+    node: Node, indices: jax.Array, values: jax.Array, shape: jax.Array, x: jax.Array
+) -> jax.Array:
     sizes = tensors.shape(shape)
     rows, columns = _columns(indices, sizes)
     if node["adjoint_a"]:
@@ -78,20 +79,20 @@ def _times_dense(
     return product.at[rows].add(values[:, None] * x[columns])
 
 
-@op_registry.rule("SparseDenseCwiseAdd", "SparseDenseCwiseDiv", "SparseDenseCwiseMul")
+@rule("SparseDenseCwiseAdd", "SparseDenseCwiseDiv", "SparseDenseCwiseMul")
 def _with_dense(
-    node: graphs.Node, indices: jax.Array, values: jax.Array, shape: Any, x: jax.Array
-) -> Any:
+    node: Node, indices: jax.Array, values: jax.Array, shape: jax.Array, x: jax.Array
+) -> jax.Array:
     columns = _columns(indices, list(shape))[indices.shape[1] - x.ndim :]
     where = (0 if n == 1 else i for i, n in zip(columns, x.shape, strict=True))
     other = jnp.broadcast_to(x[tuple(where)], values.shape)
     return {"Add": lax.add, "Div": lax.div, "Mul": lax.mul}[node.op[-3:]](values, other)
 
 
-@op_registry.rule("SparseReduceSum", "SparseReduceMax", defaults={"keep_dims": False})
+@rule("SparseReduceSum", "SparseReduceMax", defaults={"keep_dims": False})
 def _reduce(
-    node: graphs.Node, indices: jax.Array, values: jax.Array, shape: Any, axis: Any
-) -> Any:
+    node: Node, indices: jax.Array, values: jax.Array, shape: jax.Array, axis: jax.Array
+) -> jax.Array:
     sizes = tensors.shape(shape)
     axes = {np.arange(len(sizes))[a] for a in tensors.integers(axis, "the axis")}
     columns = enumerate(_columns(indices, sizes))
@@ -106,8 +107,10 @@ def _reduce(
     return result if node["keep_dims"] else result.squeeze(tuple(axes))
 
 
-@op_registry.rule("SparseSoftmax")
-def _softmax(node: graphs.Node, indices: Any, values: jax.Array, shape: Any) -> Any:
+@rule("SparseSoftmax")
+def _softmax(
+    node: Node, indices: jax.Array, values: jax.Array, shape: jax.Array
+) -> jax.Array:
     sizes = tensors.shape(shape)
     rows = _columns(indices, sizes)[:-1]
     peaks = jnp.full(sizes[:-1], -np.inf, values.dtype).at[rows].max(values)
@@ -116,16 +119,20 @@ def _softmax(node: graphs.Node, indices: Any, values: jax.Array, shape: Any) -> 
     return weights[jnp.argsort(_positions(indices, sizes))]
 
 
-@op_registry.rule("SparseReorder", outputs=("output_indices", "output_values"))
-def _reorder(node: graphs.Node, indices: jax.Array, values: Any, shape: Any) -> Any:
-    order: Any = jnp.lexsort(indices.T[::-1])
+@rule("SparseReorder", outputs=("output_indices", "output_values"))
+def _reorder(
+    node: Node, indices: jax.Array, values: Array, shape: jax.Array
+) -> tuple[jax.Array, Array]:
+    order: Array = jnp.lexsort(indices.T[::-1])
     if structures.is_text(values):
         order = np.lexsort(tensors.static(indices, "the place of a string").T[::-1])
     return indices[order], values[order]
 
 
-@op_registry.rule("SparseReshape", outputs=("output_indices", "output_shape"))
-def _reshape(node: graphs.Node, indices: jax.Array, shape: Any, wanted: Any) -> Any:
+@rule("SparseReshape", outputs=("output_indices", "output_shape"))
+def _reshape(
+    node: Node, indices: jax.Array, shape: jax.Array, wanted: jax.Array
+) -> tuple[jax.Array, Tensor]:
     old, new = tensors.shape(shape), list(tensors.shape(wanted))
     if -1 in new:
         new[new.index(-1)] = math.prod(old) // -math.prod(new)

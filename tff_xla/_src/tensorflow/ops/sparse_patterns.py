@@ -1,24 +1,24 @@
 """Ops on sparse tensors where the data decides how many entries the result has."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
 
-Array = np.ndarray
+Arrays = tuple[np.ndarray, ...]
+
 _SPARSE = ("output_indices", "output_values", "output_shape")
 
 
-def _union(*indices: Array) -> tuple[Array, list[Array]]:
+def _union(*indices: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
     """Returns the distinct indices in order, and where each input's went."""
     distinct, slots = np.unique(np.concatenate(indices), axis=0, return_inverse=True)
     ends = np.cumsum([len(x) for x in indices])
     return distinct, np.split(slots.ravel(), ends[:-1])
 
 
-def _aligned(*inputs: Array) -> tuple[Array, Array, Array]:
+def _aligned(*inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the union of two tensors' indices, both values there, and the overlap."""
     a_indices, a, a_shape, b_indices, b, b_shape = inputs
     if not np.array_equal(a_shape, b_shape):
@@ -30,25 +30,21 @@ def _aligned(*inputs: Array) -> tuple[Array, Array, Array]:
     return indices, values, np.intersect1d(a_slots, b_slots)
 
 
-@op_registry.rule(
-    "SparseAdd", outputs=("sum_indices", "sum_values", "sum_shape"), inputs="numpy"
-)
-def _add(node: graphs.Node, *inputs: Array) -> Any:
+@numpy_rule("SparseAdd", outputs=("sum_indices", "sum_values", "sum_shape"))
+def _add(node: Node, *inputs: np.ndarray) -> Arrays:
     indices, (a, b), overlap = _aligned(*inputs[:6])
     total = a + b
     dropped = overlap[~(np.abs(total[overlap]) >= inputs[6])]
     return np.delete(indices, dropped, 0), np.delete(total, dropped), inputs[2]
 
 
-@op_registry.rule(
-    "SparseSparseMaximum", "SparseSparseMinimum", outputs=_SPARSE[:2], inputs="numpy"
-)
-def _extreme(node: graphs.Node, *inputs: Array) -> Any:
+@numpy_rule("SparseSparseMaximum", "SparseSparseMinimum", outputs=_SPARSE[:2])
+def _extreme(node: Node, *inputs: np.ndarray) -> Arrays:
     indices, values, _ = _aligned(*inputs)
     return indices, values.max(0) if "Max" in node.op else values.min(0)
 
 
-def _look_up(indices: Array, values: Array, wanted: Array) -> Array:
+def _look_up(indices: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Returns a sparse tensor's values at the `wanted` indices."""
     distinct, (slots, wanted_slots) = _union(indices, wanted)
     table = np.zeros(len(distinct), values.dtype)
@@ -56,21 +52,26 @@ def _look_up(indices: Array, values: Array, wanted: Array) -> Array:
     return table[wanted_slots]
 
 
-@op_registry.rule("SparseAddGrad", outputs=("a_val_grad", "b_val_grad"), inputs="numpy")
-def _add_gradient(node: graphs.Node, grad: Array, a: Array, b: Array, at: Array) -> Any:
+@numpy_rule("SparseAddGrad", outputs=("a_val_grad", "b_val_grad"))
+def _add_gradient(
+    node: Node, grad: np.ndarray, a: np.ndarray, b: np.ndarray, at: np.ndarray
+) -> Arrays:
     return _look_up(at, grad, a), _look_up(at, grad, b)
 
 
-@op_registry.rule(
+@numpy_rule(
     "SparseReduceSumSparse",
     "SparseReduceMaxSparse",
     outputs=_SPARSE,
     defaults={"keep_dims": False},
-    inputs="numpy",
 )
 def _reduce(
-    node: graphs.Node, indices: Array, values: Array, shape: Array, axes: Array
-) -> Any:
+    node: Node,
+    indices: np.ndarray,
+    values: np.ndarray,
+    shape: np.ndarray,
+    axes: np.ndarray,
+) -> Arrays:
     kept = np.ones(len(shape), bool)
     kept[axes] = False
     groups, [slots] = _union(indices * kept)
@@ -83,14 +84,17 @@ def _reduce(
     return groups[:, kept], result, shape[kept]
 
 
-@op_registry.rule(
+@numpy_rule(
     "SparseFillEmptyRows",
     outputs=(*_SPARSE[:2], "empty_row_indicator", "reverse_index_map"),
-    inputs="numpy",
 )
 def _fill_empty_rows(
-    node: graphs.Node, indices: Array, values: Array, shape: Array, default: Array
-) -> Any:
+    node: Node,
+    indices: np.ndarray,
+    values: np.ndarray,
+    shape: np.ndarray,
+    default: np.ndarray,
+) -> Arrays:
     if np.any((indices[:, 0] < 0) | (indices[:, 0] >= shape[0])):
         raise ValueError(f"A row of the sparse tensor is not in [0, {shape[0]}).")
     empty = np.bincount(indices[:, 0], minlength=shape[0]) == 0
@@ -102,15 +106,15 @@ def _fill_empty_rows(
     return every[order], filled[order], empty, np.argsort(order)[: len(indices)]
 
 
-@op_registry.rule(
-    "SparseFillEmptyRowsGrad", outputs=("d_values", "d_default_value"), inputs="numpy"
-)
-def _fill_empty_rows_gradient(node: graphs.Node, slots: Array, grad: Array) -> Any:
+@numpy_rule("SparseFillEmptyRowsGrad", outputs=("d_values", "d_default_value"))
+def _fill_empty_rows_gradient(
+    node: Node, slots: np.ndarray, grad: np.ndarray
+) -> Arrays:
     return grad[slots], np.delete(grad, slots).sum(dtype=grad.dtype)
 
 
-@op_registry.rule("SparseConcat", outputs=_SPARSE, inputs="numpy")
-def _concat(node: graphs.Node, *inputs: Array) -> Any:
+@numpy_rule("SparseConcat", outputs=_SPARSE)
+def _concat(node: Node, *inputs: np.ndarray) -> Arrays:
     count = len(inputs) // 3
     shapes = np.stack(inputs[2 * count :])
     along = np.eye(shapes.shape[1], dtype=bool)[node["concat_dim"]]
@@ -123,26 +127,32 @@ def _concat(node: graphs.Node, *inputs: Array) -> Any:
     return indices[order], values[order], shapes[-1] + offsets[-1]
 
 
-def _window(sparse: Sequence[Array], start: Array, size: Array) -> tuple[Array, ...]:
+def _window(
+    sparse: Sequence[np.ndarray], start: np.ndarray, size: np.ndarray
+) -> Arrays:
     indices, values, shape = sparse
     inside = np.all((indices >= start) & (indices - start < size), axis=1)
     return indices[inside] - start, values[inside], np.clip(shape - start, 0, size)
 
 
-@op_registry.rule("SparseSlice", outputs=_SPARSE, inputs="numpy")
-def _slice(node: graphs.Node, *inputs: Array) -> Any:
+@numpy_rule("SparseSlice", outputs=_SPARSE)
+def _slice(node: Node, *inputs: np.ndarray) -> Arrays:
     return _window(inputs[:3], *inputs[3:])
 
 
-@op_registry.rule("SparseSliceGrad", inputs="numpy")
+@numpy_rule("SparseSliceGrad")
 def _slice_gradient(
-    node: graphs.Node, grad: Array, indices: Array, start: Array, sliced: Array
-) -> Any:
+    node: Node,
+    grad: np.ndarray,
+    indices: np.ndarray,
+    start: np.ndarray,
+    sliced: np.ndarray,
+) -> np.ndarray:
     return _look_up(sliced + start, grad, indices)
 
 
-@op_registry.rule("SparseSplit", outputs=_SPARSE, inputs="numpy")
-def _split(node: graphs.Node, axis: Array, *sparse: Array) -> Any:
+@numpy_rule("SparseSplit", outputs=_SPARSE)
+def _split(node: Node, axis: np.ndarray, *sparse: np.ndarray) -> tuple[Arrays, ...]:
     shape, count = sparse[2], node["num_split"]
     if not 1 <= count <= shape[axis]:
         raise ValueError(f"Cannot split a size of {shape[axis]} into {count}.")

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,12 @@ import numpy as np
 from jax import lax
 from jax.scipy import special
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 
 
-def _incomplete(fn: Any, a: jax.Array, x: jax.Array, first: int, last: int) -> Any:
+def _incomplete(
+    fn: Callable[..., jax.Array], a: jax.Array, x: jax.Array, first: int, last: int
+) -> jax.Array:
     """An incomplete gamma function, with its values where `x` is 0 and infinite."""
     valid = (a > 0) & (x >= 0)
     inside = valid & (x > 0) & (a < np.inf) & (x < np.inf)
@@ -22,7 +23,7 @@ def _incomplete(fn: Any, a: jax.Array, x: jax.Array, first: int, last: int) -> A
     return jnp.where(valid, jnp.where(inside, values, ends), np.nan)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "BesselI0": special.i0,
     "BesselI0e": lax.bessel_i0e,
     "BesselI1": special.i1,
@@ -45,8 +46,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-@op_registry.rule(*_FUNCTIONS)
-def _special(node: graphs.Node, *operands: jax.Array) -> Any:
+@rule(*_FUNCTIONS)
+def _special(node: Node, *operands: jax.Array) -> jax.Array:
     return _evaluate(node.op, *operands)
 
 

@@ -3,35 +3,35 @@
 import itertools
 import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import AnyStr
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
 from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.strings.string_tensors import each, row_splits, vector
 
-Array = np.ndarray
 _BYTES = {"unit": "BYTE"}
 _SEPARATOR = {"separator": ""}
 _SPARSE = ("indices", "values", "shape")
 
 
-def _starts(node: graphs.Node, text: bytes) -> Any:
-    return (
-        range(len(text))
-        if node["unit"] == "BYTE"
-        else string_tensors.character_starts(text)
-    )
+def _starts(node: Node, text: bytes) -> Sequence[int]:
+    """Returns the offsets at which the bytes, or the characters of UTF-8, start."""
+    if node["unit"] == "BYTE":
+        return range(len(text))
+    return [i for i, byte in enumerate(text) if byte & 0xC0 != 0x80]
 
 
-@op_registry.rule("StringLength", defaults=_BYTES, inputs="numpy")
-def _length(node: graphs.Node, x: Array) -> Any:
-    return string_tensors.each(lambda text: len(_starts(node, text)), x, dtype=np.int32)
+@numpy_rule("StringLength", defaults=_BYTES)
+def _length(node: Node, x: np.ndarray) -> np.ndarray:
+    return each(lambda text: len(_starts(node, text)), x, dtype=np.int32)
 
 
-@op_registry.rule("Substr", defaults=_BYTES, inputs="numpy")
-def _substring(node: graphs.Node, *inputs: Array) -> Any:
-    def cut(text: bytes, position: Any, length: Any) -> bytes:
+@numpy_rule("Substr", defaults=_BYTES)
+def _substring(node: Node, *inputs: np.ndarray) -> np.ndarray:
+    def cut(text: bytes, position: int, length: int) -> bytes:
         offsets = [*_starts(node, text), len(text)]
         count = len(offsets) - 1
         if not -count <= position <= count:
@@ -42,51 +42,45 @@ def _substring(node: graphs.Node, *inputs: Array) -> Any:
         last = count if length < 0 else min(first + int(length), count)
         return text[offsets[first] : offsets[last]]
 
-    return string_tensors.each(cut, *inputs)
+    return each(cut, *inputs)
 
 
-@op_registry.rule("StringStrip", inputs="numpy")
-def _strip(node: graphs.Node, x: Array) -> Any:
-    return string_tensors.each(bytes.strip, x)
+@numpy_rule("StringStrip")
+def _strip(node: Node, x: np.ndarray) -> np.ndarray:
+    return each(bytes.strip, x)
 
 
-@op_registry.rule(
-    "StringLower", "StringUpper", defaults={"encoding": ""}, inputs="numpy"
-)
-def _change_case(node: graphs.Node, x: Array) -> Any:
-    def change(text: Any) -> Any:
+@numpy_rule("StringLower", "StringUpper", defaults={"encoding": ""})
+def _change_case(node: Node, x: np.ndarray) -> np.ndarray:
+    def change(text: AnyStr) -> AnyStr:
         return text.lower() if node.op == "StringLower" else text.upper()
 
     if not node["encoding"]:
-        return string_tensors.each(change, x)
-    return string_tensors.each(
-        lambda text: change(text.decode(errors="replace")).encode(), x
-    )
+        return each(change, x)
+    return each(lambda text: change(text.decode(errors="replace")).encode(), x)
 
 
-@op_registry.rule("StringJoin", defaults=_SEPARATOR, inputs="numpy")
-def _join(node: graphs.Node, *inputs: Array) -> Any:
-    return string_tensors.each(
-        lambda *parts: node.binary("separator").join(parts), *inputs
-    )
+@numpy_rule("StringJoin", defaults=_SEPARATOR)
+def _join(node: Node, *inputs: np.ndarray) -> np.ndarray:
+    return each(lambda *parts: node.binary("separator").join(parts), *inputs)
 
 
-@op_registry.rule(
-    "ReduceJoin", defaults={"keep_dims": False, **_SEPARATOR}, inputs="numpy"
-)
-def _reduce_join(node: graphs.Node, x: Array, axis: Array) -> Any:
+@numpy_rule("ReduceJoin", defaults={"keep_dims": False, **_SEPARATOR})
+def _reduce_join(node: Node, x: np.ndarray, axis: np.ndarray) -> np.ndarray:
     # The axis that is listed first is joined first, so it varies fastest.
     axes = [int(np.arange(x.ndim)[a]) for a in axis.flat][::-1]
     kept = [a for a in range(x.ndim) if a not in axes]
     counts = [math.prod(x.shape[a] for a in group) for group in (kept, axes)]
     rows = x.transpose(kept + axes).reshape(counts)
-    joined = string_tensors.vector(map(node.binary("separator").join, rows))
+    joined = vector(map(node.binary("separator").join, rows))
     result = joined.reshape([x.shape[a] for a in kept])
     return np.expand_dims(result, axes) if node["keep_dims"] else result
 
 
-@op_registry.rule("UnsortedSegmentJoin", defaults=_SEPARATOR, inputs="numpy")
-def _segment_join(node: graphs.Node, x: Array, ids: Array, count: Array) -> Any:
+@numpy_rule("UnsortedSegmentJoin", defaults=_SEPARATOR)
+def _segment_join(
+    node: Node, x: np.ndarray, ids: np.ndarray, count: np.ndarray
+) -> np.ndarray:
     if np.any((ids < 0) | (ids >= count)):
         raise ValueError("segment_ids are not allowed to exceed num_segments.")
     result = np.full((int(count), *x.shape[ids.ndim :]), b"", object)
@@ -95,10 +89,10 @@ def _segment_join(node: graphs.Node, x: Array, ids: Array, count: Array) -> Any:
     return result
 
 
-@op_registry.rule(
-    "StringSplit", outputs=_SPARSE, defaults={"skip_empty": True}, inputs="numpy"
-)
-def _split_at_any(node: graphs.Node, x: Array, delimiters: Array) -> Any:
+@numpy_rule("StringSplit", outputs=_SPARSE, defaults={"skip_empty": True})
+def _split_at_any(
+    node: Node, x: np.ndarray, delimiters: np.ndarray
+) -> tuple[np.ndarray, ...]:
     def split(text: bytes) -> list[bytes]:
         if not text or not delimiters.item():
             return [bytes([byte]) for byte in text]
@@ -108,10 +102,8 @@ def _split_at_any(node: graphs.Node, x: Array, delimiters: Array) -> Any:
     return string_tensors.sparse(list(map(split, x)))
 
 
-@op_registry.rule(
-    "StringSplitV2", outputs=_SPARSE, defaults={"maxsplit": -1}, inputs="numpy"
-)
-def _split(node: graphs.Node, x: Array, separator: Array) -> Any:
+@numpy_rule("StringSplitV2", outputs=_SPARSE, defaults={"maxsplit": -1})
+def _split(node: Node, x: np.ndarray, separator: np.ndarray) -> tuple[np.ndarray, ...]:
     limit = node["maxsplit"]
     if limit == 0:
         return string_tensors.sparse([[text] for text in x])
@@ -120,8 +112,10 @@ def _split(node: graphs.Node, x: Array, separator: Array) -> Any:
     )
 
 
-@op_registry.rule("StringNGrams", outputs=("ngrams", "ngrams_splits"), inputs="numpy")
-def _n_grams(node: graphs.Node, x: Array, splits: Array) -> Any:
+@numpy_rule("StringNGrams", outputs=("ngrams", "ngrams_splits"))
+def _n_grams(
+    node: Node, x: np.ndarray, splits: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     def windows(tokens: list[bytes], width: int, pads: int) -> list[bytes]:
         left, right = ([node.binary(key)] * pads for key in ("left_pad", "right_pad"))
         padded = left + tokens + right
@@ -140,6 +134,4 @@ def _n_grams(node: graphs.Node, x: Array, splits: Array) -> Any:
         n_grams(x[start:end].tolist()) if x.size else []
         for start, end in itertools.pairwise(splits)
     ]
-    return string_tensors.sparse(rows)[1], string_tensors.row_splits(
-        map(len, rows), splits.dtype
-    )
+    return string_tensors.sparse(rows)[1], row_splits(map(len, rows), splits.dtype)

@@ -2,37 +2,37 @@
 
 import dataclasses
 import functools
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import compat, effects, errors
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.values import data_movement, resources, tensors
-
-_rule = functools.partial(op_registry.rule, inputs="raw")
+from tff_xla._src.tensorflow.graph import Node, raw_rule
+from tff_xla._src.tensorflow.values import Handle, Tensor, resources, tensors, to_jax
+from tff_xla._src.tensorflow.values.data_movement import broadcast, move, reshape
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Table:
     """Keys and a row of values for each. Of equal keys, the last counts."""
 
-    keys: Any
-    values: Any
+    keys: Tensor
+    values: Tensor
 
     @functools.cached_property
-    def positions(self) -> dict[Any, int]:
+    def positions(self) -> dict[Hashable, int]:
         keys = tensors.static(self.keys, "a table that changes").tolist()
         return {key: i for i, key in enumerate(keys)}
 
-    def only(self, positions: Any) -> "_Table":
+    def only(self, positions: Iterable[int]) -> "_Table":
         chosen = np.fromiter(positions, np.int64)
         values = tensors.static(self.values, "a table that changes")
         return _Table(tensors.static(self.keys, "a table")[chosen], values[chosen])
 
 
-@_rule(
+@raw_rule(
     "AnonymousHashTable",
     "AnonymousMutableHashTable",
     "AnonymousMutableHashTableOfTensors",
@@ -41,65 +41,58 @@ class _Table:
     "MutableHashTableV2",
     defaults={"shared_name": "", "value_shape": ()},
 )
-def _table(node: graphs.Node) -> resources.Handle:
+def _table(node: Node) -> Handle:
     keys = np.zeros(0, node["key_dtype"])
     values = np.zeros((0, *node["value_shape"]), node["value_dtype"])
     anonymous = node.op.startswith("Anonymous")
     return resources.allocate(_Table(keys, values), None if anonymous else node)
 
 
-def _flat(table: _Table, keys: Any, values: Any) -> tuple[Any, Any]:
-    keys = data_movement.move(lambda _, x: x.reshape(-1), keys)
+def _flat(table: _Table, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    keys = move(lambda _, x: x.reshape(-1), keys)
     shape = (keys.shape[0], *table.values.shape[1:])
-    return keys, data_movement.move(lambda _, x: x.reshape(shape), values, sizes=shape)
+    return keys, reshape(values, shape)
 
 
-@_rule("InitializeTableV2", "LookupTableImportV2")
-def _import(node: graphs.Node, table: resources.Handle, keys: Any, values: Any) -> None:
+@raw_rule("InitializeTableV2", "LookupTableImportV2")
+def _import(node: Node, table: Handle, keys: Tensor, values: Tensor) -> None:
     resources.write(table, _Table(*_flat(resources.read(table), keys, values)))
 
 
-@_rule("LookupTableInsertV2")
-def _insert(
-    node: graphs.Node, handle: resources.Handle, keys: Any, values: Any
-) -> None:
+@raw_rule("LookupTableInsertV2")
+def _insert(node: Node, handle: Handle, keys: Tensor, values: Tensor) -> None:
     table = resources.read(handle)
     pairs = zip((table.keys, table.values), _flat(table, keys, values), strict=True)
-    joined = (
-        data_movement.move(lambda xp, *xs: xp.concatenate(xs), *pair) for pair in pairs
-    )
+    joined = (move(lambda xp, *xs: xp.concatenate(xs), *pair) for pair in pairs)
     resources.write(handle, _Table(*joined))
 
 
-@_rule("LookupTableRemoveV2")
-def _remove(node: graphs.Node, handle: resources.Handle, keys: Any) -> None:
+@raw_rule("LookupTableRemoveV2")
+def _remove(node: Node, handle: Handle, keys: Tensor) -> None:
     table = resources.read(handle)
     gone = set(tensors.static(keys, "the size of a table").ravel().tolist())
-    resources.write(
-        handle, table.only(i for k, i in table.positions.items() if k not in gone)
-    )
+    kept = (i for key, i in table.positions.items() if key not in gone)
+    resources.write(handle, table.only(kept))
 
 
-@_rule("LookupTableSizeV2")
-def _size(node: graphs.Node, table: resources.Handle) -> Any:
+@raw_rule("LookupTableSizeV2")
+def _size(node: Node, table: Handle) -> np.int64:
     return np.int64(len(resources.read(table).positions))
 
 
-@_rule("LookupTableExportV2", outputs=("keys", "values"))
-def _export(node: graphs.Node, handle: resources.Handle) -> Any:
+@raw_rule("LookupTableExportV2", outputs=("keys", "values"))
+def _export(node: Node, handle: Handle) -> tuple[Tensor, Tensor]:
     table = resources.read(handle)
     distinct = table.only(table.positions.values())
     return distinct.keys, distinct.values
 
 
-@_rule("LookupTableFindV2")
-def _find(node: graphs.Node, handle: resources.Handle, keys: Any, default: Any) -> Any:
+@raw_rule("LookupTableFindV2")
+def _find(node: Node, handle: Handle, keys: Tensor, default: Tensor) -> Tensor:
     table = resources.read(handle)
     shape = (*keys.shape, *table.values.shape[1:])
     if table.keys.shape[0] == 0:
-        return data_movement.move(
-            lambda xp, x: xp.broadcast_to(x, shape), default, sizes=shape
-        )
+        return broadcast(default, shape)
     rows: Any
     if keys.dtype == object or not compat.is_tracing():
         wanted = np.asarray(keys).ravel().tolist()
@@ -107,7 +100,7 @@ def _find(node: graphs.Node, handle: resources.Handle, keys: Any, default: Any) 
         rows = rows.reshape(keys.shape)
     else:
         xp, (stored,) = tensors.namespace(table.keys)
-        order, keys = xp.argsort(stored, stable=True), tensors.to_jax(keys)
+        order, keys = xp.argsort(stored, stable=True), to_jax(keys)
         place = jnp.searchsorted(
             stored[order], keys, side="right", method="scan_unrolled"
         )
@@ -122,29 +115,28 @@ def _find(node: graphs.Node, handle: resources.Handle, keys: Any, default: Any) 
 class _Queue:
     """Elements, each a list of tensors, and how to pick the next."""
 
-    elements: tuple[Any, ...]
+    elements: tuple[list[Tensor], ...]
     capacity: int
     generator: np.random.Generator | None
 
 
-@_rule(
+@raw_rule(
     "FIFOQueueV2",
     "RandomShuffleQueueV2",
     defaults={"capacity": -1, "seed": 0, "seed2": 0, "shared_name": ""},
 )
-def _queue(node: graphs.Node) -> resources.Handle:
+def _queue(node: Node) -> Handle:
     if compat.is_tracing():
         raise errors.NotCompilableError("it uses a queue")
     seeds = [abs(node["seed"]), abs(node["seed2"])]
-    shuffles = node.op.startswith("Random")
-    generator = (
-        np.random.default_rng(seeds if any(seeds) else None) if shuffles else None
-    )
+    generator = None
+    if node.op.startswith("Random"):
+        generator = np.random.default_rng(seeds if any(seeds) else None)
     return resources.allocate(_Queue((), node["capacity"], generator), node)
 
 
-@_rule("QueueEnqueueV2", "QueueEnqueueManyV2")
-def _enqueue(node: graphs.Node, handle: resources.Handle, *components: Any) -> None:
+@raw_rule("QueueEnqueueV2", "QueueEnqueueManyV2")
+def _enqueue(node: Node, handle: Handle, *components: Tensor) -> None:
     queue, new = resources.read(handle), [list(components)]
     if node.op == "QueueEnqueueManyV2":
         arrays = list(map(np.asarray, components))
@@ -154,17 +146,16 @@ def _enqueue(node: graphs.Node, handle: resources.Handle, *components: Any) -> N
     resources.write(handle, dataclasses.replace(queue, elements=elements))
 
 
-@_rule("QueueDequeueV2")
-def _dequeue(node: graphs.Node, handle: resources.Handle) -> Any:
+@raw_rule("QueueDequeueV2")
+def _dequeue(node: Node, handle: Handle) -> list[Tensor]:
     queue = resources.read(handle)
     effects.check(bool(elements := list(queue.elements)), "The queue is empty.")
-    element = elements.pop(
-        queue.generator.integers(len(elements)) if queue.generator else 0
-    )
+    position = queue.generator.integers(len(elements)) if queue.generator else 0
+    element = elements.pop(position)
     resources.write(handle, dataclasses.replace(queue, elements=tuple(elements)))
     return element
 
 
-@_rule("QueueSizeV2")
-def _queue_size(node: graphs.Node, queue: resources.Handle) -> Any:
+@raw_rule("QueueSizeV2")
+def _queue_size(node: Node, queue: Handle) -> np.int32:
     return np.int32(len(resources.read(queue).elements))

@@ -2,14 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
-from tff_xla._src.tensorflow.graph import graphs, op_registry
-from tff_xla._src.tensorflow.strings import string_tensors
+from tff_xla._src.tensorflow.graph import Node, numpy_rule
+from tff_xla._src.tensorflow.strings.string_tensors import each, row_splits, vector
 
-Array = np.ndarray
 _DEFAULTS = {
     "errors": "replace",
     "replacement_char": 0xFFFD,
@@ -37,7 +35,7 @@ def _scan(text: bytes) -> Iterator[tuple[int, int]]:
             offset += broken
 
 
-def _decode(node: graphs.Node, text: bytes) -> list[tuple[int, int]]:
+def _decode(node: Node, text: bytes) -> list[tuple[int, int]]:
     if node["input_encoding"].upper().replace("-", "") != "UTF8":
         raise NotImplementedError("Only UTF-8 can be decoded.")
     found = []
@@ -51,26 +49,25 @@ def _decode(node: graphs.Node, text: bytes) -> list[tuple[int, int]]:
     return found
 
 
-def _encode(node: graphs.Node, codes: Iterable[int]) -> bytes:
+def _encode(node: Node, codes: Iterable[int]) -> bytes:
     return "".join(map(chr, codes)).encode(_ENCODINGS[node["output_encoding"]])
 
 
-@op_registry.rule(
+@numpy_rule(
     "UnicodeDecode",
     "UnicodeDecodeWithOffsets",
     outputs=("row_splits", "char_values", "char_to_byte_starts"),
     defaults=_DEFAULTS,
-    inputs="numpy",
 )
-def _unicode_decode(node: graphs.Node, x: Array) -> Any:
+def _unicode_decode(node: Node, x: np.ndarray) -> tuple[np.ndarray, ...]:
     rows = [_decode(node, text) for text in x.flat]
     codes, offsets = np.array([*itertools.chain(*rows)], np.int64).reshape(-1, 2).T
-    splits = string_tensors.row_splits(map(len, rows), node["Tsplits"])
+    splits = row_splits(map(len, rows), node["Tsplits"])
     return splits, codes.astype(np.int32), offsets
 
 
-@op_registry.rule("UnicodeEncode", defaults=_DEFAULTS, inputs="numpy")
-def _unicode_encode(node: graphs.Node, codes: Array, splits: Array) -> Any:
+@numpy_rule("UnicodeEncode", defaults=_DEFAULTS)
+def _unicode_encode(node: Node, codes: np.ndarray, splits: np.ndarray) -> np.ndarray:
     surrogate = (codes >= 0xD800) & (codes <= 0xDFFF)
     invalid = surrogate | (codes < 0) | (codes > 0x10FFFF)
     if node["errors"] == "strict" and invalid.any():
@@ -78,11 +75,9 @@ def _unicode_encode(node: graphs.Node, codes: Array, splits: Array) -> Any:
     codes = np.where(invalid, node["replacement_char"], codes)
     kept = ~invalid | (node["errors"] != "ignore")
     rows = itertools.starmap(slice, itertools.pairwise(splits))
-    return string_tensors.vector(_encode(node, codes[row][kept[row]]) for row in rows)
+    return vector(_encode(node, codes[row][kept[row]]) for row in rows)
 
 
-@op_registry.rule("UnicodeTranscode", defaults=_DEFAULTS, inputs="numpy")
-def _transcode(node: graphs.Node, x: Array) -> Any:
-    return string_tensors.each(
-        lambda text: _encode(node, (c for c, _ in _decode(node, text))), x
-    )
+@numpy_rule("UnicodeTranscode", defaults=_DEFAULTS)
+def _transcode(node: Node, x: np.ndarray) -> np.ndarray:
+    return each(lambda text: _encode(node, (c for c, _ in _decode(node, text))), x)

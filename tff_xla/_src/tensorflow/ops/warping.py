@@ -1,7 +1,6 @@
 """Reads images at places that are computed at run time."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import lax
 
 from tff_xla._src import effects
 from tff_xla._src.tensorflow.arrays.rounding import product, quotient, rounded
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Node, rule
 from tff_xla._src.tensorflow.values import tensors
 
 _CROP = {"method": "bilinear", "extrapolation_value": 0.0}
@@ -52,13 +51,17 @@ def _fold(mode: str, x: jax.Array, size: int) -> jax.Array:
     return jnp.clip(x, 0, size - 1)
 
 
-@op_registry.rule(
+@rule(
     "ImageProjectiveTransformV2",
     "ImageProjectiveTransformV3",
     defaults={"fill_mode": "CONSTANT"},
 )
 def _project(
-    node: graphs.Node, images: jax.Array, maps: jax.Array, size: Any, fill: Any = 0
+    node: Node,
+    images: jax.Array,
+    maps: jax.Array,
+    size: jax.Array,
+    fill: jax.Array | int = 0,
 ) -> jax.Array:
     count, height, width, _ = images.shape
     shape = (count, *tensors.shape(size))
@@ -67,7 +70,7 @@ def _project(
     image, row, column = (lax.broadcasted_iota(np.float32, shape, a) for a in range(3))
     terms = [maps[:, i, None, None] for i in range(8)] + [1]
 
-    def affine(a: Any, b: Any, c: Any) -> jax.Array:
+    def affine(a: jax.Array | int, b: jax.Array | int, c: jax.Array | int) -> jax.Array:
         return rounded(product(a, column) + product(b, row)) + c
 
     depth = affine(*terms[6:])
@@ -95,7 +98,12 @@ def _spaced(start: jax.Array, stop: jax.Array, size: int, count: int) -> jax.Arr
 
 
 def _crop(
-    node: graphs.Node, images: Any, boxes: Any, which: Any, size: Any, fill: float
+    node: Node,
+    images: jax.Array,
+    boxes: jax.Array,
+    which: jax.Array,
+    size: Sequence[int],
+    fill: float,
 ) -> jax.Array:
     _, height, width, depth = images.shape
     if images.size == 0:
@@ -110,9 +118,9 @@ def _crop(
     return jnp.where(inside[..., None], _interpolate(node["method"], read, y, x), fill)
 
 
-@op_registry.rule("CropAndResize", defaults=_CROP)
+@rule("CropAndResize", defaults=_CROP)
 def _crop_and_resize(
-    node: graphs.Node, images: jax.Array, boxes: jax.Array, which: jax.Array, size: Any
+    node: Node, images: jax.Array, boxes: jax.Array, which: jax.Array, size: jax.Array
 ) -> jax.Array:
     exists = (which >= 0) & (which < images.shape[0])
     effects.check(exists, f"A box belongs to no image, in {node}.")
@@ -120,9 +128,9 @@ def _crop_and_resize(
     return _crop(node, images, boxes, which, shape, node["extrapolation_value"])
 
 
-@op_registry.rule("CropAndResizeGradImage", defaults=_CROP)
+@rule("CropAndResizeGradImage", defaults=_CROP)
 def _crop_and_resize_grad(
-    node: graphs.Node, g: jax.Array, boxes: jax.Array, which: jax.Array, sizes: Any
+    node: Node, g: jax.Array, boxes: jax.Array, which: jax.Array, sizes: jax.Array
 ) -> jax.Array:
     def crop(images: jax.Array) -> jax.Array:
         return _crop(node, images, boxes, which, g.shape[1:3], 0)

@@ -16,8 +16,7 @@ from jax import lax
 
 from tff_xla._src.tensorflow.random import philox
 from tff_xla._src.tensorflow.values import tensors
-
-Shape = tuple[tensors.Size, ...]
+from tff_xla._src.types import PyTree, Shape
 
 _MIN_UNIFORM = 1e-7  # Keeps the logarithm in the Box-Muller transform finite.
 _TRUNCATION = 2.0
@@ -36,7 +35,7 @@ def _fill(
     """Lays out groups of samples, which `group` makes from their numbers."""
     width = _group_size(dtype)
     if not tensors.is_symbolic(*shape):
-        count = math.prod(shape)
+        count = int(math.prod(shape))
         samples = group(lax.iota(np.uint32, -(-count // width)))
         return jnp.stack(samples, -1).ravel()[:count].reshape(shape)
     row = math.prod(shape[1:])
@@ -119,7 +118,7 @@ def truncated_normal(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> ja
     def group(number: jax.Array) -> list[jax.Array]:
         start = stream.skip(number, width * philox.BLOCKS_PER_SAMPLE // 4)
 
-        def draw(state: Any) -> Any:
+        def draw(state: PyTree) -> PyTree:
             attempt, count, kept = state
             for x in gaussian(philox.block(start.skip(attempt)), dtype):
                 ok, x = jnp.abs(x) < _TRUNCATION, x.astype(dtype)
@@ -135,13 +134,15 @@ def truncated_normal(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> ja
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def permutation(stream: philox.Stream, count: tensors.Size) -> jax.Array:
+def permutation(stream: philox.Stream, count: Any) -> jax.Array:
     """Returns the order that a Fisher-Yates shuffle gives."""
     places = lax.iota(np.uint32, count)
     left = tensors.scalar(count, np.uint32) - places
     partners = places + bits(stream, (count,), np.dtype(np.uint32)) % left
 
-    def swap(order: jax.Array, pair: Any) -> Any:
+    def swap(
+        order: jax.Array, pair: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, None]:
         i, j = pair
         return order.at[i].set(order[j]).at[j].set(order[i]), None
 

@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from tff_xla._src import compat, effects
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Size
 
 Words = Sequence[Any]  # The uint32s of one long number, the lowest first.
 
@@ -35,12 +37,12 @@ class Stream(NamedTuple):
     key: Words
     counter: Words
 
-    def skip(self, count: Any, times: int = 1) -> "Stream":
+    def skip(self, count: ArrayLike, times: int = 1) -> "Stream":
         """Returns the stream that starts `count * times` blocks later."""
         return Stream(self.key, add(self.counter, product(count, times)))
 
 
-def product(count: Any, times: int) -> Words:
+def product(count: ArrayLike, times: int) -> Words:
     """Returns `count * times`, for a count that fits a word."""
     count = jnp.asarray(count, np.uint32)
     if times == 1:
@@ -84,7 +86,7 @@ def split(*numbers: Any) -> list[Any]:
     """Returns two words for each integer, as its conversion to uint64 has them."""
     words = []
     for x in numbers:
-        high = x >> 16 >> 16  # For a narrow integer, this spreads the sign.
+        high = x >> 16 >> 16  # For a shorter integer, this spreads the sign.
         words += [x.astype(np.uint32), high.astype(np.uint32)]
     return words
 
@@ -123,7 +125,7 @@ def block(stream: Stream) -> list[jax.Array]:
     return list(lax.scan(mix, start, length=_ROUNDS, unroll=_ROUNDS // 2)[0][2:])
 
 
-def positions(shape: Sequence[tensors.Size]) -> jax.Array:
+def positions(shape: Sequence[Size]) -> jax.Array:
     """Returns each element's position in row-major order, as a uint32."""
     total = jnp.zeros(shape, np.uint32)
     for axis in range(len(shape)):

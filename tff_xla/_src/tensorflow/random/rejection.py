@@ -5,8 +5,7 @@ Every sample has a stretch of the stream to itself. The arithmetic is in float64
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,10 @@ from jax import lax
 
 from tff_xla._src.tensorflow.random import distributions, philox
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import PyTree, Shape
+
+Sampler = Callable[[Sequence[jax.Array], np.dtype], list[jax.Array]]
+Attempt = tuple[jax.Array, jax.Array, PyTree]  # See `_first_accepted`.
 
 _DOUBLE = np.dtype(np.float64)
 _STRETCH = philox.BLOCKS_PER_SAMPLE
@@ -24,7 +27,7 @@ _SMALL_MEAN = 10
 _compiled = functools.partial(jax.jit, static_argnames="shape")
 
 
-def _numbers(shape: distributions.Shape, rank: int) -> jax.Array:
+def _numbers(shape: Shape, rank: int) -> jax.Array:
     """Numbers the samples, parameter by parameter. Those are the last `rank` axes."""
     draws, parameters = shape[: len(shape) - rank], shape[len(shape) - rank :]
     count = tensors.scalar(math.prod(draws), np.uint32)
@@ -32,15 +35,17 @@ def _numbers(shape: distributions.Shape, rank: int) -> jax.Array:
     return within + jnp.broadcast_to(philox.positions(parameters) * count, shape)
 
 
-def _pair(stream: philox.Stream, kind: Any = distributions.unit) -> list[jax.Array]:
+def _pair(stream: philox.Stream, kind: Sampler = distributions.unit) -> list[jax.Array]:
     """Returns a block's two samples, which are used last first."""
     return kind(philox.block(stream), _DOUBLE)[::-1]
 
 
-def _first_accepted(attempt: Callable[..., Any], state: Any, skip: jax.Array) -> Any:
+def _first_accepted(
+    attempt: Callable[..., Attempt], state: PyTree, skip: jax.Array
+) -> jax.Array:
     """Repeats `ok, value, state = attempt(i, state)` for all samples but `skip`."""
 
-    def step(carry: Any) -> Any:
+    def step(carry: PyTree) -> PyTree:
         i, done, kept, state = carry
         ok, value, state = attempt(i, state)
         return i + 1, done | ok, jnp.where(done, kept, value), state
@@ -49,10 +54,15 @@ def _first_accepted(attempt: Callable[..., Any], state: Any, skip: jax.Array) ->
     return lax.while_loop(lambda carry: ~jnp.all(carry[1]), step, start)[2]
 
 
-def _arrivals(start: philox.Stream, gap: Any, end: jax.Array, skip: jax.Array) -> Any:
+def _arrivals(
+    start: philox.Stream,
+    gap: Callable[[jax.Array], jax.Array],
+    end: jax.Array,
+    skip: jax.Array,
+) -> jax.Array:
     """Counts the events up to time `end`, if `gap(uniform)` lies between two."""
 
-    def attempt(i: jax.Array, time: jax.Array) -> Any:
+    def attempt(i: jax.Array, time: jax.Array) -> Attempt:
         u, v = _pair(start.skip(i))
         first = time + gap(u)
         second = first + gap(v)
@@ -63,14 +73,14 @@ def _arrivals(start: philox.Stream, gap: Any, end: jax.Array, skip: jax.Array) -
 
 def _transformed(
     start: philox.Stream,
-    hat: tuple[Any, ...],
+    hat: tuple[jax.Array, ...],
     log_density: Callable[[jax.Array], jax.Array],
     skip: jax.Array,
 ) -> jax.Array:
     """Hörmann's transformed rejection (1993), whose names the `hat` has."""
     a, b, c, v_r, alpha = hat
 
-    def attempt(i: jax.Array, _: None) -> Any:
+    def attempt(i: jax.Array, _: None) -> Attempt:
         u, v = _pair(start.skip(i))
         margin = 0.5 - jnp.abs(u - 0.5)
         k = jnp.floor((2 * a / margin + b) * (u - 0.5) + c)
@@ -81,7 +91,7 @@ def _transformed(
 
 
 @_compiled
-def poisson(stream: philox.Stream, shape: distributions.Shape, rate: Any) -> jax.Array:
+def poisson(stream: philox.Stream, shape: Shape, rate: jax.Array) -> jax.Array:
     """Returns Poisson numbers."""
     start = stream.skip(_numbers(shape, rate.ndim), _STRETCH)
     rate = jnp.broadcast_to(rate.astype(_DOUBLE), shape)
@@ -100,7 +110,7 @@ def poisson(stream: philox.Stream, shape: distributions.Shape, rate: Any) -> jax
 
 @_compiled
 def binomial(
-    stream: philox.Stream, shape: distributions.Shape, count: Any, chance: Any
+    stream: philox.Stream, shape: Shape, count: jax.Array, chance: jax.Array
 ) -> jax.Array:
     """Returns binomial numbers."""
     numbers = _numbers(shape, max(count.ndim, chance.ndim))
@@ -133,21 +143,23 @@ def binomial(
 
 
 @_compiled
-def gamma(stream: philox.Stream, shape: distributions.Shape, alpha: Any) -> jax.Array:
+def gamma(stream: philox.Stream, shape: Shape, alpha: jax.Array) -> jax.Array:
     """Returns gamma numbers, by the method of Marsaglia and Tsang (2000)."""
     start = stream.skip(_numbers(shape, alpha.ndim), _STRETCH)
     alpha = jnp.broadcast_to(alpha.astype(_DOUBLE), shape)
     d = alpha + jnp.where(alpha < 1, 2 / 3, -1 / 3)
     valid = (d > 0) & (d < np.inf)
 
-    def take(kind: Any, blocks: jax.Array, spare: jax.Array, wanted: Any) -> Any:
+    def take(
+        kind: Sampler, blocks: jax.Array, spare: jax.Array, wanted: jax.Array | bool
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns the spare sample or, if that is NaN, one of a new pair."""
         first, second = _pair(start.skip(blocks), kind)
         empty = jnp.isnan(spare)
         left = jnp.where(wanted, jnp.where(empty, second, np.nan), spare)
         return jnp.where(empty, first, spare), blocks + (empty & wanted), left
 
-    def attempt(_: jax.Array, state: Any) -> Any:
+    def attempt(_: jax.Array, state: PyTree) -> Attempt:
         blocks, normals, units = state
         x, blocks, normals = take(distributions.gaussian, blocks, normals, True)
         v = (1 + x / (3 * jnp.sqrt(d))) ** 3

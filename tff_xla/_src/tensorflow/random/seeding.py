@@ -2,7 +2,7 @@
 
 An op with `seed` attributes has a generator for each path of calls that leads to it,
 since TensorFlow inlines functions. It is on the heap, and advances as the op runs.
-Where it starts in a run of the leaf depends on its kind:
+Where it starts in a run of the graph depends on its kind:
 
 * *Steady*: every run draws equally many numbers, so it skips those of the earlier runs.
 * *Varying*: each later run gets a stream of its own.
@@ -12,16 +12,19 @@ Where it starts in a run of the leaf depends on its kind:
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import effects
-from tff_xla._src.tensorflow.graph import graphs, op_registry
+from tff_xla._src.tensorflow.graph import Function, Node, op_registry, raw_rule
 from tff_xla._src.tensorflow.random import philox
-from tff_xla._src.tensorflow.values import resources, tensors
+from tff_xla._src.tensorflow.values import Handle, Tensor, resources, tensors, to_jax
+from tff_xla._src.types import Array, Size
+
+F = TypeVar("F", bound=Callable[..., object])
 
 PHILOX = np.int32(1)
 DATASETS = "a dataset"  # The path to a dataset's function, whoever iterates.
@@ -30,19 +33,17 @@ _STATEFUL: set[str] = set()
 _START = np.zeros(5, np.uint32)
 
 
-def rule(*ops: str, **defaults: Any) -> Callable[[Any], Any]:
+def rule(*ops: str, **defaults: object) -> Callable[[F], F]:
     """Registers a rule for the stateless and the stateful versions of a random op."""
     stateless = [op for op in ops if op.startswith("Stateless")]
     stateful = [op for op in ops if op not in stateless]
     _STATEFUL.update(stateful)
 
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+    def register(function: F) -> F:
         # The evaluator may run a rule again to fold constants, unless it is "raw".
-        @op_registry.rule(
-            *stateful, defaults={"seed": 0, "seed2": 0, **defaults}, inputs="raw"
-        )
+        @raw_rule(*stateful, defaults={"seed": 0, "seed2": 0, **defaults})
         @functools.wraps(function)
-        def once(node: graphs.Node, *inputs: Any) -> Any:
+        def once(node: Node, *inputs: Tensor) -> object:
             with tensors.as_jax(inputs) as converted:
                 return function(node, *converted)
 
@@ -51,26 +52,29 @@ def rule(*ops: str, **defaults: Any) -> Callable[[Any], Any]:
     return register
 
 
-def has_generator(node: graphs.Node) -> bool:
+def has_generator(node: Node) -> bool:
     """Tells whether the node is a random op that is seeded by its attributes."""
     return node.op in _STATEFUL and bool(node["seed"] or node["seed2"])
 
 
-def _handle(path: Sequence[str], node: graphs.Node) -> resources.Handle:
-    return resources.Handle(" > ".join([*path, node.name]))
+def _handle(path: Sequence[str], node: Node) -> Handle:
+    return Handle(" > ".join([*path, node.name]))
 
 
 class Generators:
-    """Those of one leaf. Each is five words: the blocks that this run has used (two),
-    the runs to skip, and what is added to each of the two seeds."""
+    """The generators of the seeded ops in one graph.
 
-    def __init__(self, main: graphs.Function, fixed_shapes: bool) -> None:
+    The state of each is five words: the blocks that this run has used (two words), the
+    number of runs to skip, and what is added to each of the two seeds.
+    """
+
+    def __init__(self, main: Function, fixed_shapes: bool) -> None:
         self._turns, self._fixed_shapes = effects.turns.Turns(), fixed_shapes
         self._seeded = functools.cache(lambda f: any(map(has_generator, f.walk())))
-        self._kinds: dict[resources.Handle, str] = {}
+        self._kinds: dict[Handle, str] = {}
         self._find(main, (), "steady")
 
-    def _find(self, function: graphs.Function, path: Sequence[str], kind: str) -> None:
+    def _find(self, function: Function, path: Sequence[str], kind: str) -> None:
         if not self._seeded(function):
             return
         path = [*path, function.name]
@@ -86,16 +90,15 @@ class Generators:
                 else:
                     self._find(callee, [*path, node.name], inner)
 
-    def _is_steady(self, function: graphs.Function, node: graphs.Node) -> bool:
+    def _is_steady(self, function: Function, node: Node) -> bool:
         """Tells whether the op draws equally many numbers each time."""
         if node.op in ("Multinomial", "RandomShuffle"):
             return self._fixed_shapes
-        shape = function.source(node.inputs[0])
-        return isinstance(shape, graphs.Node) and shape.op == "Const"
+        return function.producer(node.inputs[0], "Const") is not None
 
     def start(self) -> resources.Heap:
-        """Returns them for a run. They must exist before any loop can carry them."""
-        states: dict[str, Any] = {"restarting": _START}
+        """Returns their states for a run. A loop can only carry those that exist."""
+        states: dict[str, Array] = {"restarting": _START}
         if set(self._kinds.values()) - set(states):
             before, step, run = self._turns.take()
             zero, other = philox.ZERO, (step << 24) + run
@@ -117,7 +120,7 @@ def iteration() -> Iterator[None]:
     resources.current().update(before)
 
 
-def apart(elements: Iterator[Any]) -> Iterator[Any]:
+def with_own_generators(elements: Iterator[Any]) -> Iterator[Any]:
     """Yields the elements, made with generators that no other iterator advances."""
     own: resources.Heap = {}
     while True:
@@ -130,7 +133,7 @@ def apart(elements: Iterator[Any]) -> Iterator[Any]:
 
 
 def stream(
-    node: graphs.Node, seeds: Sequence[jax.Array], count: tensors.Size, times: int = 1
+    node: Node, seeds: Sequence[jax.Array], count: Size, times: int = 1
 ) -> philox.Stream:
     """Returns the stream of a random op.
 
@@ -149,16 +152,16 @@ def stream(
     return philox.Stream(philox.split(key[0]), philox.split(counter[0], counter[1]))
 
 
-def require_philox(algorithm: Any) -> None:
+def require_philox(algorithm: Tensor) -> None:
     """Fails on ThreeFry, as TensorFlow does outside of XLA."""
     known = tensors.known(algorithm)
-    name = tensors.to_jax(algorithm) if known is None else known
+    name = to_jax(algorithm) if known is None else known
     effects.check((name == PHILOX) | (name == _AUTOMATIC), "Unsupported algorithm id")
 
 
-def _advance(node: graphs.Node, count: tensors.Size, times: int) -> philox.Stream:
+def _advance(node: Node, count: Size, times: int) -> philox.Stream:
     handle = _handle(resources.path(), node)
-    state = tensors.to_jax(resources.current().get(handle, _START))
+    state = to_jax(resources.current().get(handle, _START))
     *used, skipped, to_seed, to_seed2 = state
     blocks = philox.product(tensors.scalar(count, np.uint32), times)
     resources.write(handle, jnp.stack([*philox.add(used, blocks), *state[2:]]))

@@ -1,37 +1,36 @@
 """Tensors of strings, which are NumPy arrays of `bytes` objects."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tff_xla._src import structures
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.graph import Node
 from tff_xla._src.tensorflow.values import tensors
+from tff_xla._src.types import Array
 
 
-def vector(items: Iterable[Any], dtype: Any = object) -> np.ndarray:
+def vector(items: Iterable[object], dtype: DTypeLike = object) -> np.ndarray:
     """Returns the items as a vector, of strings by default."""
     return np.fromiter(items, dtype)
 
 
 def each(
-    fn: Callable[..., Any], *arrays: np.ndarray, dtype: Any = object
+    fn: Callable[..., object], *arrays: np.ndarray, dtype: DTypeLike = object
 ) -> np.ndarray:
     """Applies `fn` to the elements of the arrays, which are broadcast together."""
     spread = np.broadcast_arrays(*arrays)
     return vector(map(fn, *(x.flat for x in spread)), dtype).reshape(spread[0].shape)
 
 
-def character_starts(text: bytes) -> list[int]:
-    """Returns the offsets at which the characters of UTF-8 text start."""
-    return [i for i, byte in enumerate(text) if byte & 0xC0 != 0x80]
-
-
-def sparse(rows: list[list[Any]], dtype: Any = object) -> tuple[np.ndarray, ...]:
+def sparse(
+    rows: Sequence[Sequence[object]], dtype: DTypeLike = object
+) -> tuple[np.ndarray, ...]:
     """Returns the indices, values and shape of a matrix with these uneven rows."""
     indices = [(i, j) for i, row in enumerate(rows) for j in range(len(row))]
     return (
@@ -41,21 +40,25 @@ def sparse(rows: list[list[Any]], dtype: Any = object) -> tuple[np.ndarray, ...]
     )
 
 
-def row_splits(lengths: Iterable[Any], dtype: Any) -> np.ndarray:
+def row_splits(lengths: Iterable[int], dtype: DTypeLike) -> np.ndarray:
     """Returns the offsets at which rows of these lengths start, and the last ends."""
     return np.cumsum([0, *lengths], dtype=dtype)
 
 
-def moves_strings(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs `rule` at once on a code for each string; zero is the empty string."""
+def moves_strings(rule: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """Lets a rule that only rearranges elements take strings too.
+
+    The rule runs at once, on a number in the place of each string. Zero, with which
+    rules fill, stands for the empty string.
+    """
 
     @functools.wraps(rule)
-    def wrapped(node: graphs.Node, *inputs: Any) -> Any:
+    def wrapped(node: Node, *inputs: Array) -> Array:
         if not any(map(structures.is_text, inputs)):
             return rule(node, *inputs)
         table, arrays = [b""], []
         for x in inputs:
-            if structures.is_text(x):
+            if isinstance(x, np.ndarray) and structures.is_text(x):
                 arrays.append(len(table) + np.arange(x.size).reshape(x.shape))
                 table.extend(x.flat)
             else:

@@ -1,7 +1,8 @@
-"""The state of one call of a leaf: its variables, iterators, tables and queues.
+"""The state of one call of a graph: its variables, iterators, tables and queues.
 
-What a handle stands for is replaced, never changed in place, so that control flow can
-carry the whole heap like any other value.
+The graph passes such a resource around as a `Handle`. The *heap* is the dictionary from
+handles to their current states. A state is replaced, never changed in place, so that a
+traced branch or loop can carry the whole heap like any other value.
 """
 
 import contextlib
@@ -11,9 +12,10 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from tff_xla._src import errors
-from tff_xla._src.tensorflow.graph import graphs
+from tff_xla._src.tensorflow.graph import Function, Node
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for no name.
+# How the names of the ops that change a resource begin.
 _WRITERS = (
     "Assign",
     "InitializeTable",
@@ -44,7 +46,7 @@ _path = contextvars.ContextVar[tuple[str, ...]]("path", default=())
 
 
 def current() -> Heap:
-    """Returns the heap of the running leaf."""
+    """Returns the heap of the running graph."""
     return _current.get()
 
 
@@ -73,7 +75,7 @@ def at(*names: str) -> Iterator[None]:
         _path.reset(token)
 
 
-def allocate(state: Any = None, node: graphs.Node | None = None) -> Handle:
+def allocate(state: object = None, node: Node | None = None) -> Handle:
     """Returns a new resource, or the one that has the name that `node` gives."""
     name = node and (node["shared_name"] or f"{node.name}#{node.serial}")
     handle = Handle(name) if name and name != _ANONYMOUS else Handle()
@@ -88,12 +90,12 @@ def read(handle: Handle) -> Any:
     return state
 
 
-def write(handle: Handle, state: Any) -> None:
+def write(handle: Handle, state: object) -> None:
     """Replaces what the handle stands for."""
     current()[handle] = state
 
 
-def may_write(function: graphs.Function) -> bool:
+def may_write(function: Function) -> bool:
     """Tells whether the function changes a resource, or a seeded op's generator."""
     return any(
         node.op.startswith(_WRITERS)
@@ -109,7 +111,7 @@ class Snapshot:
         self._handles = list(current())
         self.states = list(current().values())
 
-    def run(self, fn: Callable[[], Any], states: list[Any]) -> list[Any]:
+    def run(self, fn: Callable[[], object], states: list[object]) -> list[Any]:
         """Returns the result of `fn` and the states after it. The heap stays as is."""
         with using(dict(zip(self._handles, states, strict=True))) as heap:
             result = fn()
@@ -118,6 +120,6 @@ class Snapshot:
             raise errors.NotCompilableError("it makes a resource inside control flow")
         return [result, states]
 
-    def commit(self, states: list[Any]) -> None:
+    def commit(self, states: list[object]) -> None:
         """Puts `states` on the heap."""
         current().update(zip(self._handles, states, strict=True))

@@ -1,4 +1,8 @@
-"""Tensor lists: a tuple when stepwise, and arrays of a fixed capacity when traced."""
+"""Tensor lists, which are behind `tf.TensorArray` and the gradients of loops.
+
+Stepwise, a list is `Items`, a tuple of its elements. While tracing it is a `Buffer`,
+whose arrays have a fixed capacity. The two have the same methods.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -11,8 +15,10 @@ from jax import lax
 
 from tff_xla._src import effects, errors
 from tff_xla._src.tensorflow.values import data_movement, tensors
+from tff_xla._src.tensorflow.values.tensors import Tensor, to_jax
+from tff_xla._src.types import Array, Size
 
-PartialShape = tuple[Any, ...] | None  # With `None` for what is unknown.
+PartialShape = tuple[Size | None, ...] | None  # With `None` for what is unknown.
 
 _OUT_OF_RANGE = "An index is out of the range of a tensor list."
 _EMPTY = "Trying to pop from an empty list."
@@ -25,15 +31,15 @@ class TensorList:
 
     dtype: np.dtype
     element_shape: PartialShape
-    limit: Any  # The most elements that may be pushed, or `None`.
+    limit: int | None  # The most elements that may be pushed, or `None`.
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
-    def _zeros(self, *hints: PartialShape) -> Any:
+    def _zeros(self, *hints: PartialShape) -> Tensor:
         """Returns an element that was never set."""
         shapes = [s for s in (self.element_shape, *hints) if s is not None]
-        sizes = [
+        sizes: list[Any] = [
             next((n for n in axis if n is not None), None)
             for axis in zip(*shapes, strict=True)
         ]
@@ -52,11 +58,12 @@ class Items(TensorList):
     def length(self) -> np.ndarray:
         return np.array(len(self.items), np.int32)
 
-    def resized(self, size: int) -> "Items":
-        return self.but(items=(self.items + (None,) * size)[:size])
+    def resized(self, size: Any) -> "Items":
+        return self.replace(items=(self.items + (None,) * size)[:size])
 
-    def filled(self, x: Any) -> "Items":
-        return self.but(items=tuple(np.asarray(x)[i, ...] for i in range(len(x))))
+    def filled(self, x: Tensor) -> "Items":
+        rows = np.asarray(x)
+        return self.replace(items=tuple(rows[i, ...] for i in range(len(rows))))
 
     def get(self, index: Any, hint: PartialShape) -> Any:
         effects.check(0 <= int(index) < len(self.items), _OUT_OF_RANGE)
@@ -66,27 +73,27 @@ class Items(TensorList):
 
     def set(self, index: Any, item: Any) -> "Items":
         effects.check(0 <= (i := int(index)) < len(self.items), _OUT_OF_RANGE)
-        return self.but(items=(*self.items[:i], item, *self.items[i + 1 :]))
+        return self.replace(items=(*self.items[:i], item, *self.items[i + 1 :]))
 
-    def push(self, item: Any) -> "Items":
+    def push(self, item: object) -> "Items":
         effects.check(len(self.items) != self.limit, _FULL)
-        return self.but(items=(*self.items, item))
+        return self.replace(items=(*self.items, item))
 
     def pop(self, hint: PartialShape) -> tuple["Items", Any]:
         effects.check(bool(self.items), _EMPTY)
-        return self.but(items=self.items[:-1]), self.get(len(self.items) - 1, hint)
+        return self.replace(items=self.items[:-1]), self.get(len(self.items) - 1, hint)
 
-    def stack(self, hint: PartialShape) -> Any:
+    def stack(self, hint: PartialShape) -> Array:
         if not self.items:
             return np.asarray(self._zeros(hint))[None][:0]
         return np.stack([self.get(i, hint) for i in range(len(self.items))])
 
     def zeros_like(self) -> "Items":
-        return self.but(items=tuple(map(zeros_like, self.items)))
+        return self.replace(items=tuple(map(zeros_like, self.items)))
 
     def plus(self, other: "Items") -> "Items":
         pairs = zip(self.items, other.items, strict=True)
-        return self.but(items=tuple(add(a, b) for a, b in pairs))
+        return self.replace(items=tuple(add(a, b) for a, b in pairs))
 
 
 @jax.tree_util.register_dataclass
@@ -106,7 +113,7 @@ class Buffer(TensorList):
     and are stored once. While `slots` is `None`, all elements are zero.
     """
 
-    capacity: tensors.Size | None = None
+    capacity: Size | None = None
     has_room: bool = False  # Whether every push is sure to fit the capacity.
     length: Any = dataclasses.field(default_factory=lambda: np.array(0, np.int32))
     slots: Any = None
@@ -120,28 +127,28 @@ class Buffer(TensorList):
     def tree_unflatten(cls, fixed: Any, children: Any) -> "Buffer":
         return cls(*fixed, *children)
 
-    def but(self, **changes: Any) -> Self:
-        return super().but(**{"only": None, **changes})
+    def replace(self, **changes: Any) -> Self:
+        return super().replace(**{"only": None, **changes})
 
-    def room(self) -> tensors.Size:
+    def room(self) -> Size:
         """Returns the capacity, for code that needs one."""
         if self.capacity is None:
             raise errors.NotCompilableError("a tensor list grows without a known bound")
         return self.capacity
 
-    def resized(self, size: tensors.Size) -> "Buffer":
+    def resized(self, size: Any) -> "Buffer":
         slots = None
         if self.slots is not None:
             kept = self.stack(None)[:size]
             spare = jnp.zeros((size - kept.shape[0], *kept.shape[1:]), kept.dtype)
             slots = Rows(jnp.concatenate([kept, spare]))
         length = tensors.from_sizes(size, np.int32)
-        return self.but(capacity=size, has_room=False, length=length, slots=slots)
+        return self.replace(capacity=size, has_room=False, length=length, slots=slots)
 
-    def filled(self, x: Any) -> "Buffer":
-        return self.resized(x.shape[0]).but(slots=Rows(tensors.to_jax(x)))
+    def filled(self, x: Tensor) -> "Buffer":
+        return self.resized(x.shape[0]).replace(slots=Rows(to_jax(x)))
 
-    def _checked(self, index: Any) -> Any:
+    def _checked(self, index: Tensor) -> Array:
         _, (index, length) = tensors.namespace(index, self.length)
         effects.check((index >= 0) & (index < length), _OUT_OF_RANGE)
         return index
@@ -149,7 +156,7 @@ class Buffer(TensorList):
     def get(self, index: Any, hint: PartialShape) -> Any:
         return self._read(self._checked(index), hint)
 
-    def _read(self, index: Any, hint: PartialShape) -> Any:
+    def _read(self, index: Array | int, hint: PartialShape) -> Any:
         def read(slot: Any) -> Any:
             if not isinstance(slot, Rows):
                 return slot
@@ -159,28 +166,28 @@ class Buffer(TensorList):
 
         return self._zeros(hint) if self.slots is None else _map_slots(read, self.slots)
 
-    def _written(self, slot: Any, index: Any, item: Any) -> Rows:
+    def _written(self, slot: Rows | Tensor | None, index: Array, item: object) -> Rows:
         if not tensors.is_number(item):
             raise errors.NotCompilableError("a tensor list holds strings or lists")
         if isinstance(slot, Rows):
             rows = slot.array
         else:
             one = jnp.zeros(item.shape, item.dtype) if slot is None else slot
-            rows = jnp.broadcast_to(tensors.to_jax(one), (self.room(), *one.shape))
+            rows = jnp.broadcast_to(to_jax(one), (self.room(), *one.shape))
         if rows.shape[1:] != item.shape:
             raise errors.NotCompilableError("a tensor list's elements differ in shape")
         return Rows(
             lax.dynamic_update_index_in_dim(
-                rows, tensors.to_jax(item), index, 0, allow_negative_indices=False
+                rows, to_jax(item), index, 0, allow_negative_indices=False
             )
         )
 
     def set(self, index: Any, item: Any) -> "Buffer":
         index = self._checked(index)
         only = (index, item) if self.slots is None else None
-        return self.but(slots=self._written(self.slots, index, item), only=only)
+        return self.replace(slots=self._written(self.slots, index, item), only=only)
 
-    def push(self, item: Any) -> "Buffer":
+    def push(self, item: object) -> "Buffer":
         xp, (length,) = tensors.namespace(self.length)
         if self.limit is not None:
             effects.check(length < self.limit, _FULL)
@@ -199,25 +206,25 @@ class Buffer(TensorList):
             slots = jax.tree.map(lambda x: write(None, x), item)
         else:
             slots = _map_slots(write, self.slots, item)
-        return self.but(length=xp.asarray(length + 1), slots=slots)
+        return self.replace(length=xp.asarray(length + 1), slots=slots)
 
     def pop(self, hint: PartialShape) -> tuple["Buffer", Any]:
         xp, (length,) = tensors.namespace(self.length)
         effects.check(length > 0, _EMPTY)
         last = xp.asarray(length - 1)
-        return self.but(length=last), self._read(last, hint)
+        return self.replace(length=last), self._read(last, hint)
 
-    def stack(self, hint: PartialShape) -> Any:
+    def stack(self, hint: PartialShape) -> Array:
         length = tensors.size(self.length, "the length of a tensor list")
         if isinstance(self.slots, Rows):
             return self.slots.array[:length]
-        one = tensors.to_jax(self._read(0, hint))
+        one = to_jax(self._read(0, hint))
         return jnp.broadcast_to(one, (length, *one.shape))
 
     def zeros_like(self) -> "Buffer":
         if not isinstance(self.slots, Rows):
-            return self.but(slots=zeros_like(self.slots))
-        return self.but(slots=Rows(jnp.zeros_like(self.slots.array)))
+            return self.replace(slots=zeros_like(self.slots))
+        return self.replace(slots=Rows(jnp.zeros_like(self.slots.array)))
 
     def plus(self, other: "Buffer") -> "Buffer":
         if self.slots is None or other.slots is None:
@@ -227,15 +234,18 @@ class Buffer(TensorList):
         if other.only:  # The gradient of a read, which must not cost the whole list.
             index, item = other.only
             total = add(self._read(index, None), item)
-            return self.but(slots=self._written(self.slots, index, total))
-        return self.but(slots=None).filled(self.stack(None) + other.stack(None))
+            return self.replace(slots=self._written(self.slots, index, total))
+        return self.replace(slots=None).filled(self.stack(None) + other.stack(None))
+
+
+AnyList = Items | Buffer
 
 
 def _map_slots(fn: Callable[..., Any], slots: Any, *rest: Any) -> Any:
     return jax.tree.map(fn, slots, *rest, is_leaf=lambda x: isinstance(x, Rows))
 
 
-def is_list(x: Any) -> bool:
+def is_list(x: object) -> bool:
     """Tells whether `x` is a tensor list."""
     return isinstance(x, TensorList)
 
@@ -245,7 +255,7 @@ def is_list(x: Any) -> bool:
 class Optional:
     """Tensors that may be missing: a list of at most one element."""
 
-    has_value: Any
+    has_value: Tensor
     values: Sequence[Any] | None
 
     def zeros_like(self) -> "Optional":

@@ -7,7 +7,8 @@ tensors. So besides JAX arrays the evaluator has three kinds of tensor that it k
 * `Sizes`, integers of which some are symbolic;
 * `Deferred`, a tracer made from constants alone, computed only if someone asks.
 
-Every function here accepts all four.
+`Tensor` is any of the four, and every function here accepts them all. A rule that gets
+JAX arrays may still ask about its inputs: `origin` finds what they were converted from.
 """
 
 import contextlib
@@ -15,15 +16,15 @@ import contextvars
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, structures
-
-Size = Any  # An `int`, or a symbolic size.
+from tff_xla._src.types import Array, DType, Shape, Size
 
 _MAX_DEPTH = 64  # Of a chain of deferred values, each of which takes Python frames.
 
@@ -46,14 +47,14 @@ class Sizes:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Deferred:
-    """A tracer, and a way to its value, which is `None` if it is random after all."""
+    """A tracer, and a function for its value, or for `None` if that is not constant."""
 
-    tracer: Any
+    tracer: jax.Array
     compute: Callable[[], np.ndarray | None]
     depth: int  # How deeply `compute` recurses.
 
     @property
-    def shape(self) -> tuple[Size, ...]:
+    def shape(self) -> Shape:
         return self.tracer.shape
 
     @property
@@ -69,10 +70,15 @@ class Deferred:
 class Mixed(Deferred):
     """A traced vector of scalars, some of them known: the `i, 0` of `x[i, 0:2]`."""
 
-    parts: Sequence[Any]
+    parts: Sequence["Tensor"]
 
 
-def defer(x: Any, compute: Callable[[], Any], sources: Sequence[Any]) -> Any:
+Tensor = Array | Sizes | Deferred
+
+
+def defer(
+    x: object, compute: Callable[[], np.ndarray | None], sources: Sequence[object]
+) -> Any:
     """Marks `x`, if it is a tracer, as one that `compute` can make from `sources`."""
     depth = 1 + max((getattr(source, "depth", 0) for source in sources), default=0)
     if not isinstance(x, jax.core.Tracer) or depth > _MAX_DEPTH:
@@ -80,13 +86,13 @@ def defer(x: Any, compute: Callable[[], Any], sources: Sequence[Any]) -> Any:
     return Deferred(x, compute, depth)
 
 
-_origins: contextvars.ContextVar[dict[int, Any]] = contextvars.ContextVar("origins")
+_origins: contextvars.ContextVar[dict[int, Tensor]] = contextvars.ContextVar("origins")
 
 
 @contextlib.contextmanager
-def as_jax(values: Sequence[Any]) -> Iterator[list[Any]]:
+def as_jax(values: Sequence[Tensor]) -> Iterator[list[Array]]:
     """Converts `values` for a rule; inside the block, what was known still is."""
-    arrays = [x if structures.is_text(x) else to_jax(x) for x in values]
+    arrays: list[Any] = [x if structures.is_text(x) else to_jax(x) for x in values]
     token = _origins.set({id(a): x for a, x in zip(arrays, values, strict=True)})
     try:
         yield arrays
@@ -94,12 +100,12 @@ def as_jax(values: Sequence[Any]) -> Iterator[list[Any]]:
         _origins.reset(token)
 
 
-def origin(x: Any) -> Any:
+def origin(x: Tensor) -> Tensor:
     """Returns the evaluator's own form of an input of the current rule."""
     return _origins.get({}).get(id(x), x)
 
 
-def to_jax(x: Any) -> jax.Array:
+def to_jax(x: Tensor | np.generic) -> jax.Array:
     """Returns a tensor of numbers as a JAX array."""
     if isinstance(x, jax.Array):
         return x
@@ -117,7 +123,7 @@ def to_jax(x: Any) -> jax.Array:
     return jnp.asarray(x)
 
 
-def scalar(size: Size, dtype: Any = np.int32) -> jax.Array:
+def scalar(size: Size, dtype: DType = np.int32) -> jax.Array:
     """Returns a size as a JAX array, made without 64 bits unless `dtype` has them."""
     if not is_symbolic(size):
         return jnp.asarray(np.array(size).astype(dtype))
@@ -125,7 +131,7 @@ def scalar(size: Size, dtype: Any = np.int32) -> jax.Array:
         return jnp.asarray(size).astype(dtype)
 
 
-def known(x: Any) -> np.ndarray | None:
+def known(x: Tensor) -> np.ndarray | None:
     """Returns the value of `x` if it is known while tracing, else `None`."""
     x = origin(x)
     if isinstance(x, Deferred):
@@ -133,7 +139,7 @@ def known(x: Any) -> np.ndarray | None:
     return None if isinstance(x, jax.core.Tracer | Sizes) else np.asarray(x)
 
 
-def static(x: Any, what: str) -> np.ndarray:
+def static(x: Tensor, what: str) -> np.ndarray:
     """Returns the value of `x`, which XLA needs now. `what` is e.g. "the axis"."""
     if (value := known(x)) is None:
         source = "a size that varies" if isinstance(origin(x), Sizes) else "the data"
@@ -141,38 +147,38 @@ def static(x: Any, what: str) -> np.ndarray:
     return value
 
 
-def integer(x: Any, what: str) -> int:
+def integer(x: Tensor, what: str) -> int:
     """Returns a static tensor of one element as an `int`."""
     return int(static(x, what).item())
 
 
-def integers(x: Any, what: str) -> tuple[int, ...]:
+def integers(x: Tensor, what: str) -> tuple[int, ...]:
     """Returns the elements of a static tensor as `int`s."""
     return tuple(map(int, static(x, what).flat))
 
 
-def symbolic(x: Any, what: str) -> np.ndarray:
+def symbolic(x: Tensor, what: str) -> np.ndarray:
     """Returns an integer tensor as an array of objects, each a `Size`."""
     x = origin(x)
     return x.items if isinstance(x, Sizes) else static(x, what).astype(object)
 
 
-def shape(x: Any, what: str = "a shape") -> tuple[Size, ...]:
+def shape(x: Tensor, what: str = "a shape") -> Shape:
     """Returns the elements of an integer tensor, which may be symbolic."""
     return tuple(symbolic(x, what).flat)
 
 
-def size(x: Any, what: str = "a size") -> Size:
+def size(x: Tensor, what: str = "a size") -> Size:
     """Returns an integer tensor of one element, which may be symbolic."""
     return symbolic(x, what).item()
 
 
-def is_symbolic(*sizes: Size) -> bool:
+def is_symbolic(*sizes: Any) -> bool:
     """Tells whether any of `sizes` is known only at run time."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def from_sizes(items: Any, dtype: Any) -> Any:
+def from_sizes(items: object, dtype: DType) -> np.ndarray | Sizes:
     """Returns the tensor of a `Size`, or of nested lists or an array of them."""
     array = np.array(items, dtype=object)
     if not is_symbolic(*array.flat):
@@ -181,7 +187,7 @@ def from_sizes(items: Any, dtype: Any) -> Any:
     return Sizes(np.array(plain, dtype=object).reshape(array.shape), np.dtype(dtype))
 
 
-def decide(compare: Callable[[Size, Size], Any], a: Size, b: Size) -> bool | None:
+def decide(compare: Callable[[Size, Size], object], a: Size, b: Size) -> bool | None:
     """Returns `compare(a, b)` if it is the same for all run-time sizes, else `None`."""
     if compare in (operator.eq, operator.ne):
         if a == b:
@@ -202,19 +208,19 @@ def same_size(a: Size, b: Size) -> bool:
     return answer
 
 
-def is_number(x: Any) -> bool:
+def is_number(x: object) -> TypeGuard[Tensor]:
     """Tells whether `x` is a tensor that XLA can hold."""
     if isinstance(x, np.ndarray):
         return x.dtype != object
     return isinstance(x, jax.Array | Sizes | Deferred)
 
 
-def concrete(x: Any) -> np.ndarray | jax.Array:
+def concrete(x: Tensor) -> np.ndarray | jax.Array:
     """Returns a tensor in the form that the rest of the compiler takes."""
     return x if isinstance(x, np.ndarray) else to_jax(x)
 
 
-def namespace(*values: Any) -> tuple[Any, list[Any]]:
+def namespace(*values: Tensor | np.generic) -> tuple[ModuleType, list[Any]]:
     """Returns NumPy if all `values` are its arrays, else JAX; and them, for it."""
     if all(isinstance(x, np.ndarray | np.generic) for x in values):
         return np, list(values)
@@ -236,6 +242,6 @@ def same(a: Any, b: Any) -> bool:
     return a.tolist() == b.tolist() if a.dtype == object else a.tobytes() == b.tobytes()
 
 
-def is_static(x: Any) -> bool:
+def is_static(x: Tensor) -> bool:
     """Tells whether `shape`, `size` and `symbolic` accept `x`."""
     return isinstance(origin(x), Sizes) or known(x) is not None
