@@ -5,6 +5,18 @@ from tests.tensorflow import harness
 tf = harness.tf
 
 
+def of_squares(fn):
+    """Returns the function for the gradient of the sum of the squares of `fn(x)`."""
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.reduce_sum(fn(x) ** 2)
+        return tape.gradient(y, x)
+
+    return gradient
+
+
 def of_each(fns):
     """Returns one function for the values of all `fns`, and their gradients."""
 

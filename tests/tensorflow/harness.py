@@ -8,6 +8,8 @@ and reach the graph as data; what the function closes over is a constant. AutoGr
 off, and as in TensorFlow 1 `==` on tensors is Python's: use `tf.equal`.
 """
 
+import functools
+
 import federated_language as fl
 import jax
 import jax.numpy as jnp
@@ -22,6 +24,20 @@ tf = pytest.importorskip("tensorflow")
 meta_graph = pytest.importorskip("tensorflow.python.framework.meta_graph")
 
 _SPARE_ROWS = 2
+_UNOPTIMISED = "jax_disable_most_optimizations"
+
+
+def parametrize(names, cases, quick=()):
+    """As pytest's, but marks all cases as slow except `quick`, or else the first."""
+    params = [
+        pytest.param(
+            *([case] if isinstance(names, str) else case),
+            marks=() if (case in quick if quick else i == 0) else pytest.mark.slow,
+        )
+        for i, case in enumerate(cases)
+    ]
+    assert all(case in cases for case in quick)
+    return pytest.mark.parametrize(names, params)
 
 
 def floats(*shape, dtype=np.float32, seed=0):
@@ -52,15 +68,46 @@ def check(fn, *args, batched=(), compiles=True, op=None, rtol=1e-5, atol=1e-6):
     if op is not None:
         assert op in ops_in(proto), sorted(ops_in(proto))
     expected = tensorflow_answer(fn, args)
-    leaf = to_leaf(proto)
-    assert_same(stepwise(leaf, args), expected, rtol, atol, "stepwise")
+    local_comp = load(proto)
+    assert_same(stepwise(local_comp, args), expected, rtol, atol, "stepwise")
     if not compiles:
         with pytest.raises(errors.NotCompilableError):
-            compiled(leaf, args)
+            compiled(local_comp, args)
         return
-    assert_same(compiled(leaf, args), expected, rtol, atol, "compiled")
+    assert_same(compiled(local_comp, args), expected, rtol, atol, "compiled")
     if batched:
-        assert_same(compiled(leaf, args, batched), expected, rtol, atol, "padded")
+        assert_same(compiled(local_comp, args, batched), expected, rtol, atol, "padded")
+
+
+def check_compiled(fn, *args, batched=(), reference=None, optimise=True, **tolerances):
+    """A cheaper `check`, which only compiles: padded, if there is a batch.
+
+    `reference` is an equal function, for what TensorFlow cannot run on a CPU.
+    """
+    args = list(map(as_array, args))
+    local_comp = load(to_proto(fn, args, batched))
+    expected = tensorflow_answer(reference or fn, args)
+    before = jax.config.read(_UNOPTIMISED)
+    jax.config.update(_UNOPTIMISED, not optimise)
+    try:
+        got = compiled(local_comp, args, [i for i in batched if len(args[i])])
+    finally:
+        jax.config.update(_UNOPTIMISED, before)
+    assert_same(got, expected, **tolerances)
+
+
+# Cheaper still, for large graphs that XLA's changes to rounding cannot break.
+check_unoptimised = functools.partial(check_compiled, optimise=False)
+
+
+def check_stepwise(fn, *args, traces=False):
+    """A cheaper `check`, on concrete values. `traces` asserts that it could compile."""
+    args = list(map(as_array, args))
+    local_comp = load(to_proto(fn, args))
+    assert_same(stepwise(local_comp, args), tensorflow_answer(fn, args))
+    if traces:
+        with jax.enable_x64(True):
+            jax.make_jaxpr(local_comp.function)(args)
 
 
 def check_raises(fn, *args, match=None, compiles=True):
@@ -68,10 +115,10 @@ def check_raises(fn, *args, match=None, compiles=True):
     args = list(map(as_array, args))
     with pytest.raises(tf.errors.OpError):
         tensorflow_answer(fn, args)
-    leaf = to_leaf(to_proto(fn, args))
+    local_comp = load(to_proto(fn, args))
     for run in (stepwise, compiled) if compiles else (stepwise,):
         with pytest.raises(ValueError, match=match):
-            run(leaf, args)
+            run(local_comp, args)
 
 
 def as_array(value):
@@ -136,25 +183,25 @@ def ops_in(proto):
     return {node.op for body in bodies for node in body}
 
 
-def to_leaf(proto):
-    leaf = front_end.from_proto(proto)
-    assert not leaf.unsupported, sorted(leaf.unsupported)
-    return leaf
+def load(proto):
+    local_comp = front_end.from_proto(proto)
+    assert not local_comp.unsupported, sorted(local_comp.unsupported)
+    return local_comp
 
 
-def stepwise(leaf, args):
-    """Runs the leaf on concrete values."""
+def stepwise(local_comp, args):
+    """Runs the graph on concrete values."""
     with jax.enable_x64(True):
-        return list(map(np.asarray, leaf.function(args)))
+        return list(map(np.asarray, local_comp.function(args)))
 
 
-def compiled(leaf, args, batched=(), entropy=(1, 2, 3, 4)):
-    """Runs the leaf under `jit`. Strings stay outside, as they do in the runtime."""
+def compiled(local_comp, args, batched=(), entropy=(1, 2, 3, 4)):
+    """Runs the graph under `jit`. Strings stay outside, as they do in the runtime."""
     failures, texts = effects.Failures(), {}
 
     def call(*numbers):
-        atoms = [a if x is None else x for a, x in zip(args, numbers, strict=True)]
-        results = leaf.function(atoms)
+        values = [a if x is None else x for a, x in zip(args, numbers, strict=True)]
+        results = local_comp.function(values)
         texts.update({i: x for i, x in enumerate(results) if structures.is_text(x)})
         return [None if structures.is_text(x) else x for x in results]
 

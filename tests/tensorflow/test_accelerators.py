@@ -1,4 +1,4 @@
-"""What a GPU or a TPU needs of a traced leaf: a precision, and no needless 64 bits."""
+"""What a GPU or a TPU needs of a traced graph: a precision, and no needless 64 bits."""
 
 import jax
 import numpy as np
@@ -10,9 +10,9 @@ from tff_xla._src import jaxprs
 
 
 def equations(fn, *args):
-    leaf = harness.to_leaf(harness.to_proto(fn, args))
+    local_comp = harness.load(harness.to_proto(fn, args))
     with jax.enable_x64(True):
-        return list(jaxprs.walk(jax.make_jaxpr(leaf.function)(args).jaxpr))
+        return list(jaxprs.walk(jax.make_jaxpr(local_comp.function)(args).jaxpr))
 
 
 def products(x, kernel):

@@ -1,4 +1,4 @@
-"""TensorFlow leaves in whole programs, where devices and chunks come into play."""
+"""TensorFlow graphs in whole programs, where devices and chunks come into play."""
 
 import federated_language as fl
 import numpy as np
@@ -18,7 +18,7 @@ def modular_clip(x):
     return tf.cast(x - 15 * tf.floor(x / 15 - (-5 / 15)), tf.int32)
 
 
-LEAVES = {
+FUNCTIONS = {
     "random": lambda x: tf.random.stateless_uniform(tf.shape(x), [x[0], 1]),
     "first row": lambda x: (
         tf.data.Dataset.from_tensor_slices(x).take(1).get_single_element()
@@ -28,14 +28,14 @@ LEAVES = {
 }
 
 
-@pytest.mark.parametrize("name", LEAVES)
+@harness.parametrize("name", FUNCTIONS, quick=["modular clip"])
 def test_a_chunk_on_each_device_agrees_with_tensorflow(name):
-    leaf = graphs.leaf(LEAVES[name], VECTOR)
+    local_comp = graphs.leaf(FUNCTIONS[name], VECTOR)
     program = fl.federated_computation(
-        lambda x: fl.federated_map(leaf, x), fl.FederatedType(VECTOR, fl.CLIENTS)
+        lambda x: fl.federated_map(local_comp, x), fl.FederatedType(VECTOR, fl.CLIENTS)
     )
     context = tff_xla.create_sync_local_xla_execution_context(chunk_size=2)
     with fl.framework.get_context_stack().install(context):
         got = list(map(np.asarray, program(CLIENTS)))
-    want = [LEAVES[name](tf.constant(x)).numpy() for x in CLIENTS]
+    want = [FUNCTIONS[name](tf.constant(x)).numpy() for x in CLIENTS]
     harness.assert_same(got, want, rtol=0, atol=0)

@@ -1,20 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness
+from tests.tensorflow import gradients, harness
 
 tf = harness.tf
 X = harness.floats(3, 4)
-
-
-def gradient(fn):
-    def of(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = tf.reduce_sum(fn(x) ** 2)
-        return tape.gradient(y, x)
-
-    return of
 
 
 def branch(x):
@@ -55,22 +45,26 @@ def assert_not_taken(x):
 
 COMPILED = {
     "if": branch,
-    "if_gradient": gradient(branch),
+    "if_gradient": gradients.of_squares(branch),
     "case": lambda x: tf.switch_case(tf.shape(x)[0], [lambda: x, lambda: -x]),
     "while": halve_until_small,
     "count_down": lambda x: tf.while_loop(
         lambda i, _: i >= 2, lambda i, y: (i + -3, y * 2), (8, x)
     ),
     "map_over_batch": lambda x: tf.map_fn(tf.cumsum, x),
-    "scan_gradient": gradient(recurrence),
-    "branch_in_loop_gradient": gradient(branch_in_loop),
+    "scan_gradient": gradients.of_squares(recurrence),
+    "branch_in_loop_gradient": gradients.of_squares(branch_in_loop),
     "string": keeps_a_string,
     "unrolled": grows_by_known_steps,
     "assert_not_taken": assert_not_taken,
 }
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@harness.parametrize(
+    "name",
+    COMPILED,
+    quick=["if", "while", "map_over_batch"],
+)
 def test_compiled(name):
     harness.check(COMPILED[name], X, batched=[0])
 
@@ -94,6 +88,7 @@ def test_stepwise(name):
     harness.check(STEPWISE[name], X, compiles=False)
 
 
+@pytest.mark.slow
 def test_tensor_array():
     def fn(x):
         items = tf.TensorArray(x.dtype, 5).scatter([3, 0, 1], x)

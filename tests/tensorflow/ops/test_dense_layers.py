@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 from tests.tensorflow.harness import floats, ints
 
 tf = harness.tf
@@ -23,7 +23,7 @@ ACTIVATIONS = [
 ]
 
 
-@pytest.mark.parametrize(
+@harness.parametrize(
     ("dtype", "rows"), [(np.float32, 3), (np.float32, 0), (np.int32, 3), ("c8", 3)]
 )
 def test_products(dtype, rows):
@@ -43,16 +43,17 @@ def test_products(dtype, rows):
     unit = 1 + 2j if dtype == "c8" else 1
     shapes = (rows, 4), (4, 5), (rows, 2, 4)
     args = [(ints(-5, 5, *shape) * unit).astype(dtype) for shape in shapes]
-    traced.check(fn, *args, batched=[0, 2])
+    harness.check_unoptimised(fn, *args, batched=[0, 2])
 
 
+@pytest.mark.slow
 def test_einsum_with_repeated_labels():
     equations = ["bii->b", "...ii->...i", "bij->jb"]
     fns = [lambda x, e=e: tf.einsum(e, x) for e in equations]
-    traced.check(gradients.of_each(fns), floats(2, 3, 3), batched=[0])
+    harness.check_unoptimised(gradients.of_each(fns), floats(2, 3, 3), batched=[0])
 
 
-@pytest.mark.parametrize(
+@harness.parametrize(
     ("dtype", "rows", "tolerance"),
     [("f4", 3, 1e-5), ("f8", 0, 0), ("f2", 3, 2e-2)],
 )
@@ -60,9 +61,10 @@ def test_activations(dtype, rows, tolerance):
     x = floats(rows, 5, dtype=dtype) * 3
     x[:1] = [0, 6, 7, -20, 1]
     fn = gradients.of_each(ACTIVATIONS)
-    traced.check(fn, x, batched=[0], rtol=tolerance, atol=tolerance)
+    harness.check_unoptimised(fn, x, batched=[0], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_activations_of_special_values():
     x = np.float64([[np.nan, 1], [np.inf, 1], [-np.inf, 1], [800, -800]])
     harness.check(lambda x: [f(x) for f in ACTIVATIONS], x)
@@ -76,17 +78,19 @@ def test_a_closed_relu_passes_on_a_gradient_that_is_not_finite():
     harness.check(fn, np.float64([np.inf, np.nan, 1]), np.float64([-1, 0, np.nan]))
 
 
-@pytest.mark.parametrize("rows", [0, 2])
+@harness.parametrize("rows", [2, 0])
 def test_biases(rows):
     fns = [
         tf.nn.bias_add,
         lambda x, b: tf.nn.bias_add(x, b, "NCHW"),
         lambda x, b: raw.BiasAddV1(value=x, bias=b),
     ]
-    traced.check(gradients.of_each(fns), floats(rows, 3, 2, 3), floats(3), batched=[0])
+    harness.check_unoptimised(
+        gradients.of_each(fns), floats(rows, 3, 2, 3), floats(3), batched=[0]
+    )
 
 
-@pytest.mark.parametrize("rows", [0, 4])
+@harness.parametrize("rows", [4, 0])
 def test_cross_entropies(rows):
     def fn(x, soft, hard):
         return (
@@ -96,10 +100,12 @@ def test_cross_entropies(rows):
 
     x = floats(rows, 5) * 30
     x[:1, 0] = -np.inf
-    traced.check(fn, x, floats(rows, 5), ints(1, 5, rows), batched=[0, 1, 2])
+    harness.check_unoptimised(
+        fn, x, floats(rows, 5), ints(1, 5, rows), batched=[0, 1, 2]
+    )
 
 
-@pytest.mark.parametrize("label", [-1, 3])
+@harness.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_raises(label):
     fn = tf.nn.sparse_softmax_cross_entropy_with_logits
     harness.check_raises(fn, np.int64([0, label]), floats(2, 3), match="valid range")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 from tests.tensorflow.harness import floats, ints
 
 tf = harness.tf
@@ -20,7 +20,7 @@ MOVES = [
 ]
 
 
-@pytest.mark.parametrize("rows", [0, 3])
+@harness.parametrize("rows", [3, 0])
 def test_moves(rows):
     fns = [
         *(MOVES if rows else MOVES[3:]),  # TensorFlow cannot mirror nothing.
@@ -28,9 +28,12 @@ def test_moves(rows):
         lambda x: tf.space_to_batch(x, [2, 3], [[1, 1], [0, 3]]),
         lambda x: raw.SpaceToBatch(input=x, paddings=[[2, 0], [1, 1]], block_size=2),
     ]
-    traced.check(gradients.of_each(fns), floats(rows, 4, 6, 8), batched=[0])
+    harness.check_unoptimised(
+        gradients.of_each(fns), floats(rows, 4, 6, 8), batched=[0]
+    )
 
 
+@pytest.mark.slow
 def test_strings():
     def fn(x):
         return (
@@ -43,17 +46,20 @@ def test_strings():
     harness.check(fn, np.arange(64).astype(bytes).reshape(1, 4, 4, 4))
 
 
+@pytest.mark.slow
 def test_reversed_sequences():
     def fn(x, n):
         return tf.reverse_sequence(x, n, 2), tf.reverse_sequence(
             tf.transpose(x), n, 0, 2
         )
 
-    traced.check(fn, floats(4, 2, 3), np.int64([0, 3, 2, 1]), batched=[0, 1])
+    harness.check_unoptimised(
+        fn, floats(4, 2, 3), np.int64([0, 3, 2, 1]), batched=[0, 1]
+    )
     harness.check_raises(fn, floats(1, 2, 3), np.int64([4]), match="length")
 
 
-@pytest.mark.parametrize(
+@harness.parametrize(
     ("shape", "k", "align"),
     [
         ((2, 3, 4), 0, "RIGHT_LEFT"),
@@ -79,9 +85,12 @@ def test_bands(shape, k, align):
         )
 
     # TensorFlow infers a wrong shape for several diagonals of an unknown batch.
-    traced.check(fn, ints(1, 99, *shape), batched=[0] if np.isscalar(k) else [])
+    harness.check_unoptimised(
+        fn, ints(1, 99, *shape), batched=[0] if np.isscalar(k) else []
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [0, 3])
 def test_diagonals(rows):
     def fn(x):
@@ -96,4 +105,4 @@ def test_diagonals(rows):
             [tf.linalg.band_part(x, *band) for band in [(-1, 0), (0, 1), (0, -1)]],
         )
 
-    traced.check(fn, floats(rows, 4), batched=[0])
+    harness.check_unoptimised(fn, floats(rows, 4), batched=[0])

@@ -40,7 +40,7 @@ def constant(name, shape, values, dtype=FLOAT32):
 
 
 def computation(nodes, functions=(), edit=bytes):
-    """Returns the leaf from the scalar `x` to the scalar `y`."""
+    """Returns the graph from the scalar `x` to the scalar `y`."""
     graph = type(schema.parse_graph(b""))(
         node=[node("x", "Placeholder"), *nodes], library={"function": functions}
     )
@@ -72,6 +72,7 @@ def test_nested_functions(depth, body):
     assert nest(depth, body)(2.0) == (-2 if body is once else 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
 @pytest.mark.parametrize("depth", [20, 100])
 def test_nested_branches(depth):

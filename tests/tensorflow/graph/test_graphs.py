@@ -40,8 +40,8 @@ def test_only_live_ops_are_unsupported():
         read = lambda: tf.strings.length(tf.io.read_file("file"))  # noqa: E731
         return tf.cond(x[0] > 0, read, lambda: tf.numpy_function(len, [x], tf.int32))
 
-    leaf = front_end.from_proto(harness.to_proto(fn, [X]))
-    assert leaf.unsupported == {"PyFunc", "ReadFile"}
+    local_comp = front_end.from_proto(harness.to_proto(fn, [X]))
+    assert local_comp.unsupported == {"PyFunc", "ReadFile"}
 
 
 def edited(edit):
@@ -77,6 +77,7 @@ def test_broken_graphs(edit, message):
         harness.stepwise(front_end.from_proto(edited(edit)), [X])
 
 
+@pytest.mark.slow
 def test_a_chain_deeper_than_the_python_stack():
     def fn(x):
         for _ in range(1200):
@@ -84,7 +85,7 @@ def test_a_chain_deeper_than_the_python_stack():
         return x
 
     np.testing.assert_array_equal(
-        harness.stepwise(harness.to_leaf(harness.to_proto(fn, [X])), [X])[0], X
+        harness.stepwise(harness.load(harness.to_proto(fn, [X])), [X])[0], X
     )
 
 
@@ -92,9 +93,9 @@ def test_a_counted_loop_can_be_differentiated():
     def fn(x):
         return tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * x), (0, x))[1]
 
-    leaf = harness.to_leaf(harness.to_proto(fn, [X]))
+    local_comp = harness.load(harness.to_proto(fn, [X]))
     with jax.enable_x64(True):
-        gradient = jax.jit(jax.grad(lambda x: leaf.function([x])[0].sum()))(X)
+        gradient = jax.jit(jax.grad(lambda x: local_comp.function([x])[0].sum()))(X)
     np.testing.assert_allclose(gradient, 4 * X**3, rtol=1e-5)
 
 
@@ -104,5 +105,5 @@ def test_an_op_has_one_rule():
 
 
 def test_the_documented_ops_are_the_registered_ones():
-    text = (pathlib.Path(__file__).parents[2] / "docs/ops.md").read_text()
+    text = (pathlib.Path(__file__).parents[3] / "docs/ops.md").read_text()
     assert text == listing.updated(text), f"Run `{listing.COMMAND}`."

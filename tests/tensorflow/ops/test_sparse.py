@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw, sparse = tf.raw_ops, tf.sparse
@@ -14,7 +14,7 @@ def tensor(indices, values):
     return tf.SparseTensor(indices, values, [3, 4])
 
 
-@pytest.mark.parametrize("count", [4, 0])
+@harness.parametrize("count", [0, 4])
 def test_ops_that_keep_the_number_of_entries(count):
     def fn(indices, values, x):
         s = tensor(indices, values)
@@ -28,7 +28,9 @@ def test_ops_that_keep_the_number_of_entries(count):
             raw.SparseReshape.__wrapped__(indices, [3, 4], [2, -1, 2]),
         )
 
-    one_way.compiled(fn, INDICES[:count], VALUES[:count], X, batched=[0, 1][:count])
+    harness.check_compiled(
+        fn, INDICES[:count], VALUES[:count], X, batched=[0, 1][:count]
+    )
 
 
 def test_ops_that_change_the_number_of_entries():
@@ -51,14 +53,13 @@ def test_ops_that_change_the_number_of_entries():
     harness.check(fn, INDICES, VALUES, compiles=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("indices", [INDICES[::-1], INDICES + 1])
 def test_bad_indices_are_an_error(indices):
     harness.check_raises(lambda i: sparse.to_dense(tensor(i, VALUES)), indices)
 
 
-@pytest.mark.parametrize(
-    "a", [[[3, 1, 1], [4, 5, 6]], [["b", "a", "a"], ["", "c", "d"]]]
-)
+@harness.parametrize("a", [[[3, 1, 1], [4, 5, 6]], [["b", "a", "a"], ["", "c", "d"]]])
 def test_sets(a):
     def fn(a):
         b = tf.stack([a[0, 1:], a[0, :2]])
@@ -70,6 +71,7 @@ def test_sets(a):
     harness.check(fn, a, compiles=isinstance(a[0][0], str))
 
 
+@pytest.mark.slow
 def test_a_difference_of_shapes_folds():
     def fn(x, weights):
         shape = tf.shape(x)[:, None]

@@ -55,7 +55,11 @@ COMPILED = {
 }
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@harness.parametrize(
+    "name",
+    COMPILED,
+    quick=["map_batch", "filter_enumerate", "zip_out_of_step", "fixed_shuffle"],
+)
 def test_compiled(name):
     check(COMPILED[name])
 
@@ -88,13 +92,13 @@ STEPWISE = {
 }
 
 
-@pytest.mark.parametrize("name", STEPWISE)
+@harness.parametrize("name", STEPWISE, quick=["interleave", "ragged_elements"])
 def test_stepwise(name):
     check(STEPWISE[name], compiles=False)
 
 
-@pytest.mark.parametrize("limit", [None, 10**4])
-@pytest.mark.parametrize("start", [iter, lambda dataset: dataset])
+@harness.parametrize("limit", [None, 10**4])
+@harness.parametrize("start", [iter, lambda dataset: dataset])
 def test_for_loops(start, limit):
     @tf.function
     def fn(x):
@@ -116,6 +120,7 @@ def test_for_loops(start, limit):
     harness.check((with_break if limit else fn).get_concrete_function(X), X)
 
 
+@pytest.mark.slow
 def test_single_elements_and_cardinality():
     def fn(x):
         data = Dataset.from_tensor_slices(x)
@@ -129,6 +134,7 @@ def test_single_elements_and_cardinality():
     harness.check(fn, X, batched=[0])
 
 
+@pytest.mark.slow
 def test_each_iteration_reshuffles():
     def fn(x):
         data = Dataset.from_tensor_slices(x).shuffle(7, seed=5)
@@ -137,13 +143,14 @@ def test_each_iteration_reshuffles():
     harness.check(fn, X)
 
 
+@pytest.mark.slow
 def test_a_filter_and_its_consumer_see_the_same_random_element():
     def fn():
         draws = Dataset.range(64).map(lambda _: tf.random.uniform([]))
         return draws.filter(lambda x: x > 0.5).reduce(1.0, tf.minimum)
 
-    leaf = harness.to_leaf(harness.to_proto(fn, []))
-    assert 0.5 < harness.compiled(leaf, [])[0] < 1
+    local_comp = harness.load(harness.to_proto(fn, []))
+    assert 0.5 < harness.compiled(local_comp, [])[0] < 1
 
 
 def test_reading_past_the_end_raises():

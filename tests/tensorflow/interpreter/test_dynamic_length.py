@@ -44,17 +44,19 @@ PROGRAMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_selections_compile(name):
     harness.check(PROGRAMS[name], X, batched=[0])
 
 
-@pytest.mark.parametrize("x", [[2, 0, np.nan, 2, -0.0, np.nan, 1, 1], []])
+@harness.parametrize("x", [[2, 0, np.nan, 2, -0.0, np.nan, 1, 1], []])
 def test_unique(x):
     batched = [0] if x else []
     harness.check(lambda x: tf.unique(x, tf.int64), np.float32(x), batched=batched)
 
 
+@pytest.mark.slow
 def test_loops_do_not_mix_up_the_lengths_of_their_steps():
     def fn(x):
         with tf.GradientTape() as tape:

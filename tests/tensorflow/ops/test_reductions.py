@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw = tf.raw_ops
@@ -20,7 +20,7 @@ INPUTS = {
 }
 
 
-@pytest.mark.parametrize("name", INPUTS)
+@harness.parametrize("name", INPUTS)
 def test_reductions(name):
     def fn(x):
         ops = [raw.Sum, raw.Mean, raw.Prod, raw.Max, raw.Min]
@@ -32,17 +32,21 @@ def test_reductions(name):
             for axis in (0, -1, [])[: 3 if name == "float32" else 1]
         ]
 
-    one_way.compiled(fn, INPUTS[name], batched=[0] * (name in ("float32", "int32")))
+    harness.check_compiled(
+        fn, INPUTS[name], batched=[0] * (name in ("float32", "int32"))
+    )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [X, HOLES, INPUTS["int32"], X > 0])
 def test_positions_of_extremes(x):
     def fn(x):
         return tf.argmax(x, 0), tf.argmin(x, 0), tf.argmax(x, -1, tf.int32)
 
-    one_way.compiled(fn, x, batched=[0])
+    harness.check_compiled(fn, x, batched=[0])
 
 
+@pytest.mark.slow
 def test_cumulative_ops():
     def fn(x):
         return [
@@ -51,8 +55,8 @@ def test_cumulative_ops():
             for exclusive, reverse in itertools.product([False, True], repeat=2)
         ], tf.math.cumulative_logsumexp(x, exclusive=True)
 
-    one_way.compiled(fn, X, batched=[0])
-    one_way.compiled(fn, X[:0])
+    harness.check_compiled(fn, X, batched=[0])
+    harness.check_compiled(fn, X[:0])
 
 
 KINDS = ("Sum", "Prod", "Max", "Min")
@@ -60,26 +64,28 @@ SORTED = np.int32([0, 0, 2, 2, 3])
 ROWS = np.int32([4, 1, 1, 0, 2])
 
 
-@pytest.mark.parametrize("x", [X, HOLES, INPUTS["int32"], X[:0]])
+@harness.parametrize("x", [X, HOLES, INPUTS["int32"], X[:0]])
 def test_unsorted_segments(x):
     def fn(x, ids):
         ops = [getattr(raw, f"UnsortedSegment{kind}") for kind in KINDS]
         return [op(data=x, segment_ids=ids, num_segments=4) for op in ops]
 
-    one_way.compiled(
+    harness.check_compiled(
         fn, x, np.int64([2, -1, 0, 2, 2])[: len(x)], batched=[0, 1] * (x is X)
     )
 
 
+@pytest.mark.slow
 def test_sorted_segments():
     def fn(x, n):
         ops = [getattr(raw, f"Segment{kind}") for kind in (*KINDS, "Mean")]
         return [op(data=y, segment_ids=SORTED) for op in ops for y in (x, n)]
 
-    one_way.compiled(fn, X, INPUTS["int32"])
+    harness.check_compiled(fn, X, INPUTS["int32"])
     harness.check(tf.math.segment_sum, X, SORTED, compiles=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "SqrtN"])
 def test_sparse_segments(kind):
     def fn(x, rows):
@@ -93,9 +99,10 @@ def test_sparse_segments(kind):
             op("GradV2")(x[:4], ROWS, SORTED, 6),
         )
 
-    one_way.compiled(fn, X, ROWS)
+    harness.check_compiled(fn, X, ROWS)
 
 
+@pytest.mark.slow
 def test_counts():
     def fn(n, w):
         def dense(x, weights, **kwargs):
@@ -109,9 +116,10 @@ def test_counts():
             dense(n[:, 0], w[:0, 0]),
         )
 
-    one_way.compiled(fn, harness.ints(0, 6, 5, 3), X, batched=[0, 1])
+    harness.check_compiled(fn, harness.ints(0, 6, 5, 3), X, batched=[0, 1])
 
 
+@pytest.mark.slow
 def test_counts_of_sparse_and_ragged_tensors():
     def fn(n, w):
         indices = np.int64([SORTED, np.arange(5)]).T
@@ -121,9 +129,10 @@ def test_counts_of_sparse_and_ragged_tensors():
             raw.RaggedBincount(splits=[0, 2, 2, 5], **shared),
         )
 
-    one_way.compiled(fn, ROWS, X[:, 0])
+    harness.check_compiled(fn, ROWS, X[:, 0])
 
 
+@pytest.mark.slow
 def test_bins():
     def fn(x, y):
         many = np.linspace(-1, 1, 101, dtype=np.float32)
@@ -139,7 +148,9 @@ def test_bins():
         )
 
     x = np.linspace(-1.5, 1.5, 151, dtype=np.float32)
-    one_way.compiled(fn, x, np.float32([np.nan, 0, -0.0, 1, 3, -5, 0.31]), batched=[0])
+    harness.check_compiled(
+        fn, x, np.float32([np.nan, 0, -0.0, 1, 3, -5, 0.31]), batched=[0]
+    )
 
 
 ERRORS = {
@@ -151,6 +162,6 @@ ERRORS = {
 }
 
 
-@pytest.mark.parametrize("name", ERRORS)
+@harness.parametrize("name", ERRORS, quick=["negative count"])
 def test_errors(name):
     harness.check_raises(*ERRORS[name])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw = tf.raw_ops
@@ -33,26 +33,29 @@ def decompositions(a, b):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fn", [solves, decompositions])
 def test_batches_of_matrices(fn):
-    one_way.compiled(fn, A, B, batched=[0, 1])
+    harness.check_compiled(fn, A, B, batched=[0, 1])
 
 
+@pytest.mark.slow
 def test_complex_solves():
     def fn(a, b):
         solve = tf.linalg.triangular_solve(a, b, adjoint=True)
         return solve, tf.linalg.solve(a, b, adjoint=True), tf.linalg.adjoint(a)
 
-    one_way.compiled(fn, A[0] + 1j * A[1], B[0] - 2j)
+    harness.check_compiled(fn, A[0] + 1j * A[1], B[0] - 2j)
 
 
 def test_single_precision():
     def fn(a):
         return tf.linalg.lu(a), tf.linalg.qr(a), tf.linalg.det(a[:2, :2])
 
-    one_way.compiled(fn, np.float32(A[0]), atol=1e-5)
+    harness.check_compiled(fn, np.float32(A[0]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_singular_matrix_is_an_error():
     harness.check_raises(tf.linalg.inv, np.ones((2, 2)), match="not invertible")
 
@@ -68,4 +71,4 @@ def test_fourier_transforms():
             (signal.rfft(x, [3]), signal.irfft(z, [5]), signal.irfft2d(z, [2, 4])),
         )
 
-    one_way.compiled(fn, harness.floats(2, 2, 3, 4), batched=[0], atol=1e-4)
+    harness.check_compiled(fn, harness.floats(2, 2, 3, 4), batched=[0], atol=1e-4)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, traced
+from tests.tensorflow import harness
 from tests.tensorflow.harness import floats, ints
 
 tf = harness.tf
@@ -11,7 +11,7 @@ raw = tf.raw_ops
 WORDS = np.array([[b"a", b"", b"c\0"], [b"d", b"a", b"f"]], object)
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(3, "i8"), (0, "i4")])
+@harness.parametrize(("rows", "dtype"), [(3, "i8"), (0, "i4")])
 def test_gathers(rows, dtype):
     def fn(x, table, i):
         return (
@@ -32,10 +32,10 @@ def test_gathers(rows, dtype):
         )
 
     i = ints(0, 4, rows, 2, dtype=dtype)
-    traced.check(fn, floats(rows, 4, 5), floats(4, 6), i, batched=[0, 2])
+    harness.check_unoptimised(fn, floats(rows, 4, 5), floats(4, 6), i, batched=[0, 2])
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(9, "f4"), (9, "i8"), (0, "f4")])
+@harness.parametrize(("rows", "dtype"), [(9, "f4"), (9, "i8"), (0, "f4")])
 def test_scatters_with_repeated_indices(rows, dtype):
     def fn(x, i, updates):
         names = "update", "add", "sub", "min", "max"
@@ -47,11 +47,11 @@ def test_scatters_with_repeated_indices(rows, dtype):
         )
 
     x, updates = ((floats(*s) * 9).astype(dtype) for s in [(2, 3, 4), (rows, 4)])
-    traced.check(fn, x, ints(0, 2, rows, 2), updates, batched=[1, 2])
+    harness.check_unoptimised(fn, x, ints(0, 2, rows, 2), updates, batched=[1, 2])
 
 
-@pytest.mark.parametrize("index", [-1, 3])
-@pytest.mark.parametrize(
+@harness.parametrize("index", [3, -1])
+@harness.parametrize(
     "fn",
     [
         tf.gather,
@@ -65,6 +65,7 @@ def test_an_index_out_of_range_raises(fn, index):
     harness.check_raises(fn, floats(3), np.int32([[index]]), match="An index")
 
 
+@pytest.mark.slow
 def test_bad_indices_can_be_ignored():
     def fn(x, i):
         policy = {"bad_indices_policy": "IGNORE"}
@@ -73,6 +74,7 @@ def test_bad_indices_can_be_ignored():
     harness.check(fn, floats(3), np.int32([[-1], [1], [3]]))
 
 
+@pytest.mark.slow
 def test_strings():
     def fn(x):
         return (
@@ -92,7 +94,7 @@ def test_strings():
     harness.check(tf.gather, WORDS, np.int32([1, 1]), compiles=False)
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(4, "f4"), (4, "i8"), (0, "f4")])
+@harness.parametrize(("rows", "dtype"), [(4, "f4"), (4, "i8"), (0, "f4")])
 def test_rankings_with_ties(rows, dtype):
     def fn(x, targets):
         return (
@@ -107,14 +109,16 @@ def test_rankings_with_ties(rows, dtype):
 
     x = ints(-1, 2, rows, 6).astype(dtype)
     x[:1] = [-0.0, 0.0, -0.0, -1, 0.0, -1]
-    traced.check(fn, x, ints(-1, 7, rows), batched=[0, 1])
+    harness.check_unoptimised(fn, x, ints(-1, 7, rows), batched=[0, 1])
 
 
+@pytest.mark.slow
 def test_scores_that_are_not_finite_are_never_in_the_top():
     scores = np.float32([[1, np.nan], [np.inf, 0], [1, -np.inf], [1, 0]])
     harness.check(lambda x: tf.math.in_top_k([0] * 4, x, 1), scores)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x", [[2, 0, np.nan, 2, -0.0, np.nan, 1, 1], []])
 def test_sizes_that_depend_on_data(x):
     def fn(x):
@@ -132,6 +136,7 @@ def test_sizes_that_depend_on_data(x):
     harness.check(fn, np.float32(x), compiles=False)
 
 
+@pytest.mark.slow
 def test_evenly_spaced_numbers():
     def fn(x):
         return [raw.LinSpace(start=x[0], stop=x[1], num=n) for n in (1, 7)]
@@ -139,6 +144,7 @@ def test_evenly_spaced_numbers():
     harness.check(fn, floats(2))
 
 
+@pytest.mark.slow
 def test_fixed_partitions_compile():
     def fn(x):
         indices = [tf.constant([[3], [0]]), tf.constant([1, 2]), tf.constant(0)]

@@ -37,11 +37,18 @@ def session(fn, runs):
 
 
 def on_clients(fn):
-    leaf = graphs.leaf(fn, np.int32)
-    return fl.federated_computation(lambda x: fl.federated_map(leaf, x), CLIENTS)
+    local_comp = graphs.leaf(fn, np.int32)
+    return fl.federated_computation(lambda x: fl.federated_map(local_comp, x), CLIENTS)
 
 
-@pytest.fixture(params=["compiled", "chunked", "stepwise"])
+STEPWISE = pytest.param("stepwise", marks=pytest.mark.slow)
+# Without clients there are no chunks, so that way would only compile the same again.
+without_clients = pytest.mark.parametrize(
+    "context", ["compiled", STEPWISE], indirect=True
+)
+
+
+@pytest.fixture(params=["compiled", "chunked", STEPWISE])
 def context(request):
     made = tff_xla.create_sync_local_xla_execution_context(
         chunk_size=2 if request.param == "chunked" else None
@@ -78,12 +85,16 @@ EXACT = {
 }
 
 
-@pytest.mark.parametrize("name", EXACT)
+@without_clients
+@harness.parametrize("name", EXACT)
 def test_each_call_goes_on_as_in_a_session(context, name):
-    leaf = graphs.leaf(EXACT[name], np.int32)
-    np.testing.assert_array_equal([leaf(0) for _ in range(4)], session(EXACT[name], 4))
+    local_comp = graphs.leaf(EXACT[name], np.int32)
+    np.testing.assert_array_equal(
+        [local_comp(0) for _ in range(4)], session(EXACT[name], 4)
+    )
 
 
+@pytest.mark.slow
 def test_each_iterator_starts_afresh():
     harness.check(two_iterators, np.int32(0), compiles=False)
 
@@ -94,6 +105,7 @@ def test_clients_take_turns(context):
     np.testing.assert_array_equal(draws, session(draw, 14))
 
 
+@pytest.mark.slow
 def test_a_loop_draws_anew_for_each_client_and_call(context):
     program = on_clients(looped)
     draws = np.ravel([program([0] * 3) for _ in range(2)])
@@ -101,19 +113,22 @@ def test_a_loop_draws_anew_for_each_client_and_call(context):
     assert len(set(draws)) == 6
 
 
-def test_each_use_of_a_leaf_draws_anew(context):
-    leaf = graphs.leaf(draw, np.int32)
+@pytest.mark.slow
+@without_clients
+def test_each_use_of_a_local_computation_draws_anew(context):
+    local_comp = graphs.leaf(draw, np.int32)
     add = graphs.leaf(lambda s, n: s ^ draw(), np.int32, np.int32)
 
     @fl.federated_computation(np.int32, fl.SequenceType(np.int32))
     def program(x, numbers):
-        first = leaf(x)
-        return first, leaf(first), fl.sequence_reduce(numbers, x, add)
+        first = local_comp(x)
+        return first, local_comp(first), fl.sequence_reduce(numbers, x, add)
 
     draws = np.ravel([tuple(program(0, [1, 2])) for _ in range(2)])
     assert len({0, *draws}) == 7
 
 
+@pytest.mark.slow
 def test_verify_follows_the_turns():
     program = on_clients(draw)
     draws = [x for _ in range(2) for x in tff_xla.verify(program, [0] * 3)]

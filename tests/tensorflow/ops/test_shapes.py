@@ -1,20 +1,10 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness
+from tests.tensorflow import gradients, harness
 
 tf = harness.tf
 X = harness.floats(3, 4)
-
-
-def gradient(fn):
-    def of(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = tf.reduce_sum(fn(x) ** 2)
-        return tape.gradient(y, x)
-
-    return of
 
 
 BATCHED = {
@@ -34,23 +24,29 @@ BATCHED = {
     "split": lambda x: (tf.split(x, 2, 1), tf.split(x, [1, -1], 1)),
     "arithmetic": lambda x: tf.zeros(tf.maximum(tf.shape(x) * 2 // 2, 1)),
     "size_test": lambda x: tf.cond(tf.equal(tf.shape(x)[0], 3), lambda: x, lambda: -x),
-    "mean_gradient": gradient(lambda x: tf.reduce_mean(x, 0) * x),
-    "slice_gradient": gradient(lambda x: tf.concat([x[:, ::-2], x[:, 1:]], 1)),
+    "mean_gradient": gradients.of_squares(lambda x: tf.reduce_mean(x, 0) * x),
+    "slice_gradient": gradients.of_squares(
+        lambda x: tf.concat([x[:, ::-2], x[:, 1:]], 1)
+    ),
 }
 
 
-@pytest.mark.parametrize("name", BATCHED)
+@harness.parametrize("name", BATCHED, quick=["reshape", "slices", "arithmetic"])
 def test_with_an_unknown_batch_size(name):
     harness.check(BATCHED[name], X, batched=[0])
 
 
+@pytest.mark.slow
 def test_broadcast_gradient_with_a_batch_of_one():
-    harness.check(gradient(lambda x: x - tf.reduce_max(x, 0)), X[:1], batched=[0])
+    harness.check(
+        gradients.of_squares(lambda x: x - tf.reduce_max(x, 0)), X[:1], batched=[0]
+    )
 
 
+@pytest.mark.slow
 def test_slices_at_an_index_that_is_data():
     def fn(x, i):
-        pick = gradient(lambda x: x[i, 1:3])
+        pick = gradients.of_squares(lambda x: x[i, 1:3])
         return x[i], x[::2, i], tf.slice(x, [1, -i], [2, 2]), pick(x)
 
     harness.check(fn, X, np.int32(-2))

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw = tf.raw_ops
@@ -83,7 +83,11 @@ TABLE = {
 }
 
 
-@pytest.mark.parametrize("name", TABLE)
+@harness.parametrize(
+    "name",
+    TABLE,
+    quick=["float64", "float32 pairs", "int64 quotients", "booleans", "polygamma"],
+)
 def test_at_the_edges(name):
     ops, args = TABLE[name]
 
@@ -91,9 +95,10 @@ def test_at_the_edges(name):
         return [getattr(raw, op).__wrapped__(*operands) for op in ops.split()]
 
     tolerance = 2e-3 if name == "float16" else 1e-5
-    one_way.compiled(apply, *args, rtol=tolerance)
+    harness.check_compiled(apply, *args, rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_broadcasting_over_an_unknown_batch():
     def fn(x, row, n):
         return (
@@ -107,7 +112,7 @@ def test_broadcasting_over_an_unknown_batch():
         )
 
     args = harness.floats(3, 4), harness.floats(4), np.int32([1, 2, 3])
-    one_way.compiled(fn, *args, batched=[0, 2])
+    harness.check_compiled(fn, *args, batched=[0, 2])
 
 
 def test_floats_are_divided_exactly_before_rounding():
@@ -124,6 +129,7 @@ def test_strings_are_added_compared_and_chosen():
     harness.check(fn, ["a", "b\0"], [True, False], compiles=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Div", "FloorDiv", "FloorMod", "TruncateMod", "Pow"])
 def test_integer_errors(op):
     fn = getattr(raw, op).__wrapped__
@@ -135,14 +141,18 @@ NUMBERS = [tf.bool, tf.int8, tf.uint8, tf.int16, tf.int32, tf.uint32, tf.int64]
 NUMBERS += [tf.uint64, tf.float16, tf.bfloat16, tf.float32, tf.float64, tf.complex64]
 
 
+@pytest.mark.slow
 def test_casts():
     def fn(*values):
         return [tf.cast(x, dtype) for x in values for dtype in NUMBERS]
 
     floats = np.float32([0, 0.9, 1.5, 100.7])
-    one_way.compiled(fn, floats, floats + 1j, np.int64([-3, 300, 2**33]), [True, False])
+    harness.check_compiled(
+        fn, floats, floats + 1j, np.int64([-3, 300, 2**33]), [True, False]
+    )
 
 
+@pytest.mark.slow
 def test_casts_of_floats_that_do_not_fit():
     def fn(x, y):
         wide = [tf.cast(x, dtype) for dtype in (tf.int32, tf.int64, tf.bool)]
@@ -155,17 +165,19 @@ def test_a_cast_to_fewer_bits_and_back_rounds():
     def fn(x):
         return [tf.cast(tf.cast(x, t), x.dtype) for t in (tf.float16, tf.bfloat16)]
 
-    one_way.compiled(fn, harness.floats(8), rtol=0, atol=0)
+    harness.check_compiled(fn, harness.floats(8), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_bitcasts():
     def fn(x, z):
-        narrow = [tf.bitcast(x, t) for t in (tf.int32, tf.uint8, tf.int64)]
-        return narrow, tf.bitcast(x, tf.complex64), tf.bitcast(z, tf.float32)
+        parts = [tf.bitcast(x, t) for t in (tf.int32, tf.uint8, tf.int64)]
+        return parts, tf.bitcast(x, tf.complex64), tf.bitcast(z, tf.float32)
 
     harness.check(fn, harness.floats(3, 2), COMPLEX, batched=[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["Igamma", "Igammac", "IgammaGradA"])
 def test_incomplete_gamma_functions_at_their_ends(op):
     a, x = np.meshgrid(*[np.float32([-np.inf, -1, 0, 1, 2, np.inf, np.nan])] * 2)

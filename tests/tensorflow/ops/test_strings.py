@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw, strings = tf.raw_ops, tf.strings
@@ -81,13 +81,16 @@ TABLE = {
 }
 
 
-@pytest.mark.parametrize("name", TABLE)
+@harness.parametrize(
+    "name", TABLE, quick=["measure", "substrings", "join", "split", "regex", "bytes"]
+)
 def test_words(name):
-    one_way.stepwise(TABLE[name], WORDS)
+    harness.check_stepwise(TABLE[name], WORDS)
 
 
+@pytest.mark.slow
 def test_no_strings():
-    one_way.stepwise(
+    harness.check_stepwise(
         lambda x: [TABLE[n](x[:0]) for n in ("measure", "split", "regex")], WORDS
     )
 
@@ -101,12 +104,12 @@ def test_regular_expressions_on_text_that_is_not_utf8():
         )
 
     surrogate, overlong = b"\xed\xa0\x80z", b"\xe0\x80\x80\xc0\x80"
-    one_way.stepwise(fn, np.array([*BROKEN, surrogate, overlong], object))
+    harness.check_stepwise(fn, np.array([*BROKEN, surrogate, overlong], object))
 
 
 @pytest.mark.parametrize("pattern", [r"\p{Han}+", r"(?U)\w+", r"!(?m:$)", r"\C"])
 def test_patterns_that_pythons_engine_lacks(pattern):
-    one_way.stepwise(lambda x: strings.regex_replace(x, pattern, r"<\0>"), WORDS)
+    harness.check_stepwise(lambda x: strings.regex_replace(x, pattern, r"<\0>"), WORDS)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_a_bad_pattern_or_rewrite_is_refused_quietly(pattern, rewrite, message, 
     )
     capfd.readouterr()
     with pytest.raises(NotImplementedError, match=message):
-        harness.stepwise(harness.to_leaf(proto), [words])
+        harness.stepwise(harness.load(proto), [words])
     assert not capfd.readouterr().err
 
 
@@ -134,7 +137,7 @@ def test_hashes_of_every_length():
         )
 
     data = np.random.default_rng(0).bytes(200)
-    one_way.stepwise(
+    harness.check_stepwise(
         fn, np.array([data[:n] for n in range(200)], object), harness.floats(3, 2)
     )
 
@@ -152,7 +155,7 @@ def test_unicode():
             for kwargs in [{"errors": mode, "replace_control_characters": True}]
         ]
 
-    one_way.stepwise(
+    harness.check_stepwise(
         fn,
         np.array([*WORDS, *BROKEN], object),
         np.int32([65, 0x4E16, 0xD800, 0x110000, 0xFFFE]),
@@ -174,7 +177,7 @@ def test_numbers_as_text():
         )
 
     x = np.float32([1.5, -1 / 3, 1e10, 1e-7, 100])
-    one_way.stepwise(fn, x, np.arange(56).reshape(2, 4, 7), WORDS)
+    harness.check_stepwise(fn, x, np.arange(56).reshape(2, 4, 7), WORDS)
 
 
 def test_text_from_data_runs_stepwise():

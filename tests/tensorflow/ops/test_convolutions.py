@@ -3,13 +3,13 @@ import functools
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 from tests.tensorflow.harness import floats
 
 tf = harness.tf
 raw = tf.raw_ops
 BORDERS = [[0, 0], [2, 1], [0, 3], [0, 0]]
-check = functools.partial(traced.check, batched=[0], atol=1e-4)
+check = functools.partial(harness.check_unoptimised, batched=[0], atol=1e-4)
 
 
 def conv(strides, padding, dilations=1):
@@ -21,7 +21,7 @@ def depthwise(stride, padding, dilations=None):
     return lambda x, w: tf.nn.depthwise_conv2d(x, w, strides, padding, None, dilations)
 
 
-@pytest.mark.parametrize(("rows", "dtype"), [(2, "f4"), (0, "f8")])
+@harness.parametrize(("rows", "dtype"), [(2, "f4"), (0, "f8")])
 def test_two_dimensions(rows, dtype):
     fns = [
         conv(1, "SAME"),
@@ -35,6 +35,7 @@ def test_two_dimensions(rows, dtype):
     check(gradients.of_each(fns), x, w)
 
 
+@pytest.mark.slow
 def test_other_dimensions():
     fns = [
         lambda x, w: tf.nn.conv3d(x, w, [1, 2, 1, 2, 1], "SAME"),
@@ -44,6 +45,7 @@ def test_other_dimensions():
     check(gradients.of_each(fns), floats(2, 4, 3, 5, 2), floats(3, 2, 2, 2, 3))
 
 
+@pytest.mark.slow
 def test_any_number_of_batch_axes():
     def fn(x, w):
         strides = [1, 2, 1, 1]
@@ -54,6 +56,7 @@ def test_any_number_of_batch_axes():
     check(fn, floats(2, 3, 4, 5, 2), floats(2, 2, 2, 3))
 
 
+@pytest.mark.slow
 def test_transposed():
     def up(x, w):
         shape = [tf.shape(x)[0], 6, 7, 2]
@@ -68,6 +71,7 @@ def test_transposed():
     check(fn, floats(2, 3, 4, 3), floats(3, 3, 2, 3))
 
 
+@pytest.mark.slow
 def test_dilated():
     args = floats(2, 6, 7, 3), floats(3, 2, 3, 2)
     by_blocks = [lambda x, w: tf.nn.atrous_conv2d(x, w, 2, "SAME")]
@@ -76,6 +80,7 @@ def test_dilated():
     check(gradients.of_each(native), *args, reference=gradients.of_each(by_blocks))
 
 
+@pytest.mark.slow
 def test_grouped():
     def by_parts(x, w):
         parts = map(conv(2, "SAME"), tf.split(x, 2, 3), tf.split(w, 2, 3))
@@ -89,6 +94,7 @@ def test_grouped():
     )
 
 
+@pytest.mark.slow
 def test_channels_first():
     def first(x, w):
         x, borders = tf.transpose(x, [0, 3, 1, 2]), np.take(BORDERS, [0, 3, 1, 2], 0)

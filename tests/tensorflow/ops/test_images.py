@@ -5,15 +5,15 @@ import functools
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 from tests.tensorflow.harness import floats, ints
 
 tf = harness.tf
 raw = tf.raw_ops
-check = functools.partial(traced.check, batched=[0], atol=2e-5)
+check = functools.partial(harness.check_unoptimised, batched=[0], atol=2e-5)
 
 
-@pytest.mark.parametrize(
+@harness.parametrize(
     ("size", "grid"),
     [
         ([10, 3], {"half_pixel_centers": True}),
@@ -34,6 +34,7 @@ def test_resizing(size, grid):
     check(fn, floats(2, 5, 7, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [0, 1])
 def test_resizing_bytes(rows):
     def fn(x):
@@ -42,6 +43,7 @@ def test_resizing_bytes(rows):
     check(fn, ints(0, 256, rows, 5, 7, 1, dtype=np.uint8))
 
 
+@pytest.mark.slow
 def test_resizing_through_a_filter():
     def resize(kernel, antialias=True):
         motion = {"size": [3, 11], "scale": [0.5, 1.7], "translation": [0.25, 2]}
@@ -60,7 +62,7 @@ def test_resizing_through_a_filter():
     check(fn, floats(2, 6, 7, 1))
 
 
-@pytest.mark.parametrize("interpolation", ["NEAREST", "BILINEAR"])
+@harness.parametrize("interpolation", ["NEAREST", "BILINEAR"])
 def test_projections(interpolation):
     def fn(x, maps):
         given = {"images": x, "output_shape": [6, 7], "interpolation": interpolation}
@@ -76,6 +78,7 @@ def test_projections(interpolation):
     check(fn, floats(3, 4, 5, 2), maps, batched=[0, 1])
 
 
+@pytest.mark.slow
 def test_crops():
     def crop(size, method):
         def fn(x, boxes):
@@ -109,7 +112,7 @@ def test_colours():
     check(fn, np.float32(ints(0, 5, 2, 6, 6, 3) / 4))
 
 
-@pytest.mark.parametrize("rows", [0, 2])
+@harness.parametrize("rows", [2, 0])
 def test_patches(rows):
     def fn(x):
         window, ones = [1, 2, 3, 1], [1] * 4
@@ -122,6 +125,7 @@ def test_patches(rows):
     check(fn, floats(rows, 5, 6, 2))
 
 
+@pytest.mark.slow
 def test_dilation_with_ties():
     def fn(x, w):
         return tf.nn.dilation2d(x, w, [1, 2, 1, 1], "SAME", "NHWC", [1, 1, 2, 1])

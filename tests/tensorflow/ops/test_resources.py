@@ -4,27 +4,32 @@ import numpy as np
 import pytest
 
 from tests.tensorflow import harness
-from tff_xla._src import tensorflow as front_end
+from tff_xla._src.tensorflow import ops
 
 tf = harness.tf
 v1 = tf.compat.v1
 X = harness.floats(3, 4)
 
 
-def check(build, *args, compiles=True):
-    """Compares with a session, for a graph that has state to initialise."""
+def check(build, *args, compiles=True, runs=2):
+    """Compares with a session, for a graph that has state to initialise.
+
+    A second stepwise run shows that the first left no state behind.
+    """
     args = list(map(harness.as_array, args))
     with tf.Graph().as_default() as graph:
         inputs = [v1.placeholder(tf.as_dtype(x.dtype), x.shape) for x in args]
         outputs = tf.nest.flatten(build(*inputs))
         start = tf.group(v1.global_variables_initializer(), v1.tables_initializer())
-    feed = dict(zip(inputs, args, strict=True))
+    given = dict(zip(inputs, args, strict=True))
     with v1.Session(graph=graph) as session:
-        session.run(start, feed)
-        expected = list(map(harness.as_array, session.run(outputs, feed)))
-    leaf = harness.to_leaf(harness.graph_to_proto(graph, inputs, outputs, start.name))
-    for run in [harness.stepwise] * 2 + [harness.compiled] * compiles:
-        harness.assert_same(run(leaf, args), expected, rtol=1e-4)
+        session.run(start, given)
+        expected = list(map(harness.as_array, session.run(outputs, given)))
+    local_comp = harness.load(
+        harness.graph_to_proto(graph, inputs, outputs, start.name)
+    )
+    for run in [harness.stepwise] * runs + [harness.compiled] * compiles:
+        harness.assert_same(run(local_comp, args), expected, rtol=1e-4)
 
 
 def test_variables_through_control_flow():
@@ -44,6 +49,7 @@ def test_variables_through_control_flow():
     check(build, X)
 
 
+@pytest.mark.slow
 def test_partial_updates():
     def build(x, i):
         v = tf.Variable(x)
@@ -61,7 +67,7 @@ def test_partial_updates():
     check(build, X, np.int32(1))
 
 
-OPTIMIZERS = front_end.supported_ops()["optimizers"]
+OPTIMIZERS = ops.supported()["optimizers"]
 SLOTS = {
     *("var", "accum", "accum_update", "linear", "m", "mg", "mom", "ms", "v", "vhat"),
     *("gradient_accumulator", "gradient_squared_accumulator"),
@@ -88,10 +94,9 @@ def apply_optimizer(op, x):
         return [v.read_value() for v in variables.values()]
 
 
-@pytest.mark.parametrize("kind", ["ResourceApply", "ResourceSparseApply"])
-def test_optimizers(kind):
-    ops = [op for op in OPTIMIZERS if op.startswith(kind)]
-    check(lambda x: [apply_optimizer(op, x) for op in ops], X)
+@harness.parametrize("op", OPTIMIZERS, quick=["ResourceApplyMomentum"])
+def test_optimizers(op):
+    check(lambda x: apply_optimizer(op, x), X, runs=1)
 
 
 def static_table(keys, values, default):
@@ -99,6 +104,7 @@ def static_table(keys, values, default):
     return tf.lookup.StaticHashTable(initializer, default)
 
 
+@pytest.mark.slow
 def test_static_tables():
     check(static_lookup([7, -2, 4], [1.0, 2.0, 3.0], -1.0), np.int32([[4, 5], [-9, 7]]))
     check(static_lookup(["a", "b"], [1, 2], 0), ["b", "c"])

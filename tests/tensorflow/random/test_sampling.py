@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import harness, one_way
+from tests.tensorflow import harness
 
 tf = harness.tf
 raw, random = tf.raw_ops, tf.random
@@ -31,7 +31,7 @@ STATELESS = {
     "first versions": lambda s: [
         raw.StatelessRandomUniform(shape=[7], seed=s),
         raw.StatelessRandomNormal(shape=[7], seed=s),
-        raw.StatelessTruncatedNormal(shape=[7], seed=s),
+        raw.StatelessTruncatedNormal(shape=[99], seed=s),
         raw.StatelessRandomUniformInt(shape=[5], seed=s, minval=1, maxval=9),
         raw.StatelessRandomUniformFullInt(shape=[5], seed=s),
         raw.StatelessRandomGetKeyCounterAlg(seed=s),
@@ -48,11 +48,14 @@ STATELESS = {
 }
 
 
-@pytest.mark.parametrize("name", STATELESS)
+# Each sampler is a jitted function of its own. A compiled graph would compile it again
+# for each op, but stepwise the ops and tests that ask for the same shape share it.
+@harness.parametrize("name", STATELESS, quick=["poisson"])
 def test_stateless_ops_give_the_same_bits(name):
-    one_way.compiled(STATELESS[name], SEED)
+    harness.check_stepwise(STATELESS[name], SEED, traces=True)
 
 
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_padding():
     def fn(x, seed):
         return (
@@ -63,16 +66,17 @@ def test_the_bits_do_not_depend_on_padding():
             random.experimental.stateless_shuffle(x, seed),
         )
 
-    one_way.compiled(fn, X, SEED, batched=[0])
+    harness.check_unoptimised(fn, X, SEED, batched=[0])
 
 
+@pytest.mark.slow
 def test_seeded_ops_give_the_bits_of_a_new_session():
     def fn(x):
         seeds = {"seed": 5, "seed2": -1}
         return (
             raw.RandomUniform(shape=[7], dtype=tf.float32, **seeds),
             raw.RandomStandardNormal(shape=[7], dtype=tf.float32, **seeds),
-            raw.TruncatedNormal(shape=[7], dtype=tf.float32, **seeds),
+            raw.TruncatedNormal(shape=[99], dtype=tf.float32, **seeds),
             raw.RandomUniformInt(shape=[5], minval=0, maxval=9, **seeds),
             raw.RandomGamma(shape=[50], alpha=[0.5, 1.0, 2.0, 3.0], **seeds),
             raw.RandomPoissonV2(shape=[99], rate=[1.0, 2, 3, 40, 50], **seeds),
@@ -80,9 +84,10 @@ def test_seeded_ops_give_the_bits_of_a_new_session():
             raw.RandomShuffle(value=x, **seeds),
         )
 
-    one_way.compiled(fn, X)
+    harness.check_stepwise(fn, X, traces=True)
 
 
+@pytest.mark.slow
 def test_a_seeded_op_advances_in_a_loop():
     def fn(x, steps):
         def step(i, x):
@@ -94,6 +99,7 @@ def test_a_seeded_op_advances_in_a_loop():
     harness.check(fn, X, np.int32(3))
 
 
+@pytest.mark.slow
 def test_a_seeded_op_advances_along_a_dataset():
     def fn(x):
         noisy = tf.data.Dataset.from_tensor_slices(x).map(
@@ -104,6 +110,7 @@ def test_a_seeded_op_advances_along_a_dataset():
     harness.check(fn, X)
 
 
+@pytest.mark.slow
 def test_generators():
     def run(draw):
         generator = random.Generator.from_state([-9, 2, 3], "philox")
@@ -119,31 +126,34 @@ def test_generators():
     with tf.Graph().as_default() as graph:
         outputs = run(draw)
         start = tf.compat.v1.global_variables_initializer()
-    leaf = harness.to_leaf(harness.graph_to_proto(graph, [], outputs, start.name))
-    harness.assert_same(harness.compiled(leaf, []), expected)
+    local_comp = harness.load(harness.graph_to_proto(graph, [], outputs, start.name))
+    harness.assert_same(harness.compiled(local_comp, []), expected)
 
 
+@pytest.mark.slow
 def test_unseeded_ops_differ_between_nodes_and_calls():
     def fn(x):
         entropy = tf.cast(raw.NonDeterministicInts(shape=[999]), tf.float32)
         return random.normal([999]), random.normal([999]), entropy, random.shuffle(x)
 
     x = np.arange(20)
-    leaf = harness.to_leaf(harness.to_proto(fn, [x], batched=[0]))
-    a, b, c, shuffled = harness.compiled(leaf, [x], batched=[0])
-    again, *_ = harness.stepwise(leaf, [x])
+    local_comp = harness.load(harness.to_proto(fn, [x], batched=[0]))
+    a, b, c, shuffled = harness.compiled(local_comp, [x], batched=[0])
+    again, *_ = harness.stepwise(local_comp, [x])
     assert np.abs(np.corrcoef([a, b, c, again]) - np.eye(4)).max() < 0.2
     assert abs(a.mean()) < 0.2 and abs(a.std() - 1) < 0.2
     assert sorted(shuffled) == list(x) != list(shuffled)
 
 
+@pytest.mark.slow
 def test_threefry_is_an_error():
     def fn(seed):
-        return random.stateless_uniform([2], seed, alg="threefry")
+        return random.stateless_uniform([7], seed, alg="threefry")
 
     harness.check_raises(fn, SEED, match="Unsupported algorithm")
 
 
+@pytest.mark.slow
 def test_an_empty_range_is_an_error():
     def fn(high):
         return random.stateless_uniform([5], SEED, 3, high, tf.int32)

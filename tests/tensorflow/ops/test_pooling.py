@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 from tests.tensorflow.harness import floats, ints
 
 tf = harness.tf
@@ -11,6 +11,7 @@ raw = tf.raw_ops
 WINDOW = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "dtype"), [(2, "f4"), (0, "f8")])
 def test_two_dimensions_with_ties(rows, dtype):
     fns = [
@@ -22,7 +23,7 @@ def test_two_dimensions_with_ties(rows, dtype):
         lambda x: tf.nn.avg_pool2d(x, [3, 4], [2, 1], "SAME"),
     ]
     x = ints(-3, 0, rows, 5, 6, 2).astype(dtype)
-    traced.check(gradients.of_each(fns), x, batched=[0])
+    harness.check_unoptimised(gradients.of_each(fns), x, batched=[0])
 
 
 def test_maxima_of_integers_and_of_channels():
@@ -33,25 +34,28 @@ def test_maxima_of_integers_and_of_channels():
             raw.MaxPool(input=x, ksize=across, strides=across, padding="VALID"),
         )
 
-    traced.check(fn, ints(-9, 0, 2, 3, 3, 4), batched=[0])
+    harness.check_unoptimised(fn, ints(-9, 0, 2, 3, 3, 4), batched=[0])
 
 
+@pytest.mark.slow
 def test_a_maximum_ignores_nan():
     x = np.float32([1, np.nan, np.nan, np.nan, -np.inf, -np.inf]).reshape(1, 1, 6, 1)
     fns = [lambda x: tf.nn.max_pool2d(x, [1, 2], [1, 2], "VALID")]
     harness.check(gradients.of_each(fns), x)
 
 
+@pytest.mark.slow
 def test_three_dimensions():
     fns = [
         lambda x: tf.nn.max_pool3d(x, [2, 3, 1], [2, 1, 1], "SAME"),
         lambda x: tf.nn.avg_pool3d(x, [2, 3, 2], 2, "SAME"),
     ]
-    traced.check(
+    harness.check_unoptimised(
         gradients.of_each(fns), ints(0, 4, 2, 3, 4, 3, 2).astype("f4"), batched=[0]
     )
 
 
+@pytest.mark.slow
 def test_places_of_maxima():
     def pool(flag):
         return lambda x: raw.MaxPoolWithArgmax(
@@ -68,9 +72,10 @@ def test_places_of_maxima():
         )
 
     x = ints(-2, 1, 2, 5, 4, 2).astype(np.float32)
-    traced.check(fn, x, floats(*x.shape), batched=[0, 1])
+    harness.check_unoptimised(fn, x, floats(*x.shape), batched=[0, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "layout"),
     [
@@ -97,9 +102,11 @@ def test_batch_norm(shape, layout):
         return ys(x, scale, offset), [f(x, scale, offset)[1:3] for f in norms]
 
     vectors = [floats(2, seed=seed) ** 2 for seed in range(4)]
-    traced.check(fn, floats(*shape) + 1, *vectors, batched=[0], atol=1e-4)
+    harness.check_unoptimised(fn, floats(*shape) + 1, *vectors, batched=[0], atol=1e-4)
 
 
 def test_local_response_normalisation():
     fns = [tf.nn.lrn, lambda x: tf.nn.lrn(x, 2, 2.0, 0.3, 0.75)]
-    traced.check(gradients.of_each(fns), floats(2, 2, 3, 8), batched=[0], atol=1e-5)
+    harness.check_unoptimised(
+        gradients.of_each(fns), floats(2, 2, 3, 8), batched=[0], atol=1e-5
+    )

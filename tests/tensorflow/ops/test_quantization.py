@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tensorflow import gradients, harness, traced
+from tests.tensorflow import gradients, harness
 
 tf = harness.tf
 q = tf.quantization
@@ -10,6 +10,7 @@ X = np.float32(np.arange(-300, 300).reshape(-1, 4) / 200)
 LOW, HIGH = np.float32([-1, 0, 0.25, -0.7]), np.float32([1, 0, 1.25, -0.1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"num_bits": 3, "narrow_range": True}])
 def test_fake_quantisation(options):
     fns = [
@@ -19,7 +20,7 @@ def test_fake_quantisation(options):
         lambda x, a, b: q.fake_quant_with_min_max_vars(x, a[1], b[1], **options),
         lambda *args: q.fake_quant_with_min_max_vars_per_channel(*args, **options),
     ]
-    traced.check(gradients.of_each(fns), X, LOW, HIGH, batched=[0], optimise=True)
+    harness.check_compiled(gradients.of_each(fns), X, LOW, HIGH, batched=[0])
 
 
 def test_quantising_and_back():
@@ -30,4 +31,4 @@ def test_quantising_and_back():
         lambda x: fn(x, LOW, HIGH, narrow_range=True, axis=1),
         lambda x: tf.raw_ops.QuantizeAndDequantizeV2(input=x, input_min=0, input_max=0),
     ]
-    traced.check(gradients.of_each(fns), X, batched=[0], optimise=True)
+    harness.check_compiled(gradients.of_each(fns), X, batched=[0])
