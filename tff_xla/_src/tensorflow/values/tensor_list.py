@@ -255,7 +255,7 @@ def is_list(x: object) -> bool:
 class Optional:
     """Tensors that may be missing: a list of at most one element."""
 
-    has_value: Tensor
+    has_value: Array
     values: Sequence[Any] | None
 
     def zeros_like(self) -> "Optional":
