@@ -30,9 +30,13 @@ and the node's inputs, and returns the op's outputs.
 
    The test compares with TensorFlow's own answer: stepwise, compiled, and with a batch
    size that is known only at run time. Run it with `pytest tests/tensorflow -k Nth`.
-   For anything more, call `check` of `tests/tensorflow/harness.py` yourself.
+   In a row, only the first argument has the batch axis. If others share it, or for
+   anything more, write a test beside those of related ops in `tests/tensorflow/ops/`.
+   Call `check` of `tests/tensorflow/harness.py` there, and name the arguments that have
+   the batch axis, as in `harness.check(fn, x, y, batched=[0, 1])`.
 
-4. Run `make ops-table`, which updates the list in `docs/ops.md`.
+4. Run `make ops-table`, which updates the list in `docs/ops.md`. In an environment of
+   your own, `python -m tff_xla._src.tensorflow.listing docs/ops.md` does the same.
 
 ## Which decorator
 
