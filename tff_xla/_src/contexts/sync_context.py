@@ -44,7 +44,8 @@ def create_sync_local_xla_execution_context(
         mesh: The devices; clients go over its axis `clients`. By default, every
             accelerator, or else one CPU device for each core if JAX has not started.
         chunk_size: How many clients a device runs at once, under `vmap`. 1 is a plain
-            loop. By default, 1 on a CPU and as many as fit on an accelerator.
+            loop. By default, as many as fit on an accelerator, and on a CPU 1 unless
+            the clients are many and tiny.
 
     Returns:
         A context, to install on `fl`'s context stack or to `invoke` directly.
@@ -75,7 +76,8 @@ def set_sync_local_xla_execution_context(
         mesh: The devices; clients go over its axis `clients`. By default, every
             accelerator, or else one CPU device for each core if JAX has not started.
         chunk_size: How many clients a device runs at once, under `vmap`. 1 is a plain
-            loop. By default, 1 on a CPU and as many as fit on an accelerator.
+            loop. By default, as many as fit on an accelerator, and on a CPU 1 unless
+            the clients are many and tiny.
 
     >>> tff_xla.set_sync_local_xla_execution_context()
     >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)

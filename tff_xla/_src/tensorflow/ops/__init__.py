@@ -10,7 +10,7 @@ and the node's inputs, and returns the op's outputs.
 
 2. Write the rule in the module of its family, beside its nearest relative. A new module
    in this folder is found by itself, and is a new family. This is `NthElement`, which
-   has two inputs and an attribute (`ranking.py` has the version with a range check):
+   has two inputs and an attribute (`reductions.py` has it with a range check):
 
        import jax
        import jax.numpy as jnp

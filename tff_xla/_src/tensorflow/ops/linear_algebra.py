@@ -1,8 +1,10 @@
-"""Decompositions of matrices, and the solves that rest on them.
+"""Products of matrices, their decompositions, and linear systems.
 
 Eigenvectors and singular vectors are defined only up to sign, which may differ from
 TensorFlow's, as it does between TensorFlow's own CPU and GPU.
 """
+
+import string
 
 import jax
 import jax.numpy as jnp
@@ -125,3 +127,48 @@ def _least_squares(node: Node, a: jax.Array, b: jax.Array, l2: jax.Array) -> jax
     if a.shape[-2] >= a.shape[-1]:
         return _solve(regularized(_adjoint(a) @ a), _adjoint(a) @ b)
     return _adjoint(a) @ _solve(regularized(a @ _adjoint(a)), b)
+
+
+@rule("MatMul", defaults={"transpose_a": False, "transpose_b": False})
+def _matmul(node: Node, a: jax.Array, b: jax.Array) -> jax.Array:
+    contracted = [0 if node["transpose_a"] else 1], [1 if node["transpose_b"] else 0]
+    return lax.dot_general(a, b, (contracted, ((), ())))
+
+
+@rule(
+    "BatchMatMul",
+    "BatchMatMulV2",
+    "BatchMatMulV3",
+    defaults={"adj_x": False, "adj_y": False},
+)
+def _batch_matmul(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
+    if "Tout" in node:
+        x, y = x.astype(node["Tout"]), y.astype(node["Tout"])
+    return jnp.matmul(
+        x.mT.conj() if node["adj_x"] else x, y.mT.conj() if node["adj_y"] else y
+    )
+
+
+@rule("Einsum")
+def _einsum(node: Node, *operands: jax.Array) -> jax.Array:
+    inputs, output = node["equation"].replace(" ", "").split("->")
+    labels = list(output.replace("...", "."))
+    distinct = "".join(dict.fromkeys(labels))
+    result = jnp.einsum(f"{inputs}->{distinct.replace('.', '...')}", *operands)
+    if len(distinct) == len(labels):
+        return result
+    spare = [c for c in string.punctuation if c != "."]
+    batch = "".join(spare[: result.ndim - len(distinct) + 1])
+    return _on_diagonals(result, output.replace("...", batch))
+
+
+def _on_diagonals(x: jax.Array, labels: str) -> jax.Array:
+    """Spreads `x` over an output with repeated labels, as a trace's gradient has."""
+    sizes = dict(zip(dict.fromkeys(labels), x.shape, strict=True))
+    shape = [sizes[label] for label in labels]
+    x = lax.broadcast_in_dim(x, shape, [labels.index(label) for label in sizes])
+    for axis, label in enumerate(labels):
+        if (first := labels.index(label)) != axis:
+            i, j = (lax.broadcasted_iota(jnp.int32, shape, a) for a in (first, axis))
+            x = jnp.where(i == j, x, 0)
+    return x
