@@ -15,7 +15,7 @@ import numpy as np
 
 from tff_xla._src import errors, jaxprs, padding, structures
 from tff_xla._src.sequences import columns, indexed, listed
-from tff_xla._src.types import Array, PyTree
+from tff_xla._src.types import Array, PyTree, Size
 
 _STATIC = {"static": True}
 
@@ -52,6 +52,10 @@ class StackedSequence:
     arrays: list[Any]
     tree: Any = dataclasses.field(metadata=_STATIC)
 
+    @classmethod
+    def of(cls, stacked: PyTree, length: PyTree, capacity: Size) -> "StackedSequence":
+        return cls(length, jnp.zeros((capacity, 0), bool), *jax.tree.flatten(stacked))
+
     def open(self) -> indexed.Indexed:
         # If the table was made in padded code, its own sizes have been padded too.
         stacked = self.tree.unflatten(map(_unpad_rows, self.arrays))
@@ -83,9 +87,7 @@ def tabulate(sequence: indexed.Indexed) -> StackedSequence:
     """Evaluates each element once, in order."""
     capacity = sequence.bounded_capacity()
     stacked = indexed.stack(sequence.element, sequence.length, capacity)
-    arrays, tree = jax.tree.flatten(stacked)
-    slots = jnp.zeros((capacity, 0), bool)
-    return StackedSequence(sequence.length, slots, arrays, tree)
+    return StackedSequence.of(stacked, sequence.length, capacity)
 
 
 def _unpad_rows(array: PyTree) -> PyTree:

@@ -184,6 +184,4 @@ class _Copied:
     def read(self, slot: jax.Array) -> sequences.StackedSequence:
         own, room = self.ragged.read(slot).open(), self.ragged.capacity
         stacked = jax.vmap(own.element)(jnp.arange(room, dtype=np.int32))
-        arrays, tree = jax.tree.flatten(stacked)
-        slots = jnp.zeros((room, 0), bool)
-        return sequences.StackedSequence(own.length, slots, arrays, tree)
+        return sequences.StackedSequence.of(stacked, own.length, room)

@@ -5,7 +5,7 @@ works, but is compiled once for each size, and beyond 256 sizes runs stepwise wi
 warning "`name` works along an axis whose size varies". The primitives that have
 a rule are those in `padding.registry.RULES`. To add a rule:
 
-1. Write it in the file of its family; list a new file below. `jax.make_jaxpr` shows the
+1. Write it in the file of its family, or a new one. `jax.make_jaxpr` shows the
    primitive's name and parameters. This is the whole rule for `lax.cumsum`:
 
        @rule("cumsum")
@@ -44,14 +44,8 @@ a rule are those in `padding.registry.RULES`. To add a rule:
    floats and the result back, so that nothing is rounded.
 """
 
-from tff_xla._src.padding.rules import (
-    control,
-    elementwise,
-    indexing,
-    linalg,
-    random,
-    reductions,
-    reshape,
-    shapes,
-    windows,
-)
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
