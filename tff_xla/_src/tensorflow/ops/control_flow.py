@@ -1,4 +1,7 @@
-"""Branches and loops: Python's where the condition is known, and otherwise XLA's."""
+"""Calls, branches and loops; constants, and the ops that only pass their inputs on.
+
+A branch or a loop is run by Python where its condition is known, and otherwise by XLA.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -8,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import compat, errors
+from tff_xla._src import compat, effects, errors
 from tff_xla._src.tensorflow.datasets import iterators
 from tff_xla._src.tensorflow.graph import Function, Node, raw_rule
 from tff_xla._src.tensorflow.interpreter import evaluator, nested_trace, trip_count
@@ -132,3 +135,49 @@ def _with_room(x: object, position: int, body: Function, steps: Size | None) -> 
     ):
         return x.replace(capacity=steps, has_room=True, slots=None)
     return x
+
+
+@raw_rule("Const", "HostConst")
+def _constant(node: Node) -> np.ndarray:
+    return node["value"]
+
+
+@raw_rule("Placeholder")
+def _placeholder(node: Node) -> None:
+    raise ValueError(f"The placeholder `{node.name}` is not bound to a parameter.")
+
+
+@raw_rule("NoOp")
+def _nothing(node: Node) -> None:
+    """It is in the graph only to order other nodes."""
+
+
+@raw_rule(
+    "DeepCopy",
+    "GuaranteeConst",
+    "Identity",
+    "IdentityN",
+    "PlaceholderWithDefault",
+    "PreventGradient",
+    "Snapshot",
+    "StopGradient",
+)
+def _identity(node: Node, *values: object) -> tuple[object, ...]:
+    return values
+
+
+@raw_rule("EnsureShape")
+def _ensure_shape(node: Node, x: Tensor) -> Tensor:
+    if (wanted := node["shape"]) is None:
+        return x
+    message = f"A tensor does not have the expected shape {list(wanted)}."
+    effects.check(len(wanted) == x.ndim, message)
+    for size, want in zip(x.shape, wanted, strict=False):
+        if want is not None and size != want:
+            effects.check(tensors.scalar(size) == want, message)
+    return x
+
+
+@raw_rule("PartitionedCall", "StatefulPartitionedCall")
+def _call(node: Node, *args: object) -> list[object]:
+    return evaluator.call(node.function("f").returning(node.wanted), args)
