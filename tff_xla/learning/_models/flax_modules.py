@@ -176,9 +176,9 @@ def from_nnx(
     streams = jax.eval_shape(lambda: streams)
     if {evaluates for _, _, evaluates in _modes(module)} == {True}:
         warnings.warn(
-            "Every batch norm and dropout layer of the module is in evaluation mode, "
-            "and stays so in training. Unless you mean to freeze them, call "
-            "`module.train()` before `from_nnx`.",
+            "Every batch norm and dropout layer of the module is in evaluation mode "
+            "(`use_running_average` or `deterministic`), and stays so in training. "
+            "Unless you mean to freeze them, call `module.train()` before `from_nnx`.",
             stacklevel=2,
         )
 
