@@ -1,5 +1,6 @@
 """Each rewrite equals the operation that it replaces."""
 
+import federated_language as fl
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -249,3 +250,29 @@ def test_the_gradient_of_a_convolution_with_wide_padding(channels, side, compile
     np.testing.assert_array_equal(got, [want] * 3)
     [got] = jax.vjp(tff_xla.to_jax(tff_xla.computation(convolve)), x)[1](g)
     np.testing.assert_array_equal(got, want)
+
+
+def own_slice(i):
+    return lax.dynamic_slice(jnp.arange(9) * i, [i - 4], [3])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y, i: y.at[i].set(11),
+        lambda y, i: y.at[i].max(11),
+        lambda y, i: y[None].at[0, i].set(11),
+        lambda y, i: lax.dynamic_slice(y, [i.astype(np.uint8)], [2]),
+        lambda y, i: own_slice(i)[i],
+        lambda y, i: own_slice(i)[i[None]],
+        lambda y, i: own_slice(i).at[i].set(1),
+    ],
+)
+def test_an_index_out_of_range_in_a_slice_of_a_slice(fn, compiled):
+    """JAX 0.10 merges the two, and then reads outside the first."""
+    rows = [9, 1, 9, 4], [4, 1], [7, 1, 4, 2], [2, 5]
+    clients = list(zip(map(np.int32, rows), np.int32([5, 4, -7, -6]), strict=True))
+    member = fl.to_type((fl.TensorType(np.int32, [None]), np.int32))
+    got = programs.on_each(lambda client: fn(*client), member)(clients)
+    for result, client in zip(got, clients, strict=True):
+        np.testing.assert_array_equal(result, fn(*map(jnp.asarray, client)))

@@ -59,6 +59,11 @@ def is_tested() -> bool:
     return jax.__version_info__ < _FIRST_UNTESTED
 
 
+def clamps_merged_slices() -> bool:
+    """Tells whether XLA is known to merge two dynamic slices rightly."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
 def _remedy() -> str:
     newest = ".".join(map(str, _FIRST_UNTESTED))
     return (

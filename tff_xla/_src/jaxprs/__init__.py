@@ -9,6 +9,7 @@ which takes a rule for one equation. `control_flow` lets a rule reach inside `co
 from tff_xla._src.compat import bind
 from tff_xla._src.jaxprs.control_flow import (
     CONTROL_FLOW,
+    descend,
     predicate_shape,
     rebuild,
     scan_operands,

@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat
+from tff_xla._src.jaxprs import interpreter
 from tff_xla._src.types import ArrayLike, Arrays, Jaxpr, PyTree
 
 T = TypeVar("T")
@@ -39,6 +40,21 @@ def rebuild(
         return _scan(eqn, args, run, state)
     branches = [functools.partial(run, jaxpr) for jaxpr in eqn.params["branches"]]
     return switch(eqn, args[0], branches, state, *args[1:])
+
+
+def descend(
+    eqn: core.JaxprEqn,
+    args: Sequence[jax.Array],
+    run: Callable[[Jaxpr, Sequence[jax.Array]], Arrays],
+) -> Arrays:
+    """Evaluates an equation, with `run` for the jaxprs of a call or of control flow."""
+    if eqn.primitive.name in CONTROL_FLOW:
+        return rebuild(eqn, args, stateless(run))[1]
+    if (callee := interpreter.callee(eqn)) is None:
+        return compat.bind(eqn, args)
+    if compat.prevents_cse(eqn):
+        args = lax.optimization_barrier(args)  # Or XLA would undo the recomputation.
+    return run(callee, args)
 
 
 def stateless(run: Callable[[Jaxpr, Sequence[jax.Array]], Arrays]) -> Run:

@@ -2,7 +2,7 @@
 
 A rewrite computes what one JAX primitive does, by other primitives. It is applied after
 padding and differentiation, so it sees fixed shapes and needs no derivative. Read
-`table` first; `repairs` uses the same walk to avoid a fault of XLA's. To add a rewrite:
+`table` first; `repairs` uses the same walk to avoid faults of XLA's. To add a rewrite:
 
 1. Write it in the file of its family; import a new file below. It takes the operands
    and the primitive's parameters, which `jax.make_jaxpr` shows. It returns the one

@@ -1,9 +1,14 @@
-"""Avoids a fault of XLA's, in every local computation.
+"""Avoids two faults of XLA's in JAX 0.10, in every local computation.
 
-On a CPU, JAX 0.10 gives garbage for a convolution with negative padding. The gradient
-of one with wide padding is such a convolution.
+On a CPU, a convolution with negative padding gives garbage. The gradient of one with
+wide padding is such a convolution.
+
+A dynamic slice of a dynamic slice becomes one slice, whose second index is no longer
+clamped. A gather or a scatter at one index is such a slice to XLA, and so is each read
+of a client's data: an index that is out of range would reach another client's.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,32 +17,61 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from tff_xla._src import jaxprs
-from tff_xla._src.rewrites import table
-from tff_xla._src.types import Arrays
-
-_CONVOLUTION = "conv_general_dilated"
+from tff_xla._src import compat, jaxprs
+from tff_xla._src.types import Arrays, Jaxpr
 
 
 def repaired(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
     """Evaluates an equation. It is a rule for `jaxprs.interpret`."""
-    eqns = eqn, *jaxprs.nested(eqn)
-    if not any(e.primitive.name == _CONVOLUTION and _crops(e.params) for e in eqns):
-        return jaxprs.bind(eqn, args)
-    return table.evaluate(eqn, args, {_CONVOLUTION: _cropped_first})
+    if _crops(eqn):
+        return _cropped_first(eqn, *args)
+    if _slices_once(eqn):
+        return jaxprs.bind(eqn, _kept_apart(eqn, *args))
+    if any(_crops(inner) or _slices_once(inner) for inner in jaxprs.nested(eqn)):
+        return jaxprs.descend(eqn, args, _run)
+    return jaxprs.bind(eqn, args)
 
 
-def _crops(params: dict[str, Any]) -> bool:
-    return bool(np.min(params["padding"], initial=0) < 0)
+def _run(jaxpr: Jaxpr, args: Sequence[jax.Array]) -> Arrays:
+    return jaxprs.interpret(jaxpr, args, repaired)
 
 
-def _cropped_first(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
+def _crops(eqn: core.JaxprEqn) -> bool:
+    convolves = eqn.primitive.name == "conv_general_dilated"
+    return convolves and bool(np.min(eqn.params["padding"], initial=0) < 0)
+
+
+def _cropped_first(eqn: core.JaxprEqn, x: jax.Array, kernel: jax.Array) -> Arrays:
+    params = eqn.params
     space = params["dimension_numbers"].lhs_spec[2:]
     each = zip(space, params["padding"], params["lhs_dilation"], strict=True)
     vanishes = any((x.shape[a] - 1) * step + sum(ends) < 0 for a, ends, step in each)
-    if vanishes or not _crops(params):
-        return None
+    if vanishes or not (x.size and kernel.size):
+        return jaxprs.bind(eqn, [x, kernel])
     # Without the barrier, XLA may fold the padding into the convolution again.
     x = lax.optimization_barrier(jaxprs.bordered(x, params, space))
     plain = {"padding": ((0, 0),) * len(space), "lhs_dilation": (1,) * len(space)}
-    return lax.conv_general_dilated_p.bind(x, kernel, **params | plain)
+    return jaxprs.bind(eqn, [x, kernel], **plain)
+
+
+def _slices_once(eqn: core.JaxprEqn) -> bool:
+    if compat.clamps_merged_slices():
+        return False
+    if (name := eqn.primitive.name) == "gather" or name.startswith("scatter"):
+        return math.prod(jaxprs.avals(eqn.invars)[1].shape[:-1]) == 1
+    return name == "dynamic_slice"
+
+
+def _kept_apart(eqn: core.JaxprEqn, x: jax.Array, *rest: Any) -> Arrays:
+    if eqn.primitive.name != "dynamic_slice":
+        return [lax.optimization_barrier(x), *rest]
+
+    def clamped(start: jax.Array, last: int) -> jax.Array:
+        dtype = jax.typeof(start).dtype
+        if not last:
+            return np.zeros((), dtype)  # type: ignore[return-value]
+        limits = np.array([0, min(last, np.iinfo(dtype).max)], dtype)
+        return lax.min(lax.max(start, limits[0]), limits[1])
+
+    room = np.subtract(x.shape, eqn.params["slice_sizes"]).tolist()
+    return [x, *map(clamped, rest, room)]

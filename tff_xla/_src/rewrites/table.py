@@ -40,8 +40,4 @@ def evaluate(
         return jaxprs.bind(eqn, args) if result is None else [result]
     if not any(inner.primitive.name in rules for inner in jaxprs.nested(eqn)):
         return jaxprs.bind(eqn, args)
-    if (callee := jaxprs.callee(eqn)) is not None:
-        return run(callee, args)
-    if name in jaxprs.CONTROL_FLOW:
-        return jaxprs.rebuild(eqn, args, jaxprs.stateless(run))[1]
-    return jaxprs.bind(eqn, args)
+    return jaxprs.descend(eqn, args, run)

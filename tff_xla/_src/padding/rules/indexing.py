@@ -67,11 +67,7 @@ def _is_static(op: Op, window: Shape, indexed: Sequence[int]) -> bool:
 def _dynamic_slice(op: Op) -> Arrays:
     window = op.out_shape
     x = _with_room(op, window, range(len(window)))
-    results = op.bind(x, *_starts(op, op.args[1:], window))
-    if all(symbols.is_symbolic(size) or size == 1 for size in window):
-        return results
-    # XLA merges two slices without clamping the second, which could then read padding.
-    return lax.optimization_barrier(results)
+    return op.bind(x, *_starts(op, op.args[1:], window))
 
 
 @rule("dynamic_update_slice")
