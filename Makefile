@@ -49,6 +49,6 @@ $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/has-%: pyproject.toml | $(VENV)/bin/uv
+$(VENV)/has-%: pyproject.toml setup.py $(wildcard tff_xla/_src/kernels/csrc/*) | $(VENV)/bin/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable '.[$*]'
 	touch $@

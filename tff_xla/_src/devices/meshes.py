@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from tff_xla._src import compat, lowering
+from tff_xla._src import compat, kernels, lowering
 from tff_xla._src.lowering import chunks
 
 # XLA's CPU collectives abort the process when a device is a minute late.
@@ -81,7 +81,11 @@ def choose(mesh: Mesh | None, chunk_size: int | None) -> Devices:
     long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in flags
     split = device.platform == "cpu" and mesh.size > 1 and not long_timeout
     if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
-        options = chunks.options(mesh, chunk_size, memory=0)
+        options = dataclasses.replace(
+            chunks.options(mesh, chunk_size, memory=0),
+            kernels=kernels.status().instruction_set is not None,
+            threads=max(_cores() // len(mesh.local_devices), 1),
+        )
         # Asking for chunks asks for the accelerators' way, their packing included.
         shared = not mesh.is_multi_process and chunks.prefers_loop(options)
         full = len(mesh.local_devices) >= _cores()

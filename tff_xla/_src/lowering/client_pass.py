@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import batching, jaxprs, padding, rewrites
+from tff_xla._src import batching, jaxprs, kernels, padding, rewrites
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Aggregate, Var
 from tff_xla._src.compiler.stages import Stage
@@ -105,7 +105,8 @@ class ClientPass:
         tuned = options.rewrites and not options.differentiable
         # Code that is worth compiling for several sizes is too large for a CPU to run
         # in chunks, unless the user asks for them.
-        with padding.bucketed(tuned and chunks.prefers_loop(options)):
+        looped = tuned and chunks.prefers_loop(options)
+        with padding.bucketed(looped, kernels.takes if options.kernels else None):
             code_of_client = functools.partial(self._client, device, inputs)
             client, consts = jaxprs.trace(code_of_client, np.int32(0))
         client = client.pruned()
@@ -123,8 +124,14 @@ class ClientPass:
                     results.append(getattr(accumulator, method)(*args, *where))
             return results
 
+        def run_alone(slot: Array) -> PyTree:
+            if not (tuned and options.kernels):
+                return run(slot)
+            flat = kernels.evaluate(client.jaxpr, [slot], consts, threads=options.threads)
+            return jax.tree.unflatten(jax.tree.structure(client.out_shape), flat)
+
         def add_client(carry: PyTree, slot: Array) -> PyTree:
-            members, kept, code = run(slot)
+            members, kept, code = run_alone(slot)
             return (
                 accumulate("add", carry[0], members, where=[slot]),
                 store.add(carry[1], kept, slot),

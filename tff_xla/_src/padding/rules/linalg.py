@@ -1,6 +1,8 @@
 """Contractions, and linear algebra on batches of matrices."""
 
-from tff_xla._src.padding import symbols
+import math
+
+from tff_xla._src.padding import buckets, symbols
 from tff_xla._src.padding.registry import Op, rule
 from tff_xla._src.types import Arrays
 
@@ -9,7 +11,9 @@ from tff_xla._src.types import Arrays
 def _dot(op: Op) -> Arrays:
     # Both sides, because zero times NaN is NaN.
     (left, right), _ = op.params["dimension_numbers"]
-    return op.bind(op.masked(0, 0, left), op.masked(1, 0, right))
+    [result] = op.bind(op.masked(0, 0, left), op.masked(1, 0, right))
+    terms = math.prod(op.args[0].shape[axis] for axis in left)
+    return [buckets.trimmed(op, result, terms)]
 
 
 def _batched(op: Op, rank: int) -> Arrays | None:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src.padding import arrays, symbols
+from tff_xla._src.padding import arrays, buckets, symbols
 from tff_xla._src.padding.registry import Op, rule
 from tff_xla._src.types import ArrayLike, Arrays, Shape, Size
 
@@ -77,7 +77,11 @@ def _convolution(op: Op) -> Arrays | None:
     slides = list(map(_Slide, lhs_axes[2:], *columns))
     x, padding, dilation = _prepare(op, 0, slides, 0, lhs_axes[1:2])
     kernel = op.masked(1, 0, rhs_axes[1:])
-    return op.bind(x, kernel, padding=padding, lhs_dilation=dilation)
+    [result] = op.bind(x, kernel, padding=padding, lhs_dilation=dilation)
+    if symbols.names_in(steps):  # The result may still be larger than its bound.
+        return [result]
+    terms = kernel.size // max(kernel.shape[rhs_axes[0]], 1)
+    return [buckets.trimmed(op, result, terms, out_axes[:1])]
 
 
 def _pooling_slides(op: Op, pooled: Shape) -> list[_Slide] | None:

@@ -1,0 +1,16 @@
+"""Our own CPU kernels for products, convolutions and max-pooling, in float32.
+
+They read their operands in place and take their sizes at run time, so a short batch
+costs only its real rows. `csrc/` has the C++, which `setup.py` builds.
+
+Like the rewrites, they are put in after padding and differentiation, and change only
+how sums round. Read `interpreter` first. It makes a `graph` of a jaxpr, and asks
+`contractions`, `convolutions` and `pools` for a kernel in place of an equation.
+`products` then lets the kernel take over the equations around it.
+
+A change needs a case in `tests/kernels/`, which compares with NumPy or XLA for each
+instruction set and under AddressSanitizer. `make` builds the C++ again.
+"""
+
+from tff_xla._src.kernels.interpreter import evaluate, takes
+from tff_xla._src.kernels.library import status

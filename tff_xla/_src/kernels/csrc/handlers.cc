@@ -1,0 +1,223 @@
+// The kernels as XLA calls them. This file is compiled once for each instruction set.
+//
+// Any HLO module can name a kernel, so each checks its `plan` against its buffers. A
+// plan is a list of integers, in the order of the fields of the structs that read it.
+#include <cstdlib>
+#include <optional>
+#include <vector>
+
+#include "pools.h"
+#include "products.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace {
+
+namespace ffi = xla::ffi;
+using Floats = ffi::Buffer<ffi::F32>;
+using Plan = ffi::Span<const int32_t>;
+
+ffi::Error Misfit() {
+  return ffi::Error::InvalidArgument("A tff_xla kernel's plan does not fit its operands.");
+}
+
+// Reads the operands that only some calls have.
+class Extras {
+ public:
+  explicit Extras(ffi::RemainingArgs args) : args_(args) {}
+  bool ok = true;
+
+  // Returns the next one, which must have `size` elements, or null if `size` is 0.
+  template <ffi::DataType kType = ffi::F32>
+  const ffi::NativeType<kType>* Next(size_t size) {
+    if (!size) return nullptr;
+    const auto buffer = args_.get<ffi::AnyBuffer>(next_++);
+    ok = ok && buffer && buffer->element_type() == kType && buffer->element_count() == size;
+    return ok ? static_cast<ffi::NativeType<kType>*>(buffer->untyped_data()) : nullptr;
+  }
+
+ private:
+  ffi::RemainingArgs args_;
+  size_t next_ = 0;
+};
+
+struct ProductHeader {
+  int parts, in_order, sign, has_scale, bias_size, has_addend, relu, has_gate, limits;
+};
+
+// Takes the next region off `plan`. Its axes that are not used are left out there.
+bool ReadRegion(const int*& plan, const int* end, Region& region) {
+  constexpr int kFields = offsetof(Region, axes) / sizeof(int);
+  if (end - plan < kFields) return false;
+  std::memcpy(&region, plan, kFields * sizeof(int));
+  for (int rank : {region.batch_rank, region.row_rank, region.term_rank}) {
+    if (rank < 0 || rank >= kMostAxes) return false;
+  }
+  const long size = region.Rank() * sizeof(Axis) / sizeof(int);
+  if (region.Rank() >= kMostAxes || end - plan < kFields + size) return false;
+  std::memcpy(region.axes, plan + kFields, size * sizeof(int));
+  plan += kFields + size;
+  return true;
+}
+
+bool Within(const Region& region, int rank, int start, int Axis::*stride, size_t size) {
+  double low = start, high = start, count = 1;
+  for (int i = 0; i < rank; ++i) {
+    const Axis& axis = region.axes[i];
+    (axis.*stride < 0 ? low : high) += (axis.size - 1.0) * axis.*stride;
+    count *= axis.size;
+  }
+  return count == 0 || (low >= 0 && high < size && size <= INT32_MAX);
+}
+
+bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b, size_t out) {
+  const Axis& column = r.axes[0];
+  double counts[3] = {1, 1, 1};
+  for (int i = 0; i < r.Rank(); ++i) {
+    const Axis& axis = r.axes[i];
+    const int group = (i > r.batch_rank) + (i >= r.OutputRank());
+    if (axis.size < 0 || axis.limit >= header.limits) return false;
+    if ((counts[group] *= axis.size) > INT32_MAX / 2) return false;
+    if (group == 1 && axis.b) return false;
+    // The columns must not run past the bias, wherever they start.
+    const bool aligned = !i || (column.size && axis.out % column.size == 0);
+    if (header.bias_size && !aligned) return false;
+  }
+  if (header.bias_size) {
+    if (!column.size || header.bias_size % column.size || r.out % column.size) return false;
+  }
+  return column.out == 1 && (column.a == 0 || column.a == 1) &&
+         Within(r, r.Rank(), r.a, &Axis::a, a) && Within(r, r.Rank(), r.b, &Axis::b, b) &&
+         Within(r, r.OutputRank(), r.out, &Axis::out, out);
+}
+
+// The addend's buffer becomes the result's. It may also be a factor's, as in `x + x @ w`.
+const float* Apart(const Floats& x, const Floats& out, std::vector<float>& copy) {
+  if (x.typed_data() != out.typed_data()) return x.typed_data();
+  copy.assign(x.typed_data(), x.typed_data() + x.element_count());
+  return copy.data();
+}
+
+ffi::Error Product(ffi::ThreadPool pool, Floats a, Floats b, ffi::RemainingArgs rest,
+                   ffi::Result<Floats> out, Plan plan) {
+  ProductHeader header;
+  if (plan.size() * sizeof(int) < sizeof header) return Misfit();
+  std::memcpy(&header, plan.begin(), sizeof header);
+  if (header.limits < 0 || header.limits > kMostAxes) return Misfit();
+  const size_t size = out->element_count();
+  Extras extras(rest);
+  const float* scale = extras.Next(header.has_scale);
+  const Epilogue epilogue{header.sign * (scale ? *scale : 1), extras.Next(header.bias_size),
+                          extras.Next(header.has_addend ? size : 0), header.relu != 0,
+                          extras.Next(header.has_gate ? size : 0)};
+  int limits[kMostAxes];
+  for (int i = 0; i < header.limits; ++i) {
+    const int* limit = extras.Next<ffi::S32>(1);
+    limits[i] = limit ? *limit : 0;
+  }
+  const int *const first = plan.begin() + sizeof header / sizeof(int), *end = plan.end();
+  Region region;
+  for (const int* at = first; at < end;) {
+    if (!ReadRegion(at, end, region)) return Misfit();
+    if (!Fits(region, header, a.element_count(), b.element_count(), size)) return Misfit();
+  }
+  if (!extras.ok) return Misfit();
+
+  std::vector<float> a_copy, b_copy;
+  const Operands operands{Apart(a, *out, a_copy), Apart(b, *out, b_copy), out->typed_data(),
+                          epilogue, std::max(header.bias_size, 1), header.in_order != 0};
+  InParts(pool, header.parts, [&](int part) {
+    Region region;
+    for (const int* at = first; ReadRegion(at, end, region);) {
+      MultiplyWithin(region, operands, limits, part, header.parts);
+    }
+  });
+  return ffi::Error::Success();
+}
+
+struct PoolPlan {
+  int has_gate, parts;
+  Pool pool;
+};
+
+std::optional<PoolPlan> ReadPool(Plan plan, size_t size, size_t pooled_size) {
+  PoolPlan read;
+  if (plan.size() * sizeof(int) != sizeof read) return std::nullopt;
+  std::memcpy(&read, plan.begin(), sizeof read);
+  const Pool& pool = read.pool;
+  for (const Slide& s : {pool.down, pool.across}) {
+    const double reach = double(s.steps) * s.stride + s.window + std::abs(double(s.border));
+    if (std::min({s.size, s.steps, s.window, s.stride}) < 1) return std::nullopt;
+    if (reach > INT32_MAX) return std::nullopt;
+  }
+  const double vectors = double(pool.images) * pool.channels;
+  const bool fits = read.parts > 0 && pool.images > 0 &&
+                    vectors * pool.down.size * pool.across.size == size &&
+                    vectors * pool.down.steps * pool.across.steps == pooled_size;
+  return fits ? std::optional(read) : std::nullopt;
+}
+
+// Calls `run` with where each image starts, and where its pooled form does.
+template <typename Run>
+ffi::Error EachImage(ffi::ThreadPool& threads, const PoolPlan& plan, Run run) {
+  const Pool& pool = plan.pool;
+  InParts(threads, plan.parts, [&](long part) {
+    const long end = (part + 1) * pool.images / plan.parts;
+    for (long i = part * pool.images / plan.parts; i < end; ++i) {
+      run(i * pool.ImageSize(), i * pool.PooledSize());
+    }
+  });
+  return ffi::Error::Success();
+}
+
+ffi::Error Maximum(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, Plan plan) {
+  const auto read = ReadPool(plan, x.element_count(), out->element_count());
+  if (!read) return Misfit();
+  return EachImage(threads, *read, [&](long image, long pooled) {
+    MaxPool(read->pool, x.typed_data() + image, out->typed_data() + pooled);
+  });
+}
+
+ffi::Error MaximumGradient(ffi::ThreadPool threads, Floats g, Floats x,
+                           ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+  const size_t size = x.element_count();
+  const auto read = ReadPool(plan, size, g.element_count());
+  if (!read || out->element_count() != size) return Misfit();
+  Extras extras(rest);
+  const float* gate = extras.Next(read->has_gate ? size : 0);
+  if (!extras.ok) return Misfit();
+  return EachImage(threads, *read, [&](long image, long pooled) {
+    MaxPoolGradient(read->pool, x.typed_data() + image, g.typed_data() + pooled,
+                    gate ? gate + image : nullptr, out->typed_data() + image);
+  });
+}
+
+auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    tff_xla_product, Product,
+    Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Maximum,
+                              Binding().Ret<Floats>().Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    tff_xla_max_pool_gradient, MaximumGradient,
+    Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+
+// The checksum of the sources, which tells a library that is older than they are.
+extern "C" unsigned tff_xla_sources() { return TFF_XLA_SOURCES; }
+
+// Counts the instruction sets that this processor has: portable, AVX2 and AVX-512.
+extern "C" int tff_xla_instruction_sets() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512f") ? 3 : 2;
+  }
+#endif
+  return 1;
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,204 @@
+// A sum of products over strided axes, cut into blocks that stay in the caches.
+// `kernels/products.py` describes such a sum, and says what its axes mean.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+
+#include "tiles.h"
+
+namespace {
+
+constexpr int kMostAxes = 16;
+constexpr int kBlockRows = 192, kBlockPanels = 8;
+constexpr int kRowsWorthPacking = 96;
+constexpr long kBeyondCache = 1 << 19;  // Floats. So many are worth prefetching.
+
+struct Axis {
+  int size, a, b, out;  // The last three are strides.
+  int limit;            // Which run-time size cuts it short, or -1.
+};
+
+struct Operands {
+  const float *a, *b;
+  float* out;
+  Epilogue epilogue;
+  int bias_size;
+  bool in_order;
+};
+
+// Its axes are the column's, then the batch's, the rows' and the terms'.
+struct Region {
+  int a, b, out;  // Where its first elements are.
+  int batch_rank, row_rank, term_rank;
+  Axis axes[kMostAxes];
+
+  int OutputRank() const { return 1 + batch_rank + row_rank; }
+  int Rank() const { return OutputRank() + term_rank; }
+};
+
+// Some axes, counted through as one.
+struct Group {
+  const Axis* axes;
+  int rank;
+
+  long Size() const {
+    long size = 1;
+    for (int i = 0; i < rank; ++i) size *= axes[i].size;
+    return size;
+  }
+
+  int Offset(int index, int Axis::*stride) const {
+    int offset = 0;
+    for (int i = rank - 1; i >= 0 && index; index /= axes[i--].size) {
+      offset += index % axes[i].size * axes[i].*stride;
+    }
+    return offset;
+  }
+
+  void Offsets(int first, int count, int Axis::*stride, int* to) const {
+    const int size = rank ? axes[rank - 1].size : 1;
+    const int step = rank ? axes[rank - 1].*stride : 0;
+    for (int done = 0, run; done < count; done += run) {
+      const int start = Offset(first + done, stride);
+      run = std::min(count - done, size - (first + done) % size);
+      for (int i = 0; i < run; ++i) to[done + i] = start + i * step;
+    }
+  }
+};
+
+// The offsets of a block of a group in two arrays. The next block is often the same.
+template <int kMost>
+struct Offsets {
+  int a[kMost], other[kMost], first = -1;
+
+  void Cover(const Group& group, int from, int count, int Axis::*stride) {
+    if (first == from) return;
+    first = from;
+    group.Offsets(from, count, &Axis::a, a);
+    group.Offsets(from, count, stride, other);
+  }
+};
+
+struct alignas(64) Scratch {
+  float packed[(kMostTerms + kLanes) * kPanelColumns];
+  float partial[kBlockPanels][kBlockRows * kPanelColumns];
+  int packed_terms[kMostTerms];
+
+  Scratch() {
+    for (int k = 0; k < kMostTerms; ++k) packed_terms[k] = k * kPanelColumns;
+  }
+};
+
+inline int CeilDivide(int a, int b) { return (a + b - 1) / b; }
+
+// Cuts `size` into the fewest equal pieces of at most `most`, and returns their size.
+inline int Evenly(int size, int most) {
+  return size <= most ? std::max(size, 1) : CeilDivide(size, CeilDivide(size, most));
+}
+
+inline void Multiply(const Region& region, const Operands& x) {
+  static thread_local const auto own = std::make_unique<Scratch>();
+  Scratch& scratch = *own;
+  const Axis& column = region.axes[0];
+  const Group batch{region.axes + 1, region.batch_rank};
+  const Group rows{batch.axes + batch.rank, region.row_rank};
+  const Group terms{rows.axes + rows.rank, region.term_rank};
+  const int members = batch.Size(), height = rows.Size(), depth = terms.Size();
+  if (!column.size) return;
+  const int vectors = CeilDivide(column.size, kLanes);
+  const int panels = CeilDivide(vectors, kMostVectors);
+  const int narrowest = vectors / panels, wider = vectors % panels;
+  const bool scattered = column.b != 1 && column.size > 1;
+  // A weight's update has few terms, and is fastest if it goes along the weight's rows.
+  const bool shallow = !scattered && depth <= 32 && panels > 1;
+  const bool pack = scattered || (height >= kRowsWorthPacking && panels > 1 && !shallow);
+  const bool long_b = !pack && long(depth) * column.size >= kBeyondCache;
+  const bool long_addend = x.epilogue.addend && long(height) * column.size >= kBeyondCache;
+  const int row_step = Evenly(height, shallow ? 24 : kBlockRows);
+  const int term_step = CeilDivide(Evenly(depth, kMostTerms), kLine) * kLine;
+  const int last_term_stride = terms.rank ? terms.axes[terms.rank - 1].b : 0;
+  Offsets<kBlockRows> row_offsets;
+  Offsets<kMostTerms> term_offsets;
+  Panel p;
+  p.a_rows = row_offsets.a, p.out_rows = row_offsets.other, p.a_terms = term_offsets.a;
+  p.b_terms = pack ? scratch.packed_terms : term_offsets.other;
+  p.in_order = x.in_order;
+
+  for (int member = 0; member < members; ++member) {
+    const float* const a = x.a + region.a + batch.Offset(member, &Axis::a);
+    const float* const b = x.b + region.b + batch.Offset(member, &Axis::b);
+    const int out = region.out + batch.Offset(member, &Axis::out);
+    for (int m = 0; m < height; m += row_step) {
+      const int count = std::min(row_step, height - m);
+      row_offsets.Cover(rows, m, count, &Axis::out);
+      for (int block = 0; block < panels; block += kBlockPanels) {
+        for (int k = 0; k == 0 || k < depth; k += term_step) {
+          p.terms = std::min(term_step, depth - k);
+          p.first = k == 0, p.last = k + p.terms == depth;
+          term_offsets.Cover(terms, k, p.terms, &Axis::b);
+          for (int i = block; i < std::min(block + kBlockPanels, panels); ++i) {
+            const int n = (i * narrowest + std::min(i, wider)) * kLanes;
+            p.columns = std::min((narrowest + (i < wider)) * kLanes, column.size - n);
+            p.a = a + n * column.a, p.b = b + n * column.b, p.out = x.out + out + n;
+            p.partial = scratch.partial[i - block];
+            p.epilogue = x.epilogue.At(out + n, out % x.bias_size + n);
+            const long next_block = long(term_step) * last_term_stride - n;
+            p.b_ahead = !long_b ? 0 : i + 1 < panels ? p.columns : next_block;
+            p.addend_ahead = long_addend && p.last ? p.columns : 0;
+            if (pack) {
+              Pack(p.b, term_offsets.other, p.terms, column.b, p.columns, scratch.packed);
+              p.b = scratch.packed;
+            }
+            MultiplyPanel(p, count, column.a != 0);
+          }
+        }
+      }
+    }
+  }
+}
+
+// Leaves out the first `count` steps of an axis.
+inline void Skip(Region& region, int index, int count) {
+  Axis& axis = region.axes[index];
+  axis.size -= count;
+  region.a += count * axis.a, region.b += count * axis.b, region.out += count * axis.out;
+}
+
+// Computes one of several parts of a region. No sum is split, so the parts' number does
+// not change any bit.
+inline void MultiplyPart(Region region, const Operands& x, int part, int parts) {
+  if (parts > 1) {
+    int longest = 0, most = region.axes[0].size / kLanes;
+    for (int i = 1; i < region.OutputRank(); ++i) {
+      const int pieces = region.axes[i].size / (i > region.batch_rank ? 6 : 1);
+      if (pieces >= most) longest = i, most = pieces;
+    }
+    const int size = region.axes[longest].size, unit = longest ? 1 : kLanes;
+    const int share = CeilDivide(size, parts * unit) * unit;
+    if (part * share >= size) return;
+    Skip(region, longest, part * share);
+    region.axes[longest].size = std::min(share, region.axes[longest].size);
+  }
+  Multiply(region, x);
+}
+
+// Applies the run-time sizes. Beyond them the results are sums of no terms.
+inline void MultiplyWithin(Region region, const Operands& x, const int* limits, int part,
+                           int parts) {
+  for (int i = region.Rank() - 1; i >= 0; --i) {
+    Axis& axis = region.axes[i];
+    if (axis.limit < 0 || limits[axis.limit] >= axis.size) continue;
+    const int size = std::max(limits[axis.limit], 0);
+    if (i < region.OutputRank()) {
+      Region beyond = region;
+      Skip(beyond, i, size);
+      beyond.term_rank = 1, beyond.axes[beyond.OutputRank()].size = 0;
+      MultiplyPart(beyond, x, part, parts);
+    }
+    axis.size = size;
+  }
+  MultiplyPart(region, x, part, parts);
+}
+
+}  // namespace
