@@ -84,11 +84,10 @@ def choose(mesh: Mesh | None, chunk_size: int | None) -> Devices:
         options = dataclasses.replace(
             chunks.options(mesh, chunk_size, memory=0),
             kernels=kernels.status().instruction_set is not None,
-            threads=max(_cores() // len(mesh.local_devices), 1),
         )
         # Asking for chunks asks for the accelerators' way, their packing included.
         shared = not mesh.is_multi_process and chunks.prefers_loop(options)
-        full = len(mesh.local_devices) >= _cores()
+        full = len(mesh.local_devices) >= kernels.cores()
         return Devices(options, given, split, np.inf, shared, full, _started_with_flags)
     # The total, not what is free, so that runs repeat.
     memory = (device.memory_stats() or {}).get("bytes_limit") or _UNKNOWN_MEMORY
@@ -109,7 +108,7 @@ def _start_jax() -> None:
             return
         flags = os.environ.get("XLA_FLAGS", "")
         if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
-            jax.config.update("jax_num_cpu_devices", _cores())
+            jax.config.update("jax_num_cpu_devices", kernels.cores())
         if not compat.is_tested():  # A flag that XLA does not know aborts the process.
             return
         # XLA reads its flags once. A child process with an older XLA must not see ours.
@@ -119,12 +118,6 @@ def _start_jax() -> None:
         finally:
             os.environ["XLA_FLAGS"] = flags
         _started_with_flags = True
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # Only Linux has it.
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 _locks: dict[object, "threading.RLock"] = {}

@@ -1,16 +1,11 @@
-"""`dot_general` and `reduce_sum` as calls of the product kernel."""
+"""`dot_general` as a call of the product kernel."""
 
 import math
-
-import jax
-import numpy as np
 
 from tff_xla._src.kernels import patterns, regions, views
 from tff_xla._src.kernels.graph import Node, Value
 from tff_xla._src.kernels.products import Product, Result, Sizes
 from tff_xla._src.kernels.regions import Axis
-
-_FEWEST_COLUMNS = 4  # With fewer, most lanes of a vector would be idle.
 
 
 def unmasked(
@@ -44,7 +39,7 @@ def dot_general(node: Node) -> Product | None:
     fit = [
         axis
         for axis, pair in enumerate(strides)
-        if result.shape[axis] >= _FEWEST_COLUMNS and (0 in pair or 1 in pair)
+        if result.shape[axis] >= regions.FEWEST_COLUMNS and (0 in pair or 1 in pair)
     ]
     if not fit:
         return None
@@ -67,34 +62,4 @@ def dot_general(node: Node) -> Product | None:
     region = regions.region(a.offset, b.offset, 0, column, axes)
     if column.b != 1 and math.prod(axis.size for axis in region.rows) == 1:
         return None  # XLA multiplies by a vector without transposing the matrix.
-    return Product(a.base, b.base, [region], sizes, result)
-
-
-def reduce_sum(node: Node) -> Product | None:
-    """A sum is a product with ones, and a sum of products needs no more."""
-    summed, result, sizes = node.params["axes"], Result(node), Sizes()
-    value, limits = patterns.masked(node.inputs[0])
-    if not limits.keys() <= set(summed):
-        value, limits = node.inputs[0], {}
-    if (minor := result.minor()) is None:
-        return None
-    kept = [axis for axis in range(len(value.shape)) if axis not in summed]
-    b = views.of(value)
-    if b.strides[kept[minor]] != 1 or result.shape[minor] < _FEWEST_COLUMNS:
-        return None
-    one = np.ones(1, np.float32)
-    a = views.View(Value(jax.typeof(one), array=one), 0, (0,) * len(value.shape))
-    if (product := value.made_by("mul")) and len(value.users) == 1:
-        left, right = map(views.of, product.inputs)
-        whole = all(x.shape == value.shape for x in product.inputs)
-        if whole and left.strides[kept[minor]] == right.strides[kept[minor]] == 1:
-            a, b = left, right
-    out = dict(zip(kept, result.strides(), strict=True))
-    limits = limits | {kept[axis]: size for axis, size in result.limits.items()}
-    axes = [
-        Axis(size, a.strides[i], b.strides[i], out.get(i, 0), sizes.number(limits.get(i)))
-        for i, size in enumerate(value.shape)
-    ]
-    column = axes.pop(kept[minor])
-    region = regions.region(a.offset, b.offset, 0, column, axes)
     return Product(a.base, b.base, [region], sizes, result)

@@ -19,7 +19,6 @@ from tff_xla._src.kernels.products import Product, Result, Sizes
 from tff_xla._src.kernels.regions import Axis
 
 _MOST_REGIONS = 1024
-_FEWEST_FEATURES = 4  # In a group. With fewer, most lanes of a vector would be idle.
 _FEW_ROWS = 8
 _LONGEST_CHAIN = 2**13  # Terms that can be added one by one, and stay exact enough.
 
@@ -128,7 +127,7 @@ def convolution(node: Node) -> Product | None:
     feature = Axis(features, 0, b.strides[rhs[0]], to[out[1]])
     group = Axis(groups, apart, features * feature.b, features * feature.out)
     column, other = (group, feature) if features == 1 < groups else (feature, group)
-    if groups > 1 and (column.size < _FEWEST_FEATURES or column.a not in (0, 1)):
+    if groups > 1 and (column.size < regions.FEWEST_COLUMNS or column.a not in (0, 1)):
         return None
     rows, terms = sizes.number(result.limits.get(out[0])), sizes.number(limits.get(0))
     common = [

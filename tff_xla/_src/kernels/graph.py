@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -93,12 +94,19 @@ class Graph:
     """The nodes of a jaxpr, in order. The last, `result`, reads its outputs."""
 
     def __init__(
-        self, jaxpr: Jaxpr, args: Sequence[Any], consts: Sequence[Any] | None = None
+        self,
+        jaxpr: Jaxpr,
+        args: Sequence[Any],
+        consts: Sequence[Any] | None = None,
+        substitute: Callable[[core.JaxprEqn], Callable[..., Any] | None] | None = None,
     ) -> None:
+        """`substitute` may give a function to inline in place of an equation."""
+        self._substitute = substitute
         self.nodes: list[Node] = []
         self._known: dict[Hashable, Any] = {}
         given = jaxprs.inputs(jaxpr, args, consts)
         inputs = {var: Value(var.aval, array=x) for var, x in given.items()}  # type: ignore[arg-type]
+        self.inputs = [inputs[var] for var in compat.opened(jaxpr)[0].invars]
         outputs = self._inline(jaxpr, inputs)
         self.result = Node("result", None, len(self.nodes))  # type: ignore[arg-type]
         self.result.read(outputs)
@@ -134,8 +142,11 @@ class Graph:
         return self._known.setdefault((atom.aval, np.asarray(atom.val).tobytes()), value)
 
     def _apply(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
-        name = eqn.primitive.name
-        if (callee := jaxprs.callee(eqn)) is not None:
+        name, callee = eqn.primitive.name, jaxprs.callee(eqn)
+        if self._substitute and (function := self._substitute(eqn)):
+            with jaxprs.context_of(eqn):
+                callee = jax.make_jaxpr(function)(*jaxprs.avals(eqn.invars))
+        if callee is not None:
             if compat.prevents_cse(eqn):  # Or XLA would undo the recomputation.
                 barrier = Node("barrier", eqn, len(self.nodes), _behind_barrier)
                 inputs = self._add(barrier, inputs, jaxprs.avals(eqn.invars))

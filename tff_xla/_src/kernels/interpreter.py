@@ -1,8 +1,7 @@
 """Evaluates a jaxpr with the kernels where they apply, and the rewrites elsewhere."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import jaxprs, rewrites
-from tff_xla._src.kernels import contractions, convolutions, pools, products
+from tff_xla._src.kernels import contractions, convolutions, pools, products, reductions, scans
 from tff_xla._src.kernels.graph import Graph
 from tff_xla._src.types import Arrays, Aval, Jaxpr
 
@@ -19,11 +18,16 @@ _FEWEST_MULTIPLICATIONS = 2**15
 _FEWEST_ELEMENTS = 2**10
 
 _PRODUCTS = {
-    "dot_general": contractions.dot_general,
     "conv_general_dilated": convolutions.convolution,
-    "reduce_sum": contractions.reduce_sum,
+    "dot_general": contractions.dot_general,
 }
-_POOLS = {"reduce_window_max": pools.maximum, "select_and_scatter_add": pools.gradient}
+# These are worth a call only beside products.
+_OTHERS = {
+    "reduce_max": reductions.install,
+    "reduce_sum": reductions.install,
+    "reduce_window_max": pools.maximum,
+    "select_and_scatter_add": pools.gradient,
+}
 
 
 def takes(avals: Sequence[Aval], multiplications: int) -> bool:
@@ -49,37 +53,40 @@ def _is_large(eqn: core.JaxprEqn) -> bool:
     return largest >= _FEWEST_ELEMENTS and _are_floats(avals)
 
 
-def evaluate(
-    jaxpr: Jaxpr,
-    args: Sequence[Any],
-    consts: Sequence[Any] | None = None,
-    *,
-    threads: int,
-) -> Arrays:
-    """Returns the results of `jaxpr`. They can be neither differentiated nor mapped.
+def _has_products(eqns: Iterable[core.JaxprEqn]) -> bool:
+    return any(map(_is_product, eqns))
 
-    A large kernel shares its work among up to `threads` threads.
-    """
-    if not any(map(_is_product, jaxprs.walk(jaxpr))):
+
+def evaluate(
+    jaxpr: Jaxpr, args: Sequence[Any], consts: Sequence[Any] | None = None
+) -> Arrays:
+    """Returns the results of `jaxpr`. They can be neither differentiated nor mapped."""
+    if not _has_products(jaxprs.walk(jaxpr)):
         return jaxprs.interpret(jaxpr, args, rewrites.evaluate, consts)
-    graph = Graph(jaxpr, args, consts)
+    graph = Graph(jaxpr, args, consts, _substitute)
     for node in graph.nodes:
         if node.removed:
             continue
-        if node.name in _POOLS and _is_large(node.eqn):
-            _POOLS[node.name](node, threads)
-        elif node.name in _PRODUCTS:
-            worthy = _is_large if node.name == "reduce_sum" else _is_product
-            if worthy(node.eqn) and (product := _PRODUCTS[node.name](node)):
-                product.install(threads)
+        if node.name in _OTHERS and _is_large(node.eqn):
+            _OTHERS[node.name](node)
+        elif node.name in _PRODUCTS and _is_product(node.eqn):
+            if product := _PRODUCTS[node.name](node):
+                product.install()
     for node in graph.nodes:
         if not node.removed:
             products.update_in_place(node, graph.result)
+    return graph.evaluate(_rule)
 
-    def rule(eqn: core.JaxprEqn, args: Arrays) -> Sequence[Any]:
-        if any(map(_is_product, jaxprs.nested(eqn))):
-            inside = functools.partial(evaluate, threads=threads)
-            return jaxprs.descend(eqn, args, inside)
-        return rewrites.evaluate(eqn, args)
 
-    return graph.evaluate(rule)
+def _substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
+    if eqn.primitive.name == "reduce_sum" and _is_large(eqn):
+        return reductions.in_two_steps(eqn)
+    if eqn.primitive.name == "scan" and _has_products(jaxprs.nested(eqn)):
+        return scans.rearranged(eqn)
+    return None
+
+
+def _rule(eqn: core.JaxprEqn, args: Arrays) -> Sequence[Any]:
+    if _has_products(jaxprs.nested(eqn)):
+        return jaxprs.descend(eqn, args, evaluate)
+    return rewrites.evaluate(eqn, args)

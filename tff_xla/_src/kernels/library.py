@@ -18,7 +18,7 @@ from tff_xla._src.types import ArrayLike, Shape
 SWITCH = "TFF_XLA_KERNELS"
 # As the switch names them, the least first.
 INSTRUCTION_SETS = {"portable": "portable code", "avx2": "AVX2", "avx512": "AVX-512"}
-_KERNELS = "product", "max_pool", "max_pool_gradient"
+_KERNELS = "product", "max_pool", "max_pool_gradient", "reduce_rows"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +48,18 @@ def status() -> Status:
         library = _load(name)
     except OSError as error:
         return _off(f"{error}. With a C++ compiler, install tff_xla again to get them.")
+    library.tff_xla_set_cores(cores())
     for kernel in _KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"tff_xla_{kernel}"))
         jax.ffi.register_ffi_target(f"tff_xla_{kernel}", handler, platform="cpu")
     return Status(name, f"The CPU kernels use {INSTRUCTION_SETS[name]}.")
+
+
+def cores() -> int:
+    """Counts the cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):  # Only Linux has it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _off(cause: str) -> Status:

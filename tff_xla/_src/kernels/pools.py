@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src.kernels import library, patterns
+from tff_xla._src.kernels import library, patterns, regions
 from tff_xla._src.kernels.graph import Node
 from tff_xla._src.types import Shape
 
-_FEWEST_CHANNELS = 4  # With fewer, most lanes of a vector would be idle.
+_LARGEST_WINDOW = 64
 _ELEMENTS_PER_THREAD = 2**18
 
 
-def _plan(shape: Shape, pooled: Shape, params: Any, threads: int) -> list[int] | None:
-    """Returns the number of parts, and then the fields of `Pool` in `pools.h`."""
+def _plan(shape: Shape, pooled: Shape, params: Any) -> list[int] | None:
+    """Returns the most parts, and then the fields of `Pool` in `pools.h`."""
     dilations = *params.get("base_dilation", ()), *params.get("window_dilation", ())
     if set(dilations) - {1} or np.min(params["padding"], initial=0) < 0:
         return None
@@ -24,19 +24,19 @@ def _plan(shape: Shape, pooled: Shape, params: Any, threads: int) -> list[int] |
     window, strides = params["window_dimensions"], params["window_strides"]
     slides = list(zip(shape, pooled, window, strides, borders, strict=True))
     moving = [i for i, s in enumerate(slides) if s != (s[0], s[0], 1, 1, 0)]
-    if not moving or moving[-1] - moving[0] > 1:
+    if not moving or moving[-1] - moving[0] > 1 or math.prod(window) > _LARGEST_WINDOW:
         return None
     images, channels = math.prod(shape[: moving[0]]), math.prod(shape[moving[-1] + 1 :])
-    if channels < _FEWEST_CHANNELS or math.prod(shape) >= 2**31:
+    if channels < regions.FEWEST_COLUMNS or math.prod(shape) >= 2**31:
         return None
     down, across = [(1, 1, 1, 1, 0), *(slides[axis] for axis in moving)][-2:]
-    parts = min(threads, images, max(math.prod(shape) // _ELEMENTS_PER_THREAD, 1))
+    parts = min(images, math.prod(shape) // _ELEMENTS_PER_THREAD)
     return [parts, images, channels, *down, *across]
 
 
-def maximum(node: Node, threads: int) -> None:
+def maximum(node: Node) -> None:
     [x], shape = node.inputs, node.output.shape
-    if plan := _plan(x.shape, shape, node.params, threads):
+    if plan := _plan(x.shape, shape, node.params):
 
         def run(x: jax.Array) -> list[jax.Array]:
             return [library.call("max_pool", [x], shape, [False, *plan])]
@@ -44,10 +44,10 @@ def maximum(node: Node, threads: int) -> None:
         node.replace("tff_xla_max_pool", run, [x])
 
 
-def gradient(node: Node, threads: int) -> None:
+def gradient(node: Node) -> None:
     """It also does the gradient of a ReLU before the pool."""
     g, x = inputs = list(node.inputs)
-    plan = _plan(x.shape, g.shape, node.params, threads)
+    plan = _plan(x.shape, g.shape, node.params)
     if not plan or node.params["select_prim"] is not lax.ge_p:
         return
     if gate := patterns.gate(node.output):

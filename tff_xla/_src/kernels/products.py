@@ -20,7 +20,7 @@ from tff_xla._src.kernels.graph import Node, Value
 from tff_xla._src.kernels.regions import Region
 
 NAME = "tff_xla_product"
-_WORK_PER_THREAD = 2**22  # Multiplications. Waking a thread takes about as long.
+_WORK_PER_THREAD = 2**23  # Multiplications. Waking a thread takes about as long.
 _MOST_ELEMENTS = 2**30  # Offsets are 32-bit.
 
 
@@ -82,7 +82,6 @@ class Product:
     # regions then stay ties. Otherwise blocks of terms are summed first, more exactly.
     in_order: bool = False
     prepare: Callable[[jax.Array], Any] = lambda a: a  # What XLA does to `a` first.
-    threads: int = 1
     sign: int = 1
     scale: Value | None = None
     bias: Value | None = None
@@ -91,13 +90,13 @@ class Product:
     gate: Value | None = None
     in_place: bool = False
 
-    def install(self, threads: int) -> None:
+    def install(self) -> None:
         """Takes the place of the last node that it can do the work of."""
         rank = max(1 + len(r.batch + r.rows + r.terms) for r in self.regions)
         largest = max(x.aval.size for x in (self.a, self.b, self.result.value))
         if rank > regions.MOST_AXES or largest > _MOST_ELEMENTS:
             return
-        self.threads, value = threads, self.result.value
+        value = self.result.value
         if not self.result.transposed:
             for step in (self._scaled, self._biased, self._added, self._activated):
                 value = step(value)
@@ -157,7 +156,7 @@ class Product:
             for r in self.regions
         )
         plan = [
-            min(self.threads, max(work // _WORK_PER_THREAD, 1)),
+            min(work // _WORK_PER_THREAD, _MOST_ELEMENTS),
             self.in_order,
             self.sign,
             self.scale is not None,

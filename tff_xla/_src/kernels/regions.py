@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 MOST_AXES = 15
+FEWEST_COLUMNS = 4  # With fewer, most lanes of a vector would be idle.
 UNLIMITED = -1
 
 

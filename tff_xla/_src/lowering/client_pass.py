@@ -127,7 +127,7 @@ class ClientPass:
         def run_alone(slot: Array) -> PyTree:
             if not (tuned and options.kernels):
                 return run(slot)
-            flat = kernels.evaluate(client.jaxpr, [slot], consts, threads=options.threads)
+            flat = kernels.evaluate(client.jaxpr, [slot], consts)
             return jax.tree.unflatten(jax.tree.structure(client.out_shape), flat)
 
         def add_client(carry: PyTree, slot: Array) -> PyTree:

@@ -17,7 +17,6 @@ class Options:
     largest_chunk: int  # See `chunks`.
     on_cpu: bool  # Otherwise the clients run as on an accelerator.
     kernels: bool = False  # Whether our CPU kernels are there to be used.
-    threads: int = 1  # How many cores a CPU device has to itself.
     differentiable: bool = False  # Whether JAX may still transform the program.
 
     @property

@@ -8,6 +8,7 @@
 
 #include "pools.h"
 #include "products.h"
+#include "reductions.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -126,10 +127,10 @@ ffi::Error Product(ffi::ThreadPool pool, Floats a, Floats b, ffi::RemainingArgs 
   std::vector<float> a_copy, b_copy;
   const Operands operands{Apart(a, *out, a_copy), Apart(b, *out, b_copy), out->typed_data(),
                           epilogue, std::max(header.bias_size, 1), header.in_order != 0};
-  InParts(pool, header.parts, [&](int part) {
+  InParts(pool, header.parts, [&](int part, int parts) {
     Region region;
     for (const int* at = first; ReadRegion(at, end, region);) {
-      MultiplyWithin(region, operands, limits, part, header.parts);
+      MultiplyWithin(region, operands, limits, part, parts);
     }
   });
   return ffi::Error::Success();
@@ -151,7 +152,7 @@ std::optional<PoolPlan> ReadPool(Plan plan, size_t size, size_t pooled_size) {
     if (reach > INT32_MAX) return std::nullopt;
   }
   const double vectors = double(pool.images) * pool.channels;
-  const bool fits = read.parts > 0 && pool.images > 0 &&
+  const bool fits = pool.images > 0 && long(pool.down.window) * pool.across.window <= kLargestWindow &&
                     vectors * pool.down.size * pool.across.size == size &&
                     vectors * pool.down.steps * pool.across.steps == pooled_size;
   return fits ? std::optional(read) : std::nullopt;
@@ -161,16 +162,16 @@ std::optional<PoolPlan> ReadPool(Plan plan, size_t size, size_t pooled_size) {
 template <typename Run>
 ffi::Error EachImage(ffi::ThreadPool& threads, const PoolPlan& plan, Run run) {
   const Pool& pool = plan.pool;
-  InParts(threads, plan.parts, [&](long part) {
-    const long end = (part + 1) * pool.images / plan.parts;
-    for (long i = part * pool.images / plan.parts; i < end; ++i) {
+  InParts(threads, plan.parts, [&](long part, int parts) {
+    const long end = (part + 1) * pool.images / parts;
+    for (long i = part * pool.images / parts; i < end; ++i) {
       run(i * pool.ImageSize(), i * pool.PooledSize());
     }
   });
   return ffi::Error::Success();
 }
 
-ffi::Error Maximum(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, Plan plan) {
+ffi::Error Pooled(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, Plan plan) {
   const auto read = ReadPool(plan, x.element_count(), out->element_count());
   if (!read) return Misfit();
   return EachImage(threads, *read, [&](long image, long pooled) {
@@ -178,7 +179,7 @@ ffi::Error Maximum(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, P
   });
 }
 
-ffi::Error MaximumGradient(ffi::ThreadPool threads, Floats g, Floats x,
+ffi::Error PoolGradient(ffi::ThreadPool threads, Floats g, Floats x,
                            ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
   const size_t size = x.element_count();
   const auto read = ReadPool(plan, size, g.element_count());
@@ -192,6 +193,23 @@ ffi::Error MaximumGradient(ffi::ThreadPool threads, Floats g, Floats x,
   });
 }
 
+// The plan says whether it is a sum or a maximum, and whether `a` has a second factor.
+ffi::Error Reduced(ffi::ThreadPool threads, Floats a, ffi::RemainingArgs rest,
+                   ffi::Result<Floats> out, Plan plan) {
+  const long size = a.element_count(), rows = out->element_count();
+  if (plan.size() != 2 || !rows || size % rows) return Misfit();
+  Extras extras(rest);
+  const float* b = extras.Next(plan[1] ? size : 0);
+  if (!extras.ok) return Misfit();
+  const auto reduce = plan[0] ? ReduceRows<Sum> : ReduceRows<Greatest>;
+  InParts(threads, std::min(rows, size >> 19), [&](long part, int parts) {
+    const long first = part * rows / parts, start = first * (size / rows);
+    reduce(a.typed_data() + start, b ? b + start : b, (part + 1) * rows / parts - first,
+           size / rows, out->typed_data() + first);
+  });
+  return ffi::Error::Success();
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 }  // namespace
@@ -201,11 +219,16 @@ auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tff_xla_product, Product,
     Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Maximum,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Pooled,
                               Binding().Ret<Floats>().Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    tff_xla_max_pool_gradient, MaximumGradient,
+    tff_xla_max_pool_gradient, PoolGradient,
     Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_reduce_rows, Reduced,
+                              Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+
+extern "C" void tff_xla_set_cores(int count) { idle_cores = count; }
 
 // The checksum of the sources, which tells a library that is older than they are.
 extern "C" unsigned tff_xla_sources() { return TFF_XLA_SOURCES; }

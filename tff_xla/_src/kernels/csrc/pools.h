@@ -2,11 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <limits>
 
 #include "vectors.h"
 
 namespace {
+
+constexpr int kLargestWindow = 64;
+constexpr long kPadding = -1;
 
 struct Slide {
   int size, steps, window, stride, border;  // `border` is the padding before the axis.
@@ -18,44 +20,37 @@ struct Pool {
 
   long ImageSize() const { return long(down.size) * across.size * channels; }
   long PooledSize() const { return long(down.steps) * across.steps * channels; }
-
-  // Calls `visit(place, offset)` in row-major order. The padding has the offset -1.
-  template <typename Visit>
-  void Window(int i, int j, Visit visit) const {
-    const int top = i * down.stride - down.border, left = j * across.stride - across.border;
-    for (int y = top, place = 0; y < top + down.window; ++y) {
-      for (int x = left; x < left + across.window; ++x, ++place) {
-        const bool inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
-        visit(place, inside ? (long(y) * across.size + x) * channels : -1);
-      }
-    }
-  }
-
-  // Calls `visit(i, j, channel, lanes, offset)` for each vector of a pooled image.
-  template <typename Visit>
-  void Each(Visit visit) const {
-    for (int i = 0; i < down.steps; ++i) {
-      for (int j = 0; j < across.steps; ++j) {
-        const long offset = (long(i) * across.steps + j) * channels;
-        int c = 0;
-        for (; c + kLanes <= channels; c += kLanes) visit(i, j, c, AllLanes(), offset + c);
-        if (c < channels) visit(i, j, c, Lanes(channels - c), offset + c);
-      }
-    }
-  }
 };
 
-constexpr float kLeast = -std::numeric_limits<float>::infinity();
+// Calls `visit(window, places, channel, lanes, offset)` for each vector of a pooled
+// image. `window` has the offset of each of its pixels, in row-major order.
+template <typename Visit>
+void EachWindow(const Pool pool, Visit visit) {
+  const auto [images, channels, down, across] = pool;
+  long window[kLargestWindow], offset = 0;
+  for (int i = 0; i < down.steps; ++i) {
+    for (int j = 0; j < across.steps; ++j, offset += channels) {
+      const int top = i * down.stride - down.border, left = j * across.stride - across.border;
+      int places = 0, c = 0;
+      for (long y = top; y < top + down.window; ++y) {
+        for (long x = left; x < left + across.window; ++x) {
+          const bool inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
+          window[places++] = inside ? (y * across.size + x) * channels : kPadding;
+        }
+      }
+      for (; c + kLanes <= channels; c += kLanes) visit(window, places, c, AllLanes(), offset);
+      if (c < channels) visit(window, places, c, Lanes(channels - c), offset);
+    }
+  }
+}
 
 inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
-  pool.Each([&](int i, int j, int channel, auto lanes, long to) {
+  EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
     Vector best = Broadcast(kLeast);
-    pool.Window(i, j, [&](int, long from) {
-      if (from < 0) return;
-      const Vector x = lanes.Load(image + from + channel);
-      best = best > x ? best : best == best ? x : best;  // Keeps NaN.
-    });
-    lanes.Store(pooled + to, best);
+    for (int i = 0; i < places; ++i) {
+      if (window[i] != kPadding) best = Maximum(best, lanes.Load(image + window[i] + c));
+    }
+    lanes.Store(pooled + offset + c, best);
   });
 }
 
@@ -63,22 +58,30 @@ inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
 // a `gate`, it is dropped unless the gate is positive there.
 inline void MaxPoolGradient(const Pool& pool, const float* image, const float* cotangent,
                             const float* gate, float* out) {
-  std::fill_n(out, pool.ImageSize(), 0.0f);
-  pool.Each([&](int i, int j, int channel, auto lanes, long from) {
-    Vector best = {};
+  const auto tiles = [](const Slide& s) {
+    return s.window == s.stride && !s.border && s.steps * s.stride >= s.size;
+  };
+  const bool once = tiles(pool.down) && tiles(pool.across);  // Each pixel is written so.
+  if (!once) std::fill_n(out, pool.ImageSize(), 0.0f);
+  EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
+    const auto pixel = [=](int i) {
+      return window[i] == kPadding ? Broadcast(kLeast) : lanes.Load(image + window[i] + c);
+    };
+    Vector best = pixel(0);
     Integers winner = {};
-    pool.Window(i, j, [&](int place, long at) {
-      const Vector x = at < 0 ? Broadcast(kLeast) : lanes.Load(image + at + channel);
-      if (place) winner = best >= x ? winner : Integers{} + place;
-      best = place ? (best >= x ? best : x) : x;
-    });
-    const Vector g = lanes.Load(cotangent + from);
-    pool.Window(i, j, [&](int place, long at) {
-      if (at < 0) return;
-      Vector share = winner == place ? g : Vector{};
-      if (gate) share = lanes.Load(gate + at + channel) > 0 ? share : Vector{};
-      lanes.Store(out + at + channel, lanes.Load(out + at + channel) + share);
-    });
+    for (int i = 1; i < places; ++i) {
+      const Vector x = pixel(i);
+      winner = best >= x ? winner : Integers{} + i;
+      best = best >= x ? best : x;
+    }
+    const Vector g = lanes.Load(cotangent + offset + c);
+    for (int i = 0; i < places; ++i) {
+      if (window[i] == kPadding) continue;
+      const long at = window[i] + c;
+      Vector share = winner == i ? g : Vector{};
+      if (gate) share = lanes.Load(gate + at) > 0 ? share : Vector{};
+      lanes.Store(out + at, once ? share : lanes.Load(out + at) + share);
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <utility>
 
 #if defined(__AVX2__)
@@ -39,6 +40,17 @@ inline void Store(float* to, Vector x) { std::memcpy(to, &x, sizeof x); }
 
 inline Vector Broadcast(float x) { return x - Vector{}; }
 
+constexpr float kLeast = -std::numeric_limits<float>::infinity();
+
+// A NaN on either side is the result.
+inline Vector Maximum(Vector a, Vector b) { return a > b ? a : a == a ? b : a; }
+
+inline Integers LaneNumbers() {
+  Integers numbers;
+  UNROLLED for (int i = 0; i < kLanes; ++i) numbers[i] = i;
+  return numbers;
+}
+
 // The only place where a product is not rounded, since contraction is turned off.
 inline Vector MultiplyAdd(Vector a, Vector b, Vector c) {
 #if defined(__AVX512F__)
@@ -72,7 +84,7 @@ class Lanes {
   }
 
  private:
-  __m256i Mask() const { return __m256i(Integers{0, 1, 2, 3, 4, 5, 6, 7} < count_); }
+  __m256i Mask() const { return __m256i(LaneNumbers() < count_); }
 #else
   Vector Load(const float* from) const {
     if (count_ == kLanes) return ::Load(from);
