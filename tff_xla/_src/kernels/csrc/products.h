@@ -11,7 +11,6 @@ namespace {
 
 constexpr int kMostAxes = 16;
 constexpr int kBlockRows = 192, kBlockPanels = 8;
-constexpr int kRowsWorthPacking = 96;
 constexpr long kBeyondCache = 1 << 19;  // Floats. So many are worth prefetching.
 
 struct Axis {
@@ -56,38 +55,27 @@ struct Group {
     return offset;
   }
 
-  void Offsets(int first, int count, int Axis::*stride, int* to) const {
-    const int size = rank ? axes[rank - 1].size : 1;
-    const int step = rank ? axes[rank - 1].*stride : 0;
+  // Lists the offsets of `count` indices: in `a`, and by another stride.
+  void List(int first, int count, int Axis::*stride, int* in_a, int* in_other) const {
+    const Axis inner = rank ? axes[rank - 1] : Axis{1};
+    const Integers lanes = LaneNumbers();
     for (int done = 0, run; done < count; done += run) {
-      const int start = Offset(first + done, stride);
-      run = std::min(count - done, size - (first + done) % size);
-      for (int i = 0; i < run; ++i) to[done + i] = start + i * step;
+      const int a = Offset(first + done, &Axis::a), other = Offset(first + done, stride);
+      run = std::min(count - done, inner.size - (first + done) % inner.size);
+      for (int i = 0; i < run; i += kLanes) {
+        const Lanes part(std::min(kLanes, run - i));
+        part.Store(in_a + done + i, a + (i + lanes) * inner.a);
+        part.Store(in_other + done + i, other + (i + lanes) * (inner.*stride));
+      }
     }
-  }
-};
-
-// The offsets of a block of a group in two arrays. The next block is often the same.
-template <int kMost>
-struct Offsets {
-  int a[kMost], other[kMost], first = -1;
-
-  void Cover(const Group& group, int from, int count, int Axis::*stride) {
-    if (first == from) return;
-    first = from;
-    group.Offsets(from, count, &Axis::a, a);
-    group.Offsets(from, count, stride, other);
   }
 };
 
 struct alignas(64) Scratch {
   float packed[(kMostTerms + kLanes) * kPanelColumns];
   float partial[kBlockPanels][kBlockRows * kPanelColumns];
-  int packed_terms[kMostTerms];
-
-  Scratch() {
-    for (int k = 0; k < kMostTerms; ++k) packed_terms[k] = k * kPanelColumns;
-  }
+  int a_rows[kBlockRows], out_rows[kBlockRows];
+  int terms[2 * kMostTerms], unpacked_terms[kMostTerms];
 };
 
 inline int CeilDivide(int a, int b) { return (a + b - 1) / b; }
@@ -109,20 +97,19 @@ inline void Multiply(const Region& region, const Operands& x) {
   const int vectors = CeilDivide(column.size, kLanes);
   const int panels = CeilDivide(vectors, kMostVectors);
   const int narrowest = vectors / panels, wider = vectors % panels;
-  const bool scattered = column.b != 1 && column.size > 1;
+  const bool pack = column.b != 1 && column.size > 1;
   // A weight's update has few terms, and is fastest if it goes along the weight's rows.
-  const bool shallow = !scattered && depth <= 32 && panels > 1;
-  const bool pack = scattered || (height >= kRowsWorthPacking && panels > 1 && !shallow);
+  const bool shallow = !pack && depth <= 32 && panels > 1;
   const bool long_b = !pack && long(depth) * column.size >= kBeyondCache;
   const bool long_addend = x.epilogue.addend && long(height) * column.size >= kBeyondCache;
   const int row_step = Evenly(height, shallow ? 24 : kBlockRows);
   const int term_step = CeilDivide(Evenly(depth, kMostTerms), kLine) * kLine;
   const int last_term_stride = terms.rank ? terms.axes[terms.rank - 1].b : 0;
-  Offsets<kBlockRows> row_offsets;
-  Offsets<kMostTerms> term_offsets;
+  int* const b_terms = pack ? scratch.unpacked_terms : scratch.terms + kMostTerms;
+  for (int k = 0; pack && k < term_step; ++k) scratch.terms[kMostTerms + k] = k * kPanelColumns;
+  int listed_rows = -1, listed_terms = -1;  // The next block is often the same.
   Panel p;
-  p.a_rows = row_offsets.a, p.out_rows = row_offsets.other, p.a_terms = term_offsets.a;
-  p.b_terms = pack ? scratch.packed_terms : term_offsets.other;
+  p.a_rows = scratch.a_rows, p.out_rows = scratch.out_rows, p.term_offsets = scratch.terms;
   p.in_order = x.in_order;
 
   for (int member = 0; member < members; ++member) {
@@ -131,12 +118,16 @@ inline void Multiply(const Region& region, const Operands& x) {
     const int out = region.out + batch.Offset(member, &Axis::out);
     for (int m = 0; m < height; m += row_step) {
       const int count = std::min(row_step, height - m);
-      row_offsets.Cover(rows, m, count, &Axis::out);
+      if (std::exchange(listed_rows, m) != m) {
+        rows.List(m, count, &Axis::out, scratch.a_rows, scratch.out_rows);
+      }
       for (int block = 0; block < panels; block += kBlockPanels) {
         for (int k = 0; k == 0 || k < depth; k += term_step) {
           p.terms = std::min(term_step, depth - k);
           p.first = k == 0, p.last = k + p.terms == depth;
-          term_offsets.Cover(terms, k, p.terms, &Axis::b);
+          if (std::exchange(listed_terms, k) != k) {
+            terms.List(k, p.terms, &Axis::b, scratch.terms, b_terms);
+          }
           for (int i = block; i < std::min(block + kBlockPanels, panels); ++i) {
             const int n = (i * narrowest + std::min(i, wider)) * kLanes;
             p.columns = std::min((narrowest + (i < wider)) * kLanes, column.size - n);
@@ -147,7 +138,7 @@ inline void Multiply(const Region& region, const Operands& x) {
             p.b_ahead = !long_b ? 0 : i + 1 < panels ? p.columns : next_block;
             p.addend_ahead = long_addend && p.last ? p.columns : 0;
             if (pack) {
-              Pack(p.b, term_offsets.other, p.terms, column.b, p.columns, scratch.packed);
+              Pack(p.b, b_terms, p.terms, column.b, p.columns, scratch.packed);
               p.b = scratch.packed;
             }
             MultiplyPanel(p, count, column.a != 0);

@@ -25,7 +25,8 @@ struct Epilogue {
 struct Panel {
   const float *a, *b;
   float* out;
-  const int *a_rows, *out_rows, *a_terms, *b_terms;
+  const int *a_rows, *out_rows;
+  const int* term_offsets;  // `a_terms`, and from `kMostTerms` on `b_terms`.
   int terms, columns;
   long b_ahead, addend_ahead;  // How far on the next panel's are, to prefetch them.
   // A long sum takes several calls, and lies in `partial` between them.
@@ -35,7 +36,7 @@ struct Panel {
 };
 
 constexpr int kLine = 16;  // Floats in a cache line.
-constexpr int kMostTerms = 256;
+constexpr int kMostTerms = 128;
 constexpr int kMostVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kPanelColumns = kMostVectors * kLanes;
 
@@ -60,18 +61,23 @@ void Tile(const Panel& p, int m, long b_ahead) {
     const float* next = p.epilogue.addend + p.addend_ahead;
     EACH_SUM __builtin_prefetch(next + p.out_rows[m + r] + v * kLanes);
   }
-  for (long k = 0; k < p.terms; ++k) {
-    if (b_ahead) {
-      __builtin_prefetch(p.b + p.b_terms[k] + b_ahead);
-      __builtin_prefetch(p.b + p.b_terms[k] + b_ahead + kLine);
-    }
-    const long term = p.a_terms[k];
+  // One pointer serves both tables, which leaves more registers for the rows.
+  const int* const end = p.term_offsets + p.terms;
+  const auto add = [&](const int* term) __attribute__((always_inline)) {
     Vector b[V];
-    UNROLLED for (int v = 0; v < V; ++v) b[v] = load(p.b + p.b_terms[k], v);
+    UNROLLED for (int v = 0; v < V; ++v) b[v] = load(p.b + term[kMostTerms], v);
     EACH_SUM {
-      const Vector x = kDepthwise ? load(a[r] + term, v) : Broadcast(a[r][term]);
+      const Vector x = kDepthwise ? load(a[r] + *term, v) : Broadcast(a[r][*term]);
       sums[r][v] = MultiplyAdd(x, b[v], sums[r][v]);
     }
+  };
+  if (V == kMostVectors && b_ahead) {
+    for (const int* term = p.term_offsets; term != end; add(term++)) {
+      __builtin_prefetch(p.b + term[kMostTerms] + b_ahead);
+      __builtin_prefetch(p.b + term[kMostTerms] + b_ahead + kLine);
+    }
+  } else {
+    for (const int* term = p.term_offsets; term != end;) add(term++);
   }
   if (!p.first && !p.in_order) {
     EACH_SUM sums[r][v] += Load(partial + r * kPanelColumns + v * kLanes);
@@ -116,22 +122,13 @@ void MultiplyPanel(const Panel& p, int rows, bool depthwise) {
     if (p.columns <= (V - 1) * kLanes) return MultiplyPanel<V - 1>(p, rows, depthwise);
   }
   if (depthwise) return Tiles<V, true>(p, rows, std::make_integer_sequence<int, 2>());
-  constexpr int kRows = std::min(8, kRegisters * 3 / 4 / V);
+  constexpr int kRows = V == 1 ? 8 : 6;
   Tiles<V, false>(p, rows, std::make_integer_sequence<int, kRows>());
 }
 
 // Copies b[terms[k] + n * stride] to packed[k * kPanelColumns + n].
 inline void Pack(const float* b, const int* terms, int count, long stride, int columns,
                  float* packed) {
-  if (stride == 1) {
-    for (int k = 0; k < count; ++k) {
-      for (int n = 0; n < columns; n += kLanes) {
-        const Lanes lanes(std::min(kLanes, columns - n));
-        Store(packed + k * kPanelColumns + n, lanes.Load(b + terms[k] + n));
-      }
-    }
-    return;
-  }
   // Terms that lie side by side are loaded together, and then transposed.
   uint8_t runs[kMostTerms];
   for (int k = 0, run; k < count; runs[k] = run, k += run) {

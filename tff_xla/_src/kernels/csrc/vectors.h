@@ -70,12 +70,16 @@ class Lanes {
  public:
   explicit Lanes(int count) : count_(count) {}
 
+  void Store(int* to, Integers x) const { Store(reinterpret_cast<float*>(to), Vector(x)); }
+
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   Vector Load(const float* from) const { return _mm512_maskz_loadu_ps(Mask(), from); }
   void Store(float* to, Vector x) const { _mm512_mask_storeu_ps(to, Mask(), x); }
 
  private:
-  __mmask16 Mask() const { return (1u << count_) - 1; }
+  __mmask16 Mask() const {
+    return _mm512_cmplt_epi32_mask(__m512i(LaneNumbers()), _mm512_set1_epi32(count_));
+  }
 #elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
   Vector Load(const float* from) const { return _mm256_maskload_ps(from, Mask()); }
   void Store(float* to, Vector x) const {
