@@ -338,6 +338,13 @@ def is_for_export(context: LoweringContext) -> bool:
 
 
 @_private
+def is_for_this_cpu(context: LoweringContext) -> bool:
+    """Tells whether the program is lowered for a CPU alone, and not for export."""
+    on_cpu = tuple(context.module_context.platforms) == ("cpu",)
+    return on_cpu and not is_for_export(context)
+
+
+@_private
 def add_module(context: LoweringContext, name: str, module: Any) -> str:
     """Adds an MLIR module's functions to the program; returns its main one's name."""
     into = context.module_context

@@ -5,6 +5,9 @@ we support, so an untested JAX gets none. `xla_cpu_copy_insertion_use_region_ana
 does not pass: it miscompiles nested loops.
 """
 
+import math
+from typing import Any
+
 import jax
 
 from tff_xla._src import compat, jaxprs
@@ -12,17 +15,23 @@ from tff_xla._src.devices import meshes
 from tff_xla._src.types import Jaxpr
 
 _SMALL = 2**22  # Multiplications in one matrix product.
+_TINY = 2**18  # Multiplications or elements. Waking a thread takes longer than these.
 
 
 def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, bool | str]:
     """Returns the options with which to compile `jaxpr`."""
-    options: dict[str, bool | str] = {}
     if not (compat.is_tested() and devices.options.on_cpu):
-        return options
-    if devices.fill_cores:
+        return {}
+    # The default order starts all that it can at once, and so holds all of it in memory.
+    options: dict[str, bool | str] = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    eqns = list(jaxprs.walk(jaxpr))
+    product = max(map(jaxprs.multiplications, eqns), default=0)
+    results: Any = (var.aval for eqn in eqns for var in eqn.outvars)
+    sizes = (math.prod(getattr(aval, "shape", ())) for aval in results)
+    if devices.fill_cores or max(product, *sizes, 0) <= _TINY:
         options["xla_cpu_multi_thread_eigen"] = False
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    if max(map(jaxprs.multiplications, jaxprs.walk(jaxpr)), default=0) <= _SMALL:
+    if product <= _SMALL:
         # XLA's library gives each product to other threads, which pays only if large.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return options

@@ -7,7 +7,7 @@ import federated_language as fl
 import jax
 import numpy as np
 
-from tff_xla._src import lowering, sequences, structures
+from tff_xla._src import kernels, lowering, sequences, structures
 from tff_xla._src.client_data import arguments, per_client
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Var
@@ -146,6 +146,8 @@ class _Examiner:
         if self._untraced:
             lines.append("A part failed on guessed values, so it may not compile.")
         lines += filter(None, [xla_options.untuned(self._devices)])
+        if self._devices.options.on_cpu and not self._devices.options.kernels:
+            lines.append(kernels.status().text)
         return Block("summary", ", ".join(parts), lines)
 
 

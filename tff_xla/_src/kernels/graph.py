@@ -18,9 +18,13 @@ from tff_xla._src.types import Arrays, Aval, Jaxpr, Shape
 
 Run = Callable[..., Sequence[Any]]  # From a node's operands to its results.
 
-# Padding computes the same mask many times. To compare two, each must be made once.
-_SHARED = frozenset(
-    "add and broadcast_in_dim convert_element_type iota lt max min mul sub".split()  # noqa: SIM905
+# These are made once, however often they occur: padding computes the same mask many
+# times. Arithmetic is shared only on sizes, or a value would gain users that do not
+# let a kernel take it over.
+_MOVES = frozenset({"split", "transpose"})
+_OF_SIZES = frozenset(
+    {"and", "broadcast_in_dim", "convert_element_type", "iota", "lt"}
+    | {"add", "max", "min", "mul", "sub"}
 )
 
 
@@ -157,7 +161,8 @@ class Graph:
         if name == "stop_gradient":
             return inputs
         node, avals = Node(name, eqn, len(self.nodes)), jaxprs.avals(eqn.outvars)
-        if name not in _SHARED or avals[0].dtype not in (np.bool_, np.int32):
+        of_sizes = name in _OF_SIZES and avals[0].dtype in (np.bool_, np.int32)
+        if not (of_sizes or name in _MOVES):
             return self._add(node, inputs, avals)
         key = name, *inputs, *eqn.params.items()
         if key not in self._known:

@@ -1,9 +1,11 @@
 """Evaluates a jaxpr with the kernels where they apply, and the rewrites elsewhere."""
 
-import math
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -32,11 +34,8 @@ _OTHERS = {
 
 def takes(avals: Sequence[Aval], multiplications: int) -> bool:
     """Tells whether a product of such operands and results is one for the kernels."""
-    return multiplications >= _FEWEST_MULTIPLICATIONS and _are_floats(avals)
-
-
-def _are_floats(avals: Sequence[Aval]) -> bool:
-    return all(aval.dtype == np.float32 and 0 not in aval.shape for aval in avals)
+    floats = all(aval.dtype in (np.float32, jnp.bfloat16) for aval in avals)
+    return floats and multiplications >= _FEWEST_MULTIPLICATIONS
 
 
 def _is_product(eqn: core.JaxprEqn) -> bool:
@@ -44,13 +43,14 @@ def _is_product(eqn: core.JaxprEqn) -> bool:
         return False
     # Any other precision names an algorithm, which may round the factors.
     plain = isinstance(eqn.params["precision"], tuple | lax.Precision | None)
-    return plain and takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), multiplications)
+    avals = jaxprs.avals([*eqn.invars, *eqn.outvars])
+    return plain and all(aval.size for aval in avals) and takes(avals, multiplications)
 
 
 def _is_large(eqn: core.JaxprEqn) -> bool:
     avals = jaxprs.avals([*eqn.invars, *eqn.outvars])
-    largest = max(math.prod(aval.shape) for aval in avals)
-    return largest >= _FEWEST_ELEMENTS and _are_floats(avals)
+    floats = all(aval.dtype == np.float32 and aval.size for aval in avals)
+    return floats and max(aval.size for aval in avals) >= _FEWEST_ELEMENTS
 
 
 def _has_products(eqns: Iterable[core.JaxprEqn]) -> bool:
@@ -83,7 +83,16 @@ def _substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
         return reductions.in_two_steps(eqn)
     if eqn.primitive.name == "scan" and _has_products(jaxprs.nested(eqn)):
         return scans.rearranged(eqn)
+    if _is_product(eqn) and any(x.aval.dtype != np.float32 for x in (*eqn.invars, *eqn.outvars)):
+        return functools.partial(_widened, eqn)
     return None
+
+
+def _widened(eqn: core.JaxprEqn, *factors: jax.Array) -> jax.Array:
+    """XLA too sums a product of bfloat16 in float32, and then rounds it."""
+    wide = [x.astype(np.float32) for x in factors]
+    [result] = jaxprs.bind(eqn, wide, preferred_element_type=np.dtype(np.float32))
+    return result.astype(jaxprs.avals(eqn.outvars)[0].dtype)
 
 
 def _rule(eqn: core.JaxprEqn, args: Arrays) -> Sequence[Any]:

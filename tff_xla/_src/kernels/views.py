@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
 from tff_xla._src.kernels.graph import Node, Value
 from tff_xla._src.types import Shape
 
@@ -23,7 +25,13 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def of(value: Value) -> View:
-    """Looks through the operations that only move or leave out elements."""
+    """Looks through the operations that only move or leave out elements.
+
+    The kernel also widens bfloat16 itself. XLA would keep a float32 copy of all weights.
+    """
+    node = value.made_by("convert_element_type")
+    if node and (node.inputs[0].aval.dtype, value.aval.dtype) == (jnp.bfloat16, jnp.float32):
+        return of(node.inputs[0])
     node = value.made_by("reshape", "rev", "slice", "split", "squeeze", "transpose")
     moved = node and _moved(node, value, of(node.inputs[0]))
     return moved or View(value, 0, row_major(value.shape))

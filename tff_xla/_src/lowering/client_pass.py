@@ -125,7 +125,7 @@ class ClientPass:
             return results
 
         def run_alone(slot: Array) -> PyTree:
-            if not (tuned and options.kernels):
+            if not options.calls_kernels:
                 return run(slot)
             flat = kernels.evaluate(client.jaxpr, [slot], consts)
             return jax.tree.unflatten(jax.tree.structure(client.out_shape), flat)

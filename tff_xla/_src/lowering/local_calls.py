@@ -75,13 +75,17 @@ class EffectScope:
     """The local computations that one client, or the server, runs in turn."""
 
     def __init__(
-        self, source: EffectSource, client: ArrayLike = SERVER, turn: ArrayLike = 0
+        self,
+        source: EffectSource,
+        client: ArrayLike = SERVER,
+        turn: ArrayLike = 0,
+        rule: jaxprs.Rule = rewrites.repaired,
     ) -> None:
         """If a traced loop starts the scope anew, its `turn` keeps the draws apart."""
         stream, on_server = next(source.streams), client is SERVER
         state = effects.initial_state(source.entropy, stream, client, on_server)
         self._state = state._replace(draws=jnp.asarray(turn, np.uint32) << 16)
-        self._source, self._client = source, client
+        self._source, self._client, self._rule = source, client, rule
 
     def run(self, calls: Sequence[Call], env: Env) -> None:
         """Adds the results of `calls` to `env`."""
@@ -122,7 +126,7 @@ class EffectScope:
             if drawing is not None:
                 fn, draws = effects.find_draws(fn)
                 drawing.extend([name] * draws)
-            return effects.discharge(fn, state, failures, rewrites.repaired)
+            return effects.discharge(fn, state, failures, self._rule)
 
         if (rule := self._source.late_rule) is not None:
             pure = functools.partial(derivatives.call, name, pure, body, rule)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src import effects, jaxprs, rewrites
+from tff_xla._src import effects, jaxprs, kernels, rewrites
 from tff_xla._src.compiler import stages
 from tff_xla._src.compiler.plan import Plan, Var, makers
 from tff_xla._src.lowering import error_codes
@@ -102,7 +102,8 @@ class Lowered:
             totals, code = self.passes[index - 1].combine(outer, earlier[-1][1])
             env |= totals
             codes.append(code)
-        server = EffectScope(source)
+        rule = kernels.split_or_repaired if self._options.calls_kernels else rewrites.repaired
+        server = EffectScope(source, rule=rule)
         if index < len(self._stages):
             server.run(self._stages[index].server, env)
         if index not in self.passes:

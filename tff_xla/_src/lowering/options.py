@@ -23,3 +23,8 @@ class Options:
     def rewrites(self) -> bool:
         """Rewrites flatten arrays, which would undo their sharding over other axes."""
         return self.on_cpu and len(self.mesh.axis_names) == 1
+
+    @property
+    def calls_kernels(self) -> bool:
+        """Our kernels have no derivatives either."""
+        return self.kernels and self.rewrites and not self.differentiable

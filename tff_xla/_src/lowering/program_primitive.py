@@ -47,6 +47,8 @@ class Function(abc.ABC):
         self.home, self.rule = home, rule  # The rule lowers its equations.
         self.tangents = 0  # How many of its last arguments it is linear in.
         self._traced: Any = None  # What `trace` returned.
+        # If its code calls our CPU kernels, this makes the same function without them.
+        self.without_kernels: Callable[[], Function] | None = None
         self.derivative = functools.cache(self._derivative)
         self.mapped = functools.cache(self._mapped)
 
@@ -65,7 +67,8 @@ class Function(abc.ABC):
         """Returns the VJP that goes with this JVP, for some of its outputs."""
 
     def _mapped(self, size: int, shared: tuple[bool, ...]) -> "Function":
-        return _Mapped(self, size, shared, [False] * len(self._traced[0].out_avals))
+        inner = self.without_kernels() if self.without_kernels else self
+        return _Mapped(inner, size, shared, [False] * len(self._traced[0].out_avals))
 
     def trace(self, args: Sequence[object]) -> tuple[core.ClosedJaxpr, PyTree]:
         """Returns the jaxpr, and the shapes of the result."""
@@ -259,6 +262,8 @@ def _run(*args: Array, function: Function, **_: object) -> list[jax.Array]:
 
 def _lower(context: Any, *args: object, function: Function, jaxpr: Any) -> object:
     context = context.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals)
+    if function.without_kernels and not compat.is_for_this_cpu(context):
+        function = function.without_kernels()
     with function.home.entered():
         return compat.lower_fun(function.evaluate)(context, *args)
 

@@ -5,6 +5,8 @@ import heapq
 
 import numpy as np
 
+_WEIGHED = 64  # Clients for each device that are placed one by one.
+
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
@@ -36,11 +38,13 @@ def by_work(work: np.ndarray, devices: int) -> Assignment:
         return Assignment([order])
     loads = [(0, device) for device in range(devices)]
     owners = []
-    for amount in work[order].tolist():
+    for amount in work[order[: _WEIGHED * devices]].tolist():
         load, device = loads[0]
         heapq.heapreplace(loads, (load + amount, device))
         owners.append(device)
-    owner = np.array(owners)
+    # The rest differ little, and are dealt out back and forth.
+    turns = np.r_[:devices, devices - 1 : -1 : -1]
+    owner = np.r_[owners, np.resize(turns, len(order) - len(owners))].astype(int)
     return Assignment([order[owner == device] for device in range(devices)])
 
 

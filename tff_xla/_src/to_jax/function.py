@@ -164,10 +164,21 @@ class _Traced:
         if self.drawing:  # Each lowering draws its own numbers, so one must serve both.
             value, self.check = self._trace(True)
         self.function = Defined(value, self._smooth, _finish, self._home)
+        if program.options.calls_kernels and not self.drawing:
+            self.function.without_kernels = functools.cache(self._without_kernels)
 
-    def _lower(self, smooth: bool) -> tuple[Callable[..., PyTree], runtime_check.Check]:
+    def _without_kernels(self) -> Defined:
+        """A kernel can be neither mapped nor exported."""
+        value, _ = self._trace(False, kernels=False)
+        return Defined(value, self._smooth, _finish, self._home)
+
+    def _lower(
+        self, smooth: bool, kernels: bool = True
+    ) -> tuple[Callable[..., PyTree], runtime_check.Check]:
         """Traces the program. If `smooth`, JAX can differentiate the result."""
-        options = dataclasses.replace(self._program.options, differentiable=smooth)
+        options = self._program.options
+        kernels = kernels and options.kernels and not smooth
+        options = dataclasses.replace(options, differentiable=smooth, kernels=kernels)
         program = dataclasses.replace(self._program, options=options)
         drawing = None if smooth else self.drawing
         lowered = lowering.Lowered(program.plan, options, drawing)

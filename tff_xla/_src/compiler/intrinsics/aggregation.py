@@ -8,6 +8,7 @@ from tff_xla._src import structures
 from tff_xla._src.compiler import stack_intrinsic
 from tff_xla._src.compiler.builder import Builder, Value, flat, like, types_of
 from tff_xla._src.compiler.intrinsics import digits
+from tff_xla._src.compiler.intrinsics.joining import Joining
 from tff_xla._src.compiler.intrinsics.registry import Rule, intrinsic
 from tff_xla._src.compiler.plan import Aggregate, ReduceKind, Var
 from tff_xla._src.types import Array
@@ -17,21 +18,29 @@ def _reduce(kind: ReduceKind) -> Rule:
     return lambda builder, type_spec, value: builder.reduce(kind, value)
 
 
-intrinsic("federated_sum")(_reduce("sum"))
 intrinsic("federated_min")(_reduce("min"))
 intrinsic("federated_max")(_reduce("max"))
 intrinsic(stack_intrinsic.URI)(_reduce("stack"))
 
 
+@intrinsic("federated_sum")
+def _sum(builder: Builder, type_spec: fl.Type, value: Value) -> Value:
+    joining = Joining(builder, "federated_sum", value)
+    return joining.split(builder.reduce("sum", joining.joined()))
+
+
 @intrinsic("federated_mean")
 def _mean(builder: Builder, type_spec: fl.Type, value: Value) -> Value:
     one = builder.constant(np.ones((), np.int32), fl.TensorType(np.int32))
-    return _divide_sums(builder, value, flat(value), one)
+    joining = Joining(builder, "federated_mean", value)
+    value = joining.joined()
+    return joining.split(_divide_sums(builder, value, flat(value), one))
 
 
 @intrinsic("federated_weighted_mean")
 def _weighted_mean(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
-    value, weight = argument
+    joining = Joining(builder, "federated_mean", argument[0])
+    value, weight = argument = joining.joined(), argument[1]
     # Neither the products nor the total of the weights may overflow a small dtype.
     types = [_at_least_32_bits(var.type) for var in flat(value)]
     dtype = weight.type.dtype
@@ -46,7 +55,7 @@ def _weighted_mean(builder: Builder, type_spec: fl.Type, argument: Value) -> Val
 
     result = fl.StructType([*types, digits.type_of(total) if in_digits else total])
     *products, weight = builder.apply("federated_mean", weigh, argument, result)
-    return _divide_sums(builder, value, tuple(products), weight)
+    return joining.split(_divide_sums(builder, value, tuple(products), weight))
 
 
 def _at_least_32_bits(type_spec: fl.TensorType) -> fl.TensorType:

@@ -92,15 +92,30 @@ bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b, size
          Within(r, r.OutputRank(), r.out, &Axis::out, out);
 }
 
-// The addend's buffer becomes the result's. It may also be a factor's, as in `x + x @ w`.
-const float* Apart(const Floats& x, const Floats& out, std::vector<float>& copy) {
-  if (x.typed_data() != out.typed_data()) return x.typed_data();
-  copy.assign(x.typed_data(), x.typed_data() + x.element_count());
+// Returns a factor as floats that the result does not overwrite. The addend's buffer
+// becomes the result's, and may also be a factor's, as in `x + x @ w`.
+const float* AsFloats(const ffi::AnyBuffer& x, const Floats& out, std::vector<float>& copy) {
+  const size_t size = x.element_count();
+  if (x.element_type() == ffi::BF16) {
+    copy.resize(size);
+    const auto* from = static_cast<const Bfloat16*>(x.untyped_data());
+    for (size_t i = 0; i < size; i += kLanes) {
+      const Lanes lanes(std::min<size_t>(kLanes, size - i));
+      lanes.Store(copy.data() + i, lanes.Load(from + i));
+    }
+    return copy.data();
+  }
+  const auto* from = static_cast<const float*>(x.untyped_data());
+  if (from != out.typed_data()) return from;
+  copy.assign(from, from + size);
   return copy.data();
 }
 
-ffi::Error Product(ffi::ThreadPool pool, Floats a, Floats b, ffi::RemainingArgs rest,
-                   ffi::Result<Floats> out, Plan plan) {
+ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+                   ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+  for (const auto type : {a.element_type(), b.element_type()}) {
+    if (type != ffi::F32 && type != ffi::BF16) return Misfit();
+  }
   ProductHeader header;
   if (plan.size() * sizeof(int) < sizeof header) return Misfit();
   std::memcpy(&header, plan.begin(), sizeof header);
@@ -125,8 +140,13 @@ ffi::Error Product(ffi::ThreadPool pool, Floats a, Floats b, ffi::RemainingArgs 
   if (!extras.ok) return Misfit();
 
   std::vector<float> a_copy, b_copy;
-  const Operands operands{Apart(a, *out, a_copy), Apart(b, *out, b_copy), out->typed_data(),
-                          epilogue, std::max(header.bias_size, 1), header.in_order != 0};
+  Operands operands{AsFloats(a, *out, a_copy), nullptr, out->typed_data(), epilogue,
+                    std::max(header.bias_size, 1), header.in_order != 0};
+  if (b.element_type() == ffi::BF16) {
+    operands.short_b = static_cast<const Bfloat16*>(b.untyped_data());
+  } else {
+    operands.b = AsFloats(b, *out, b_copy);
+  }
   InParts(pool, header.parts, [&](int part, int parts) {
     Region region;
     for (const int* at = first; ReadRegion(at, end, region);) {
@@ -210,6 +230,19 @@ ffi::Error Reduced(ffi::ThreadPool threads, Floats a, ffi::RemainingArgs rest,
   return ffi::Error::Success();
 }
 
+// Cuts an array of any type along its first axis.
+ffi::Error Split(ffi::AnyBuffer whole, ffi::RemainingRets parts) {
+  size_t done = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    auto part = parts.get<ffi::AnyBuffer>(i);
+    if (!part || (*part)->size_bytes() > whole.size_bytes() - done) return Misfit();
+    std::copy_n(static_cast<char*>(whole.untyped_data()) + done, (*part)->size_bytes(),
+                static_cast<char*>((*part)->untyped_data()));
+    done += (*part)->size_bytes();
+  }
+  return ffi::Error::Success();
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 }  // namespace
@@ -218,7 +251,8 @@ auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tff_xla_product, Product,
-    Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+        .RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Pooled,
                               Binding().Ret<Floats>().Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
@@ -227,6 +261,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_reduce_rows, Reduced,
                               Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
+                              ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
 
 extern "C" void tff_xla_set_cores(int count) { idle_cores = count; }
 

@@ -24,6 +24,7 @@ struct Operands {
   Epilogue epilogue;
   int bias_size;
   bool in_order;
+  const Bfloat16* short_b = nullptr;  // In place of `b`.
 };
 
 // Its axes are the column's, then the batch's, the rows' and the terms'.
@@ -73,7 +74,7 @@ struct Group {
 
 struct alignas(64) Scratch {
   float packed[(kMostTerms + kLanes) * kPanelColumns];
-  float partial[kBlockPanels][kBlockRows * kPanelColumns];
+  float partial[kBlockPanels * kBlockRows * kPanelColumns];
   int a_rows[kBlockRows], out_rows[kBlockRows];
   int terms[2 * kMostTerms], unpacked_terms[kMostTerms];
 };
@@ -85,7 +86,7 @@ inline int Evenly(int size, int most) {
   return size <= most ? std::max(size, 1) : CeilDivide(size, CeilDivide(size, most));
 }
 
-inline void Multiply(const Region& region, const Operands& x) {
+inline void Multiply(const Region& region, const Operands& x, int most_terms) {
   static thread_local const auto own = std::make_unique<Scratch>();
   Scratch& scratch = *own;
   const Axis& column = region.axes[0];
@@ -97,13 +98,14 @@ inline void Multiply(const Region& region, const Operands& x) {
   const int vectors = CeilDivide(column.size, kLanes);
   const int panels = CeilDivide(vectors, kMostVectors);
   const int narrowest = vectors / panels, wider = vectors % panels;
-  const bool pack = column.b != 1 && column.size > 1;
+  const bool pack = x.short_b || (column.b != 1 && column.size > 1);
   // A weight's update has few terms, and is fastest if it goes along the weight's rows.
   const bool shallow = !pack && depth <= 32 && panels > 1;
   const bool long_b = !pack && long(depth) * column.size >= kBeyondCache;
   const bool long_addend = x.epilogue.addend && long(height) * column.size >= kBeyondCache;
   const int row_step = Evenly(height, shallow ? 24 : kBlockRows);
-  const int term_step = CeilDivide(Evenly(depth, kMostTerms), kLine) * kLine;
+  const int panel_step = kBlockPanels * kBlockRows / row_step;
+  const int term_step = CeilDivide(Evenly(depth, most_terms), kLine) * kLine;
   const int last_term_stride = terms.rank ? terms.axes[terms.rank - 1].b : 0;
   int* const b_terms = pack ? scratch.unpacked_terms : scratch.terms + kMostTerms;
   for (int k = 0; pack && k < term_step; ++k) scratch.terms[kMostTerms + k] = k * kPanelColumns;
@@ -114,32 +116,35 @@ inline void Multiply(const Region& region, const Operands& x) {
 
   for (int member = 0; member < members; ++member) {
     const float* const a = x.a + region.a + batch.Offset(member, &Axis::a);
-    const float* const b = x.b + region.b + batch.Offset(member, &Axis::b);
+    const int b = region.b + batch.Offset(member, &Axis::b);
     const int out = region.out + batch.Offset(member, &Axis::out);
     for (int m = 0; m < height; m += row_step) {
       const int count = std::min(row_step, height - m);
       if (std::exchange(listed_rows, m) != m) {
         rows.List(m, count, &Axis::out, scratch.a_rows, scratch.out_rows);
       }
-      for (int block = 0; block < panels; block += kBlockPanels) {
+      for (int block = 0; block < panels; block += panel_step) {
         for (int k = 0; k == 0 || k < depth; k += term_step) {
           p.terms = std::min(term_step, depth - k);
           p.first = k == 0, p.last = k + p.terms == depth;
           if (std::exchange(listed_terms, k) != k) {
             terms.List(k, p.terms, &Axis::b, scratch.terms, b_terms);
           }
-          for (int i = block; i < std::min(block + kBlockPanels, panels); ++i) {
+          for (int i = block; i < std::min(block + panel_step, panels); ++i) {
             const int n = (i * narrowest + std::min(i, wider)) * kLanes;
             p.columns = std::min((narrowest + (i < wider)) * kLanes, column.size - n);
-            p.a = a + n * column.a, p.b = b + n * column.b, p.out = x.out + out + n;
-            p.partial = scratch.partial[i - block];
+            p.a = a + n * column.a, p.out = x.out + out + n;
+            p.partial = scratch.partial + (i - block) * row_step * kPanelColumns;
             p.epilogue = x.epilogue.At(out + n, out % x.bias_size + n);
             const long next_block = long(term_step) * last_term_stride - n;
             p.b_ahead = !long_b ? 0 : i + 1 < panels ? p.columns : next_block;
             p.addend_ahead = long_addend && p.last ? p.columns : 0;
-            if (pack) {
-              Pack(p.b, b_terms, p.terms, column.b, p.columns, scratch.packed);
-              p.b = scratch.packed;
+            const int start = b + n * column.b;
+            p.b = pack ? scratch.packed : x.b + start;
+            if (x.short_b) {
+              Pack(x.short_b + start, b_terms, p.terms, column.b, p.columns, scratch.packed);
+            } else if (pack) {
+              Pack(x.b + start, b_terms, p.terms, column.b, p.columns, scratch.packed);
             }
             MultiplyPanel(p, count, column.a != 0);
           }
@@ -159,6 +164,13 @@ inline void Skip(Region& region, int index, int count) {
 // Computes one of several parts of a region. No sum is split, so the parts' number does
 // not change any bit.
 inline void MultiplyPart(Region region, const Operands& x, int part, int parts) {
+  // With few rows, the time goes on reading `b`. If that is wide, only a few of its rows
+  // are read at once, which the processor can follow.
+  const Group rows{region.axes + 1 + region.batch_rank, region.row_rank};
+  const Group terms{rows.axes + rows.rank, region.term_rank};
+  const Axis& column = region.axes[0];
+  const bool streams = column.b == 1 && column.size >= 512 && rows.Size() <= 32 &&
+                       terms.Size() * column.size >= kBeyondCache;
   if (parts > 1) {
     int longest = 0, most = region.axes[0].size / kLanes;
     for (int i = 1; i < region.OutputRank(); ++i) {
@@ -171,7 +183,7 @@ inline void MultiplyPart(Region region, const Operands& x, int part, int parts) 
     Skip(region, longest, part * share);
     region.axes[longest].size = std::min(share, region.axes[longest].size);
   }
-  Multiply(region, x);
+  Multiply(region, x, streams ? 32 : kMostTerms);
 }
 
 // Applies the run-time sizes. Beyond them the results are sums of no terms.

@@ -127,8 +127,19 @@ void MultiplyPanel(const Panel& p, int rows, bool depthwise) {
 }
 
 // Copies b[terms[k] + n * stride] to packed[k * kPanelColumns + n].
-inline void Pack(const float* b, const int* terms, int count, long stride, int columns,
-                 float* packed) {
+template <typename Element>
+void Pack(const Element* b, const int* terms, int count, long stride, int columns,
+          float* packed) {
+  if (stride == 1) {
+    for (int k = 0; k < count; ++k) {
+      for (int n = 0; n < columns; n += kLanes) {
+        __builtin_prefetch(b + terms[k] + n + 2 * kPanelColumns);
+        const Lanes lanes(std::min(kLanes, columns - n));
+        Store(packed + k * kPanelColumns + n, lanes.Load(b + terms[k] + n));
+      }
+    }
+    return;
+  }
   // Terms that lie side by side are loaded together, and then transposed.
   uint8_t runs[kMostTerms];
   for (int k = 0, run; k < count; runs[k] = run, k += run) {
@@ -137,10 +148,10 @@ inline void Pack(const float* b, const int* terms, int count, long stride, int c
   for (int n = 0; n < columns; n += kLanes) {
     const int width = std::min(kLanes, columns - n);
     for (int k = 0; k < count; k += runs[k]) {
-      const float* from = b + terms[k] + n * stride;
+      const Element* from = b + terms[k] + n * stride;
       float* to = packed + k * kPanelColumns + n;
       if (runs[k] == 1) {
-        for (int i = 0; i < width; ++i) to[i] = from[i * stride];
+        for (int i = 0; i < width; ++i) to[i] = Lanes(1).Load(from + i * stride)[0];
         continue;
       }
       const Lanes run(runs[k]);

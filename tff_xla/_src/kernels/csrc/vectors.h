@@ -30,6 +30,9 @@ constexpr int kLanes = 4, kRegisters = 16;
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
 
+typedef uint16_t Bfloat16;  // The upper half of a float.
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
 inline Vector Load(const float* from) {
   Vector x;
   std::memcpy(&x, from, sizeof x);
@@ -69,6 +72,18 @@ inline Vector MultiplyAdd(Vector a, Vector b, Vector c) {
 class Lanes {
  public:
   explicit Lanes(int count) : count_(count) {}
+
+  Vector Load(const Bfloat16* from) const {
+    Halves x = {};
+    if (count_ == kLanes) {
+      std::memcpy(&x, from, sizeof x);
+    } else {
+      Bfloat16 few[kLanes] = {};
+      std::memcpy(few, from, count_ * sizeof *from);
+      std::memcpy(&x, few, sizeof x);
+    }
+    return Vector(__builtin_convertvector(x, Integers) << 16);
+  }
 
   void Store(int* to, Integers x) const { Store(reinterpret_cast<float*>(to), Vector(x)); }
 
