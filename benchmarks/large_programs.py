@@ -1,4 +1,4 @@
-"""Measures the CPU time of the first call of very long and very wide programs."""
+"""Measures the first call of very long and very wide programs."""
 
 import argparse
 import collections
@@ -87,13 +87,13 @@ PROGRAMS = {
 
 @contextlib.contextmanager
 def timing(seconds: dict[str, float], name: str) -> Iterator[None]:
-    start = time.process_time()
+    start = time.perf_counter()
     yield
-    seconds[name] += time.process_time() - start
+    seconds[name] += time.perf_counter() - start
 
 
 def measure(make: Any, size: int) -> dict[str, float]:
-    """Returns the CPU seconds of each phase."""
+    """Returns the seconds of each phase."""
     seconds: dict[str, float] = collections.defaultdict(float)
     compile_ = jax.stages.Lowered.compile
     jax.stages.Lowered.compile = timing(seconds, "XLA")(compile_)

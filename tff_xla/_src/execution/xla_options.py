@@ -16,6 +16,7 @@ from tff_xla._src.types import Jaxpr
 
 _SMALL = 2**22  # Multiplications in one matrix product.
 _TINY = 2**18  # Multiplications or elements. Waking a thread takes longer than these.
+_WIDE = 256  # The arrays of a loop.
 
 
 def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, bool | str]:
@@ -24,13 +25,18 @@ def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, bool | 
         return {}
     # The default order starts all that it can at once, and so holds all of it in memory.
     options: dict[str, bool | str] = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
-    eqns = list(jaxprs.walk(jaxpr))
+    eqns, passes = list(jaxprs.walk(jaxpr)), []
     product = max(map(jaxprs.multiplications, eqns), default=0)
     results: Any = (var.aval for eqn in eqns for var in eqn.outvars)
     sizes = (math.prod(getattr(aval, "shape", ())) for aval in results)
     if devices.fill_cores or max(product, *sizes, 0) <= _TINY:
         options["xla_cpu_multi_thread_eigen"] = False
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+        passes.append("cpu-parallel-task-assigner")
+    if any(eqn.primitive.name == "while" and len(eqn.invars) > _WIDE for eqn in eqns):
+        # It makes one function of a loop, on which LLVM takes quadratic time.
+        passes.append("small-while-loop-hoisting")
+    if passes:
+        options["xla_disable_hlo_passes"] = ",".join(passes)
     if product <= _SMALL:
         # XLA's library gives each product to other threads, which pays only if large.
         options["xla_cpu_experimental_ynn_fusion_type"] = ""

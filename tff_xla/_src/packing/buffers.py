@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from tff_xla._src.client_data.per_client import HostData
 from tff_xla._src.devices import multihost
 from tff_xla._src.devices.meshes import Devices
+from tff_xla._src.packing.cohort_bounds import CohortBounds
 from tff_xla._src.sequences import columns
 from tff_xla._src.sequences.columns import Column
 
@@ -82,9 +83,9 @@ class Resident:
 
     columns: tuple[Column, ...]
     starts: np.ndarray
-    longest: int
-    # The columns with the `Dim`s of each input that they have been used for.
-    renamed: dict[str, tuple[Column, ...]] = dataclasses.field(default_factory=dict)
+    bounds: CohortBounds
+    # The columns with the `Dim`s of each input and cohort that they have been used for.
+    renamed: dict[Hashable, tuple[Column, ...]] = dataclasses.field(default_factory=dict)
 
 
 _residents = weakref.WeakKeyDictionary[HostData, dict[Mesh, Resident | None]]()
@@ -114,4 +115,4 @@ def _upload(data: HostData, devices: Devices) -> Resident | None:
     sharding = jax.NamedSharding(devices.mesh, jax.P())
     packed = data.as_columns(layout.axes) or layout.pack(count, *rows)
     packed = jax.tree.map(lambda x: multihost.place(x, sharding), packed)
-    return Resident(packed, layout.starts, int(data.counts.max()))
+    return Resident(packed, layout.starts, CohortBounds(data, packed))

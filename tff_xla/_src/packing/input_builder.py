@@ -14,7 +14,7 @@ from tff_xla._src.client_data.per_client import CohortView, DeviceData, HostData
 from tff_xla._src.compiler.plan import Var
 from tff_xla._src.devices import meshes, multihost
 from tff_xla._src.lowering import RaggedInput, StackedInput
-from tff_xla._src.packing import buffers
+from tff_xla._src.packing import buffers, cohort_bounds
 from tff_xla._src.packing.assignments import Assignment
 from tff_xla._src.sequences import columns, pytrees
 from tff_xla._src.types import Array, PyTree
@@ -93,10 +93,13 @@ class InputBuilder:
             measured = [m if isinstance(m, int) else m[value.clients] for m in whole]
             axes = self._dims.axes(_collapsed(measured))
             return RaggedInput(resident.columns, starts, None, 1, axes, True)
-        if (renamed := resident.renamed.get(name)) is None:
-            renamed = resident.renamed[name] = _renamed(resident.columns, name)
+        key = _, bounds = name, resident.bounds.bounds(value.clients)
+        if (renamed := resident.renamed.get(key)) is None:
+            own = tuple(cohort_bounds.narrowed(c, dict(bounds)) for c in resident.columns)
+            renamed = resident.renamed[key] = _renamed(own, name)
         lengths = self._assignment.by_slot(slots, value.lengths)
-        return RaggedInput(renamed, starts, lengths, resident.longest, (), True)
+        capacity = resident.bounds.capacity(value.clients)
+        return RaggedInput(renamed, starts, lengths, capacity, (), True)
 
     def _moved(self, data: DeviceData, name: str, slots: int) -> StackedInput:
         """Passes on what is on the devices, reordered if it lies in other slots."""
