@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 KINDS = {
     "jax": "tests.search.jax_programs",
+    "kernels": "tests.search.jax_programs.for_kernels",
     "tensorflow": "tests.search.tensorflow_programs",
 }
 
@@ -32,6 +33,8 @@ class Settings:
     feed: str = "lists"  # Or "population", or "to_jax".
     jax_first: bool = False  # Whether JAX starts before a context can set its flags.
     accelerator: bool = False  # Whether a CPU takes an accelerator's path.
+    # "everywhere" gives the CPU kernels even the smallest operations; "off" none.
+    kernels: str = "default"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,5 +62,6 @@ def settings(**fixed):
         "feed": st.sampled_from(["lists", "lists", "population", "to_jax"]),
         "jax_first": st.sampled_from([False, False, False, True]),
         "accelerator": st.sampled_from([False, False, False, True]),
+        "kernels": st.sampled_from(["everywhere", "everywhere", "default", "off"]),
     }
     return st.builds(Settings, **fields | fixed)

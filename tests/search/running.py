@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from contextlib import nullcontext
 from unittest import mock
 
 import federated_language as fl
@@ -9,7 +10,9 @@ import jax
 import numpy as np
 
 import tff_xla
+from tests.kernels import cases
 from tests.search import comparison
+from tff_xla._src import kernels
 
 
 def start(jax_first):
@@ -41,13 +44,18 @@ def compiled(module, settings):
     """Returns the result of each call, and why a part ran stepwise, if one did."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), ("clients",))
     forced = {"TFF_XLA_FORCE_ACCELERATOR": "1"} if settings.accelerator else {}
-    with mock.patch.dict(os.environ, forced):
+    status = kernels.library.Status(None, "") if settings.kernels == "off" else kernels.status()
+    with (
+        mock.patch.dict(os.environ, forced),
+        mock.patch.object(kernels, "status", lambda: status),
+    ):
         context = tff_xla.create_sync_local_xla_execution_context(
             mesh=mesh, chunk_size=settings.chunk_size
         )
     with (
         jax.enable_x64(settings.x64),
         fl.framework.get_context_stack().install(context),
+        cases.everywhere() if settings.kernels == "everywhere" else nullcontext(),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", tff_xla.FallbackWarning)

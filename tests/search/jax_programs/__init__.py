@@ -10,7 +10,7 @@ from tests.search.jax_programs import rounds, training
 from tests.search.jax_programs.writing import Choices
 from tests.search.programs import Program, settings
 
-_IMPORTS = """\
+IMPORTS = """\
 import math
 
 import federated_language as fl
@@ -28,4 +28,4 @@ from tests.search.jax_programs import eager
 def programs(draw):
     choices, chosen = Choices(draw), draw(settings())
     family = training if choices.chance(12) else rounds  # Training costs the most.
-    return Program(f"{_IMPORTS}\n{family.source(choices, chosen)}", chosen)
+    return Program(f"{IMPORTS}\n{family.source(choices, chosen)}", chosen)

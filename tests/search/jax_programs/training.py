@@ -106,9 +106,35 @@ class _Model:
         else:
             self._lines.add(f"h = h @ {self._weight(inputs, width)}")
         self.shape = (*self.shape[:-1], width)
+        self.bias()
+
+    def bias(self):
+        if self._choices.chance(50):
+            self._lines.add(f"h = h + {self._weight(self.shape[-1])}")
+
+    def recur(self):
+        """A recurrent layer along the first axis after the batch."""
+        square = [self.shape[-1]] * 2
+        step = f"c @ {self._weight(*square)} + x"
+        step = f"jax.nn.relu({step}) % 3" if self._whole else f"jnp.tanh({step})"
+        self._lines.add(
+            f"cell = lambda c, x: [{step}] * 2",
+            "h = lax.scan(cell, h[:, 0], h.swapaxes(0, 1))[1].swapaxes(0, 1)",
+        )
+
+    def attend(self):
+        scores = 'jnp.einsum("btc,bsc->bts", h, h)'
+        scores = f"{scores} % 2" if self._whole else f"jax.nn.softmax({scores})"
+        self._lines.add(f'h = h + jnp.einsum("bts,bsc->btc", {scores}, h)')
+
+    def normalize(self):
+        axes = tuple(range(self._choices.number(1, len(self.shape)), len(self.shape) + 1))
+        statistic = "max" if self._whole else "mean"
+        self._lines.add(f"h = h - lax.stop_gradient(h.{statistic}({axes}, keepdims=True))")
 
     def activate(self):
-        self._lines.add("h = jnp.maximum(h, 0)" if self._whole else "h = jnp.tanh(h)")
+        kinked = self._choices.pick(["jax.nn.relu(h)", "jnp.maximum(h, 0)"])
+        self._lines.add(f"h = {kinked if self._whole else 'jnp.tanh(h)'}")
 
     def convolve(self, plain=False):
         pick, (*space, channels) = self._choices.pick, self.shape
@@ -139,6 +165,7 @@ class _Model:
             self._lines.add("h += lax.stop_gradient(jnp.round(h) - h)")
         extent = 1 - spread + sum(borders) - reach
         self.shape = (*(n and (n * spread + extent) // stride + 1 for n in space), out)
+        self.bias()
 
     def pool(self):
         *space, channels = self.shape
@@ -189,8 +216,11 @@ def _layers(choices, kind, model):
     elif kind == "heavy":
         model.convolve(plain=True)
     else:
-        layers = [model.pool, model.pool, model.activate, model.convolve]
+        layers = [model.pool, model.pool, model.activate, model.convolve, model.normalize]
+        layers += [model.recur, model.recur, model.attend] * (kind == "signals")
         choices.pick([model.convolve] * 3 + [lambda: model.dense(2)])()
+        if choices.chance(30):
+            model.activate()
         choices.pick(layers)()
     model.collapse()
     if model.shape != (2,):
@@ -201,7 +231,7 @@ def _layers(choices, kind, model):
 
 _EXAMPLES = {
     "rows": [(3,), (130,)],
-    "signals": [(6, 2), (None, 2), (6, 16)],
+    "signals": [(6, 2), (None, 2), (6, 16), (9, 9)],
     "images": [(4, 4, 2), (5, 4, 1), (4, 4, 16)],
     "heavy": [(16, 16, 16)],  # Enough work for a short batch to get a bucket.
 }

@@ -12,6 +12,8 @@ namespace {
 constexpr int kMostAxes = 16;
 constexpr int kBlockRows = 192, kBlockPanels = 8;
 constexpr long kBeyondCache = 1 << 19;  // Floats. So many are worth prefetching.
+constexpr int kPartialSums = kBlockPanels * kBlockRows * kPanelColumns;
+constexpr int kLongSum = 1 << 13;  // Terms.
 
 struct Axis {
   int size, a, b, out;  // The last three are strides.
@@ -74,7 +76,7 @@ struct Group {
 
 struct alignas(64) Scratch {
   float packed[(kMostTerms + kLanes) * kPanelColumns];
-  float partial[kBlockPanels * kBlockRows * kPanelColumns];
+  float partial[kPartialSums], set_aside[kPartialSums];
   int a_rows[kBlockRows], out_rows[kBlockRows];
   int terms[2 * kMostTerms], unpacked_terms[kMostTerms];
 };
@@ -86,8 +88,20 @@ inline int Evenly(int size, int most) {
   return size <= most ? std::max(size, 1) : CeilDivide(size, CeilDivide(size, most));
 }
 
+// A long sum would round too much if every block were added to one total. So the total
+// so far is set aside now and then, and returns before the last block.
+inline void Regroup(int k, int step, bool last, int size, float* partial, float* aside) {
+  if (k < kLongSum) return;
+  if (k % kLongSum < step) {
+    for (int i = 0; i < size; ++i) {
+      aside[i] = (k < 2 * kLongSum ? 0 : aside[i]) + std::exchange(partial[i], 0);
+    }
+  }
+  for (int i = 0; last && i < size; ++i) partial[i] += aside[i];
+}
+
 inline void Multiply(const Region& region, const Operands& x, int most_terms) {
-  static thread_local const auto own = std::make_unique<Scratch>();
+  static thread_local const std::unique_ptr<Scratch> own(new Scratch);
   Scratch& scratch = *own;
   const Axis& column = region.axes[0];
   const Group batch{region.axes + 1, region.batch_rank};
@@ -134,7 +148,10 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
             const int n = (i * narrowest + std::min(i, wider)) * kLanes;
             p.columns = std::min((narrowest + (i < wider)) * kLanes, column.size - n);
             p.a = a + n * column.a, p.out = x.out + out + n;
-            p.partial = scratch.partial + (i - block) * row_step * kPanelColumns;
+            const int place = (i - block) * row_step * kPanelColumns;
+            p.partial = scratch.partial + place;
+            Regroup(k, term_step, p.last, count * kPanelColumns, p.partial,
+                    scratch.set_aside + place);
             p.epilogue = x.epilogue.At(out + n, out % x.bias_size + n);
             const long next_block = long(term_step) * last_term_stride - n;
             p.b_ahead = !long_b ? 0 : i + 1 < panels ? p.columns : next_block;
