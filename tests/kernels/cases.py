@@ -17,6 +17,7 @@ from jax import lax
 
 from tff_xla._src import jaxprs, kernels, rewrites
 from tff_xla._src.kernels import interpreter, library, pools, products, regions
+from tff_xla._src.tensorflow.arrays import rounding
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
 QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_experimental_ynn_fusion_type": ""}
@@ -140,13 +141,14 @@ class Case:
             (jnp.add, self.pick(trailing, shape[-1:], column)),
             (self.pick(jnp.add, jnp.subtract, lambda x, y: y - x), shape),
             (jax.nn.relu,),
-            (lambda x, gate: lax.select(gate > 0, x, jnp.zeros_like(x)), shape),
+            (self.pick(_gated, lambda x, gate: jnp.where(gate > 0, x, x * 0)), shape),
         ]
         steps = [step for step in steps if self.chance(40)]
         if self.chance(20):
             self.rng.shuffle(steps)
         for fn, *shapes in steps:
             x = _then(x, fn, *map(self.array, shapes))
+            x = _then(x, rounding.rounded) if self.chance(30) else x
         return x
 
     def sizes(self, count, most):
@@ -155,6 +157,10 @@ class Case:
             sizes = [self.pick(1, 2, 3, 5, 7, 16, 33, 70, 150, 600) for _ in range(count)]
             if math.prod(sizes) <= most:
                 return sizes
+
+
+def _gated(x, gate):
+    return lax.select(gate > 0, x, jnp.zeros_like(x))
 
 
 def _then(x, fn, *others):

@@ -206,3 +206,10 @@ def test_a_plan_that_does_not_fit_is_refused():
     for each in (*wrong, plan[:5], plan[:-1]):
         with pytest.raises(Exception, match="plan does not fit"):
             library.call("product", [x, x], (4, 4), each).block_until_ready()
+
+
+@pytest.mark.parametrize("count", [0, 1, 70 * 70])
+def test_any_and_all(count):
+    x = RNG.permutation(np.arange(70 * 70) < count).reshape(70, 70)
+    program = cases.compare(lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40))
+    assert cases.called(program).count("reduce_rows") == 3

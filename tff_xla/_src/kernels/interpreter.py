@@ -81,6 +81,8 @@ def evaluate(
 def _substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
     if eqn.primitive.name == "reduce_sum" and _is_large(eqn):
         return reductions.in_two_steps(eqn)
+    if eqn.primitive.name in ("reduce_and", "reduce_or"):
+        return reductions.as_maximum(eqn)
     if eqn.primitive.name == "scan" and _has_products(jaxprs.nested(eqn)):
         return scans.rearranged(eqn)
     if _is_product(eqn) and any(x.aval.dtype != np.float32 for x in (*eqn.invars, *eqn.outvars)):

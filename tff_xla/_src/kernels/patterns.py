@@ -1,6 +1,7 @@
 """Recognises the small pieces of code that a kernel can do on its way."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,14 +55,46 @@ def _limits(keep: Value) -> Limits | None:
     return None
 
 
-def gate(value: Value) -> tuple[Node, Value] | None:
-    """If its one use is `where(x > 0, value, 0)`, returns that node and `x`."""
-    user = value.only_user("select_n")
-    if not (user and _zeroing(user.output) and user.inputs[2] is value):
+class Gate(NamedTuple):
+    """The gradient of a ReLU: `where(x > 0, value, 0)`."""
+
+    node: Node
+    x: Value
+    multiplies: bool  # Whether the 0 is `value * 0`, as in TensorFlow, which keeps NaN.
+
+    @property
+    def code(self) -> int:
+        """As `Gating` in `csrc/vectors.h`."""
+        return 1 + self.multiplies
+
+
+def gate(value: Value) -> Gate | None:
+    """Returns the gate that is the only use of `value`, if there is one."""
+    user = next((user for user in value.users if user.name == "select_n"), None)
+    if not user or len(user.inputs) != 3 or user.inputs[2] is not value:
         return None
-    x = _compared_with_zero(user.inputs[0].made_by("gt"))
-    fits = x and x.shape == value.shape and x.aval.dtype == np.float32
-    return (user, x) if x and fits else None
+    is_open, closed, _ = user.inputs
+    product = closed.made_by("mul") if closed.users == [user] else None
+    if product and value in product.inputs and is_zero(other(product, value)):
+        users = [user, product]
+    elif is_zero(closed):
+        users = [user]
+    else:
+        return None
+    x = _compared_with_zero(is_open.made_by("gt"))
+    if not x or x.shape != value.shape or x.aval.dtype != np.float32:
+        return None
+    return Gate(user, x, len(users) > 1) if len(value.users) == len(users) else None
+
+
+def copied(value: Value) -> Value:
+    """Follows a result through what a kernel need not do: it rounds each step anyway."""
+    while user := value.only_user("reduce_sum", "reshape", "squeeze", "tff_xla_rounded"):
+        reorders = user.name == "reshape" and user.params["dimensions"] is not None
+        if reorders or user.output.aval.size != value.aval.size:
+            break
+        value = user.output
+    return value
 
 
 def _compared_with_zero(node: Node | None) -> Value | None:

@@ -39,7 +39,7 @@ def maximum(node: Node) -> None:
     if plan := _plan(x.shape, shape, node.params):
 
         def run(x: jax.Array) -> list[jax.Array]:
-            return [library.call("max_pool", [x], shape, [False, *plan])]
+            return [library.call("max_pool", [x], shape, [0, *plan])]
 
         node.replace("tff_xla_max_pool", run, [x])
 
@@ -51,9 +51,10 @@ def gradient(node: Node) -> None:
     if not plan or node.params["select_prim"] is not lax.ge_p:
         return
     if gate := patterns.gate(node.output):
-        node, inputs = gate[0], [g, x, gate[1]]
+        node, inputs = gate.node, [g, x, gate.x]
 
     def run(*args: jax.Array) -> list[jax.Array]:
-        return [library.call("max_pool_gradient", args, x.shape, [bool(gate), *plan])]
+        code = gate.code if gate else 0
+        return [library.call("max_pool_gradient", args, x.shape, [code, *plan])]
 
     node.replace("tff_xla_max_pool_gradient", run, inputs)

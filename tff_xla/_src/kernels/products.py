@@ -87,7 +87,7 @@ class Product:
     bias: Value | None = None
     addend: Value | None = None
     relu: bool = False
-    gate: Value | None = None
+    gate: patterns.Gate | None = None
     in_place: bool = False
 
     def install(self) -> None:
@@ -100,14 +100,14 @@ class Product:
         if not self.result.transposed:
             for step in (self._scaled, self._biased, self._added, self._activated):
                 value = step(value)
-        self._shape = value.shape
-        extras = [self.scale, self.bias, self.addend, self.gate, *self.sizes.values]
+        self._shape, gate = value.shape, self.gate and self.gate.x
+        extras = [self.scale, self.bias, self.addend, gate, *self.sizes.values]
         assert value.node
         value.node.replace(NAME, self, [self.a, self.b, *filter(None, extras)])
 
     def _scaled(self, value: Value) -> Value:
         while True:
-            value = _reshaped(value)
+            value = patterns.copied(value)
             if user := value.only_user("neg"):
                 self.sign = -self.sign
             elif (user := _combined(value, "mul")) and self.scale is None:
@@ -130,7 +130,7 @@ class Product:
         ):
             return value
         self.bias = bias
-        return _reshaped(user.output)
+        return patterns.copied(user.output)
 
     def _added(self, value: Value) -> Value:
         user = _combined(value, "add", "add_any", "sub")
@@ -141,14 +141,13 @@ class Product:
                 return value
             self.sign = -self.sign
         self.addend = addend
-        return _reshaped(user.output)
+        return patterns.copied(user.output)
 
     def _activated(self, value: Value) -> Value:
         if node := patterns.relu(value):
             self.relu, value = True, node.output
-        if found := patterns.gate(value):
-            value, self.gate = found[0].output, found[1]
-        return value
+        self.gate = patterns.gate(value)
+        return self.gate.node.output if self.gate else value
 
     def __call__(self, a: jax.Array, b: jax.Array, *extras: Any) -> list[jax.Array]:
         work = sum(
@@ -163,7 +162,7 @@ class Product:
             self.bias.aval.size if self.bias else 0,
             self.addend is not None,
             self.relu,
-            self.gate is not None,
+            self.gate.code if self.gate else 0,
             len(self.sizes.values),
             *(number for region in self.regions for number in region.encoded()),
         ]
@@ -176,12 +175,6 @@ class Product:
         shape = tuple(result.shape[axis] for axis in result.order)
         stored = library.call("product", operands, shape, plan)
         return [lax.transpose(stored, np.argsort(result.order).tolist())]
-
-
-def _reshaped(value: Value) -> Value:
-    while (user := value.only_user("reshape")) and user.params["dimensions"] is None:
-        value = user.output
-    return value
 
 
 def _combined(value: Value, *names: str) -> Node | None:

@@ -17,6 +17,7 @@ from tff_xla._src.kernels.products import Product, Result, Sizes
 from tff_xla._src.kernels.regions import Axis
 
 _SHORTEST_ROW = 8
+_MANY_FLAGS = 2**12
 
 
 def _trailing(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
@@ -35,6 +36,16 @@ def in_two_steps(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
         return None
     later = tuple(axis - len(earlier) for axis in axes if axis >= first)
     return lambda x: lax.reduce_sum(lax.reduce_sum(x, earlier), later)
+
+
+def as_maximum(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
+    """`any` and `all` of a whole tensor, as in TFF's check that an update is finite."""
+    [aval], axes = jaxprs.avals(eqn.invars), eqn.params["axes"]
+    if aval.dtype != np.bool_ or len(axes) < aval.ndim or aval.size < _MANY_FLAGS:
+        return None
+    if eqn.primitive.name == "reduce_or":
+        return lambda x: lax.reduce_max(x.astype(np.float32), axes) > 0
+    return lambda x: ~(lax.reduce_max((~x).astype(np.float32), axes) > 0)
 
 
 def install(node: Node) -> None:

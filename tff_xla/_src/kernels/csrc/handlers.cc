@@ -22,6 +22,8 @@ ffi::Error Misfit() {
   return ffi::Error::InvalidArgument("A tff_xla kernel's plan does not fit its operands.");
 }
 
+Gating GatingOf(int code) { return code == kTimesZero ? kTimesZero : kZero; }
+
 // Reads the operands that only some calls have.
 class Extras {
  public:
@@ -43,7 +45,7 @@ class Extras {
 };
 
 struct ProductHeader {
-  int parts, in_order, sign, has_scale, bias_size, has_addend, relu, has_gate, limits;
+  int parts, in_order, sign, has_scale, bias_size, has_addend, relu, gating, limits;
 };
 
 // Takes the next region off `plan`. Its axes that are not used are left out there.
@@ -125,7 +127,7 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
   const float* scale = extras.Next(header.has_scale);
   const Epilogue epilogue{header.sign * (scale ? *scale : 1), extras.Next(header.bias_size),
                           extras.Next(header.has_addend ? size : 0), header.relu != 0,
-                          extras.Next(header.has_gate ? size : 0)};
+                          extras.Next(header.gating ? size : 0), GatingOf(header.gating)};
   int limits[kMostAxes];
   for (int i = 0; i < header.limits; ++i) {
     const int* limit = extras.Next<ffi::S32>(1);
@@ -157,7 +159,7 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
 }
 
 struct PoolPlan {
-  int has_gate, parts;
+  int gating, parts;
   Pool pool;
 };
 
@@ -205,11 +207,11 @@ ffi::Error PoolGradient(ffi::ThreadPool threads, Floats g, Floats x,
   const auto read = ReadPool(plan, size, g.element_count());
   if (!read || out->element_count() != size) return Misfit();
   Extras extras(rest);
-  const float* gate = extras.Next(read->has_gate ? size : 0);
+  const float* gate = extras.Next(read->gating ? size : 0);
   if (!extras.ok) return Misfit();
   return EachImage(threads, *read, [&](long image, long pooled) {
     MaxPoolGradient(read->pool, x.typed_data() + image, g.typed_data() + pooled,
-                    gate ? gate + image : nullptr, out->typed_data() + image);
+                    gate ? gate + image : nullptr, GatingOf(read->gating), out->typed_data() + image);
   });
 }
 

@@ -57,7 +57,7 @@ inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
 // All of a window's cotangent goes to its first maximum, by XLA's own comparisons. With
 // a `gate`, it is dropped unless the gate is positive there.
 inline void MaxPoolGradient(const Pool& pool, const float* image, const float* cotangent,
-                            const float* gate, float* out) {
+                            const float* gate, Gating gating, float* out) {
   const auto tiles = [](const Slide& s) {
     return s.window == s.stride && !s.border && s.steps * s.stride >= s.size;
   };
@@ -79,7 +79,7 @@ inline void MaxPoolGradient(const Pool& pool, const float* image, const float* c
       if (window[i] == kPadding) continue;
       const long at = window[i] + c;
       Vector share = winner == i ? g : Vector{};
-      if (gate) share = lanes.Load(gate + at) > 0 ? share : Vector{};
+      if (gate) share = Gated(share, lanes.Load(gate + at), gating);
       lanes.Store(out + at, once ? share : lanes.Load(out + at) + share);
     }
   });

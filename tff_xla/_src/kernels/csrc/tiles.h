@@ -13,11 +13,12 @@ struct Epilogue {
   const float* bias = nullptr;    // One for each column.
   const float* addend = nullptr;  // Laid out like the result, which it may be.
   bool relu = false;
-  const float* gate = nullptr;  // Laid out like the result. Zeroes it unless positive.
+  const float* gate = nullptr;    // Laid out like the result.
+  Gating gating = kZero;
 
   Epilogue At(int offset, int column) const {
     return {scale, bias ? bias + column : nullptr, addend ? addend + offset : nullptr,
-            relu, gate ? gate + offset : nullptr};
+            relu, gate ? gate + offset : nullptr, gating};
   }
 };
 
@@ -93,7 +94,7 @@ void Tile(const Panel& p, int m, long b_ahead) {
   if (e.bias) EACH_SUM sums[r][v] += load(e.bias, v);
   if (e.addend) EACH_SUM sums[r][v] += load(e.addend + at[r], v);
   if (e.relu) EACH_SUM sums[r][v] = sums[r][v] <= 0 ? Vector{} : sums[r][v];  // Keeps NaN.
-  if (e.gate) EACH_SUM sums[r][v] = load(e.gate + at[r], v) > 0 ? sums[r][v] : Vector{};
+  if (e.gate) EACH_SUM sums[r][v] = Gated(sums[r][v], load(e.gate + at[r], v), e.gating);
   float* const out = p.out;
   EACH_SUM {
     if (v + 1 < V) Store(out + at[r] + v * kLanes, sums[r][v]);

@@ -48,6 +48,13 @@ constexpr float kLeast = -std::numeric_limits<float>::infinity();
 // A NaN on either side is the result.
 inline Vector Maximum(Vector a, Vector b) { return a > b ? a : a == a ? b : a; }
 
+// What the gradient of a ReLU is where its input is not positive.
+enum Gating { kZero = 1, kTimesZero = 2 };
+
+inline Vector Gated(Vector x, Vector gate, Gating gating) {
+  return gate > 0 ? x : gating == kZero ? Vector{} : x * 0;
+}
+
 inline Integers LaneNumbers() {
   Integers numbers;
   UNROLLED for (int i = 0; i < kLanes; ++i) numbers[i] = i;
