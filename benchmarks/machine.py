@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 import tff_xla
+from tff_xla._src import kernels
 
 
 def _processor() -> str:
@@ -48,6 +49,7 @@ def describe() -> dict[str, Any]:
         "system": platform.system(),
         "platform": jax.default_backend(),
         "forced": os.environ.get("TFF_XLA_FORCE_ACCELERATOR") == "1",
+        "kernels": kernels.status().instruction_set,
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),
         "jax": jax.__version__,

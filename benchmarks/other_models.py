@@ -1,4 +1,4 @@
-"""Times FedAvg with and without the CPU kernels, on models that they were not tuned on."""
+"""Times FedAvg on many kinds of layers, with the CPU kernels and without."""
 
 import argparse
 import dataclasses
@@ -52,7 +52,9 @@ class _Kernel(nn.Module):
 
 def _channels_first(x: jax.Array) -> jax.Array:
     for width in (32, 64):
-        x = nn.relu(jax.lax.conv(x, _Kernel((width, x.shape[1], 5, 5))(), (1, 1), "SAME"))
+        x = nn.relu(
+            jax.lax.conv(x, _Kernel((width, x.shape[1], 5, 5))(), (1, 1), "SAME")
+        )
         window = 1, 1, 2, 2
         x = jax.lax.reduce_window(x, -np.inf, jax.lax.max, window, window, "VALID")
     x = x.reshape(x.shape[0], -1)
@@ -114,9 +116,13 @@ def measure(name: str, rounds: int) -> np.ndarray:
     workload = Workload(name, features, _CLASSES, (), 24, 6, median, batch)
     devices, model = meshes.choose(None, None), _Classifier(layers)
     off = dataclasses.replace(devices.options, kernels=False)
-    contexts = [SyncContext(0, d) for d in (devices, dataclasses.replace(devices, options=off))]
+    contexts = [
+        SyncContext(0, d) for d in (devices, dataclasses.replace(devices, options=off))
+    ]
     start = jax.jit(model.init)(jax.random.key(0), np.zeros((1, *features), np.float32))
-    run = compiled.fed_avg(start, features, lambda w, x, y: cross_entropy(model.apply(w, x), y), rate=1e-3)
+    run = compiled.fed_avg(
+        start, features, lambda w, x, y: cross_entropy(model.apply(w, x), y), rate=1e-3
+    )
     population = tff_xla.Population(map(workload.batches, workload.each_client()))
     seconds, results = np.zeros((rounds + 1, 2)), [start, start]
     for number in range(rounds + 1):
@@ -127,7 +133,8 @@ def measure(name: str, rounds: int) -> np.ndarray:
                 results[i] = jax.block_until_ready(run(start, cohort))
                 seconds[number, i] = time.perf_counter() - began
     got, want, first = (
-        np.concatenate(list(map(np.ravel, jax.tree.leaves(x)))) for x in (*results, start)
+        np.concatenate(list(map(np.ravel, jax.tree.leaves(x))))
+        for x in (*results, start)
     )
     if not np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want - first):
         raise SystemExit(f"The weights of {name} disagree.")
@@ -140,14 +147,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20, help="after the first")
     args = parser.parse_args()
     print(kernels.status().text)
-    print("| Model | First round, with and without | Later rounds | Time over without |")
+    print(
+        "| Model | First round, with and without | Later rounds | Time over without |"
+    )
     print("| --- | --- | --- | --- |")
     for name in args.models:
         first, *later = measure(name, args.rounds)
         on, off = np.transpose(later)
         low, ratio, high = np.percentile(on / off, [25, 50, 75])
         times = f"{first[0]:.1f} s, {first[1]:.1f} s | {np.median(on) * 1e3:.1f} ms"
-        print(f"| `{name}` | {times} | {ratio:.2f} ({low:.2f} to {high:.2f}) |", flush=True)
+        print(
+            f"| `{name}` | {times} | {ratio:.2f} ({low:.2f} to {high:.2f}) |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

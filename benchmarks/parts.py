@@ -117,11 +117,11 @@ def cache(arena: Arena, args: Namespace) -> Iterator[Record]:
 
 
 def rewrites(arena: Arena, args: Namespace) -> Iterator[Record]:
-    """A ResNet-18 and a MobileNet, with the CPU rewrites off and on."""
-    systems = {
-        key: System(key, "deep_models:fed_avg", options={"rewrites": key == "on"})
-        for key in ("off", "on")
-    }
+    """A ResNet-18 and a MobileNet, without and with the CPU rewrites and kernels."""
+    on = System("with the kernels", "deep_models:fed_avg", options={"rewrites": True})
+    alone = dataclasses.replace(on, title="alone", variables={"TFF_XLA_KERNELS": "off"})
+    off = dataclasses.replace(alone, title="off", options={"rewrites": False})
+    systems = {"off": off, "rewrites": alone, "on": on}
     for workload in DEEP:
         yield _paired(arena, systems, workload.scaled(args.scale), args.rounds)
 

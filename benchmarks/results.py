@@ -22,6 +22,7 @@ def hardware(trial: Record) -> str:
     machine = trial["machine"]
     if machine["platform"] == "cpu":
         devices = f"{machine['devices']} CPU devices on {machine['processor']}"
+        devices += f", {machine['kernels']} kernels" if machine.get("kernels") else ""
         devices += ", on the accelerator's path" if machine.get("forced") else ""
     else:
         devices = f"{machine['devices']} x {machine['device']}"
@@ -58,3 +59,18 @@ def fastest(trial: Record, among: Iterable[str]) -> Record | None:
     entries = [entry for key, entry in finished(trial).items() if key in among]
     medians = [np.median(seconds) for seconds in paired(*entries)]
     return entries[np.argmin(medians)] if entries else None
+
+
+def ahead_from(ours: Record, peers: Iterable[Record]) -> float:
+    """Returns the round from which our total time is below every peer's, or infinity.
+
+    The first round counts as measured, with its compilation, and each later one as the
+    median.
+    """
+    rounds = [1.0]
+    for peer in peers:
+        behind = ours["seconds"][0] - peer["seconds"][0]
+        own, theirs = paired(ours, peer)
+        gain = np.median(theirs - own)
+        rounds.append(np.floor(behind / gain) + 2 if gain > 0 else np.inf)
+    return max(rounds)

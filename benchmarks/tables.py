@@ -98,11 +98,19 @@ def _summary(trial: Record) -> Row:
         "Time over hand-written JAX's": _ratio(ours, fastest(trial, BY_HAND)),
         "Speed over the fastest other simulator": _ratio(peer, ours),
         "Which is": peer["title"] if peer and ours else "",
+        "Ahead of every peer from round": _ahead(ours, entries)
+        if peer and ours
+        else "",
         "Speed over pfl-research": _ratio(entries.get("pfl"), ours),
         "The bridge's speed over TFF native": _ratio(
             entries.get("tff"), entries.get("bridge")
         ),
     }
+
+
+def _ahead(ours: Record, entries: Record) -> str:
+    number = results.ahead_from(ours, (entries[key] for key in PEERS if key in entries))
+    return f"{number:,.0f}" if np.isfinite(number) else "never"
 
 
 def _start(entry: Record) -> Row:
@@ -177,7 +185,11 @@ def _cache(trial: Record) -> Cells:
 def _rewrites(trial: Record) -> Cells:
     entries = finished(trial)
     for key, entry in entries.items():
-        yield key, _costs(entry) | {"Time over off": _ratio(entry, entries.get("off"))}
+        cells = {
+            "Time over off": _ratio(entry, entries.get("off")),
+            "Time over rewrites alone": _ratio(entry, entries.get("rewrites")),
+        }
+        yield key, _costs(entry) | cells
 
 
 def _versions(trials: list[Record]) -> list[Row]:
@@ -197,5 +209,5 @@ _PARTS = {
     "devices": ("More devices", "Devices", _devices),
     "calls": ("A cached call", "Computation", _calls),
     "cache": ("The persistent compilation cache", "System", _cache),
-    "rewrites": ("The CPU rewrites", "Rewrites", _rewrites),
+    "rewrites": ("The CPU rewrites and kernels", "Rewrites", _rewrites),
 }

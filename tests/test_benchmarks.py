@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import environments, tables
+from benchmarks import environments, results, tables
 from benchmarks.__main__ import main
 from benchmarks.systems import SYSTEMS, System
 from benchmarks.trials import Arena
@@ -99,6 +99,13 @@ def test_ratios_are_paired_and_against_the_fastest():
         "| 0.50 (0.38 to 0.75) | 4.00 (3.00 to 5.00) | PyTorch loop "
         "| 10.0 (10.0 to 10.0) |"
     ) in tables.markdown([record])
+
+
+def test_the_round_from_which_we_are_ahead():
+    ours, quick, slow = ({"seconds": s} for s in ([5, 1, 1], [1, 3, 3], [9, 2, 2]))
+    assert results.ahead_from(ours, [slow]) == 1
+    assert results.ahead_from(ours, [slow, quick]) == 4  # 8 s and 10 s; level at 3.
+    assert results.ahead_from(quick, [ours]) == np.inf
 
 
 def test_a_report_joins_files_and_fails_on_a_disagreement(tmp_path):

@@ -208,7 +208,9 @@ def test_define_primitive_and_is_for_export():
     exported = []
 
     def lower(context, x):
-        exported.append(compat.is_for_export(context))
+        exported.append(
+            (compat.is_for_export(context), compat.is_for_this_cpu(context))
+        )
         return compat.lower_fun(lambda x: x + x, multiple_results=False)(context, x)
 
     double = compat.define_primitive(
@@ -224,7 +226,8 @@ def test_define_primitive_and_is_for_export():
     fn = jax.jit(jax.vmap(jax.value_and_grad(double.bind)))
     np.testing.assert_array_equal(fn(X), [2 * X, [2, 2, 2]])
     export.export(fn)(X)
-    assert (exported[0], exported[-1]) == (False, True)
+    on_cpu = jax.default_backend() == "cpu"
+    assert (exported[0], exported[-1]) == ((False, on_cpu), (True, False))
 
 
 def test_convert_hlo():
@@ -240,7 +243,7 @@ def test_xla_takes_every_option():
     traced = jax.jit(jnp.dot).trace(X, X)
     options = xla_options.compiler_options(traced.jaxpr, devices)
     assert "xla_cpu_experimental_ynn_fusion_type" in options
-    assert ("xla_cpu_multi_thread_eigen" in options) == devices.fill_cores
+    assert "xla_cpu_multi_thread_eigen" in options
     assert traced.lower().compile(options)(X, X) == 5
 
 

@@ -3,6 +3,8 @@
 XLA has miscompiled such loops under some options, so these guard `xla_options`.
 """
 
+import functools
+
 import federated_language as fl
 import jax
 import jax.numpy as jnp
@@ -73,3 +75,18 @@ def test_no_loop_runs_for_an_empty_sequence(every_way):
 
     run = on_each(total, fl.to_type((np.int32, fl.SequenceType(np.int32))))
     assert run([(8, [1, 2]), (0, [])]) == [9, 0]
+
+
+def test_checkpoints_save_memory_as_in_plain_jax(compiled):
+    block = jax.checkpoint(lambda x, w: x + jax.nn.gelu(x @ w[0]) @ w[1])
+    layers = [
+        (np.full((32, 256), i, "f"), np.full((256, 32), i, "f")) for i in range(8)
+    ]
+    x = np.ones((1024, 32), np.float32)
+
+    def gradient(x):
+        return jax.grad(lambda ws: (functools.reduce(block, ws, x) ** 2).mean())(layers)
+
+    plain = jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
+    report = tff_xla.explain(on_each(gradient, tff_xla.type_of(x)), [x, x])
+    assert report.memory < 2 * plain

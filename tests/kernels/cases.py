@@ -7,6 +7,7 @@ script it runs some of each kind, with the library whose path follows their numb
 import contextlib
 import ctypes
 import math
+import operator
 import sys
 from unittest import mock
 
@@ -20,7 +21,10 @@ from tff_xla._src.kernels import interpreter, library, pools, products, regions
 from tff_xla._src.tensorflow.arrays import rounding
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
-QUICKLY = {"xla_backend_optimization_level": 0, "xla_cpu_experimental_ynn_fusion_type": ""}
+QUICKLY = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
 
 
 @contextlib.contextmanager
@@ -53,7 +57,9 @@ def compare(fn, *args):
     traced, consts = jaxprs.trace(fn, *args)
     plain = jax.jit(lambda *a: traced(consts, *a, rule=rewrites.repaired))
     want = jax.tree.leaves(plain.lower(*args).compile(QUICKLY)(*args))
-    for got, expected in zip(program.lower().compile(QUICKLY)(*args), want, strict=True):
+    for got, expected in zip(
+        program.lower().compile(QUICKLY)(*args), want, strict=True
+    ):
         assert got.dtype == expected.dtype
         np.testing.assert_array_equal(
             np.float32(got), np.float32(expected), str(traced.jaxpr), strict=True
@@ -75,7 +81,7 @@ class Case:
 
     def argument(self, array):
         self.args.append(array)
-        return lambda args, i=len(self.args) - 1: args[i]
+        return operator.itemgetter(len(self.args) - 1)
 
     def array(self, shape, dtype=np.float32, odd=()):
         """A few of its numbers are from `odd`."""
@@ -154,7 +160,9 @@ class Case:
     def sizes(self, count, most):
         """Returns sizes on both sides of a vector's, a tile's and a block's."""
         while True:
-            sizes = [self.pick(1, 2, 3, 5, 7, 16, 33, 70, 150, 600) for _ in range(count)]
+            sizes = [
+                self.pick(1, 2, 3, 5, 7, 16, 33, 70, 150, 600) for _ in range(count)
+            ]
             if math.prod(sizes) <= most:
                 return sizes
 
@@ -230,8 +238,13 @@ def convolution(case):
     g = case.array(jax.eval_shape(forward, case.args).shape)
     if case.chance(50):
         limit = case.limit(examples)
-        x, g = case.masked(x, {orders[0][0]: limit}), case.masked(g, {orders[2][0]: limit})
-    gradient = _then(x, lambda x, k, g: jax.vjp(convolve, x, k)[1](g)[wanted], kernel, g)
+        x, g = (
+            case.masked(x, {orders[0][0]: limit}),
+            case.masked(g, {orders[2][0]: limit}),
+        )
+    gradient = _then(
+        x, lambda x, k, g: jax.vjp(convolve, x, k)[1](g)[wanted], kernel, g
+    )
     return case.followed(gradient)
 
 
@@ -264,13 +277,15 @@ def reduction(case):
     x = case.view(shape, odd=case.pick((), (np.nan,), (-np.inf,)))
     if case.chance(40):
         x = case.pick(_then(x, jnp.square), _then(x, jnp.multiply, case.view(shape)))
-    x = case.masked(x, {a: case.limit(n) for a, n in enumerate(shape) if case.chance(20)})
+    x = case.masked(
+        x, {a: case.limit(n) for a, n in enumerate(shape) if case.chance(20)}
+    )
     reduce = case.pick(jnp.sum, jnp.sum, jnp.max)
     return _beside_a_product(case, case.followed(_then(x, lambda x: reduce(x, axes))))
 
 
 def recurrence(case):
-    """Gradient steps on a recurrent layer, whose weights are updated in their buffer."""
+    """Steps of gradient descent on a recurrent layer, in a loop."""
     steps, rows, width = case.pick(1, 2, 3), case.pick(1, 3), case.pick(8, 20)
     reverse, joined = case.chance(50), case.chance(50)
 

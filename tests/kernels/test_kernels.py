@@ -1,4 +1,4 @@
-"""Each kernel equals the operations that it replaces, and takes over those it should."""
+"""Each kernel equals the operations that it replaces, and replaces those it should."""
 
 import ctypes
 import os
@@ -80,7 +80,13 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     built = runpy.run_path("setup.py")["library"](name, jaxlib)
     flags = [f"-I{folder}" for folder in built.include_dirs]
     flags += [f"-D{macro}={value}" for macro, value in built.define_macros]
-    flags += [*built.extra_compile_args, "-O1", "-fsanitize=address", "-shared", "-fPIC"]
+    flags += [
+        *built.extra_compile_args,
+        "-O1",
+        "-fsanitize=address",
+        "-shared",
+        "-fPIC",
+    ]
     subprocess.run(["g++", *flags, *built.sources, "-o", tmp_path / "a.so"], check=True)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={file}"], text=True).strip()
@@ -211,5 +217,7 @@ def test_a_plan_that_does_not_fit_is_refused():
 @pytest.mark.parametrize("count", [0, 1, 70 * 70])
 def test_any_and_all(count):
     x = RNG.permutation(np.arange(70 * 70) < count).reshape(70, 70)
-    program = cases.compare(lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40))
+    program = cases.compare(
+        lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40)
+    )
     assert cases.called(program).count("reduce_rows") == 3

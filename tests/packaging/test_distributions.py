@@ -90,9 +90,13 @@ def test_the_archives_hold_the_whole_package_and_its_types(clone, built, package
     source = clone / PACKAGES[package]
     expected = {str(p.relative_to(source)) for p in source.glob(f"{package}/**/*.py")}
     expected.add(f"{package}/py.typed")
+    expected |= {
+        str(p.relative_to(source)) for p in source.glob(f"{package}/**/csrc/*")
+    }
     [wheel], [sdist] = built.glob(f"{package}-*.whl"), built.glob(f"{package}-*.tar.gz")
     with zipfile.ZipFile(wheel) as archive:
-        assert {x for x in archive.namelist() if ".dist-info/" not in x} == expected
+        names = {x for x in archive.namelist() if ".dist-info/" not in x}
+    assert {x for x in names if not x.endswith(".abi3.so")} == expected
     with tarfile.open(sdist) as archive:
         assert {x.name.partition("/")[2] for x in archive if x.isfile()} >= expected
 
@@ -115,6 +119,30 @@ def test_the_readmes_first_example(home):
     *printed, path = python(home, "-c", f"{example[1]}\n{where}").splitlines()
     assert printed == re.findall(r"print\(.*  # (.*)", example[1]) != []
     assert pathlib.Path(path).is_relative_to(home)
+
+
+SAY_IF_OFF = (
+    "import tff_xla; tff_xla.set_sync_local_xla_execution_context()\n"
+    "square = tff_xla.computation(lambda x: x * x, 'int32')\n"
+    "print(square(3), tff_xla.explain(square, 3))"
+)
+
+
+def test_an_install_has_the_kernels(home):
+    printed = python(home, "-c", SAY_IF_OFF)
+    assert printed.startswith("9 ") and "kernels are off" not in printed
+
+
+def test_an_install_succeeds_without_a_compiler(built, tmp_path, monkeypatch):
+    for name in ("CC", "CXX"):
+        monkeypatch.setitem(ENVIRONMENT, name, str(tmp_path / "missing"))
+    [sdist] = built.glob("tff_xla-*.tar.gz")
+    install = "pip", "install", "--no-deps", "--no-cache-dir", "--target", "."
+    run(sys.executable, "-m", *install, sdist, cwd=tmp_path)
+    # Without `site`, an editable install of the clone cannot lend its kernels.
+    monkeypatch.setitem(ENVIRONMENT, "PYTHONPATH", sysconfig.get_path("purelib"))
+    printed = run(sys.executable, "-S", "-c", SAY_IF_OFF, cwd=tmp_path)
+    assert printed.startswith("9 ") and "they were not built" in printed
 
 
 def test_mypy_sees_the_types(home):

@@ -44,7 +44,11 @@ def compiled(module, settings):
     """Returns the result of each call, and why a part ran stepwise, if one did."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), ("clients",))
     forced = {"TFF_XLA_FORCE_ACCELERATOR": "1"} if settings.accelerator else {}
-    status = kernels.library.Status(None, "") if settings.kernels == "off" else kernels.status()
+    status = (
+        kernels.library.Status(None, "")
+        if settings.kernels == "off"
+        else kernels.status()
+    )
     with (
         mock.patch.dict(os.environ, forced),
         mock.patch.object(kernels, "status", lambda: status),

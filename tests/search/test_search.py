@@ -24,7 +24,11 @@ def draw(kind, number):
 
 
 @pytest.mark.parametrize(
-    "kind", ["jax", *(pytest.param(k, marks=pytest.mark.slow) for k in ("kernels", "tensorflow"))]
+    "kind",
+    [
+        "jax",
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("kernels", "tensorflow")),
+    ],
 )
 def test_programs_agree_with_their_oracle(kind, judge):
     for number in range(6):

@@ -64,6 +64,11 @@ def clamps_merged_slices() -> bool:
     return jax.__version_info__ >= (0, 12, 1)
 
 
+def multiplies_bfloat16() -> bool:
+    """Tells whether XLA uses a CPU's instructions for bfloat16."""
+    return jax.__version_info__ >= (0, 12)
+
+
 def _remedy() -> str:
     newest = ".".join(map(str, _FIRST_UNTESTED))
     return (

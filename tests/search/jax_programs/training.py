@@ -128,9 +128,13 @@ class _Model:
         self._lines.add(f'h = h + jnp.einsum("bts,bsc->btc", {scores}, h)')
 
     def normalize(self):
-        axes = tuple(range(self._choices.number(1, len(self.shape)), len(self.shape) + 1))
+        axes = tuple(
+            range(self._choices.number(1, len(self.shape)), len(self.shape) + 1)
+        )
         statistic = "max" if self._whole else "mean"
-        self._lines.add(f"h = h - lax.stop_gradient(h.{statistic}({axes}, keepdims=True))")
+        self._lines.add(
+            f"h = h - lax.stop_gradient(h.{statistic}({axes}, keepdims=True))"
+        )
 
     def activate(self):
         kinked = self._choices.pick(["jax.nn.relu(h)", "jnp.maximum(h, 0)"])
@@ -216,7 +220,13 @@ def _layers(choices, kind, model):
     elif kind == "heavy":
         model.convolve(plain=True)
     else:
-        layers = [model.pool, model.pool, model.activate, model.convolve, model.normalize]
+        layers = [
+            model.pool,
+            model.pool,
+            model.activate,
+            model.convolve,
+            model.normalize,
+        ]
         layers += [model.recur, model.recur, model.attend] * (kind == "signals")
         choices.pick([model.convolve] * 3 + [lambda: model.dense(2)])()
         if choices.chance(30):

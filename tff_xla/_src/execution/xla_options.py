@@ -23,8 +23,10 @@ def compiler_options(jaxpr: Jaxpr, devices: meshes.Devices) -> dict[str, bool | 
     """Returns the options with which to compile `jaxpr`."""
     if not (compat.is_tested() and devices.options.on_cpu):
         return {}
-    # The default order starts all that it can at once, and so holds all of it in memory.
-    options: dict[str, bool | str] = {"xla_cpu_enable_concurrency_optimized_scheduler": False}
+    # The default order starts all that it can at once, and holds all of it in memory.
+    options: dict[str, bool | str] = {
+        "xla_cpu_enable_concurrency_optimized_scheduler": False
+    }
     eqns, passes = list(jaxprs.walk(jaxpr)), []
     product = max(map(jaxprs.multiplications, eqns), default=0)
     results: Any = (var.aval for eqn in eqns for var in eqn.outvars)

@@ -31,7 +31,9 @@ def dot_general(node: Node) -> Product | None:
     # The strides of each axis of the result, in the two factors.
     pairs = zip(left_batch, right_batch, strict=True)
     strides = [(a.strides[i], b.strides[j]) for i, j in pairs]
-    strides += [(s, 0) for i, s in enumerate(a.strides) if i not in (*left, *left_batch)]
+    strides += [
+        (s, 0) for i, s in enumerate(a.strides) if i not in (*left, *left_batch)
+    ]
     strides += [
         (0, s) for i, s in enumerate(b.strides) if i not in (*right, *right_batch)
     ]

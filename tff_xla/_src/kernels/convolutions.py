@@ -113,17 +113,18 @@ def convolution(node: Node) -> Product | None:
     features, channels = result.shape[out[1]] // groups, window[rhs[1]]
     slides = _slides(shape, window, result.shape, params)
     a, b, to = views.of(x), views.of(kernel), result.strides()
-    prepare: Any = lambda x: x  # noqa: E731
+    prepare = None
     if groups == 1 and examples < _FEW_ROWS and _is_worth_padding(slides, params):
         prepare = functools.partial(jaxprs.bordered, params=params, space=lhs[2:])
-        shape = list(shape)
-        for i, ends in enumerate(params["padding"]):
-            shape[lhs[2 + i]] += sum(ends)
+        borders = dict(zip(lhs[2:], map(sum, params["padding"]), strict=True))
+        shape = tuple(size + borders.get(axis, 0) for axis, size in enumerate(shape))
         a = views.View(x, 0, views.row_major(shape))
         slides = _slides(shape, window, result.shape, params)
         slides = [dataclasses.replace(slide, border=0) for slide in slides]
 
-    apart = channels * a.strides[lhs[1]] if by_batch == 1 else examples * a.strides[lhs[0]]
+    apart = (
+        channels * a.strides[lhs[1]] if by_batch == 1 else examples * a.strides[lhs[0]]
+    )
     feature = Axis(features, 0, b.strides[rhs[0]], to[out[1]])
     group = Axis(groups, apart, features * feature.b, features * feature.out)
     column, other = (group, feature) if features == 1 < groups else (feature, group)
@@ -155,7 +156,9 @@ def convolution(node: Node) -> Product | None:
 
 
 def _is_worth_padding(slides: list[_Slide], params: dict[str, Any]) -> bool:
-    """In the gradient of a first layer's kernel, each region would have a row or three."""
+    """In the gradient of a first layer's kernel, each region would have few rows."""
     gradient = math.prod(s.taps for s in slides) > math.prod(s.outputs for s in slides)
-    plain = set(params["lhs_dilation"]) == {1} and np.min(params["padding"], initial=0) >= 0
+    plain = (
+        set(params["lhs_dilation"]) == {1} and np.min(params["padding"], initial=0) >= 0
+    )
     return gradient and plain and bool(np.any(params["padding"]))

@@ -14,8 +14,9 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat, jaxprs
-from tff_xla._src.types import Arrays, Aval, Jaxpr, Shape
+from tff_xla._src.types import Arrays, Aval, Jaxpr
 
+Shape = tuple[int, ...]  # After padding, no size is symbolic.
 Run = Callable[..., Sequence[Any]]  # From a node's operands to its results.
 
 # These are made once, however often they occur: padding computes the same mask many
@@ -143,7 +144,9 @@ class Graph:
         value = Value(atom.aval, array=atom.val, literal=True)
         if value.shape:
             return value
-        return self._known.setdefault((atom.aval, np.asarray(atom.val).tobytes()), value)
+        return self._known.setdefault(
+            (atom.aval, np.asarray(atom.val).tobytes()), value
+        )
 
     def _apply(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, callee = eqn.primitive.name, jaxprs.callee(eqn)

@@ -10,8 +10,16 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from tff_xla._src import jaxprs, rewrites
-from tff_xla._src.kernels import contractions, convolutions, pools, products, reductions, scans
+from tff_xla._src import compat, jaxprs, rewrites
+from tff_xla._src.kernels import (
+    contractions,
+    convolutions,
+    library,
+    pools,
+    products,
+    reductions,
+    scans,
+)
 from tff_xla._src.kernels.graph import Graph
 from tff_xla._src.types import Arrays, Aval, Jaxpr
 
@@ -34,17 +42,29 @@ _OTHERS = {
 
 def takes(avals: Sequence[Aval], multiplications: int) -> bool:
     """Tells whether a product of such operands and results is one for the kernels."""
-    floats = all(aval.dtype in (np.float32, jnp.bfloat16) for aval in avals)
+    floats = all(aval.dtype == np.float32 for aval in avals)
     return floats and multiplications >= _FEWEST_MULTIPLICATIONS
 
 
 def _is_product(eqn: core.JaxprEqn) -> bool:
-    if not (multiplications := jaxprs.multiplications(eqn)):
+    if jaxprs.multiplications(eqn) < _FEWEST_MULTIPLICATIONS:
         return False
     # Any other precision names an algorithm, which may round the factors.
     plain = isinstance(eqn.params["precision"], tuple | lax.Precision | None)
     avals = jaxprs.avals([*eqn.invars, *eqn.outvars])
-    return plain and all(aval.size for aval in avals) and takes(avals, multiplications)
+    if not (plain and all(aval.size for aval in avals)):
+        return False
+    if all(aval.dtype == np.float32 for aval in avals):
+        return True
+    halves = all(aval.dtype in (np.float32, jnp.bfloat16) for aval in avals)
+    return halves and not _suits_bfloat16_hardware(eqn, avals)
+
+
+def _suits_bfloat16_hardware(eqn: core.JaxprEqn, avals: Sequence[Aval]) -> bool:
+    """XLA's library is then faster. Otherwise XLA keeps the weights in float32 too."""
+    least = max(2**22, 16 * max(aval.size for aval in avals))
+    able = compat.multiplies_bfloat16() and library.status().has_bfloat16
+    return able and jaxprs.multiplications(eqn) > least
 
 
 def _is_large(eqn: core.JaxprEqn) -> bool:
@@ -70,7 +90,8 @@ def evaluate(
         if node.name in _OTHERS and _is_large(node.eqn):
             _OTHERS[node.name](node)
         elif node.name in _PRODUCTS and _is_product(node.eqn):
-            if product := _PRODUCTS[node.name](node):
+            product = _PRODUCTS[node.name](node)
+            if product is not None:
                 product.install()
     for node in graph.nodes:
         if not node.removed:
@@ -85,7 +106,8 @@ def _substitute(eqn: core.JaxprEqn) -> Callable[..., Any] | None:
         return reductions.as_maximum(eqn)
     if eqn.primitive.name == "scan" and _has_products(jaxprs.nested(eqn)):
         return scans.rearranged(eqn)
-    if _is_product(eqn) and any(x.aval.dtype != np.float32 for x in (*eqn.invars, *eqn.outvars)):
+    avals = jaxprs.avals([*eqn.invars, *eqn.outvars])
+    if _is_product(eqn) and any(aval.dtype != np.float32 for aval in avals):
         return functools.partial(_widened, eqn)
     return None
 

@@ -27,6 +27,7 @@ class Status:
 
     instruction_set: str | None  # `None` if they are off.
     text: str
+    has_bfloat16: bool = False  # Whether the processor has instructions for it.
 
 
 @functools.cache
@@ -52,7 +53,8 @@ def status() -> Status:
     for kernel in _KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"tff_xla_{kernel}"))
         jax.ffi.register_ffi_target(f"tff_xla_{kernel}", handler, platform="cpu")
-    return Status(name, f"The CPU kernels use {INSTRUCTION_SETS[name]}.")
+    text = f"The CPU kernels use {INSTRUCTION_SETS[name]}."
+    return Status(name, text, bool(library.tff_xla_has_bfloat16()))
 
 
 def cores() -> int:

@@ -88,8 +88,10 @@ def gate(value: Value) -> Gate | None:
 
 
 def copied(value: Value) -> Value:
-    """Follows a result through what a kernel need not do: it rounds each step anyway."""
-    while user := value.only_user("reduce_sum", "reshape", "squeeze", "tff_xla_rounded"):
+    """Follows a result through reshapes and rounding, which a kernel does anyway."""
+    while user := value.only_user(
+        "reduce_sum", "reshape", "squeeze", "tff_xla_rounded"
+    ):
         reorders = user.name == "reshape" and user.params["dimensions"] is not None
         if reorders or user.output.aval.size != value.aval.size:
             break
@@ -98,7 +100,11 @@ def copied(value: Value) -> Value:
 
 
 def _compared_with_zero(node: Node | None) -> Value | None:
-    return node.inputs[0] if node and node.name == "gt" and is_zero(node.inputs[1]) else None
+    return (
+        node.inputs[0]
+        if node and node.name == "gt" and is_zero(node.inputs[1])
+        else None
+    )
 
 
 def relu(value: Value) -> Node | None:

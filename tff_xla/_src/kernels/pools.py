@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.kernels import library, patterns, regions
-from tff_xla._src.kernels.graph import Node
-from tff_xla._src.types import Shape
+from tff_xla._src.kernels.graph import Node, Shape
 
 _LARGEST_WINDOW = 64
 _ELEMENTS_PER_THREAD = 2**18

@@ -81,7 +81,7 @@ class Product:
     # Whether each sum is one chain, whatever its length. Equal windows in different
     # regions then stay ties. Otherwise blocks of terms are summed first, more exactly.
     in_order: bool = False
-    prepare: Callable[[jax.Array], Any] = lambda a: a  # What XLA does to `a` first.
+    prepare: Callable[[jax.Array], jax.Array] | None = None  # XLA does it to `a` first.
     sign: int = 1
     scale: Value | None = None
     bias: Value | None = None
@@ -166,10 +166,14 @@ class Product:
             len(self.sizes.values),
             *(number for region in self.regions for number in region.encoded()),
         ]
-        operands, result, aliases = [self.prepare(a), b, *extras], self.result, {}
+        a = self.prepare(a) if self.prepare else a
+        operands, result, aliases = [a, b, *extras], self.result, {}
         if self.in_place:
             index = 2 + bool(self.scale) + bool(self.bias)
-            operands[index], aliases[index] = lax.reshape(operands[index], self._shape), 0
+            operands[index], aliases[index] = (
+                lax.reshape(operands[index], self._shape),
+                0,
+            )
         if not result.transposed:
             return [library.call("product", operands, self._shape, plan, aliases)]
         shape = tuple(result.shape[axis] for axis in result.order)

@@ -22,11 +22,13 @@ _MANY_FLAGS = 2**12
 
 def _trailing(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
     """Returns the first of the last axes, which are all reduced or of size 1."""
-    return 1 + max((a for a, n in enumerate(shape) if n > 1 and a not in axes), default=-1)
+    return 1 + max(
+        (a for a, n in enumerate(shape) if n > 1 and a not in axes), default=-1
+    )
 
 
 def in_two_steps(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
-    """A sum over the last axis and earlier ones, as in a group norm, takes those first."""
+    """A sum over early axes and the last, as in a group norm, takes the last apart."""
     [aval], axes = jaxprs.avals(eqn.invars), eqn.params["axes"]
     first = _trailing(aval.shape, axes)
     earlier = tuple(axis for axis in axes if axis < first)
@@ -67,13 +69,17 @@ def _factors(value: Value) -> list[Value]:
     if not node or len(value.users) > 1 or node.params.get("y", 2) != 2:
         return [value]
     stored = all(
-        x.shape == value.shape and x.aval.dtype == np.float32 and not x.made_by("broadcast_in_dim")
+        x.shape == value.shape
+        and x.aval.dtype == np.float32
+        and not x.made_by("broadcast_in_dim")
         for x in node.inputs
     )
     return [node.inputs[0], node.inputs[-1]] if stored else [value]
 
 
-def _rows(summed: bool, shape: Any, paired: bool, *operands: jax.Array) -> list[jax.Array]:
+def _rows(
+    summed: bool, shape: Any, paired: bool, *operands: jax.Array
+) -> list[jax.Array]:
     return [library.call("reduce_rows", operands, shape, [summed, paired])]
 
 
@@ -83,7 +89,9 @@ def _columns(node: Node) -> Product | None:
     value, limits = patterns.masked(node.inputs[0])
     if not limits.keys() <= set(summed):
         value, limits = node.inputs[0], {}
-    if (minor := result.minor()) is None or math.prod(node.output.shape) == value.aval.size:
+    if (minor := result.minor()) is None or math.prod(
+        node.output.shape
+    ) == value.aval.size:
         return None
     kept = [axis for axis in range(len(value.shape)) if axis not in summed]
     factors = list(map(views.of, _factors(value)))
@@ -95,7 +103,9 @@ def _columns(node: Node) -> Product | None:
     out = dict(zip(kept, result.strides(), strict=True))
     limits = limits | {kept[axis]: size for axis, size in result.limits.items()}
     axes = [
-        Axis(size, a.strides[i], b.strides[i], out.get(i, 0), sizes.number(limits.get(i)))
+        Axis(
+            size, a.strides[i], b.strides[i], out.get(i, 0), sizes.number(limits.get(i))
+        )
         for i, size in enumerate(value.shape)
     ]
     column = axes.pop(kept[minor])

@@ -48,7 +48,9 @@ class Region(NamedTuple):
 
 def region(a: int, b: int, out: int, column: Axis, others: Iterable[Axis]) -> Region:
     """Sorts the axes into their groups, each with as few and as long ones as can be."""
-    batch, rows, terms = [], [], []
+    batch: list[Axis] = []
+    rows: list[Axis] = []
+    terms: list[Axis] = []
     for axis in others:
         if axis.size == 1 and axis.limit == UNLIMITED:
             continue

@@ -1,8 +1,8 @@
 """Moves work on a recurrent layer's weights out of its `scan`.
 
-The gradient of such a layer adds a product of a few rows to a whole matrix in each step,
-and multiplies by the transposed weights. Here the factors are stacked instead, for one
-long product after the loop, and the weights are transposed once, before it.
+In each step, the gradient of such a layer adds a product of a few rows to a whole
+matrix, and multiplies by the transposed weights. Here the factors are stacked instead,
+for one long product after the loop, and the weights are transposed once, before it.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import jaxprs
+from tff_xla._src.kernels import patterns
 from tff_xla._src.kernels.graph import Graph, Node, Value
 from tff_xla._src.types import Arrays
 
@@ -52,7 +53,8 @@ def _sum(carry: Value, result: Value, length: int) -> _Sum | None:
     add = carry.only_user("add", "add_any")
     if not add or add.output is not result or len(result.users) > 1:
         return None
-    value, moves = add.inputs[add.inputs[0] is carry], []
+    value = patterns.other(add, carry)
+    moves: list[tuple[core.JaxprEqn, int]] = []
     if value.shape != carry.shape:
         return None
     while (node := value.made_by(*_MOVES)) and len(value.users) == 1:
@@ -100,7 +102,9 @@ def _scan(
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(step, [initial[i] for i in kept], scanned, **options)
-    totals = {node: _over_steps(node, [ys[i] for i in places[node]]) for node in products}
+    totals = {
+        node: _over_steps(node, [ys[i] for i in places[node]]) for node in products
+    }
     final = dict(zip(kept, carry, strict=True))
     final |= {i: initial[i] + s.part_of(totals[s.product]) for i, s in sums.items()}
     return [*(final[i] for i in range(len(initial))), *ys[len(factors) :]]

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from tff_xla._src.kernels.graph import Node, Value
-from tff_xla._src.types import Shape
+from tff_xla._src.kernels.graph import Node, Shape, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +26,13 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 def of(value: Value) -> View:
     """Looks through the operations that only move or leave out elements.
 
-    The kernel also widens bfloat16 itself. XLA would keep a float32 copy of all weights.
+    The kernel also widens bfloat16. XLA would keep a float32 copy of all the weights.
     """
     node = value.made_by("convert_element_type")
-    if node and (node.inputs[0].aval.dtype, value.aval.dtype) == (jnp.bfloat16, jnp.float32):
+    if node and (node.inputs[0].aval.dtype, value.aval.dtype) == (
+        jnp.bfloat16,
+        jnp.float32,
+    ):
         return of(node.inputs[0])
     node = value.made_by("reshape", "rev", "slice", "split", "squeeze", "transpose")
     moved = node and _moved(node, value, of(node.inputs[0]))
@@ -53,11 +55,10 @@ def _moved(node: Node, value: Value, view: View) -> View | None:
     elif node.name == "split":
         before = params["sizes"][: node.outputs.index(value)]
         offset += sum(before) * strides[params["axis"]]
-    elif node.name == "reshape" and params["dimensions"] is not None:
-        return None
-    elif (reshaped := _reshaped(shape, strides, value.shape)) is None:
-        return None
     else:
+        reorders = node.name == "reshape" and params["dimensions"] is not None
+        if reorders or (reshaped := _reshaped(shape, strides, value.shape)) is None:
+            return None
         strides = reshaped
     return View(view.base, offset, tuple(strides))
 

@@ -102,7 +102,11 @@ class Lowered:
             totals, code = self.passes[index - 1].combine(outer, earlier[-1][1])
             env |= totals
             codes.append(code)
-        rule = kernels.split_or_repaired if self._options.calls_kernels else rewrites.repaired
+        rule = (
+            kernels.split_or_repaired
+            if self._options.calls_kernels
+            else rewrites.repaired
+        )
         server = EffectScope(source, rule=rule)
         if index < len(self._stages):
             server.run(self._stages[index].server, env)

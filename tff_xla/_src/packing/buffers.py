@@ -85,7 +85,9 @@ class Resident:
     starts: np.ndarray
     bounds: CohortBounds
     # The columns with the `Dim`s of each input and cohort that they have been used for.
-    renamed: dict[Hashable, tuple[Column, ...]] = dataclasses.field(default_factory=dict)
+    renamed: dict[Hashable, tuple[Column, ...]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 _residents = weakref.WeakKeyDictionary[HostData, dict[Mesh, Resident | None]]()

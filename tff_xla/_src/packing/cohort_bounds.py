@@ -31,7 +31,10 @@ class CohortBounds:
                 if dim and dim.bound > 2 * _LEAST_BOUND and dim not in self._sizes:
                     inner = np.array(sizes)
                     inner[lasts] = dim.bound
-                    largest, least = np.zeros(len(data), int), np.full(len(data), dim.bound)
+                    largest, least = (
+                        np.zeros(len(data), int),
+                        np.full(len(data), dim.bound),
+                    )
                     largest[filled] = np.maximum.reduceat(sizes, starts)
                     least[filled] = np.minimum.reduceat(inner, starts)
                     self._sizes[dim] = largest, least

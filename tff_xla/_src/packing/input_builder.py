@@ -95,7 +95,9 @@ class InputBuilder:
             return RaggedInput(resident.columns, starts, None, 1, axes, True)
         key = _, bounds = name, resident.bounds.bounds(value.clients)
         if (renamed := resident.renamed.get(key)) is None:
-            own = tuple(cohort_bounds.narrowed(c, dict(bounds)) for c in resident.columns)
+            own = tuple(
+                cohort_bounds.narrowed(c, dict(bounds)) for c in resident.columns
+            )
             renamed = resident.renamed[key] = _renamed(own, name)
         lengths = self._assignment.by_slot(slots, value.lengths)
         capacity = resident.bounds.capacity(value.clients)

@@ -87,7 +87,7 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
 def _kernels_suffice(jaxpr: Jaxpr) -> bool:
     takes, names = _takes.get(), ("conv_general_dilated", "dot_general")
     return takes is not None and all(
-        takes(jaxprs.avals(eqn.invars), _HEAVY)
+        takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), _HEAVY)
         for eqn in jaxprs.walk(jaxpr)
         if eqn.primitive.name in names
     )

@@ -46,7 +46,9 @@ class Column:
         if not any(self.dims):
             return data
         # A cohort may have smaller bounds than its population is stored at.
-        bounds = [d.bound if d else n for d, n in zip(self.dims, data.shape, strict=True)]
+        bounds = [
+            d.bound if d else n for d, n in zip(self.dims, data.shape, strict=True)
+        ]
         data = lax.slice(data, [0] * data.ndim, bounds)
         sizes = jax.tree.map(lambda sizes: row(sizes, index), self.sizes)
         return Padded(data, sizes, self.dims)

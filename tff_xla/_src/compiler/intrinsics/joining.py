@@ -77,7 +77,9 @@ class Joining:
         types = types_of(tuple(given[i] for i in self._joined))
         small = self._builder.apply(self._name, split, tuple(joined[:count]), types)
         places = self._joined + self._apart
-        found: dict[int, Var] = dict(zip(places, (*small, *joined[count:]), strict=True))
+        found: dict[int, Var] = dict(
+            zip(places, (*small, *joined[count:]), strict=True)
+        )
         return like(self._value, [found[i] for i in range(len(found))])
 
 

@@ -19,7 +19,8 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Plan = ffi::Span<const int32_t>;
 
 ffi::Error Misfit() {
-  return ffi::Error::InvalidArgument("A tff_xla kernel's plan does not fit its operands.");
+  return ffi::Error::InvalidArgument(
+      "A tff_xla kernel's plan does not fit its operands.");
 }
 
 Gating GatingOf(int code) { return code == kTimesZero ? kTimesZero : kZero; }
@@ -35,7 +36,8 @@ class Extras {
   const ffi::NativeType<kType>* Next(size_t size) {
     if (!size) return nullptr;
     const auto buffer = args_.get<ffi::AnyBuffer>(next_++);
-    ok = ok && buffer && buffer->element_type() == kType && buffer->element_count() == size;
+    ok = ok && buffer && buffer->element_type() == kType &&
+         buffer->element_count() == size;
     return ok ? static_cast<ffi::NativeType<kType>*>(buffer->untyped_data()) : nullptr;
   }
 
@@ -48,7 +50,7 @@ struct ProductHeader {
   int parts, in_order, sign, has_scale, bias_size, has_addend, relu, gating, limits;
 };
 
-// Takes the next region off `plan`. Its axes that are not used are left out there.
+// Takes the next region off `plan`, which holds only the axes that are used.
 bool ReadRegion(const int*& plan, const int* end, Region& region) {
   constexpr int kFields = offsetof(Region, axes) / sizeof(int);
   if (end - plan < kFields) return false;
@@ -63,7 +65,8 @@ bool ReadRegion(const int*& plan, const int* end, Region& region) {
   return true;
 }
 
-bool Within(const Region& region, int rank, int start, int Axis::*stride, size_t size) {
+bool Within(const Region& region, int rank, int start, int Axis::* stride,
+            size_t size) {
   double low = start, high = start, count = 1;
   for (int i = 0; i < rank; ++i) {
     const Axis& axis = region.axes[i];
@@ -73,7 +76,8 @@ bool Within(const Region& region, int rank, int start, int Axis::*stride, size_t
   return count == 0 || (low >= 0 && high < size && size <= INT32_MAX);
 }
 
-bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b, size_t out) {
+bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b,
+          size_t out) {
   const Axis& column = r.axes[0];
   double counts[3] = {1, 1, 1};
   for (int i = 0; i < r.Rank(); ++i) {
@@ -87,16 +91,19 @@ bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b, size
     if (header.bias_size && !aligned) return false;
   }
   if (header.bias_size) {
-    if (!column.size || header.bias_size % column.size || r.out % column.size) return false;
+    if (!column.size || header.bias_size % column.size || r.out % column.size)
+      return false;
   }
   return column.out == 1 && (column.a == 0 || column.a == 1) &&
-         Within(r, r.Rank(), r.a, &Axis::a, a) && Within(r, r.Rank(), r.b, &Axis::b, b) &&
+         Within(r, r.Rank(), r.a, &Axis::a, a) &&
+         Within(r, r.Rank(), r.b, &Axis::b, b) &&
          Within(r, r.OutputRank(), r.out, &Axis::out, out);
 }
 
 // Returns a factor as floats that the result does not overwrite. The addend's buffer
 // becomes the result's, and may also be a factor's, as in `x + x @ w`.
-const float* AsFloats(const ffi::AnyBuffer& x, const Floats& out, std::vector<float>& copy) {
+const float* AsFloats(const ffi::AnyBuffer& x, const Floats& out,
+                      std::vector<float>& copy) {
   const size_t size = x.element_count();
   if (x.element_type() == ffi::BF16) {
     copy.resize(size);
@@ -125,25 +132,32 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
   const size_t size = out->element_count();
   Extras extras(rest);
   const float* scale = extras.Next(header.has_scale);
-  const Epilogue epilogue{header.sign * (scale ? *scale : 1), extras.Next(header.bias_size),
-                          extras.Next(header.has_addend ? size : 0), header.relu != 0,
-                          extras.Next(header.gating ? size : 0), GatingOf(header.gating)};
+  const Epilogue epilogue{
+      header.sign * (scale ? *scale : 1),        extras.Next(header.bias_size),
+      extras.Next(header.has_addend ? size : 0), header.relu != 0,
+      extras.Next(header.gating ? size : 0),     GatingOf(header.gating)};
   int limits[kMostAxes];
   for (int i = 0; i < header.limits; ++i) {
     const int* limit = extras.Next<ffi::S32>(1);
     limits[i] = limit ? *limit : 0;
   }
-  const int *const first = plan.begin() + sizeof header / sizeof(int), *end = plan.end();
+  const int *const first = plan.begin() + sizeof header / sizeof(int),
+                   *end = plan.end();
   Region region;
   for (const int* at = first; at < end;) {
     if (!ReadRegion(at, end, region)) return Misfit();
-    if (!Fits(region, header, a.element_count(), b.element_count(), size)) return Misfit();
+    if (!Fits(region, header, a.element_count(), b.element_count(), size))
+      return Misfit();
   }
   if (!extras.ok) return Misfit();
 
   std::vector<float> a_copy, b_copy;
-  Operands operands{AsFloats(a, *out, a_copy), nullptr, out->typed_data(), epilogue,
-                    std::max(header.bias_size, 1), header.in_order != 0};
+  Operands operands{AsFloats(a, *out, a_copy),
+                    nullptr,
+                    out->typed_data(),
+                    epilogue,
+                    std::max(header.bias_size, 1),
+                    header.in_order != 0};
   if (b.element_type() == ffi::BF16) {
     operands.short_b = static_cast<const Bfloat16*>(b.untyped_data());
   } else {
@@ -169,12 +183,14 @@ std::optional<PoolPlan> ReadPool(Plan plan, size_t size, size_t pooled_size) {
   std::memcpy(&read, plan.begin(), sizeof read);
   const Pool& pool = read.pool;
   for (const Slide& s : {pool.down, pool.across}) {
-    const double reach = double(s.steps) * s.stride + s.window + std::abs(double(s.border));
+    const double reach =
+        double(s.steps) * s.stride + s.window + std::abs(double(s.border));
     if (std::min({s.size, s.steps, s.window, s.stride}) < 1) return std::nullopt;
     if (reach > INT32_MAX) return std::nullopt;
   }
   const double vectors = double(pool.images) * pool.channels;
-  const bool fits = pool.images > 0 && long(pool.down.window) * pool.across.window <= kLargestWindow &&
+  const bool fits = pool.images > 0 &&
+                    long(pool.down.window) * pool.across.window <= kLargestWindow &&
                     vectors * pool.down.size * pool.across.size == size &&
                     vectors * pool.down.steps * pool.across.steps == pooled_size;
   return fits ? std::optional(read) : std::nullopt;
@@ -193,7 +209,8 @@ ffi::Error EachImage(ffi::ThreadPool& threads, const PoolPlan& plan, Run run) {
   return ffi::Error::Success();
 }
 
-ffi::Error Pooled(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, Plan plan) {
+ffi::Error Pooled(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out,
+                  Plan plan) {
   const auto read = ReadPool(plan, x.element_count(), out->element_count());
   if (!read) return Misfit();
   return EachImage(threads, *read, [&](long image, long pooled) {
@@ -202,7 +219,7 @@ ffi::Error Pooled(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out, Pl
 }
 
 ffi::Error PoolGradient(ffi::ThreadPool threads, Floats g, Floats x,
-                           ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+                        ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
   const size_t size = x.element_count();
   const auto read = ReadPool(plan, size, g.element_count());
   if (!read || out->element_count() != size) return Misfit();
@@ -211,7 +228,8 @@ ffi::Error PoolGradient(ffi::ThreadPool threads, Floats g, Floats x,
   if (!extras.ok) return Misfit();
   return EachImage(threads, *read, [&](long image, long pooled) {
     MaxPoolGradient(read->pool, x.typed_data() + image, g.typed_data() + pooled,
-                    gate ? gate + image : nullptr, GatingOf(read->gating), out->typed_data() + image);
+                    gate ? gate + image : nullptr, GatingOf(read->gating),
+                    out->typed_data() + image);
   });
 }
 
@@ -251,18 +269,23 @@ auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    tff_xla_product, Product,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
-        .RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_product, Product,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingArgs()
+                                  .Ret<Floats>()
+                                  .Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Pooled,
                               Binding().Ret<Floats>().Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tff_xla_max_pool_gradient, PoolGradient,
     Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_reduce_rows, Reduced,
-                              Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    tff_xla_reduce_rows, Reduced,
+    Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
@@ -280,6 +303,14 @@ extern "C" int tff_xla_instruction_sets() {
   }
 #endif
   return 1;
+}
+
+extern "C" int tff_xla_has_bfloat16() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return 0;
+#endif
 }
 
 #pragma GCC visibility pop

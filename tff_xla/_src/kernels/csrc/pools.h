@@ -30,7 +30,8 @@ void EachWindow(const Pool pool, Visit visit) {
   long window[kLargestWindow], offset = 0;
   for (int i = 0; i < down.steps; ++i) {
     for (int j = 0; j < across.steps; ++j, offset += channels) {
-      const int top = i * down.stride - down.border, left = j * across.stride - across.border;
+      const int top = i * down.stride - down.border,
+                left = j * across.stride - across.border;
       int places = 0, c = 0;
       for (long y = top; y < top + down.window; ++y) {
         for (long x = left; x < left + across.window; ++x) {
@@ -38,7 +39,8 @@ void EachWindow(const Pool pool, Visit visit) {
           window[places++] = inside ? (y * across.size + x) * channels : kPadding;
         }
       }
-      for (; c + kLanes <= channels; c += kLanes) visit(window, places, c, AllLanes(), offset);
+      for (; c + kLanes <= channels; c += kLanes)
+        visit(window, places, c, AllLanes(), offset);
       if (c < channels) visit(window, places, c, Lanes(channels - c), offset);
     }
   }
@@ -48,7 +50,8 @@ inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
   EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
     Vector best = Broadcast(kLeast);
     for (int i = 0; i < places; ++i) {
-      if (window[i] != kPadding) best = Maximum(best, lanes.Load(image + window[i] + c));
+      if (window[i] != kPadding)
+        best = Maximum(best, lanes.Load(image + window[i] + c));
     }
     lanes.Store(pooled + offset + c, best);
   });
@@ -56,16 +59,19 @@ inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
 
 // All of a window's cotangent goes to its first maximum, by XLA's own comparisons. With
 // a `gate`, it is dropped unless the gate is positive there.
-inline void MaxPoolGradient(const Pool& pool, const float* image, const float* cotangent,
-                            const float* gate, Gating gating, float* out) {
+inline void MaxPoolGradient(const Pool& pool, const float* image,
+                            const float* cotangent, const float* gate, Gating gating,
+                            float* out) {
   const auto tiles = [](const Slide& s) {
     return s.window == s.stride && !s.border && s.steps * s.stride >= s.size;
   };
-  const bool once = tiles(pool.down) && tiles(pool.across);  // Each pixel is written so.
+  const bool once =
+      tiles(pool.down) && tiles(pool.across);  // Each pixel is written so.
   if (!once) std::fill_n(out, pool.ImageSize(), 0.0f);
   EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
     const auto pixel = [=](int i) {
-      return window[i] == kPadding ? Broadcast(kLeast) : lanes.Load(image + window[i] + c);
+      return window[i] == kPadding ? Broadcast(kLeast)
+                                   : lanes.Load(image + window[i] + c);
     };
     Vector best = pixel(0);
     Integers winner = {};

@@ -1,5 +1,5 @@
 // A sum of products over strided axes, cut into blocks that stay in the caches.
-// `kernels/products.py` describes such a sum, and says what its axes mean.
+// `kernels/regions.py` describes such a sum, and says what its axes mean.
 #pragma once
 
 #include <algorithm>
@@ -50,7 +50,7 @@ struct Group {
     return size;
   }
 
-  int Offset(int index, int Axis::*stride) const {
+  int Offset(int index, int Axis::* stride) const {
     int offset = 0;
     for (int i = rank - 1; i >= 0 && index; index /= axes[i--].size) {
       offset += index % axes[i].size * axes[i].*stride;
@@ -59,11 +59,12 @@ struct Group {
   }
 
   // Lists the offsets of `count` indices: in `a`, and by another stride.
-  void List(int first, int count, int Axis::*stride, int* in_a, int* in_other) const {
+  void List(int first, int count, int Axis::* stride, int* in_a, int* in_other) const {
     const Axis inner = rank ? axes[rank - 1] : Axis{1};
     const Integers lanes = LaneNumbers();
     for (int done = 0, run; done < count; done += run) {
-      const int a = Offset(first + done, &Axis::a), other = Offset(first + done, stride);
+      const int a = Offset(first + done, &Axis::a),
+                other = Offset(first + done, stride);
       run = std::min(count - done, inner.size - (first + done) % inner.size);
       for (int i = 0; i < run; i += kLanes) {
         const Lanes part(std::min(kLanes, run - i));
@@ -90,7 +91,8 @@ inline int Evenly(int size, int most) {
 
 // A long sum would round too much if every block were added to one total. So the total
 // so far is set aside now and then, and returns before the last block.
-inline void Regroup(int k, int step, bool last, int size, float* partial, float* aside) {
+inline void Regroup(int k, int step, bool last, int size, float* partial,
+                    float* aside) {
   if (k < kLongSum) return;
   if (k % kLongSum < step) {
     for (int i = 0; i < size; ++i) {
@@ -116,16 +118,19 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
   // A weight's update has few terms, and is fastest if it goes along the weight's rows.
   const bool shallow = !pack && depth <= 32 && panels > 1;
   const bool long_b = !pack && long(depth) * column.size >= kBeyondCache;
-  const bool long_addend = x.epilogue.addend && long(height) * column.size >= kBeyondCache;
+  const bool long_addend =
+      x.epilogue.addend && long(height) * column.size >= kBeyondCache;
   const int row_step = Evenly(height, shallow ? 24 : kBlockRows);
   const int panel_step = kBlockPanels * kBlockRows / row_step;
   const int term_step = CeilDivide(Evenly(depth, most_terms), kLine) * kLine;
   const int last_term_stride = terms.rank ? terms.axes[terms.rank - 1].b : 0;
   int* const b_terms = pack ? scratch.unpacked_terms : scratch.terms + kMostTerms;
-  for (int k = 0; pack && k < term_step; ++k) scratch.terms[kMostTerms + k] = k * kPanelColumns;
+  for (int k = 0; pack && k < term_step; ++k)
+    scratch.terms[kMostTerms + k] = k * kPanelColumns;
   int listed_rows = -1, listed_terms = -1;  // The next block is often the same.
   Panel p;
-  p.a_rows = scratch.a_rows, p.out_rows = scratch.out_rows, p.term_offsets = scratch.terms;
+  p.a_rows = scratch.a_rows, p.out_rows = scratch.out_rows,
+  p.term_offsets = scratch.terms;
   p.in_order = x.in_order;
 
   for (int member = 0; member < members; ++member) {
@@ -159,7 +164,8 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
             const int start = b + n * column.b;
             p.b = pack ? scratch.packed : x.b + start;
             if (x.short_b) {
-              Pack(x.short_b + start, b_terms, p.terms, column.b, p.columns, scratch.packed);
+              Pack(x.short_b + start, b_terms, p.terms, column.b, p.columns,
+                   scratch.packed);
             } else if (pack) {
               Pack(x.b + start, b_terms, p.terms, column.b, p.columns, scratch.packed);
             }
@@ -175,14 +181,15 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
 inline void Skip(Region& region, int index, int count) {
   Axis& axis = region.axes[index];
   axis.size -= count;
-  region.a += count * axis.a, region.b += count * axis.b, region.out += count * axis.out;
+  region.a += count * axis.a, region.b += count * axis.b,
+      region.out += count * axis.out;
 }
 
 // Computes one of several parts of a region. No sum is split, so the parts' number does
 // not change any bit.
 inline void MultiplyPart(Region region, const Operands& x, int part, int parts) {
-  // With few rows, the time goes on reading `b`. If that is wide, only a few of its rows
-  // are read at once, which the processor can follow.
+  // With few rows, the time goes on reading `b`. If that is wide, only a few of its
+  // rows are read at once, which the processor can follow.
   const Group rows{region.axes + 1 + region.batch_rank, region.row_rank};
   const Group terms{rows.axes + rows.rank, region.term_rank};
   const Axis& column = region.axes[0];
@@ -204,8 +211,8 @@ inline void MultiplyPart(Region region, const Operands& x, int part, int parts) 
 }
 
 // Applies the run-time sizes. Beyond them the results are sums of no terms.
-inline void MultiplyWithin(Region region, const Operands& x, const int* limits, int part,
-                           int parts) {
+inline void MultiplyWithin(Region region, const Operands& x, const int* limits,
+                           int part, int parts) {
   for (int i = region.Rank() - 1; i >= 0; --i) {
     Axis& axis = region.axes[i];
     if (axis.limit < 0 || limits[axis.limit] >= axis.size) continue;

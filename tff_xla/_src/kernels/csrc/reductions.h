@@ -48,7 +48,8 @@ void ReduceRows(const float* a, const float* b, long rows, long size, float* out
     }
     Transpose(totals);
     UNROLLED for (int half = kLanes / 2; half; half /= 2) {
-      UNROLLED for (int i = 0; i < half; ++i) totals[i] = Op::Of(totals[i], totals[i + half]);
+      UNROLLED for (int i = 0; i < half; ++i) totals[i] =
+          Op::Of(totals[i], totals[i + half]);
     }
     Lanes(count).Store(out + first, totals[0]);
   }

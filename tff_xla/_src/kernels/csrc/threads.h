@@ -13,8 +13,8 @@ namespace {
 
 std::atomic<int> idle_cores{0};
 
-// Calls `run(part, parts)` for each of at most `most` parts. The caller takes parts too,
-// and waits only for those that have begun, so a busy pool cannot make it hang.
+// Calls `run(part, parts)` for each of at most `most` parts. The caller takes parts
+// too, and waits only for those that have begun, so a busy pool cannot make it hang.
 template <typename Run>
 void InParts(xla::ffi::ThreadPool& pool, int most, const Run& run) {
   const int parts = std::min(most, idle_cores--);

@@ -13,12 +13,12 @@ struct Epilogue {
   const float* bias = nullptr;    // One for each column.
   const float* addend = nullptr;  // Laid out like the result, which it may be.
   bool relu = false;
-  const float* gate = nullptr;    // Laid out like the result.
+  const float* gate = nullptr;  // Laid out like the result.
   Gating gating = kZero;
 
   Epilogue At(int offset, int column) const {
     return {scale, bias ? bias + column : nullptr, addend ? addend + offset : nullptr,
-            relu, gate ? gate + offset : nullptr, gating};
+            relu,  gate ? gate + offset : nullptr, gating};
   }
 };
 
@@ -41,7 +41,8 @@ constexpr int kMostTerms = 128;
 constexpr int kMostVectors = kRegisters == 32 ? 4 : 2;
 constexpr int kPanelColumns = kMostVectors * kLanes;
 
-#define EACH_SUM UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int v = 0; v < V; ++v)
+#define EACH_SUM \
+  UNROLLED for (int r = 0; r < R; ++r) UNROLLED for (int v = 0; v < V; ++v)
 
 // With `kDepthwise`, each column has its own `a`: a[a_rows[m] + a_terms[k] + n].
 template <int R, int V, bool kDepthwise>
@@ -107,7 +108,8 @@ void Tile(const Panel& p, int m, long b_ahead) {
 // The rows are shared out evenly, since a tile with few of them waits for its own sums.
 template <int V, bool kDepthwise, int... R>
 void Tiles(const Panel& p, int rows, std::integer_sequence<int, R...>) {
-  static constexpr void (*kTiles[])(const Panel&, int, long) = {Tile<R + 1, V, kDepthwise>...};
+  static constexpr void (*kTiles[])(const Panel&, int,
+                                    long) = {Tile<R + 1, V, kDepthwise>...};
   const int tiles = (rows + sizeof...(R) - 1) / sizeof...(R);
   const int least = rows / tiles, larger = rows % tiles;
   for (int i = 0, m = 0; i < tiles; ++i) {
@@ -144,7 +146,8 @@ void Pack(const Element* b, const int* terms, int count, long stride, int column
   // Terms that lie side by side are loaded together, and then transposed.
   uint8_t runs[kMostTerms];
   for (int k = 0, run; k < count; runs[k] = run, k += run) {
-    for (run = 1; run < kLanes && k + run < count && terms[k + run] == terms[k] + run;) ++run;
+    for (run = 1; run < kLanes && k + run < count && terms[k + run] == terms[k] + run;)
+      ++run;
   }
   for (int n = 0; n < columns; n += kLanes) {
     const int width = std::min(kLanes, columns - n);

@@ -92,7 +92,9 @@ class Lanes {
     return Vector(__builtin_convertvector(x, Integers) << 16);
   }
 
-  void Store(int* to, Integers x) const { Store(reinterpret_cast<float*>(to), Vector(x)); }
+  void Store(int* to, Integers x) const {
+    Store(reinterpret_cast<float*>(to), Vector(x));
+  }
 
 #if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
   Vector Load(const float* from) const { return _mm512_maskz_loadu_ps(Mask(), from); }

@@ -1,0 +1,55 @@
+"""Aggregations of hundreds of small tensors, which are joined into a few vectors."""
+
+import federated_language as fl
+import jax
+import numpy as np
+import pytest
+
+import tff_xla
+from tests import programs, ways
+from tests.programs import at_clients
+from tff_xla._src.compiler.intrinsics import joining
+
+WEIGHTS = [1.0, 2.0, 5.0]
+INTRINSICS = {
+    "sum": (lambda x, w: fl.federated_sum(x), lambda xs: np.sum(xs, 0)),
+    "mean": (lambda x, w: fl.federated_mean(x), lambda xs: np.mean(xs, 0)),
+    "weighted": (fl.federated_mean, lambda xs: np.average(xs, 0, WEIGHTS)),
+}
+
+
+def clients(count):
+    rng, shapes = np.random.default_rng(0), [(), (2,), (3, 2), (0,), (1,)]
+
+    def client():
+        small = [np.float32(rng.normal(size=shapes[i % 5])) for i in range(count)]
+        others = {"half": np.float16([1, 2]), "large": np.ones(5000, np.float32)}
+        return {"first": small[:3], "others": others, "small": small[3:]}
+
+    return [client() for _ in WEIGHTS]
+
+
+def aggregation(name, data):
+    types = at_clients(tff_xla.type_of(data[0])), at_clients(np.float32)
+    intrinsic, reference = INTRINSICS[name]
+    run = fl.federated_computation(lambda x, w: intrinsic(x, w), *types)
+    return run, jax.tree.map(lambda *xs: reference(xs), *data)
+
+
+@pytest.mark.parametrize("name", INTRINSICS)
+def test_each_tensor_returns_to_its_place(name, compiled):
+    data = clients(330)
+    run, want = aggregation(name, data)
+    got = run(data, WEIGHTS)
+    programs.assert_close(got, want)
+    assert got["others"]["half"].dtype == np.float16
+
+
+@pytest.mark.parametrize("way", ["chunks", "stepwise"])
+def test_the_other_ways(way, monkeypatch):
+    monkeypatch.setattr(joining, "_MANY", 4)
+    monkeypatch.setattr(joining, "_JOINED", 3)
+    data = clients(9)
+    run, want = aggregation("weighted", data)
+    with ways.WAYS[way]():
+        programs.assert_close(run(data, WEIGHTS), want)
