@@ -1,4 +1,4 @@
-"""Aggregations of hundreds of small tensors, which are joined into a few vectors."""
+"""Aggregations of many small tensors, which are joined into a few vectors."""
 
 import federated_language as fl
 import jax
@@ -37,8 +37,10 @@ def aggregation(name, data):
 
 
 @pytest.mark.parametrize("name", INTRINSICS)
-def test_each_tensor_returns_to_its_place(name, compiled):
-    data = clients(330)
+def test_each_tensor_returns_to_its_place(name, compiled, monkeypatch):
+    monkeypatch.setattr(joining, "_MANY", 32)
+    monkeypatch.setattr(joining, "_JOINED", 32)
+    data = clients(45)
     run, want = aggregation(name, data)
     got = run(data, WEIGHTS)
     programs.assert_close(got, want)
