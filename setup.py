@@ -7,7 +7,8 @@ import zlib
 
 import setuptools
 
-SOURCES = sorted(pathlib.Path("tff_xla/_src/kernels/csrc").iterdir())
+FOLDER = pathlib.Path("tff_xla/_src/kernels/csrc")
+HEADERS = sorted(FOLDER.glob("[!.]*.h"))
 # A product is rounded before it is added, except where the source says otherwise.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-w"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
@@ -17,11 +18,11 @@ if platform.machine() == "x86_64":
 
 def library(name: str, jaxlib: str) -> setuptools.Extension:
     """It is loaded by `ctypes`, so it serves every version of Python."""
-    checksum = zlib.crc32(b"".join(map(pathlib.Path.read_bytes, SOURCES)))
+    checksum = zlib.crc32(b"".join(map(pathlib.Path.read_bytes, HEADERS)))
     return setuptools.Extension(
         f"tff_xla._src.kernels._{name}",
-        [str(path) for path in SOURCES if path.suffix == ".cc"],
-        depends=list(map(str, SOURCES)),
+        [str(FOLDER / f"{name}.cc")],
+        depends=list(map(str, HEADERS)),
         include_dirs=[str(pathlib.Path(jaxlib).with_name("include"))],
         define_macros=[("TFF_XLA_SOURCES", f"{checksum}u")],
         extra_compile_args=FLAGS + INSTRUCTION_SETS[name],
@@ -34,5 +35,8 @@ if __name__ == "__main__":
     spec = importlib.util.find_spec("jaxlib")
     setuptools.setup(
         ext_modules=[library(name, spec.origin) for name in INSTRUCTION_SETS if spec],
-        options={"bdist_wheel": {"py_limited_api": "cp311"}},
+        options={
+            "bdist_wheel": {"py_limited_api": "cp311"},
+            "build_ext": {"parallel": 3},
+        },
     )

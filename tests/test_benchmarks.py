@@ -97,7 +97,7 @@ def test_ratios_are_paired_and_against_the_fastest():
     )
     assert (
         "| 0.50 (0.38 to 0.75) | 4.00 (3.00 to 5.00) | PyTorch loop "
-        "| 10.0 (10.0 to 10.0) |"
+        "| 2 | 10.0 (10.0 to 10.0) |"
     ) in tables.markdown([record])
 
 

@@ -55,3 +55,16 @@ def test_the_other_ways(way, monkeypatch):
     run, want = aggregation("weighted", data)
     with ways.WAYS[way]():
         programs.assert_close(run(data, WEIGHTS), want)
+
+
+def test_an_unused_tensor_with_an_infinite_slope_leaves_a_gradient_finite(
+    compiled, monkeypatch
+):
+    monkeypatch.setattr(joining, "_MANY", 2)
+    parts = tff_xla.computation(lambda x: (2 * x, jax.numpy.sqrt(x)), np.float32)
+    run = fl.federated_computation(
+        lambda x: fl.federated_sum(fl.federated_map(parts, x)), at_clients(np.float32)
+    )
+    assert run([0, 1])[0] == 2
+    gradient = jax.grad(lambda x: tff_xla.to_jax(run)(x)[0])(np.float32([0, 1]))
+    assert gradient.tolist() == [2, 2]

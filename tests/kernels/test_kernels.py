@@ -66,7 +66,7 @@ def test_random_code(kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
 def test_each_instruction_set(name):
-    printed = in_a_process(100, 10, **{library.SWITCH: name})
+    printed = in_a_process(100, 8, **{library.SWITCH: name})
     if library.INSTRUCTION_SETS[name] not in printed:
         pytest.skip("This processor lacks it.")
     assert "recurrence" in printed
@@ -93,7 +93,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
         for file in ("libasan.so", "libstdc++.so")
     )
     variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    assert "recurrence" in in_a_process(200, 6, tmp_path / "a.so", **variables)
+    assert "recurrence" in in_a_process(200, 4, tmp_path / "a.so", **variables)
 
 
 def test_a_step_of_sgd_is_only_kernels_and_copies_no_weights():
@@ -221,3 +221,44 @@ def test_any_and_all(count):
         lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40)
     )
     assert cases.called(program).count("reduce_rows") == 3
+
+
+def test_a_bias_beside_a_masked_axis_of_size_one():
+    def fn(x, y, bias, size):
+        z = jnp.tensordot(x, y, 1)
+        keep = lax.broadcast_in_dim(lax.iota(np.int32, 1) < size, z.shape, [2])
+        return lax.select(keep, z, jnp.zeros_like(z)) + bias
+
+    args = whole(32, 40), whole(40, 48, 1), whole(48, 1), np.int32(1)
+    assert cases.called(cases.compare(fn, *args))
+
+
+def test_a_long_chain_of_slices():
+    def fn(x):
+        for _ in range(1100):
+            x = lax.slice(x, [1], x.shape)
+        return x.reshape(40, 40) @ x.reshape(40, 40)
+
+    x = whole(2700)
+    [got] = run(fn, x)
+    np.testing.assert_array_equal(
+        got, np.linalg.matrix_power(x[1100:].reshape(40, 40), 2)
+    )
+
+
+def test_a_checkpoint_that_reads_a_reference():
+    def gradient(x):
+        ones = jax.new_ref(jnp.ones(4))
+        return jax.grad(
+            jax.checkpoint(lambda x: ((x @ x) ** 2).sum() * ones[...].sum())
+        )(x)
+
+    assert cases.called(cases.compare(gradient, whole(40, 40)))
+
+
+def test_one_layer_of_a_stack_of_bfloat16():
+    stack = whole(5, 64, 64).astype(jnp.bfloat16)
+    program = cases.compare(
+        lambda w, x: w[3].astype(np.float32) @ x, stack, whole(64, 20)
+    )
+    assert cases.called(program)

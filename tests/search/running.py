@@ -29,6 +29,8 @@ def start_oracle():
     """Starts JAX on the CPU, where single operations compile fastest unoptimised."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)
+    # On some CPUs oneDNN replaces TensorFlow's kernels, and differs at infinities.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 
 
 def expected(module, settings):

@@ -63,7 +63,8 @@ def types_of(values: Sequence[Var]) -> fl.StructType:
 class Builder:
     """The steps so far, and where the code that is being evaluated runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, joins: bool = False) -> None:
+        self.joins = joins  # Whether it may use `intrinsics.joining`.
         self.steps: list[Step] = []
         self._at_clients = False
 

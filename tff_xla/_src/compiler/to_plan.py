@@ -50,12 +50,14 @@ def make_plan(
     proto: Computation,
     read_local: LocalReader = protos.from_proto,
     functions: Sequence[Computation] = (),
+    joins: bool = False,
 ) -> plans.Plan:
     """Returns the plan of a `Computation`, over the flat values of its type.
 
-    `functions` are the `Computation`s for the functions in its parameter, in order.
+    `functions` are the `Computation`s for the functions in its parameter, in order. If
+    it `joins`, many small tensors are aggregated as a few vectors.
     """
-    evaluator, given = _Evaluator(read_local), list(functions)
+    evaluator, given = _Evaluator(read_local, joins), list(functions)
 
     def parameter(type_spec: fl.Type | None) -> Value:
         if isinstance(type_spec, fl.StructType):
@@ -88,8 +90,8 @@ def make_plan(
 
 
 class _Evaluator:
-    def __init__(self, read_local: LocalReader) -> None:
-        self.builder = builder.Builder()
+    def __init__(self, read_local: LocalReader, joins: bool) -> None:
+        self.builder = builder.Builder(joins)
         self._read_local = read_local
         self._local_comps: dict[bytes, LocalComputation] = {}
         self._calls = 0

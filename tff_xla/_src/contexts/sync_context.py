@@ -26,9 +26,11 @@ class SyncContext(fl.framework.SyncContext):
     def invoke(self, comp: fl.Computation, arg: object) -> PyTree:
         return self.program(comp, arg)(arg, self.default_num_clients)
 
-    def program(self, comp: fl.Computation, arg: object = None) -> invocation.Program:
+    def program(
+        self, comp: fl.Computation, arg: object = None, differentiable: bool = False
+    ) -> invocation.Program:
         """Returns the program for a call. Only functions in `arg` matter."""
-        return self._programs.get(comp).get(comp, arg)
+        return self._programs.get(comp).get(comp, arg, differentiable)
 
 
 def create_sync_local_xla_execution_context(

@@ -39,9 +39,11 @@ class Program:
         devices: meshes.Devices,
         read_local: to_plan.LocalReader = protos.from_proto,
         functions: Sequence[Computation] = (),
+        differentiable: bool = False,
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
-        self.plan = to_plan.make_plan(computation.to_proto(), read_local, functions)
+        proto = computation.to_proto()
+        self.plan = to_plan.make_plan(proto, read_local, functions, not differentiable)
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
         self.runner = Runner(self.plan, devices, _WarnOnce())
@@ -131,17 +133,23 @@ class Programs:
         self._takes_functions = any(isinstance(t, fl.FunctionType) for t in types)
         self._programs = caches.LRUCache[Program](_PROGRAMS)
 
-    def get(self, comp: ConcreteComputation, argument: object) -> Program:
+    def get(
+        self, comp: ConcreteComputation, argument: object, differentiable: bool = False
+    ) -> Program:
         """Returns the program for a call with this argument."""
         functions: list[Computation] = []
-        key = [jax.default_matmul_precision.value]  # It is compiled into the program.
+        # The precision is compiled into the program.
+        key = [jax.default_matmul_precision.value, differentiable]
         if self._takes_functions:
             with structures.inside("argument"):
                 found = structures.flatten(argument, self._parameter, _proto_of)
             functions = [proto for proto in found if proto is not None]
             key += [proto.SerializeToString(deterministic=True) for proto in functions]
         return self._programs.get(
-            tuple(key), lambda: Program(comp, self._devices, functions=functions)
+            tuple(key),
+            lambda: Program(
+                comp, self._devices, protos.from_proto, functions, differentiable
+            ),
         )
 
 

@@ -12,6 +12,7 @@ from tff_xla._src.jaxprs.control_flow import (
     descend,
     predicate_shape,
     rebuild,
+    recomputed,
     scan_operands,
     select,
     stateless,

@@ -14,7 +14,7 @@ from jax.extend import core
 
 from tff_xla._src import compat
 from tff_xla._src.jaxprs import interpreter
-from tff_xla._src.types import ArrayLike, Arrays, Jaxpr, PyTree
+from tff_xla._src.types import ArrayLike, Arrays, Aval, Jaxpr, PyTree
 
 T = TypeVar("T")
 Run = Callable[..., tuple[PyTree, Arrays]]
@@ -52,9 +52,14 @@ def descend(
         return rebuild(eqn, args, stateless(run))[1]
     if (callee := interpreter.callee(eqn)) is None:
         return compat.bind(eqn, args)
-    if compat.prevents_cse(eqn):
-        args = lax.optimization_barrier(args)  # Or XLA would undo the recomputation.
-    return run(callee, args)
+    return run(callee, recomputed(*args) if compat.prevents_cse(eqn) else args)
+
+
+def recomputed(*args: jax.Array) -> Arrays:
+    """Hides the operands of a `jax.checkpoint`, or XLA would undo its second run."""
+    arrays = {i: x for i, x in enumerate(args) if isinstance(jax.typeof(x), Aval)}
+    hidden = lax.optimization_barrier(arrays)
+    return [hidden.get(i, x) for i, x in enumerate(args)]
 
 
 def stateless(run: Callable[[Jaxpr, Sequence[jax.Array]], Arrays]) -> Run:

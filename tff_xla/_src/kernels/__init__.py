@@ -3,8 +3,8 @@
 They read their operands in place and take their sizes at run time, so a short batch
 costs only its real rows. `csrc/` has the C++, which `setup.py` builds.
 
-Like the rewrites, they are put in after padding and differentiation, and change only
-how sums round. Read `interpreter` first. It makes a `graph` of a jaxpr, and asks
+Like the rewrites, they are put in after padding and differentiation, and change how
+sums round. Read `interpreter` first. It makes a `graph` of a jaxpr, and asks
 `contractions`, `convolutions`, `reductions` or `pools` for a kernel in place of an
 equation. Most of them describe a sum of products as `regions` over `views` of the
 operands; `products` then lets that one kernel take over the equations that follow.

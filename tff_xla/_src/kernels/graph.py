@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat, jaxprs
@@ -154,8 +153,8 @@ class Graph:
             with jaxprs.context_of(eqn):
                 callee = jax.make_jaxpr(function)(*jaxprs.avals(eqn.invars))
         if callee is not None:
-            if compat.prevents_cse(eqn):  # Or XLA would undo the recomputation.
-                barrier = Node("barrier", eqn, len(self.nodes), _behind_barrier)
+            if compat.prevents_cse(eqn):
+                barrier = Node("barrier", eqn, len(self.nodes), jaxprs.recomputed)
                 inputs = self._add(barrier, inputs, jaxprs.avals(eqn.invars))
             jaxpr, consts = compat.opened(callee)
             pairs = zip(jaxprs.avals(jaxpr.constvars), consts, strict=True)
@@ -177,7 +176,3 @@ class Graph:
         node.outputs = [Value(aval, node) for aval in avals]
         self.nodes.append(node)
         return node.outputs
-
-
-def _behind_barrier(*args: Any) -> Sequence[Any]:
-    return lax.optimization_barrier(args)

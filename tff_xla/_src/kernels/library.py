@@ -44,8 +44,11 @@ def status() -> Status:
         return _off(f"they are not tested with JAX {jax.__version__}.")
     try:
         names = list(INSTRUCTION_SETS)
-        best = _load("portable").tff_xla_instruction_sets() - 1
-        name = names[min(best, names.index(wanted))]
+        count = min(
+            _load("portable").tff_xla_instruction_sets(), names.index(wanted) + 1
+        )
+        # An old compiler may have built only some.
+        *_, name = filter(_path, names[:count])
         library = _load(name)
     except OSError as error:
         return _off(f"{error}. With a C++ compiler, install tff_xla again to get them.")
@@ -68,13 +71,17 @@ def _off(cause: str) -> Status:
     return Status(None, f"The CPU kernels are off, since {cause}")
 
 
-def _load(name: str) -> ctypes.CDLL:
+def _path(name: str) -> str | None:
     spec = importlib.util.find_spec(f"{__package__}._{name}")
-    if spec is None:
+    return spec.origin if spec else None
+
+
+def _load(name: str) -> ctypes.CDLL:
+    if (path := _path(name)) is None:
         raise FileNotFoundError("they were not built")
-    library = ctypes.CDLL(spec.origin)
+    library = ctypes.CDLL(path)
     library.tff_xla_sources.restype = ctypes.c_uint32
-    sources = sorted(pathlib.Path(__file__).with_name("csrc").iterdir())
+    sources = sorted(pathlib.Path(__file__).with_name("csrc").glob("[!.]*.h"))
     checksum = zlib.crc32(b"".join(map(pathlib.Path.read_bytes, sources)))
     if library.tff_xla_sources() != checksum:
         raise OSError("their sources have changed since they were built")
@@ -88,7 +95,7 @@ def call(
     plan: Sequence[int],
     aliases: Mapping[int, int] | None = None,
 ) -> jax.Array:
-    """Returns a kernel's float32 result. `csrc/handlers.cc` reads the `plan`."""
+    """Returns a kernel's float32 result. `csrc/handlers.h` reads the `plan`."""
     result = jax.ShapeDtypeStruct(shape, np.float32)
     function = jax.ffi.ffi_call(
         f"tff_xla_{kernel}", result, input_output_aliases=dict(aliases or {})

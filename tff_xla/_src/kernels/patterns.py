@@ -107,7 +107,7 @@ def _compared_with_zero(node: Node | None) -> Value | None:
     )
 
 
-def relu(value: Value) -> Node | None:
+def detach_relu(value: Value) -> Node | None:
     """Returns the node `max(value, 0)`, if nothing else needs `value`.
 
     The gradient asks whether `value > 0`. It is made to ask that of the maximum.

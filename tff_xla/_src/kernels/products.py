@@ -9,19 +9,33 @@ step of SGD is a scale and another array, the weights, and is done in their buff
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src.kernels import library, patterns, regions, views
-from tff_xla._src.kernels.graph import Node, Value
+from tff_xla._src.kernels.graph import Node, Shape, Value
 from tff_xla._src.kernels.regions import Region
 
 NAME = "tff_xla_product"
 _WORK_PER_THREAD = 2**23  # Multiplications. Waking a thread takes about as long.
 _MOST_ELEMENTS = 2**30  # Offsets are 32-bit.
+
+
+class _Header(NamedTuple):
+    """As `ProductHeader` in `csrc/handlers.h`. The operands are in this order."""
+
+    most_parts: int
+    in_order: bool
+    sign: int
+    has_scale: bool
+    bias_size: int
+    has_addend: bool
+    relu: bool
+    gating: int
+    limits: int
 
 
 class Result:
@@ -89,6 +103,7 @@ class Product:
     relu: bool = False
     gate: patterns.Gate | None = None
     in_place: bool = False
+    shape: Shape = ()  # Of the last node that it replaces.
 
     def install(self) -> None:
         """Takes the place of the last node that it can do the work of."""
@@ -100,7 +115,7 @@ class Product:
         if not self.result.transposed:
             for step in (self._scaled, self._biased, self._added, self._activated):
                 value = step(value)
-        self._shape, gate = value.shape, self.gate and self.gate.x
+        self.shape, gate = value.shape, self.gate and self.gate.x
         extras = [self.scale, self.bias, self.addend, gate, *self.sizes.values]
         assert value.node
         value.node.replace(NAME, self, [self.a, self.b, *filter(None, extras)])
@@ -125,7 +140,11 @@ class Product:
             return value
         size = bias.aval.size
         if any(
-            size % r.column.size or any(axis.out % size for axis in r.rows)
+            size % r.column.size
+            or any(axis.out % size for axis in r.rows)
+            or any(
+                start % r.column.size for start in (r.out, *(x.out for x in r.batch))
+            )
             for r in self.regions
         ):
             return value
@@ -144,7 +163,7 @@ class Product:
         return patterns.copied(user.output)
 
     def _activated(self, value: Value) -> Value:
-        if node := patterns.relu(value):
+        if node := patterns.detach_relu(value):
             self.relu, value = True, node.output
         self.gate = patterns.gate(value)
         return self.gate.node.output if self.gate else value
@@ -154,28 +173,26 @@ class Product:
             math.prod(axis.size for axis in (r.column, *r.batch, *r.rows, *r.terms))
             for r in self.regions
         )
-        plan = [
-            min(work // _WORK_PER_THREAD, _MOST_ELEMENTS),
-            self.in_order,
-            self.sign,
-            self.scale is not None,
-            self.bias.aval.size if self.bias else 0,
-            self.addend is not None,
-            self.relu,
-            self.gate.code if self.gate else 0,
-            len(self.sizes.values),
-            *(number for region in self.regions for number in region.encoded()),
-        ]
-        a = self.prepare(a) if self.prepare else a
-        operands, result, aliases = [a, b, *extras], self.result, {}
+        header = _Header(
+            most_parts=min(work // _WORK_PER_THREAD, _MOST_ELEMENTS),
+            in_order=self.in_order,
+            sign=self.sign,
+            has_scale=self.scale is not None,
+            bias_size=self.bias.aval.size if self.bias else 0,
+            has_addend=self.addend is not None,
+            relu=self.relu,
+            gating=self.gate.code if self.gate else 0,
+            limits=len(self.sizes.values),
+        )
+        plan = [*header, *(n for region in self.regions for n in region.encoded())]
+        operands = [self.prepare(a) if self.prepare else a, b, *extras]
+        result, aliases = self.result, {}
         if self.in_place:
-            index = 2 + bool(self.scale) + bool(self.bias)
-            operands[index], aliases[index] = (
-                lax.reshape(operands[index], self._shape),
-                0,
-            )
+            addend = 2 + header.has_scale + bool(header.bias_size)
+            operands[addend] = lax.reshape(operands[addend], self.shape)
+            aliases = {addend: 0}
         if not result.transposed:
-            return [library.call("product", operands, self._shape, plan, aliases)]
+            return [library.call("product", operands, self.shape, plan, aliases)]
         shape = tuple(result.shape[axis] for axis in result.order)
         stored = library.call("product", operands, shape, plan)
         return [lax.transpose(stored, np.argsort(result.order).tolist())]

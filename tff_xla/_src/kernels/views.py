@@ -28,15 +28,21 @@ def of(value: Value) -> View:
 
     The kernel also widens bfloat16. XLA would keep a float32 copy of all the weights.
     """
-    node = value.made_by("convert_element_type")
-    if node and (node.inputs[0].aval.dtype, value.aval.dtype) == (
-        jnp.bfloat16,
-        jnp.float32,
-    ):
-        return of(node.inputs[0])
-    node = value.made_by("reshape", "rev", "slice", "split", "squeeze", "transpose")
-    moved = node and _moved(node, value, of(node.inputs[0]))
-    return moved or View(value, 0, row_major(value.shape))
+    moves = []
+    while node := _move_to(value):
+        moves.append((node, value))
+        value = node.inputs[0]
+    view = View(value, 0, row_major(value.shape))
+    for node, value in reversed(moves):
+        view = _moved(node, value, view) or View(value, 0, row_major(value.shape))
+    return view
+
+
+def _move_to(value: Value) -> Node | None:
+    if node := value.made_by("convert_element_type"):
+        dtypes = node.inputs[0].aval.dtype, value.aval.dtype
+        return node if dtypes == (jnp.bfloat16, jnp.float32) else None
+    return value.made_by("reshape", "rev", "slice", "split", "squeeze", "transpose")
 
 
 def _moved(node: Node, value: Value, view: View) -> View | None:

@@ -85,6 +85,7 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
 
 
 def _kernels_suffice(jaxpr: Jaxpr) -> bool:
+    """Tells whether they take each product that is heavy enough to matter."""
     takes, names = _takes.get(), ("conv_general_dilated", "dot_general")
     return takes is not None and all(
         takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), _HEAVY)

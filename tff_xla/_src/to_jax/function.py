@@ -80,7 +80,8 @@ def _call(
     mesh: Mesh | None, entropy: Array | None, comp: fl.Computation, argument: object
 ) -> PyTree:
     context, signature = dry_run.context(mesh), comp.type_signature
-    source, options = context.program(comp, argument), context.devices.options
+    source = context.program(comp, argument, differentiable=True)
+    options = context.devices.options
     if options.mesh.is_multi_process:
         raise NotImplementedError("`to_jax` runs on one host; give it a local `mesh`.")
     plan, reader = source.runner.plan, TracedReader()

@@ -1,7 +1,8 @@
 """Joins many small tensors into a few vectors, to aggregate those instead.
 
 XLA compiles a kernel for each operation on each tensor, and some of its passes are
-quadratic in the arrays that a loop carries.
+quadratic in the arrays that a loop carries. A plan that may be differentiated must not
+join them: a tensor without a cotangent would get zeros, and an infinite slope NaN.
 """
 
 import collections
@@ -30,7 +31,7 @@ class Joining:
         self._types = [var.type for var in flat(value)]
         by_dtype = collections.defaultdict(list)
         for i, spec in enumerate(self._types):
-            if _is_small(spec):
+            if builder.joins and _is_small(spec):
                 by_dtype[spec.dtype].append(i)
         self._groups = [
             small[start : start + _JOINED]

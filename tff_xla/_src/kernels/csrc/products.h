@@ -21,7 +21,7 @@ struct Axis {
 };
 
 struct Operands {
-  const float *a, *b;
+  const float *a, *b = nullptr;
   float* out;
   Epilogue epilogue;
   int bias_size;
@@ -152,14 +152,16 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
           for (int i = block; i < std::min(block + panel_step, panels); ++i) {
             const int n = (i * narrowest + std::min(i, wider)) * kLanes;
             p.columns = std::min((narrowest + (i < wider)) * kLanes, column.size - n);
-            p.a = a + n * column.a, p.out = x.out + out + n;
+            p.a = a + n * column.a;
+            p.out = x.out + out + n;
             const int place = (i - block) * row_step * kPanelColumns;
             p.partial = scratch.partial + place;
             Regroup(k, term_step, p.last, count * kPanelColumns, p.partial,
                     scratch.set_aside + place);
             p.epilogue = x.epilogue.At(out + n, out % x.bias_size + n);
             const long next_block = long(term_step) * last_term_stride - n;
-            p.b_ahead = !long_b ? 0 : i + 1 < panels ? p.columns : next_block;
+            const long next_panel = i + 1 < panels ? p.columns : next_block;
+            p.b_ahead = long_b ? next_panel : 0;
             p.addend_ahead = long_addend && p.last ? p.columns : 0;
             const int start = b + n * column.b;
             p.b = pack ? scratch.packed : x.b + start;
@@ -181,8 +183,9 @@ inline void Multiply(const Region& region, const Operands& x, int most_terms) {
 inline void Skip(Region& region, int index, int count) {
   Axis& axis = region.axes[index];
   axis.size -= count;
-  region.a += count * axis.a, region.b += count * axis.b,
-      region.out += count * axis.out;
+  region.a += count * axis.a;
+  region.b += count * axis.b;
+  region.out += count * axis.out;
 }
 
 // Computes one of several parts of a region. No sum is split, so the parts' number does
@@ -220,7 +223,8 @@ inline void MultiplyWithin(Region region, const Operands& x, const int* limits,
     if (i < region.OutputRank()) {
       Region beyond = region;
       Skip(beyond, i, size);
-      beyond.term_rank = 1, beyond.axes[beyond.OutputRank()].size = 0;
+      beyond.term_rank = 1;
+      beyond.axes[beyond.OutputRank()] = Axis{/*size=*/0};
       MultiplyPart(beyond, x, part, parts);
     }
     axis.size = size;

@@ -20,7 +20,7 @@ def _call(op: Op) -> Arrays:
     # Derivatives were taken before padding, so custom ones have done their work.
     callee, args = jaxprs.callee(op.eqn) or compat.expansion_of(op.eqn), op.args
     if compat.prevents_cse(op.eqn):
-        args = lax.optimization_barrier(args)  # Or XLA would undo the recomputation.
+        args = jaxprs.recomputed(*args)
     return interpreter.run(callee, op.sizes, args)
 
 

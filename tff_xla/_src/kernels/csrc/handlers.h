@@ -2,9 +2,15 @@
 //
 // Any HLO module can name a kernel, so each checks its `plan` against its buffers. A
 // plan is a list of integers, in the order of the fields of the structs that read it.
+#pragma once
+
 #include <cstdlib>
 #include <optional>
 #include <vector>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "pools.h"
 #include "products.h"
@@ -47,7 +53,8 @@ class Extras {
 };
 
 struct ProductHeader {
-  int parts, in_order, sign, has_scale, bias_size, has_addend, relu, gating, limits;
+  int most_parts, in_order, sign, has_scale, bias_size, has_addend, relu, gating,
+      limits;
 };
 
 // Takes the next region off `plan`, which holds only the axes that are used.
@@ -65,19 +72,26 @@ bool ReadRegion(const int*& plan, const int* end, Region& region) {
   return true;
 }
 
-bool Within(const Region& region, int rank, int start, int Axis::* stride,
-            size_t size) {
-  double low = start, high = start, count = 1;
-  for (int i = 0; i < rank; ++i) {
-    const Axis& axis = region.axes[i];
-    (axis.*stride < 0 ? low : high) += (axis.size - 1.0) * axis.*stride;
-    count *= axis.size;
-  }
-  return count == 0 || (low >= 0 && high < size && size <= INT32_MAX);
-}
+// The first and the last element that some regions reach in an array.
+struct Reach {
+  double low = INT32_MAX, high = -1;
 
-bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b,
-          size_t out) {
+  void Add(const Region& region, int rank, int start, int Axis::* stride) {
+    double first = start, last = start;
+    for (int i = 0; i < rank; ++i) {
+      const Axis& axis = region.axes[i];
+      if (!axis.size) return;
+      (axis.*stride < 0 ? first : last) += (axis.size - 1.0) * axis.*stride;
+    }
+    low = std::min(low, first), high = std::max(high, last);
+  }
+
+  bool Within(size_t size) const {
+    return low >= 0 && high < size && size <= INT32_MAX;
+  }
+};
+
+bool IsValid(const Region& r, const ProductHeader& header) {
   const Axis& column = r.axes[0];
   double counts[3] = {1, 1, 1};
   for (int i = 0; i < r.Rank(); ++i) {
@@ -94,30 +108,26 @@ bool Fits(const Region& r, const ProductHeader& header, size_t a, size_t b,
     if (!column.size || header.bias_size % column.size || r.out % column.size)
       return false;
   }
-  return column.out == 1 && (column.a == 0 || column.a == 1) &&
-         Within(r, r.Rank(), r.a, &Axis::a, a) &&
-         Within(r, r.Rank(), r.b, &Axis::b, b) &&
-         Within(r, r.OutputRank(), r.out, &Axis::out, out);
+  return column.out == 1 && (column.a == 0 || column.a == 1);
 }
 
 // Returns a factor as floats that the result does not overwrite. The addend's buffer
-// becomes the result's, and may also be a factor's, as in `x + x @ w`.
-const float* AsFloats(const ffi::AnyBuffer& x, const Floats& out,
+// becomes the result's, and may also be a factor's, as in `x + x @ w`. A copy has only
+// the part that is reached, since the rest may be all of a model's weights.
+const float* AsFloats(const ffi::AnyBuffer& x, Reach reach, const Floats& out,
                       std::vector<float>& copy) {
-  const size_t size = x.element_count();
-  if (x.element_type() == ffi::BF16) {
-    copy.resize(size);
-    const auto* from = static_cast<const Bfloat16*>(x.untyped_data());
-    for (size_t i = 0; i < size; i += kLanes) {
-      const Lanes lanes(std::min<size_t>(kLanes, size - i));
-      lanes.Store(copy.data() + i, lanes.Load(from + i));
-    }
-    return copy.data();
+  const auto* floats = static_cast<const float*>(x.untyped_data());
+  const bool is_short = x.element_type() == ffi::BF16;
+  if (reach.high < 0 || (!is_short && floats != out.typed_data())) return floats;
+  const long low = reach.low, size = reach.high + 1 - low;
+  const auto* halves = static_cast<const Bfloat16*>(x.untyped_data());
+  copy.resize(size);
+  for (long i = 0; i < size; i += kLanes) {
+    const Lanes lanes(std::min<long>(kLanes, size - i));
+    lanes.Store(&copy[i],
+                is_short ? lanes.Load(halves + low + i) : lanes.Load(floats + low + i));
   }
-  const auto* from = static_cast<const float*>(x.untyped_data());
-  if (from != out.typed_data()) return from;
-  copy.assign(from, from + size);
-  return copy.data();
+  return copy.data() - low;
 }
 
 ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
@@ -141,29 +151,32 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
     const int* limit = extras.Next<ffi::S32>(1);
     limits[i] = limit ? *limit : 0;
   }
-  const int *const first = plan.begin() + sizeof header / sizeof(int),
-                   *end = plan.end();
-  Region region;
+  const int* const first = plan.begin() + sizeof header / sizeof(int);
+  const int* const end = plan.end();
+  Reach in_a, in_b, in_out;
   for (const int* at = first; at < end;) {
-    if (!ReadRegion(at, end, region)) return Misfit();
-    if (!Fits(region, header, a.element_count(), b.element_count(), size))
-      return Misfit();
+    Region region;
+    if (!ReadRegion(at, end, region) || !IsValid(region, header)) return Misfit();
+    in_a.Add(region, region.Rank(), region.a, &Axis::a);
+    in_b.Add(region, region.Rank(), region.b, &Axis::b);
+    in_out.Add(region, region.OutputRank(), region.out, &Axis::out);
   }
-  if (!extras.ok) return Misfit();
+  const bool within = in_a.Within(a.element_count()) && in_b.Within(b.element_count());
+  if (!within || !in_out.Within(size) || !extras.ok) return Misfit();
 
   std::vector<float> a_copy, b_copy;
-  Operands operands{AsFloats(a, *out, a_copy),
-                    nullptr,
-                    out->typed_data(),
-                    epilogue,
-                    std::max(header.bias_size, 1),
-                    header.in_order != 0};
+  Operands operands;
+  operands.a = AsFloats(a, in_a, *out, a_copy);
   if (b.element_type() == ffi::BF16) {
     operands.short_b = static_cast<const Bfloat16*>(b.untyped_data());
   } else {
-    operands.b = AsFloats(b, *out, b_copy);
+    operands.b = AsFloats(b, in_b, *out, b_copy);
   }
-  InParts(pool, header.parts, [&](int part, int parts) {
+  operands.out = out->typed_data();
+  operands.epilogue = epilogue;
+  operands.bias_size = std::max(header.bias_size, 1);
+  operands.in_order = header.in_order;
+  InParts(pool, header.most_parts, [&](int part, int parts) {
     Region region;
     for (const int* at = first; ReadRegion(at, end, region);) {
       MultiplyWithin(region, operands, limits, part, parts);
@@ -307,7 +320,8 @@ extern "C" int tff_xla_instruction_sets() {
 
 extern "C" int tff_xla_has_bfloat16() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
+  unsigned flags, unused;  // Compilers before GCC 10 do not know its name.
+  return __get_cpuid_count(7, 1, &flags, &unused, &unused, &unused) && flags >> 5 & 1;
 #else
   return 0;
 #endif
