@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import tff_xla
-from tests import programs, ways
+from tests import programs
 from tests.programs import at_clients
 from tff_xla._src.compiler.intrinsics import joining
+from tff_xla._src.execution import invocation
 
 WEIGHTS = [1.0, 2.0, 5.0]
 INTRINSICS = {
@@ -16,6 +17,12 @@ INTRINSICS = {
     "mean": (lambda x, w: fl.federated_mean(x), lambda xs: np.mean(xs, 0)),
     "weighted": (fl.federated_mean, lambda xs: np.average(xs, 0, WEIGHTS)),
 }
+
+
+@pytest.fixture(autouse=True)
+def joined_early(monkeypatch):
+    monkeypatch.setattr(invocation, "_join_from", lambda _: 2)
+    monkeypatch.setattr(joining, "_JOINED", 6)
 
 
 def clients(count):
@@ -37,30 +44,15 @@ def aggregation(name, data):
 
 
 @pytest.mark.parametrize("name", INTRINSICS)
-def test_each_tensor_returns_to_its_place(name, compiled, monkeypatch):
-    monkeypatch.setattr(joining, "_MANY", 32)
-    monkeypatch.setattr(joining, "_JOINED", 32)
-    data = clients(45)
+def test_each_tensor_returns_to_its_place(name, every_way):
+    data = clients(12)
     run, want = aggregation(name, data)
     got = run(data, WEIGHTS)
     programs.assert_close(got, want)
     assert got["others"]["half"].dtype == np.float16
 
 
-@pytest.mark.parametrize("way", ["chunks", "stepwise"])
-def test_the_other_ways(way, monkeypatch):
-    monkeypatch.setattr(joining, "_MANY", 4)
-    monkeypatch.setattr(joining, "_JOINED", 3)
-    data = clients(9)
-    run, want = aggregation("weighted", data)
-    with ways.WAYS[way]():
-        programs.assert_close(run(data, WEIGHTS), want)
-
-
-def test_an_unused_tensor_with_an_infinite_slope_leaves_a_gradient_finite(
-    compiled, monkeypatch
-):
-    monkeypatch.setattr(joining, "_MANY", 2)
+def test_an_unused_tensor_with_an_infinite_slope_leaves_a_gradient_finite(compiled):
     parts = tff_xla.computation(lambda x: (2 * x, jax.numpy.sqrt(x)), np.float32)
     run = fl.federated_computation(
         lambda x: fl.federated_sum(fl.federated_map(parts, x)), at_clients(np.float32)

@@ -1,8 +1,8 @@
 """Runs a program in this process: compiled, or as its oracle says."""
 
+import contextlib
 import os
 import warnings
-from contextlib import nullcontext
 from unittest import mock
 
 import federated_language as fl
@@ -13,6 +13,7 @@ import tff_xla
 from tests.kernels import cases
 from tests.search import comparison
 from tff_xla._src import kernels
+from tff_xla._src.execution import invocation
 
 
 def start(jax_first):
@@ -61,7 +62,7 @@ def compiled(module, settings):
     with (
         jax.enable_x64(settings.x64),
         fl.framework.get_context_stack().install(context),
-        cases.everywhere() if settings.kernels == "everywhere" else nullcontext(),
+        _everywhere() if settings.kernels == "everywhere" else contextlib.nullcontext(),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always", tff_xla.FallbackWarning)
@@ -69,6 +70,12 @@ def compiled(module, settings):
         results = [comparison.on_host(call(*args)) for args in module["CALLS"]]
     causes = (w.message for w in caught if w.category is tff_xla.FallbackWarning)
     return results, str(next(causes, ""))
+
+
+@contextlib.contextmanager
+def _everywhere():
+    with cases.everywhere(), mock.patch.object(invocation, "_join_from", lambda _: 2):
+        yield
 
 
 def reproduce(module, settings):

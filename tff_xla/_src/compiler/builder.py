@@ -5,6 +5,7 @@ place of a struct a tuple, so a placed struct and a struct of placed values look
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import federated_language as fl
@@ -63,8 +64,8 @@ def types_of(values: Sequence[Var]) -> fl.StructType:
 class Builder:
     """The steps so far, and where the code that is being evaluated runs."""
 
-    def __init__(self, joins: bool = False) -> None:
-        self.joins = joins  # Whether it may use `intrinsics.joining`.
+    def __init__(self, join_from: float = math.inf) -> None:
+        self.join_from = join_from  # How many small tensors `joining` takes at least.
         self.steps: list[Step] = []
         self._at_clients = False
 

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
+import math
 from collections.abc import Callable, Sequence
 
 import federated_language as fl
@@ -50,14 +51,14 @@ def make_plan(
     proto: Computation,
     read_local: LocalReader = protos.from_proto,
     functions: Sequence[Computation] = (),
-    joins: bool = False,
+    join_from: float = math.inf,
 ) -> plans.Plan:
     """Returns the plan of a `Computation`, over the flat values of its type.
 
     `functions` are the `Computation`s for the functions in its parameter, in order. If
-    it `joins`, many small tensors are aggregated as a few vectors.
+    an aggregation has `join_from` small tensors, they are joined into a few vectors.
     """
-    evaluator, given = _Evaluator(read_local, joins), list(functions)
+    evaluator, given = _Evaluator(read_local, join_from), list(functions)
 
     def parameter(type_spec: fl.Type | None) -> Value:
         if isinstance(type_spec, fl.StructType):
@@ -90,8 +91,8 @@ def make_plan(
 
 
 class _Evaluator:
-    def __init__(self, read_local: LocalReader, joins: bool) -> None:
-        self.builder = builder.Builder(joins)
+    def __init__(self, read_local: LocalReader, join_from: float) -> None:
+        self.builder = builder.Builder(join_from)
         self._read_local = read_local
         self._local_comps: dict[bytes, LocalComputation] = {}
         self._calls = 0

@@ -1,6 +1,7 @@
 """One computation in one context: from its argument to its result."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -43,7 +44,8 @@ class Program:
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
         proto = computation.to_proto()
-        self.plan = to_plan.make_plan(proto, read_local, functions, not differentiable)
+        join_from = math.inf if differentiable else _join_from(devices)
+        self.plan = to_plan.make_plan(proto, read_local, functions, join_from)
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
         self.runner = Runner(self.plan, devices, _WarnOnce())
@@ -122,6 +124,13 @@ class _WarnOnce:
             stacklevel=tracebacks.stacklevel(),
         )
         self._warned = True  # Not before: a warning that is an error must recur.
+
+
+def _join_from(devices: meshes.Devices) -> float:
+    """Returns how many small tensors are worth joining. Our kernels split for free."""
+    if len(devices.mesh.axis_names) > 1:  # The user's sharding would be lost.
+        return math.inf
+    return 8 if devices.options.calls_kernels else 256
 
 
 class Programs:

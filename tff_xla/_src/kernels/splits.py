@@ -9,7 +9,7 @@ from jax.extend import core
 from tff_xla._src import jaxprs, rewrites
 from tff_xla._src.types import Arrays
 
-_MANY = 32
+_MANY = 4
 
 
 def split_or_repaired(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:

@@ -18,7 +18,6 @@ from tff_xla._src.compiler.builder import Builder, Value, flat, like, types_of
 from tff_xla._src.compiler.plan import Var
 from tff_xla._src.types import Array
 
-_MANY = 256  # Small tensors. Fewer are left as they are.
 _SMALL = 2**12  # Elements.
 _JOINED = 64  # Tensors in one vector. XLA's concatenation is quadratic too.
 
@@ -31,12 +30,12 @@ class Joining:
         self._types = [var.type for var in flat(value)]
         by_dtype = collections.defaultdict(list)
         for i, spec in enumerate(self._types):
-            if builder.joins and _is_small(spec):
+            if _is_small(spec):
                 by_dtype[spec.dtype].append(i)
         self._groups = [
             small[start : start + _JOINED]
             for small in by_dtype.values()
-            if len(small) >= _MANY
+            if len(small) >= builder.join_from
             for start in range(0, len(small), _JOINED)
         ]
         self._joined = list(itertools.chain(*self._groups))
