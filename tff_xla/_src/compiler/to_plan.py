@@ -4,7 +4,6 @@ import bisect
 import dataclasses
 import functools
 import math
-import math
 from collections.abc import Callable, Sequence
 
 import federated_language as fl
