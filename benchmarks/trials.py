@@ -61,16 +61,19 @@ class Arena:
                 count = len(record["seconds"])
                 want = next(own for (_, n), own in weights.items() if n == count)
                 start = np.concatenate([w.ravel() for w in entries[key][1].weights()])
-                record |= self.agreement(weights[key, count], want, start)
+                limit = entries[key][1].tolerance
+                record |= self.agreement(weights[key, count], want, start, limit)
 
-    def agreement(self, got: np.ndarray, want: np.ndarray, start: np.ndarray) -> Record:
+    def agreement(
+        self, got: np.ndarray, want: np.ndarray, start: np.ndarray, limit: float = 0.01
+    ) -> Record:
         """Compares with how far training moved the weights, so no lost step hides."""
         difference = float(np.linalg.norm(got - want) / np.linalg.norm(want - start))
         # By default accelerators round the factors of a product to TF32 or bfloat16.
         exact = (
             self.machine["platform"] == "cpu" or self.machine["precision"] == "highest"
         )
-        if difference < (0.01 if exact else 0.15):
+        if difference < (limit if exact else 0.15):
             return {"difference": difference}
         cause = f"Its weights are off by {difference:.1%} of their change."
         return {"status": "disagrees", "cause": cause}

@@ -32,6 +32,8 @@ class Workload:
     median_examples: int
     batch: int
     learning_rate: float = dataclasses.field(default=LEARNING_RATE, kw_only=True)
+    # How far two systems' weights may differ, as a part of their change in training.
+    tolerance: float = dataclasses.field(default=0.01, kw_only=True)
 
     def scaled(self, factor: float) -> "Workload":
         """Returns the workload with `factor` times the cohort and the population."""
