@@ -123,7 +123,7 @@ def test_the_readmes_first_example(home):
 
 SAY_IF_OFF = (
     "import tff_xla; tff_xla.set_sync_local_xla_execution_context()\n"
-    "square = tff_xla.computation(lambda x: x * x, 'int32')\n"
+    "square = tff_xla.computation(lambda x: x * x)\n"
     "print(square(3), tff_xla.explain(square, 3))"
 )
 
