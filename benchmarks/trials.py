@@ -65,7 +65,11 @@ class Arena:
                 record |= self.agreement(weights[key, count], want, start, limit)
 
     def agreement(
-        self, got: np.ndarray, want: np.ndarray, start: np.ndarray, limit: float = 0.01
+        self,
+        got: np.ndarray,
+        want: np.ndarray,
+        start: np.ndarray,
+        limit: float = Workload.tolerance,
     ) -> Record:
         """Compares with how far training moved the weights, so no lost step hides."""
         difference = float(np.linalg.norm(got - want) / np.linalg.norm(want - start))

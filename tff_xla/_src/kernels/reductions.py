@@ -57,7 +57,7 @@ def install(node: Node) -> None:
     if size >= _SHORTEST_ROW and size == math.prod(shape[axis] for axis in axes):
         summed = node.name == "reduce_sum"
         operands = _factors(node.inputs[0]) if summed else node.inputs
-        run = functools.partial(_rows, summed, node.output.shape, len(operands) == 2)
+        run = functools.partial(_rows, summed, node.output.shape)
         node.replace("tff_xla_reduce_rows", run, operands)
     elif size == 1 and node.name == "reduce_sum" and (product := _columns(node)):
         product.install()
@@ -77,10 +77,8 @@ def _factors(value: Value) -> list[Value]:
     return [node.inputs[0], node.inputs[-1]] if stored else [value]
 
 
-def _rows(
-    summed: bool, shape: Any, paired: bool, *operands: jax.Array
-) -> list[jax.Array]:
-    return [library.call("reduce_rows", operands, shape, [summed, paired])]
+def _rows(summed: bool, shape: Any, *operands: jax.Array) -> list[jax.Array]:
+    return [library.call("reduce_rows", operands, shape, [summed, len(operands) == 2])]
 
 
 def _columns(node: Node) -> Product | None:

@@ -178,7 +178,7 @@ class _Traced:
     ) -> tuple[Callable[..., PyTree], runtime_check.Check]:
         """Traces the program. If `smooth`, JAX can differentiate the result."""
         options = self._program.options
-        kernels = kernels and options.kernels and not smooth
+        kernels = kernels and options.kernels
         options = dataclasses.replace(options, differentiable=smooth, kernels=kernels)
         program = dataclasses.replace(self._program, options=options)
         drawing = None if smooth else self.drawing
