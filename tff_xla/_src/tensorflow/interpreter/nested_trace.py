@@ -131,13 +131,14 @@ class Loop:
         """Returns the state after a number of steps that is a tensor."""
         return self._run(lambda x: sequences.fold(self._advance, x, length, capacity))
 
-    def repeat(self, count: Any) -> list[Any]:
-        """Returns the state after `count` steps, whose indices are all 0."""
+    def repeat(self, count: Size) -> list[Any]:
+        """Returns the state after `count` steps."""
 
-        def step(arrays: list[Any], _: None) -> Any:
-            return self._advance(arrays, np.int32(0)), None
+        def step(arrays: list[Any], index: jax.Array) -> Any:
+            return self._advance(arrays, index), None
 
-        return self._run(lambda x: lax.scan(step, x, length=count)[0])
+        # `scan` takes a symbolic length from its operands, but not as `length`.
+        return self._run(lambda x: lax.scan(step, x, lax.iota(np.int32, count))[0])
 
     def run_while(self, test: Callable[[list[Any], jax.Array], jax.Array]) -> list[Any]:
         """Returns the first state for which `test(state, index)` is false."""
