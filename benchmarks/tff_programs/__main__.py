@@ -116,7 +116,9 @@ def main() -> None:
             print(f"| `{name}` | {row} |", flush=True)
             speed_ups.append(speed_up)
             wrong += [] if agrees else [name]
-    print(f"\nThe geometric mean speed-up is {statistics.geometric_mean(speed_ups):.1f}.")
+    print(
+        f"\nThe geometric mean speed-up is {statistics.geometric_mean(speed_ups):.1f}."
+    )
     if wrong:
         raise SystemExit(f"These differ from native: {', '.join(wrong)}.")
 

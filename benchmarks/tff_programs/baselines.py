@@ -46,7 +46,7 @@ def clients_of(task: Any) -> Any:
 
 def emnist_task(folder: pathlib.Path, model: str) -> Any:
     data = databases.emnist(folder)
-    # Without `debug_seed` the batches come in any order, and answers cannot be compared.
+    # Without `debug_seed` batches come in any order, and answers cannot be compared.
     return char_recognition_tasks.create_character_recognition_task_from_datasets(
         _epoch(20), None, model, False, data, data, debug_seed=1
     )

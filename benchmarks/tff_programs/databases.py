@@ -90,7 +90,9 @@ def _stored(
 
     def parse(record: tf.Tensor) -> Example:
         parsed = tf.io.parse_example(record, features)
-        parsed |= {name: tf.cast(parsed[name], to) for name, to in (casts or {}).items()}
+        parsed |= {
+            name: tf.cast(parsed[name], to) for name, to in (casts or {}).items()
+        }
         return collections.OrderedDict(sorted(parsed.items()))
 
     return tff.simulation.datasets.SqlClientData(str(path), "train").preprocess(

@@ -83,7 +83,9 @@ def personalisation(folder: pathlib.Path) -> Program:
 
     def step(weights: Any, cohort: list[Any]) -> tuple[Any, Any]:
         samples = tf.nest.flatten(computation(weights, cohort))
-        return weights, [np.sort(losses) for losses in samples]  # Their order is random.
+        return weights, [
+            np.sort(losses) for losses in samples
+        ]  # Their order is random.
 
     return Program(client, initialize, step)
 
@@ -96,7 +98,7 @@ def compression(folder: pathlib.Path) -> Program:
 
 
 def differential_privacy(folder: pathlib.Path) -> Program:
-    """FedAvg with adaptive clipping, and noise so faint that answers can be compared."""
+    """FedAvg with adaptive clipping, and noise faint enough to compare answers."""
     task = baselines.emnist_task(folder, "2nn")
     process = tff.learning.algorithms.build_unweighted_fed_avg(
         task.model_fn, _sgd(0.05), model_aggregator=tff.learning.dp_aggregator(1e-6, 10)

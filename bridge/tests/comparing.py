@@ -50,6 +50,17 @@ def at_clients(member):
     return tff.FederatedType(member, tff.CLIENTS)
 
 
+def on_clients(fn, member):
+    local_comp = tff.tensorflow.computation(fn, member)
+    return tff.federated_computation(
+        lambda x: tff.federated_map(local_comp, x), at_clients(member)
+    )
+
+
+def sequence_of(dataset):
+    return tff.SequenceType(tff.types.tensorflow_to_type(dataset.element_spec))
+
+
 def identity(type_spec):
     return tff.federated_computation(lambda x: x, type_spec)
 

@@ -27,3 +27,10 @@ def _end_native_workers():
     for child in psutil.Process().children():
         if child.name() == "worker_binary":
             child.kill()
+
+
+@pytest.fixture(scope="session")
+def compiled():
+    return tff_xla_bridge.create_sync_local_cpp_execution_context(
+        3, require_compiled=True
+    )

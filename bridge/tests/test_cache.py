@@ -24,11 +24,12 @@ def traffic(monkeypatch):
     send, load = wire.send, graphs.load
 
     def counting_send(stream, message):
-        groups = [x["clients"] for x in message["atoms"] if isinstance(x, dict)]
+        values = [x for x in message.get("atoms", []) if isinstance(x, dict)]
+        groups = [x["clients"] for x in values if "clients" in x]
         tables = [x["table"] for group in groups for x in group if isinstance(x, dict)]
         counts["inline"] += sum(isinstance(table, dict) for table in tables)
-        counts["stored"] += len(message["store"])
-        counts["dropped"] += len(message["drop"])
+        counts["stored"] += len(message.get("store", []))
+        counts["dropped"] += len(message.get("drop", []))
         counts["protos"] += message.get("proto") is not None
         send(stream, message)
 

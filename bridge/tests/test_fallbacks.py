@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from comparing import agree, at_clients, run
+from comparing import agree, at_clients, identity, on_clients, run
 
 from tff_xla_bridge import FallbackWarning
 
@@ -89,49 +89,102 @@ def test_a_local_computation_that_opens_data_is_no_fallback(bridge, native):
     assert agree(bridge, native, comp, names) == 4
 
 
-def test_an_infinite_dataset_runs_on_native(lenient, native, bridge):
-    comp = mapped(lambda numbers: numbers.take(5).reduce(np.int64(0), tf.add), NUMBERS)
-    clients = [tf.data.Dataset.range(3).repeat().filter(lambda i: i > 0)]
+def test_an_infinite_result_runs_on_native(lenient, bridge):
+    comp, endless = identity(NUMBERS), tf.data.Dataset.range(3).repeat()
+    with pytest.warns(FallbackWarning, match="infinite"):
+        start = run(lenient, comp, endless).take(5)
+    assert list(start.as_numpy_iterator()) == [0, 1, 2, 0, 1]
+    with pytest.raises(NotImplementedError, match="infinite"):
+        run(bridge, comp, endless)
+
+
+def test_steps_through_an_infinite_dataset_run_in_tensorflow(lenient, native, bridge):
+    @tf.function
+    def five_steps(numbers):
+        iterator, total = iter(numbers), np.int64(0)
+        for _ in tf.range(5):
+            total += next(iterator)
+        return total
+
+    comp, clients = mapped(five_steps, NUMBERS), [tf.data.Dataset.range(3).repeat()]
     warns_once(lenient, native, comp, clients, "infinite")
     with pytest.raises(NotImplementedError, match="infinite"):
         run(bridge, comp, clients)
 
 
-def test_a_second_pass_gets_natives_second_order(lenient, native):
-    comp = mapped(
-        lambda x: x.repeat(2).reduce(np.int64(0), lambda s, i: 2 * s + i), NUMBERS
-    )
+def test_passes_in_a_loop_run_in_tensorflow(lenient, native):
+    @tf.function
+    def epochs(numbers):
+        total = np.int64(0)
+        for _ in tf.range(3):
+            total = numbers.reduce(total, lambda s, i: 2 * s + i)
+        return total
+
+    comp = mapped(epochs, NUMBERS)
     agree(lenient, native, comp, [tf.data.Dataset.range(6)])
     shuffled = [tf.data.Dataset.range(6).shuffle(6, seed=1)]
     warns_once(lenient, native, comp, shuffled, "more than once")
 
 
-def distinct_in_two_epochs(data):
-    both = data.repeat(2).batch(20).enumerate().map(lambda i, x: (2 * i - 1) * x)
-    change = both.reduce(np.zeros(20, np.int64), lambda s, x: tf.reshape(s + x, [20]))
-    return tf.cast(tf.reduce_any(tf.not_equal(change, 0)), tf.int32)
+def test_a_seeded_draw_in_tensorflow_advances(lenient):
+    draw = mapped(lambda x: tf.random.uniform([], seed=7) + float_of(x), IMAGE)
+    with pytest.warns(FallbackWarning):
+        assert len({float(run(lenient, draw, IMAGES[:1])) for _ in range(3)}) == 3
 
 
-@pytest.mark.parametrize(
-    "randomise",
-    [
-        lambda d: d.shuffle(20),
-        lambda d: d.map(lambda x: x + tf.random.uniform([], 0, 99, tf.int64)),
-    ],
-)
-def test_a_second_pass_draws_anew(lenient, native, randomise):
-    comp = mapped(distinct_in_two_epochs, NUMBERS)
-    data = [randomise(tf.data.Dataset.range(20))]
-    warns_once(lenient, native, comp, data, "more than once")
+def float_of(image):
+    return tf.cast(through_png(image), tf.float32)
 
 
-def test_a_second_pass_reshuffles_what_the_computation_shuffled(lenient, native):
-    shuffle = tff.tensorflow.computation(lambda d: d.shuffle(20), NUMBERS)
-    rest = mapped(distinct_in_two_epochs, NUMBERS)
-    comp = tff.federated_computation(
-        lambda x: rest(tff.federated_map(shuffle, x)), at_clients(NUMBERS)
+def test_require_compiled_refuses_every_fallback(compiled):
+    lengths = mapped(lambda x: tf.strings.length(x), np.str_)
+    for comp, argument in (lengths, ["ab"]), (mapped(through_png, IMAGE), IMAGES):
+        for _ in range(2):
+            with pytest.raises(NotImplementedError, match="require_compiled=True"):
+                run(compiled, comp, argument)
+
+
+def test_a_computation_without_an_argument(lenient, native, bridge, compiled):
+    start = tff.tensorflow.computation(lambda: tf.random.stateless_uniform([3], [1, 2]))
+    comp = tff.federated_computation(lambda: tff.federated_eval(start, tff.SERVER))
+    for context in lenient, bridge, compiled:
+        agree(context, native, comp)
+    unknown = tff.tensorflow.computation(lambda: through_png(IMAGES[1]))
+    assert run(lenient, unknown) == 2
+    with pytest.raises(NotImplementedError, match="DecodePng"):
+        run(bridge, unknown)
+
+
+def test_a_result_that_depends_on_the_data_alone_is_kept(lenient, monkeypatch):
+    def letters(words):
+        return words.reduce(b"", lambda s, word: tf.strings.join([s, word]))
+
+    def data(*words):
+        return [tf.data.Dataset.from_tensor_slices(list(words))]
+
+    runs, honest = [], tf.compat.v1.Session.run
+    monkeypatch.setattr(
+        tf.compat.v1.Session, "run", lambda *a: (runs.append(1), honest(*a))[1]
     )
-    warns_once(lenient, native, comp, [tf.data.Dataset.range(20)], "more than once")
+    comp = on_clients(letters, tff.SequenceType(np.str_))
+    with pytest.warns(FallbackWarning):
+        assert run(lenient, comp, data("a", "b")) == [b"ab"]
+    before = len(runs)
+    assert run(lenient, comp, data("a", "b")) == [b"ab"]
+    assert len(runs) == before
+    assert run(lenient, comp, data("a", "c")) == [b"ac"]
+    shuffled = [data(*"abcdefgh")[0].shuffle(8)]
+    assert len({run(lenient, comp, shuffled)[0] for _ in range(4)}) > 1
+
+
+def test_a_failed_check_on_strings_is_a_value_error(lenient):
+    def checked(text):
+        check = tf.debugging.assert_equal(text, "yes", message="no way")
+        with tf.control_dependencies([check]):
+            return tf.strings.length(text)
+
+    with pytest.raises(ValueError, match=r"(?s)client 1.*no way"):
+        run(lenient, mapped(checked, np.str_), ["yes", "no"])
 
 
 def test_the_workers_warning_shows_even_when_strict(bridge, native):
@@ -150,3 +203,12 @@ def test_the_workers_error_shows(bridge):
     with pytest.raises(ValueError, match=r"(?s)client 1.*no way"):
         run(bridge, comp, [1, -1])
     assert run(bridge, comp, [1, 2]) == 3
+
+
+def test_strict_allows_an_infinite_dataset_that_the_computation_makes(bridge, native):
+    forever = tff.tensorflow.computation(lambda d: d.repeat(), NUMBERS)
+    first = mapped(tf.function(lambda numbers: next(iter(numbers))), NUMBERS)
+    comp = tff.federated_computation(
+        lambda x: first(tff.federated_map(forever, x)), at_clients(NUMBERS)
+    )
+    warns_once(bridge, native, comp, [tf.data.Dataset.range(2, 5)], "infinite")

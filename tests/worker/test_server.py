@@ -34,6 +34,7 @@ def call(comp, values, count=0, **fields):
         "kind": "call",
         "computation": "key",
         "forget": [],
+        "demand": None,
         "store": {},
         "drop": [],
     }

@@ -37,3 +37,7 @@ class FallbackWarning(UserWarning):
     ...         print(warning)
     `joined` is not compiled: the state of a loop over a sequence changes ...
     """
+
+
+class FailedElsewhereError(Exception):
+    """Another process could not run a local computation, so it is to run here."""

@@ -38,9 +38,10 @@ class LocalComputation:
     signature: fl.FunctionType
     function: Callable[[Sequence[Any]], Sequence[Any]]
     unsupported: frozenset[str] = frozenset()  # Ops that keep it from running at all.
-    # Set if it runs in another process, and so is never traced. It takes the flat
-    # values of all the clients and their number, and returns the results of all.
-    for_clients: Callable[[Sequence[Any], int], list[Any]] | None = None
+    # If set, another process runs it when it is not compiled. This takes the flat
+    # values of all the clients and their number, or `None`, and returns all results.
+    elsewhere: Callable[[Sequence[Any], int | None], list[Any]] | None = None
+    is_remote: bool = False  # Whether it always runs `elsewhere`, and is never traced.
 
 
 _TYPE_URL = "tff_xla/leaf-key"

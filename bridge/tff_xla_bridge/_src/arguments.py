@@ -17,7 +17,7 @@ from tensorflow_federated.python.core.impl.executors import value_serialization
 from tff_xla_bridge._src import elements, errors, wire
 from tff_xla_bridge._src.data import tables
 from tff_xla_bridge._src.data.encoding import FlatValue
-from tff_xla_bridge._src.data.reading import UnreadSequence
+from tff_xla_bridge._src.data.sequences import UnreadSequence
 
 
 def flatten(value: object, type_spec: tff.Type) -> tuple[list[FlatValue], int | None]:

@@ -15,6 +15,7 @@ import tensorflow_federated as tff
 
 from tff_xla_bridge._src import arguments, errors, results, verifying, worker
 from tff_xla_bridge._src.cancellation import CancelToken
+from tff_xla_bridge._src.splitting.computations import Computation
 
 Outcome = tuple[object, list[Warning]]  # A call's result, and the warnings for `show`.
 
@@ -28,7 +29,7 @@ class Caller:
         self._turn = threading.Lock()
         # By identity, since hashing a computation serialises it. The weak reference
         # removes the entry when the computation is dropped.
-        self._computations: dict[int, tuple[worker.Computation, weakref.ref]] = {}
+        self._computations: dict[int, tuple[Computation, weakref.ref]] = {}
         self._verified = collections.Counter[str]()
         self._warned: set[tuple[str, str]] = set()
 
@@ -47,8 +48,10 @@ class Caller:
                 )
             return result, found
         remedy = "all of it runs on TFF's native runtime"
-        if self._options.strict:
-            raise NotImplementedError(f"{cause} Without `strict=True`, {remedy}.")
+        if self._options.demand:
+            raise NotImplementedError(
+                f"{cause} Without {self._options.flag}, {remedy}."
+            )
         result = self._native.invoke(comp, arg)
         return result, self._once(computation, "native", f"{cause} So {remedy}.")
 
@@ -57,9 +60,7 @@ class Caller:
         count = self._options.default_num_clients
         return tff.backends.native.create_sync_local_cpp_execution_context(count)
 
-    def _on_worker(
-        self, comp: worker.Computation, arg: object, token: CancelToken
-    ) -> Outcome:
+    def _on_worker(self, comp: Computation, arg: object, token: CancelToken) -> Outcome:
         arguments.check_can_be_sent(comp.signature.parameter)
         arguments.check_can_be_sent(comp.signature.result)
         values, count = arguments.flatten(arg, comp.signature.parameter)
@@ -75,19 +76,19 @@ class Caller:
         if fallbacks:
             text = (
                 f"tff_xla cannot run {'; '.join(fallbacks)}. That part runs in this "
-                "process's TensorFlow, which is slower; the rest is compiled."
+                "process's TensorFlow, at about native's speed; the rest is compiled."
             )
             found += self._once(comp, "local", text)
         return results.to_python(reply["atoms"], comp.signature.result, count), found
 
-    def _computation(self, comp: tff.Computation) -> worker.Computation:
+    def _computation(self, comp: tff.Computation) -> Computation:
         key, known = id(comp), self._computations
         if key not in known:
             watcher = weakref.ref(comp, lambda _: known.pop(key, None))
-            known[key] = worker.Computation(comp), watcher
+            known[key] = Computation(comp), watcher
         return known[key][0]
 
-    def _once(self, comp: worker.Computation, topic: str, text: str) -> list[Warning]:
+    def _once(self, comp: Computation, topic: str, text: str) -> list[Warning]:
         """Returns a warning, unless the computation has had one on this topic."""
         if (comp.key, topic) in self._warned:
             return []

@@ -47,6 +47,7 @@ def _options(
     strict: bool,
     cache_bytes: int,
     verify: int,
+    require_compiled: bool,
 ) -> worker.Options:
     count = _at_least_zero("default_num_clients", default_num_clients)
     cache_bytes = _at_least_zero("cache_bytes", cache_bytes)
@@ -54,7 +55,9 @@ def _options(
     # By default more threads than cores, since reading also waits for disks.
     threads = max(operator.index(limit), 0) or min(32, (os.cpu_count() or 1) + 2)
     path = interpreter.find(python)
-    return worker.Options(count, threads, path, strict, cache_bytes, verify)
+    return worker.Options(
+        count, threads, path, strict, cache_bytes, verify, require_compiled
+    )
 
 
 def _at_least_zero(name: str, value: int) -> int:
@@ -72,6 +75,7 @@ def create_sync_local_cpp_execution_context(
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
+    require_compiled: bool = False,
 ) -> tff.framework.SyncContext:
     """Creates a context that runs each computation on `tff_xla`, in a child process.
 
@@ -84,11 +88,13 @@ def create_sync_local_cpp_execution_context(
         stream_structs: Has no effect, since a value of any size can be sent.
         python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
-            of a call has to run in this process or on TFF's native runtime. Parts that
-            only open a client's data are exempt.
+            of a call has to run in this process or on TFF's native runtime, because the
+            worker cannot run it. Parts that only open a client's data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
         verify: How many of each computation's first calls also run on TFF's native
             runtime. A difference gives a `RuntimeWarning`.
+        require_compiled: Whether to raise `NotImplementedError` if any part of a call,
+            other than reading the data, is not compiled. It implies `strict`.
 
     Returns:
         A context, to install on TFF's context stack.
@@ -104,7 +110,15 @@ def create_sync_local_cpp_execution_context(
         6
     """
     limit = max_concurrent_computation_calls
-    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    options = _options(
+        default_num_clients,
+        limit,
+        python,
+        strict,
+        cache_bytes,
+        verify,
+        require_compiled,
+    )
     return _SyncContext(options)
 
 
@@ -117,6 +131,7 @@ def create_async_local_cpp_execution_context(
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
+    require_compiled: bool = False,
 ) -> tff.framework.AsyncContext:
     """Creates a context like the sync one, in which a call gives a coroutine.
 
@@ -129,11 +144,13 @@ def create_async_local_cpp_execution_context(
         stream_structs: Has no effect, since a value of any size can be sent.
         python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
-            of a call has to run in this process or on TFF's native runtime. Parts that
-            only open a client's data are exempt.
+            of a call has to run in this process or on TFF's native runtime, because the
+            worker cannot run it. Parts that only open a client's data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
         verify: How many of each computation's first calls also run on TFF's native
             runtime. A difference gives a `RuntimeWarning`.
+        require_compiled: Whether to raise `NotImplementedError` if any part of a call,
+            other than reading the data, is not compiled. It implies `strict`.
 
     Returns:
         A context, to install on TFF's context stack. It also works inside TFF's
@@ -151,7 +168,15 @@ def create_async_local_cpp_execution_context(
         6
     """
     limit = max_concurrent_computation_calls
-    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    options = _options(
+        default_num_clients,
+        limit,
+        python,
+        strict,
+        cache_bytes,
+        verify,
+        require_compiled,
+    )
     return _AsyncContext(options)
 
 
@@ -164,6 +189,7 @@ def set_sync_local_cpp_execution_context(
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
+    require_compiled: bool = False,
 ) -> None:
     """Makes the computations that this thread calls run on `tff_xla`.
 
@@ -176,11 +202,13 @@ def set_sync_local_cpp_execution_context(
         stream_structs: Has no effect, since a value of any size can be sent.
         python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
-            of a call has to run in this process or on TFF's native runtime. Parts that
-            only open a client's data are exempt.
+            of a call has to run in this process or on TFF's native runtime, because the
+            worker cannot run it. Parts that only open a client's data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
         verify: How many of each computation's first calls also run on TFF's native
             runtime. A difference gives a `RuntimeWarning`.
+        require_compiled: Whether to raise `NotImplementedError` if any part of a call,
+            other than reading the data, is not compiled. It implies `strict`.
 
     Example:
         >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
@@ -192,7 +220,15 @@ def set_sync_local_cpp_execution_context(
         6
     """
     limit = max_concurrent_computation_calls
-    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    options = _options(
+        default_num_clients,
+        limit,
+        python,
+        strict,
+        cache_bytes,
+        verify,
+        require_compiled,
+    )
     tff.framework.set_default_context(_SyncContext(options))
 
 
@@ -205,6 +241,7 @@ def set_async_local_cpp_execution_context(
     strict: bool = False,
     cache_bytes: int = _CACHE_BYTES,
     verify: int = 0,
+    require_compiled: bool = False,
 ) -> None:
     """Makes a new async context the default of this thread, so calls are awaited.
 
@@ -215,11 +252,13 @@ def set_async_local_cpp_execution_context(
         stream_structs: Has no effect, since a value of any size can be sent.
         python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
-            of a call has to run in this process or on TFF's native runtime. Parts that
-            only open a client's data are exempt.
+            of a call has to run in this process or on TFF's native runtime, because the
+            worker cannot run it. Parts that only open a client's data are exempt.
         cache_bytes: How much client data each of the two processes may keep.
         verify: How many of each computation's first calls also run on TFF's native
             runtime. A difference gives a `RuntimeWarning`.
+        require_compiled: Whether to raise `NotImplementedError` if any part of a call,
+            other than reading the data, is not compiled. It implies `strict`.
 
     Example:
         >>> import asyncio
@@ -232,5 +271,13 @@ def set_async_local_cpp_execution_context(
         6
     """
     limit = max_concurrent_computation_calls
-    options = _options(default_num_clients, limit, python, strict, cache_bytes, verify)
+    options = _options(
+        default_num_clients,
+        limit,
+        python,
+        strict,
+        cache_bytes,
+        verify,
+        require_compiled,
+    )
     tff.framework.set_default_context(_AsyncContext(options))

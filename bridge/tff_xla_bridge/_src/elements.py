@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow_federated.proto.v0.computation_pb2 import TensorFlow
 
 T = TypeVar("T")
 
@@ -20,6 +21,17 @@ def flat_types(type_spec: tff.Type) -> list[tff.Type]:
     if isinstance(type_spec, tff.StructType):
         return [t for field in type_spec for t in flat_types(field)]
     return [] if type_spec is None else [type_spec]
+
+
+def bindings(binding: TensorFlow.Binding) -> list[tuple[str, bool]]:
+    """Lists each flat value's tensor in a graph, and whether that is a live dataset."""
+    kind = binding.WhichOneof("binding")
+    if kind == "struct":
+        return [pair for field in binding.struct.element for pair in bindings(field)]
+    if kind == "sequence":
+        variant = binding.sequence.variant_tensor_name
+        return [(variant or binding.sequence.graph_def_tensor_name, bool(variant))]
+    return [(binding.tensor.tensor_name, False)] if kind else []
 
 
 def dtype_of(type_spec: tff.Type) -> tf.DType:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 from typing import TypeVar
 
+import tensorflow as tf
+
 from tff_xla_bridge._src import wire
 
 E = TypeVar("E", bound=Exception)
@@ -27,12 +29,36 @@ class NeedsNativeError(Exception):
     """The worker cannot run this call at all. The message is the cause."""
 
 
+class EndlessError(NeedsNativeError):
+    """A dataset is infinite, so only the code that reads it can cut it short."""
+
+    def __init__(self) -> None:
+        super().__init__("a dataset is infinite; end the input pipeline with `take`")
+
+
+class CheckError(tf.errors.InvalidArgumentError, ValueError):
+    """An assert has failed in a pass: in its pipeline, or its local computation."""
+
+
+class RedrawsError(Exception):
+    """A dataset gives other elements in each pass, and may be read more than once."""
+
+
+class UnsplittableError(Exception):
+    """The local computation with this key has to stay as the user wrote it."""
+
+
 class _WorkerTraceback(Exception):
     """Shows where in the worker an error was raised."""
 
 
 def from_worker(reply: wire.Message) -> Exception:
     """Returns the worker's error, as the nearest class that Python has."""
+    if FallbackWarning.__name__ in reply["types"]:  # Only with `require_compiled`.
+        cause = reply["text"].partition(" That part runs")[0]
+        return NotImplementedError(
+            f"{cause} Without `require_compiled=True`, that part runs in TensorFlow."
+        )
     if "NotImplementedError" in reply["types"]:
         return NeedsNativeError(reply["text"].rstrip("."))
     error = _instance(reply, Exception, RuntimeError)

@@ -12,57 +12,98 @@ from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow_federated.proto.v0.computation_pb2 import Computation, TensorFlow
 
 from tff_xla_bridge._src import elements, results, wire
+from tff_xla_bridge._src.caches import LRUCache
 from tff_xla_bridge._src.cancellation import CancelToken
-from tff_xla_bridge._src.data import graphs
+from tff_xla_bridge._src.data import fingerprints, graphs, ops, tables
 from tff_xla_bridge._src.data.encoding import FlatValue
-from tff_xla_bridge._src.data.reading import UnreadSequence
+from tff_xla_bridge._src.data.sequences import Passes, UnreadSequence
 
 _CONFIG = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+# Ops with state that does not outlast one run of a graph.
+_LOCAL_STATE = (
+    "Variable",
+    "VarHandle",
+    "VarIs",
+    "Resource",
+    "Iterator",
+    "Table",
+    "Dummy",
+)
+
+Known = LRUCache[list[Any]]  # The results for data that were seen before.
 
 
 class LocalComputation:
     """A TensorFlow graph. Datasets go in and come out serialised."""
 
-    def __init__(self, serialized: bytes) -> None:
-        proto = Computation.FromString(serialized)
+    def __init__(self, proto: Computation, key: str, known: Known) -> None:
         signature, body = tff.types.deserialize_type(proto.type), proto.tensorflow
         self._parameters = elements.flat_types(signature.parameter)
         self._results = elements.flat_types(signature.result)
-        self._graph, graph_def = tf.Graph(), GraphDef()
-        body.graph_def.Unpack(graph_def)
+        self._graph, graph_def = tf.Graph(), GraphDef.FromString(body.graph_def.value)
         with self._graph.as_default():
             self._inputs, self._outputs = _import(graph_def, body)
         self._initialize = body.initialize_op and f"local/{body.initialize_op}"
         token = body.session_token_tensor_name
         self._session_token = [f"local/{token}"] if token else []
-        # A session keeps its tables, and the place of each seeded random op.
-        self._reusable = not any(map(_keeps_state, graphs.all_nodes(graph_def)))
+        self._config = _CONFIG if self._parameters else graphs.PLAIN_SESSION
+        # As on native, a session is used again, so that its seeded ops advance.
+        self._reusable = not _keeps_tables(graph_def)
         self._idle: list[tf.compat.v1.Session] = []
+        self._key, self._known = key, known
+        self._depends_on_data_alone = (
+            all(isinstance(t, tff.SequenceType) for t in self._parameters or [None])
+            and all(isinstance(t, tff.TensorType) for t in self._results)
+            and _is_repeatable(graph_def, token)
+        )
 
     def answer(
-        self, request: wire.Message, token: CancelToken, threads: int
+        self,
+        values: list[FlatValue],
+        count: int | None,
+        token: CancelToken,
+        threads: int,
     ) -> list[FlatValue]:
-        """Runs once for each client of the request, or just once if it has no count."""
-        count = request["count"]
+        """Runs once for each of `count` clients, or just once if that is `None`."""
         calls = 1 if count is None else count
         columns = [
-            _to_inputs(results.members(value, type_spec, calls), type_spec)
-            for value, type_spec in zip(request["atoms"], self._parameters)
+            results.members(value, type_spec, calls)
+            for value, type_spec in zip(values, self._parameters)
         ]
         inputs = [[column[i] for column in columns] for i in range(calls)]
-        rows = token.map(self._run, inputs, threads)
+        rows = token.map(self._recall_or_run, inputs, threads)
         return [
             _to_flat_value([row[i] for row in rows], type_spec, count is not None)
             for i, type_spec in enumerate(self._results)
         ]
 
-    def _run(self, values: list[np.ndarray]) -> list[object]:
+    def _recall_or_run(self, members: list[Any]) -> list[Any]:
+        values = list(map(_opened, members, self._parameters))
+        key = None
+        if self._depends_on_data_alone and all(
+            isinstance(x, graphs.Graph) for x in values
+        ):
+            names = [
+                fingerprints.Fingerprinter(x.library)(x.output).key() for x in values
+            ]
+            key = (self._key, *names) if all(names) else None
+        if key and (known := self._known.get(key)) is not None:
+            return known
+        fetched = self._run([_serialized(x) for x in values])
+        if key:
+            arrays = (
+                np.asarray(x, object if isinstance(x, bytes) else None) for x in fetched
+            )
+            self._known.put(key, fetched, sum(map(tables.size_of, arrays)))
+        return fetched
+
+    def _run(self, values: list[np.ndarray]) -> list[Any]:
         feed_dict: dict[str, object] = dict(zip(self._inputs, values))
         feed_dict.update(dict.fromkeys(self._session_token, uuid.uuid4().hex))
         try:  # Calls that run at once cannot share variables.
             session = self._idle.pop()
         except IndexError:
-            session = tf.compat.v1.Session(graph=self._graph, config=_CONFIG)
+            session = tf.compat.v1.Session(graph=self._graph, config=self._config)
         if self._initialize:
             session.run(self._initialize, feed_dict)
         fetched = session.run(self._outputs, feed_dict)
@@ -73,32 +114,61 @@ class LocalComputation:
         return fetched
 
 
-def _keeps_state(node: graphs.NodeDef) -> bool:
-    if "seed" in node.attr:
-        return bool(node.attr["seed"].i or node.attr["seed2"].i)
-    return "Table" in node.op
+class PassesOf:
+    """Stands for a local computation that returns the passes over its dataset."""
+
+    def __init__(self, proto: Computation, passes: Passes) -> None:
+        self._type = tff.types.deserialize_type(proto.type).parameter
+        self._passes = passes
+
+    def answer(
+        self, values: list[FlatValue], count: int | None, *_: object
+    ) -> list[FlatValue]:
+        """As `LocalComputation.answer`. Nothing is read until the worker asks."""
+        element, rows = elements.Element(self._type.element), []
+        for x in results.members(values[0], self._type, 1 if count is None else count):
+            if not isinstance(x, UnreadSequence):
+                x = UnreadSequence(results.to_graph(x, element), element)
+            rows.append(self._passes.of(x))
+        columns = [[row[i] for row in rows] for i in range(len(self._passes.outputs))]
+        return [x[0] if count is None else {"clients": x} for x in columns]
 
 
-def _bindings(binding: TensorFlow.Binding) -> list[tuple[str, bool]]:
-    """Lists each tensor's name, and whether it is a live dataset."""
-    kind = binding.WhichOneof("binding")
-    if kind == "struct":
-        return [pair for field in binding.struct.element for pair in _bindings(field)]
-    if kind == "sequence":
-        variant = binding.sequence.variant_tensor_name
-        return [(variant or binding.sequence.graph_def_tensor_name, bool(variant))]
-    return [(binding.tensor.tensor_name, False)] if kind else []
+def _keeps_tables(graph_def: GraphDef) -> bool:
+    """Tells whether a session may hold a table that an earlier run filled otherwise."""
+    constants = {node.name for node in graph_def.node if node.op == "Const"}
+    fixed = [
+        node
+        for node in graph_def.node
+        if node.op == "LookupTableImportV2" and constants.issuperset(node.input[1:])
+    ]
+    changes = ("Mutable", "LookupTableImport", "InitializeTable")
+    return sum(n.op.startswith(changes) for n in graphs.all_nodes(graph_def)) > len(
+        fixed
+    )
+
+
+def _is_repeatable(graph_def: GraphDef, session_token: str) -> bool:
+    names = {function.signature.name for function in graph_def.library.function}
+    token = session_token.partition(":")[0]
+    return not any(token in node.input for node in graph_def.node) and all(
+        node.op in names
+        or (ops.is_repeatable(node.op) and node.op not in ops.SHUFFLES)
+        or (any(word in node.op for word in _LOCAL_STATE) and "File" not in node.op)
+        or node.op == "DatasetToSingleElement"
+        for node in graphs.all_nodes(graph_def)
+    )
 
 
 def _import(graph_def: GraphDef, body: TensorFlow) -> tuple[list[str], list[tf.Tensor]]:
     """Imports into the default graph, and returns the inputs and the outputs."""
     inputs, datasets = [], {}
-    for name, is_dataset in _bindings(body.parameter):
+    for name, is_dataset in elements.bindings(body.parameter):
         if is_dataset:
             serialized = tf.compat.v1.placeholder(tf.string, [])
             datasets[name] = tf.raw_ops.DatasetFromGraph(graph_def=serialized)
         inputs.append(serialized.name if is_dataset else f"local/{name}")
-    outputs = _bindings(body.result)
+    outputs = elements.bindings(body.result)
     tensors = tf.graph_util.import_graph_def(
         graph_def, datasets, [name for name, _ in outputs], name="local"
     )
@@ -109,11 +179,22 @@ def _import(graph_def: GraphDef, body: TensorFlow) -> tuple[list[str], list[tf.T
     return inputs, fetches
 
 
-def _to_inputs(members: list[Any], type_spec: tff.Type) -> list[np.ndarray]:
+def _opened(member: Any, type_spec: tff.Type) -> Any:
+    """Returns a tensor as it is, and a sequence as a graph, or else serialised."""
     if isinstance(type_spec, tff.TensorType):
-        return members
-    element = elements.Element(type_spec.element)
-    return [np.array(results.to_graph(table, element), object) for table in members]
+        return member
+    if not isinstance(member, UnreadSequence):
+        return results.to_graph(member, elements.Element(type_spec.element))
+    try:
+        return member.graph()
+    except graphs.UnreadableError:
+        return member.serialized()
+
+
+def _serialized(value: Any) -> np.ndarray:
+    if isinstance(value, graphs.Graph):
+        value = graphs.serialize(value.output, value.library)
+    return np.array(value, object) if isinstance(value, bytes) else value
 
 
 def _to_flat_value(

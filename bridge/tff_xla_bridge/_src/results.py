@@ -18,7 +18,7 @@ def to_python(values: list[wire.Value], type_spec: tff.Type, count: int) -> obje
     return tff.types.type_to_py_container(value, type_spec)
 
 
-def members(value: wire.Value, type_spec: tff.Type, count: int) -> list[Any]:
+def members(value: Any, type_spec: tff.Type, count: int) -> list[Any]:
     """Lists each client's tensor or table, also if they all share one."""
     if not isinstance(value, dict) or "clients" not in value:
         return [value] * count

@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable
+from typing import Optional
 
 import numpy as np
-import tensorflow_federated as tff
+import tensorflow as tf
+from tensorflow_federated.proto.v0.computation_pb2 import Computation as Proto
 
-from tff_xla_bridge._src import errors, process, wire
+from tff_xla_bridge._src import errors, local_computations, process, wire
 from tff_xla_bridge._src.caches import LRUCache
 from tff_xla_bridge._src.cancellation import CancelToken
-from tff_xla_bridge._src.data import rereading
-from tff_xla_bridge._src.data.encoding import Encoder, FlatValue, Payload
-from tff_xla_bridge._src.local_computations import LocalComputation
+from tff_xla_bridge._src.data.encoding import Encoder, FlatValue, Held
+from tff_xla_bridge._src.data.sequences import Passes
+from tff_xla_bridge._src.splitting import computations
+from tff_xla_bridge._src.splitting.computations import Computation
 
 _COMPUTATIONS = 64  # How many the worker keeps.
 
 # The worker's `result` message, and the fallbacks: each local computation that ran in
 # this process though it opens no data, with the cause.
 Reply = tuple[wire.Message, list[str]]
+# Runs a local computation on flat values, for a number of clients or for `None`.
+_Run = Callable[[list[FlatValue], Optional[int], CancelToken, int], list[FlatValue]]
 # The worker sends a local computation only once, so it is kept even if loading fails.
-_Loaders = dict[str, Callable[[], LocalComputation]]
+_Loaders = dict[str, Callable[[], _Run]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,101 +41,122 @@ class Options:
     strict: bool
     cache_bytes: int
     verify: int
+    require_compiled: bool
 
+    @property
+    def demand(self) -> str | None:
+        """How much of a computation has to be compiled, in the worker's words."""
+        return (
+            "compiled" if self.require_compiled else "strict" if self.strict else None
+        )
 
-class Computation:
-    """What is worked out once about a computation, which it does not keep alive."""
-
-    def __init__(self, comp: tff.Computation) -> None:
-        self.signature = comp.type_signature
-        self.proto = tff.framework.serialize_computation(comp)
-        serialized = self.proto.SerializeToString(deterministic=True)
-        self.key = hashlib.sha256(serialized).hexdigest()
-
-    @functools.cached_property
-    def rereads(self) -> bool:
-        return rereading.rereads(self.proto)
-
-    @functools.cached_property
-    def rereads_its_own(self) -> bool:
-        return rereading.rereads_its_own(self.proto)
+    @property
+    def flag(self) -> str:
+        """The argument that forbids a fallback."""
+        return "`require_compiled=True`" if self.require_compiled else "`strict=True`"
 
 
 class Worker:
-    """Serves one call at a time. An interrupted call stops its process."""
+    """Serves one call at a time. A call that is interrupted while it works stops it."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self.process = process.Process(options.python)
         self._encoder = Encoder(options.cache_bytes, options.threads)
         self._computations = LRUCache[_Loaders](_COMPUTATIONS)  # Those that it has.
+        self._known = local_computations.Known(options.cache_bytes // 4)
         self._midway = False  # Whether what it holds, or expects next, is in doubt.
 
     def call(
         self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
     ) -> Reply:
-        """Reads the argument's data, and runs the computation for `count` clients."""
-        argument = self._read(comp, values, token)
-        try:
-            self._midway = True
-            call = {"kind": "call", "computation": comp.key, "count": count}
-            call |= {"proto": None, "forget": [], **self._encoder.encode(argument)}
-            return self._converse(comp, call, token)
-        finally:
-            if self._midway:
-                self.process.stop()
+        """Runs the computation for `count` clients."""
+        while True:
+            try:
+                return self._converse(comp, values, count, token)
+            except Computation.LESSONS as lesson:
+                comp.learn(lesson)
+            finally:
+                if self._midway:
+                    self.process.stop()
 
     def _converse(
-        self, comp: Computation, call: wire.Message, token: CancelToken
+        self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
     ) -> Reply:
         """Sends the call, and answers the worker's requests until it has a result."""
-        loaders = self._computations.get(comp.key)
+        held = Held()
+        call = {"kind": "call", "count": count, "demand": self._options.demand}
+        call |= {"proto": None, "forget": [], **held.encode(values)}
+        loaders = self._computations.get(comp.version)
         if loaders is None:
             loaders = {}
-            call["forget"] = self._computations.put(comp.key, loaders)
-            call["proto"] = np.frombuffer(comp.proto.SerializeToString(), np.uint8)
+            call["proto"] = np.frombuffer(comp.proto().SerializeToString(), np.uint8)
+            call["forget"] = self._computations.put(comp.version, loaders)
+        self._midway = True
         causes: dict[str | None, None] = {}  # A set that keeps its order.
-        reply = self.process.exchange(call, token)
-        while reply["kind"] == "leaf":
-            if "proto" in reply:
-                load = functools.partial(LocalComputation, reply["proto"].tobytes())
-                loaders[reply["leaf"]] = functools.cache(load)
+        reply = self.process.exchange({**call, "computation": comp.version}, token)
+        while reply["kind"] in ("leaf", "read"):
             try:
-                values = self._run_here(loaders[reply["leaf"]](), reply, token)
-                result = self._read(comp, values, token)
-            except Exception:
-                self.process.exchange({"kind": "abandon"}, token)
+                if reply["kind"] == "read":
+                    answer = self._read(comp, held.decode(reply), token)
+                else:
+                    answer = self._run_here(comp, loaders, held, reply, token)
+            except BaseException:  # The worker is idle, so even Ctrl-C can spare it.
+                self.process.exchange({"kind": "abandon"}, CancelToken())
                 self._midway = False
                 raise
-            causes[reply["cause"]] = None
-            answer = {"kind": "result", **self._encoder.encode(result)}
-            reply = self.process.exchange(answer, token)
+            causes[reply.get("cause")] = None
+            reply = self.process.exchange(answer(), token)
         self._midway = False
         if reply["kind"] == "error":
             raise errors.from_worker(reply)
         return reply, list(filter(None, causes))
 
-    def _run_here(
-        self, local_comp: LocalComputation, request: wire.Message, token: CancelToken
-    ) -> list[FlatValue]:
-        values = local_comp.answer(request, token, self._options.threads)
-        # Only afterwards: if the argument is at fault, that error is the one to show.
-        if self._options.strict and request["cause"]:
-            raise NotImplementedError(
-                f"tff_xla cannot run {'; '.join(request['causes'])}. Without "
-                "`strict=True`, that part runs in this process's TensorFlow."
-            )
-        return values
-
     def _read(
-        self, comp: Computation, values: list[FlatValue], token: CancelToken
-    ) -> Payload:
-        payload = self._encoder.read(values, token)
-        redraws = any(reading.redraws for reading in payload.readings.values())
-        if (redraws and comp.rereads) or comp.rereads_its_own:
-            raise errors.NeedsNativeError(
-                "a local computation goes over a shuffled or random dataset more than "
-                "once, and would get the same each time; repeat it in the input "
-                "pipeline instead"
+        self, comp: Computation, value: FlatValue, token: CancelToken
+    ) -> Callable[[], wire.Message]:
+        """Reads a sequence. Once the answer has been made, it must be sent."""
+        payload = self._encoder.read(value, token)
+        if any(reading.redraws for reading in payload.readings.values()):
+            comp.check_passes()
+        return lambda: {"kind": "result", **self._encoder.encode(payload)}
+
+    def _run_here(
+        self,
+        comp: Computation,
+        loaders: _Loaders,
+        held: Held,
+        request: wire.Message,
+        token: CancelToken,
+    ) -> Callable[[], wire.Message]:
+        key = request["leaf"]
+        if "proto" in request:
+            proto = Proto.FromString(request["proto"].tobytes())
+            load = functools.partial(_load, proto, key, comp.passes, self._known)
+            loaders[key] = functools.cache(load)
+        # The worker can run an optional one by itself, and then explains the failure.
+        with contextlib.suppress(*[tf.errors.OpError] * ("optional" in request)):
+            inputs = list(map(held.decode, request["atoms"]))
+            values = loaders[key]()(
+                inputs, request["count"], token, self._options.threads
             )
-        return payload
+            # Only afterwards: if the argument is at fault, that is the error to show.
+            demand = self._options.demand
+            if demand and request["cause"] and (demand, comp.makes_endless) != ("strict", True):
+                raise NotImplementedError(
+                    f"tff_xla cannot run {'; '.join(request['causes'])}. Without "
+                    f"{self._options.flag}, that part runs in your TensorFlow."
+                )
+            return lambda: {"kind": "result", **held.encode(values)}
+        return lambda: {"kind": "failed"}
+
+
+def _load(
+    proto: Proto, key: str, passes: dict[bytes, Passes], known: local_computations.Known
+) -> _Run:
+    graph = proto.tensorflow.graph_def
+    if graph.type_url.startswith(computations.REST):  # It was not compiled after all.
+        raise errors.UnsplittableError(graph.type_url.removeprefix(computations.REST))
+    if graph.value.startswith(computations.PASSES):
+        return local_computations.PassesOf(proto, passes[graph.value]).answer
+    return local_computations.LocalComputation(proto, key, known).answer

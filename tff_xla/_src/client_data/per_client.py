@@ -19,6 +19,8 @@ from tff_xla._src.types import PyTree
 Shapes = Sequence[tuple[int, ...]]
 Measured = list[int | np.ndarray]  # For each axis, its one size or each array's size.
 
+TAKES_STRINGS = "it takes strings from clients or sequences"
+
 
 class Joined(Sequence[np.ndarray]):
     """How a population stores a part of its `HostData`: end to end in one buffer.
@@ -156,9 +158,7 @@ class HostData(PerClient):
         if any(isinstance(part[0], Listed) for part in self.parts):
             raise errors.NotCompilableError("it takes a sequence of sequences")
         if any(structures.is_text(part[0]) for part in self.parts):
-            raise errors.NotCompilableError(
-                "it takes strings from clients or sequences"
-            )
+            raise errors.NotCompilableError(TAKES_STRINGS)
         return [
             part.measure()
             if isinstance(part, Joined)

@@ -70,7 +70,9 @@ def _explained(runner: Runner, env: Env, count: int, name: str) -> FloatingPoint
             pairs = zip(own, stepwise.own(own, env, i), strict=True)
             if culprits := [var for var, x in pairs if _holds(x, test)]:
                 return [(var, i) for var in culprits]
-        return [(v, None) for v in among if not v.per_client and _holds(env[v], test)]
+        shared = [var for var in among if not var.per_client]
+        pairs = zip(shared, stepwise.own(shared, env), strict=True)
+        return [(var, None) for var, x in pairs if _holds(x, test)]
 
     if not (found := bad(plan.outputs, None, test)):
         return FloatingPointError(
@@ -97,7 +99,7 @@ def _explained(runner: Runner, env: Env, count: int, name: str) -> FloatingPoint
 
 def _first_operation(step: Step, env: Env, client: int, name: str) -> Exception | None:
     """Returns JAX's own error, whose traceback leads to the user's line."""
-    if not isinstance(step, Call) or step.local_comp.for_clients:
+    if not isinstance(step, Call) or step.local_comp.is_remote:
         return None
     values = stepwise.own(step.inputs, env, client)
     flag, _ = _CHECKS[name]

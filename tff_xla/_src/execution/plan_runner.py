@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from tff_xla._src import caches, lowering
+from tff_xla._src import caches, lowering, structures
+from tff_xla._src.client_data import pending, per_client
 from tff_xla._src.client_data.per_client import DeviceData
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler import stages
@@ -40,7 +41,7 @@ class Runner:
         self._last = fast_path.LastCall(devices.mesh)
         self._fitting: int | None = None  # The largest chunk, once one did not fit.
         self._splits = caches.LRUCache[list["Runner | Step"]](_EXECUTABLES)
-        remote = (s for s in plan.steps if any(c.for_clients for c in s.local_comps))
+        remote = (s for s in plan.steps if any(c.is_remote for c in s.local_comps))
         self._remote = dict.fromkeys(remote, "it runs in another process")
 
     def run(self, env: Env, count: int) -> Env:
@@ -48,7 +49,7 @@ class Runner:
         if (causes := self.untraceable(count)) or not self.plan.steps:
             return self._run_around(causes, env, count)
         try:
-            outputs, places = self._launch(env, count)
+            outputs, places = self._launch(self._read(env), count)
         except lowering.StepNotCompilableError as error:
             causes = error.causes
         else:
@@ -95,6 +96,16 @@ class Runner:
         if isinstance(found := self._executables.get(key, make), dict):
             raise lowering.StepNotCompilableError(found)
         return Prepared(found, inputs, places)
+
+    def _read(self, env: Env) -> Env:
+        """Returns the inputs, with those pending read unless they hold strings."""
+        unread = [v for v in self.plan.inputs if isinstance(env[v], pending.Pending)]
+        text = {v for v in unread if v.per_client and structures.has_text(v.type)}
+        if text:
+            steps = (step for step in self.plan.steps if text.intersection(step.inputs))
+            causes = dict.fromkeys(steps, per_client.TAKES_STRINGS)
+            raise lowering.StepNotCompilableError(causes)
+        return env | {var: pending.read(env[var]) for var in unread} if unread else env
 
     def _launch(self, env: Env, count: int) -> tuple[list[PyTree], Any]:
         """Returns the outputs, and each client's slot."""

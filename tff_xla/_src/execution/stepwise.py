@@ -4,6 +4,7 @@ This is the fallback for what XLA cannot express, the way a call runs under
 `jax.disable_jit`, and what `verify` compares the compiled program with.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from tff_xla._src import effects, errors, padding, sequences, structures
-from tff_xla._src.client_data import per_client
+from tff_xla._src.client_data import pending, per_client
 from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.compiler import reductions
 from tff_xla._src.compiler.plan import Aggregate, Call, Reduce, Step, Var
@@ -27,6 +28,11 @@ _OPS: dict[str, np.ufunc] = {"sum": np.add, "min": np.minimum, "max": np.maximum
 
 def run(step: Step, env: Env, count: int) -> Sequence[PlanValue]:
     """Returns the outputs of `step`, for `count` clients."""
+    if isinstance(step, Call) and (elsewhere := step.local_comp.elsewhere):
+        inputs = [env[var] for var in step.inputs]
+        with contextlib.suppress(errors.FailedElsewhereError):
+            return elsewhere(inputs, count if step.per_client else None)
+    env = {var: pending.read(env[var]) for var in step.inputs}
     if isinstance(step, Reduce):
         return [_reduce(step.kind, var, env[var], count) for var in step.inputs]
     if isinstance(step, Aggregate):
@@ -42,8 +48,7 @@ def run(step: Step, env: Env, count: int) -> Sequence[PlanValue]:
 
 
 def _map(step: Call, env: Env, count: int) -> Sequence[PlanValue]:
-    if (comp := step.local_comp).for_clients:
-        return comp.for_clients([env[var] for var in step.inputs], count)
+    comp = step.local_comp
     rows = [_on_client(i, comp, own(step.inputs, env, i)) for i in range(count)]
     return [
         HostData.of(var.type, [row[i] for row in rows])
@@ -53,7 +58,7 @@ def _map(step: Call, env: Env, count: int) -> Sequence[PlanValue]:
 
 def own(inputs: Sequence[Var], env: Env, client: int = 0) -> Values:
     """Returns the values of `inputs` as one client has them."""
-    values = (env[var] for var in inputs)
+    values = (pending.read(env[var]) for var in inputs)
     return [x.member(client) if isinstance(x, PerClient) else x for x in values]
 
 

@@ -26,6 +26,7 @@ from tff_xla._src.structures.tensors import (
     dtype_of,
     empty_shape,
     fits,
+    has_text,
     is_text,
     to_tensor,
 )

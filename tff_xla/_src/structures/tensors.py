@@ -28,6 +28,14 @@ def is_text(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == object
 
 
+def has_text(type_spec: fl.Type) -> bool:
+    """Tells whether a value of the type holds strings."""
+    if isinstance(type_spec, fl.TensorType):
+        return dtype_of(type_spec).kind == "O"
+    is_sequence = isinstance(type_spec, fl.SequenceType)
+    return any(map(has_text, [type_spec.element] if is_sequence else type_spec))
+
+
 def fits(shape: tuple[Size | None, ...], type_spec: fl.TensorType) -> bool:
     """Tells whether the type allows `shape`."""
     if type_spec.shape is None or shape == type_spec.shape:

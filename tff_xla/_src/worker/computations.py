@@ -6,7 +6,9 @@ import federated_language as fl
 from federated_language.proto import computation_pb2
 
 from tff_xla._src import errors, structures
+from tff_xla._src.client_data import pending
 from tff_xla._src.client_data.per_client import PlanValue
+from tff_xla._src.compiler import plan as plans
 from tff_xla._src.devices import meshes
 from tff_xla._src.execution import invocation
 from tff_xla._src.worker import remote, values, wire
@@ -19,13 +21,17 @@ class Computation:
 
     Some local computations find out only while they run that they cannot run here.
     The computation is then planned again, with that one left to the bridge.
+
+    `demand` is `"strict"` or `"compiled"` if the user asked for that, or else `None`.
     """
 
-    def __init__(self, proto: bytes, devices: meshes.Devices, ask: remote.Ask) -> None:
+    def __init__(
+        self, proto: bytes, devices: meshes.Devices, ask: remote.Ask, demand: str | None
+    ) -> None:
         parsed = computation_pb2.Computation.FromString(proto)
         self._computation = fl.framework.ConcreteComputation.from_proto(parsed)
         self.signature: fl.FunctionType = self._computation.type_signature
-        self._devices, self._ask = devices, ask
+        self._devices, self._ask, self._demand = devices, ask, demand
         self._failed: dict[str, str] = {}
         self._program: invocation.Program | None = None
 
@@ -37,6 +43,8 @@ class Computation:
             try:
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always", errors.FallbackWarning)
+                    if self._demand == "compiled":
+                        warnings.simplefilter("error", errors.FallbackWarning)
                     results = trial.run(flat_values, count)
                 break
             except Exception as error:
@@ -50,9 +58,17 @@ class Computation:
         self._program, self._failed = trial, failed
         types = structures.flat_types(self.signature.result)
         shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
-        return list(map(values.encode, results, types)), shown
+        return list(map(values.encode, map(pending.read, results), types)), shown
 
     def _plan(self, failed: dict[str, str]) -> invocation.Program:
+        if self.signature.parameter is None and self._demand != "compiled":
+            # Such a computation, like `initialize`, runs too seldom to repay compiling.
+            once = remote.Reader(
+                self._ask, failed, compiles=False, checks=bool(self._demand)
+            )
+            program = invocation.Program(self._computation, self._devices, once)
+            if not any(map(plans.involves_clients, program.plan.steps)):
+                return program
         reader = remote.Reader(self._ask, failed)
         return invocation.Program(self._computation, self._devices, reader)
 

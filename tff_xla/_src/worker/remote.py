@@ -1,5 +1,6 @@
 """Local computations that the bridge runs for us, in the user's own TensorFlow."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Callable, Sequence
@@ -10,15 +11,18 @@ import numpy as np
 from federated_language.proto import computation_pb2
 
 from tff_xla._src import compat, errors, structures
+from tff_xla._src.client_data import pending
 from tff_xla._src.client_data.per_client import PlanValue
+from tff_xla._src.execution import debug_nans
 from tff_xla._src.frontends import protos
 from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.worker import values, wire
 
 # Sends a request to the bridge, and returns its answer as flat values of these types.
-# They are `PerClient` only if the request has a number of clients.
-Ask = Callable[[wire.Message, Sequence[fl.Type]], list[Any]]
+# They are `PerClient` only if there is a number of clients.
+Ask = Callable[[wire.Message, Sequence[fl.Type], int | None], list[Any]]
+Run = Callable[[Sequence[Any], int | None], list[Any]]
 
 NOT_COMPILED = "it runs in the user's TensorFlow"
 _ORIGIN = "_tff_xla_origin"  # On an error, the key of the local computation it is from.
@@ -30,6 +34,8 @@ class Reader:
 
     ask: Ask
     failed: dict[str, str]  # For the key of each one that was tried here, the cause.
+    compiles: bool = True  # If not, all of them run in the bridge,
+    checks: bool = True  # and they need not even be parsed here.
     # Every request holds this same list, so it names all of the plan's fallbacks.
     causes: list[str] = dataclasses.field(default_factory=list)
 
@@ -39,25 +45,45 @@ class Reader:
         serialized = proto.SerializeToString(deterministic=True)
         key = hashlib.sha256(serialized).hexdigest()
         signature = fl.Type.from_proto(proto.type)
-        try:
-            local_comp = protos.from_proto(proto)
-        except NotImplementedError as error:
-            name, cause = "a local computation", str(error)
-        else:
-            name, cause = local_comp.name, self.failed.get(key, "")
-            if local_comp.unsupported:
-                cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
-            if not cause and not _opens_data_by_name(signature):
-                return _marking_errors(local_comp, key)
-        request = {"kind": "leaf", "leaf": key, "cause": None, "causes": self.causes}
-        if not _opens_data(signature):  # That is TensorFlow's job, and no fallback.
+        request: wire.Message = {
+            "kind": "leaf",
+            "leaf": key,
+            "cause": None,
+            "causes": self.causes,
+        }
+        run = self._in_bridge(signature, request, serialized)
+        name, cause = "a local computation", ""
+        if (mark := proto.tensorflow.graph_def.type_url).startswith(wire.KEPT):
+            cause = mark.removeprefix(wire.KEPT)
+        elif self.checks:
+            try:
+                local_comp = protos.from_proto(proto)
+            except NotImplementedError as error:
+                cause = str(error)
+            else:
+                name, cause = local_comp.name, self.failed.get(key, "")
+                if local_comp.unsupported:
+                    cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
+                if self.compiles and not cause and not _opens_data_by_name(signature):
+                    request["optional"] = True
+                    return _with_fallback(_marking_errors(local_comp, key), run)
+        if cause and not _opens_data(signature):  # That is TensorFlow's job anyway.
             request["cause"] = f"{name} ({cause})"
             self.causes.append(f"{name} ({cause})")
-        return self._in_bridge(name, signature, request, serialized)
+
+        def run_once(inputs: Sequence[FlatValue]) -> list[Any]:
+            # The inputs cannot tell us this: inside a trace they may all be concrete.
+            if compat.is_tracing():
+                raise errors.NotCompilableError(NOT_COMPILED)
+            return list(map(pending.read, run(inputs, None)))
+
+        return LocalComputation(
+            name, signature, run_once, elsewhere=run, is_remote=True
+        )
 
     def _in_bridge(
-        self, name: str, signature: fl.FunctionType, request: wire.Message, proto: bytes
-    ) -> LocalComputation:
+        self, signature: fl.FunctionType, request: wire.Message, proto: bytes
+    ) -> Run:
         unsent = {"proto": np.frombuffer(proto, np.uint8)}  # The bridge keeps it.
 
         def run(inputs: Sequence[PlanValue], count: int | None) -> list[Any]:
@@ -65,15 +91,31 @@ class Reader:
             encoded = list(map(values.encode, inputs, types))
             message = {**request, **unsent, "count": count, "atoms": encoded}
             unsent.clear()
-            return self.ask(message, structures.flat_types(signature.result))
+            return self.ask(message, structures.flat_types(signature.result), count)
 
-        def run_once(inputs: Sequence[FlatValue]) -> list[FlatValue]:
-            # The inputs cannot tell us this: inside a trace they may all be concrete.
-            if compat.is_tracing():
-                raise errors.NotCompilableError(NOT_COMPILED)
-            return run(inputs, None)
+        return run
 
-        return LocalComputation(name, signature, run_once, for_clients=run)
+
+def _with_fallback(local_comp: LocalComputation, run: Run) -> LocalComputation:
+    """Leaves it to TensorFlow when it is not traced: op by op it is much slower here.
+
+    If TensorFlow fails it runs here after all, so that its errors are always ours.
+    """
+    if debug_nans.wanted():
+        return local_comp
+
+    def function(inputs: Sequence[FlatValue]) -> Sequence[Any]:
+        if not compat.is_tracing():
+            with contextlib.suppress(errors.FailedElsewhereError):
+                return list(map(pending.read, run(inputs, None)))
+        return local_comp.function(inputs)
+
+    def elsewhere(inputs: Sequence[Any], count: int | None) -> list[Any]:
+        if count == 0:
+            raise errors.FailedElsewhereError  # There is nothing to run.
+        return run(inputs, count)
+
+    return dataclasses.replace(local_comp, function=function, elsewhere=elsewhere)
 
 
 def origin_of(error: BaseException | None) -> tuple[str, str] | None:
@@ -114,5 +156,5 @@ def _opens_data(signature: fl.FunctionType) -> bool:
 
 def _opens_data_by_name(signature: fl.FunctionType) -> bool:
     """XLA has no strings, so this would run stepwise here, and without a cache."""
-    dtypes = map(structures.dtype_of, structures.flat_types(signature.parameter))
-    return _opens_data(signature) and any(dtype.kind == "O" for dtype in dtypes)
+    types = structures.flat_types(signature.parameter)
+    return _opens_data(signature) and any(map(structures.has_text, types))

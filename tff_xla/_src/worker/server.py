@@ -7,7 +7,7 @@ from typing import IO
 
 import federated_language as fl
 
-from tff_xla._src import structures
+from tff_xla._src import errors, structures
 from tff_xla._src.client_data.per_client import PlanValue
 from tff_xla._src.devices import meshes
 from tff_xla._src.worker import computations, values, wire
@@ -34,7 +34,7 @@ class _Server:
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self._requests, self._replies = requests, replies
         self._devices = meshes.choose(None, None)
-        self._decoder = values.Decoder()
+        self._decoder = values.Decoder(self._read)
         self._computations: dict[str, computations.Computation] = {}
 
     def answer(self, call: wire.Message) -> wire.Message:
@@ -58,20 +58,27 @@ class _Server:
         with self._decoder.updated(call):
             if call["proto"] is not None:
                 self._computations[call["computation"]] = computations.Computation(
-                    call["proto"].tobytes(), self._devices, self._ask
+                    call["proto"].tobytes(), self._devices, self._ask, call["demand"]
                 )
             computation = self._computations[call["computation"]]
             types = structures.flat_types(computation.signature.parameter)
             flat_values = self._decoder.decode(call["atoms"], types, call["count"])
         return computation.run(flat_values, call["count"])
 
-    def _ask(self, request: wire.Message, types: Sequence[fl.Type]) -> list[PlanValue]:
+    def _ask(
+        self, request: wire.Message, types: Sequence[fl.Type], count: int | None
+    ) -> list[PlanValue]:
         wire.send(self._replies, request)
         answer = wire.receive(self._requests)
         if answer["kind"] == "abandon":
             raise _Abandoned
+        if answer["kind"] == "failed":
+            raise errors.FailedElsewhereError
         with self._decoder.updated(answer):
-            return self._decoder.decode(answer["atoms"], types, request["count"])
+            return self._decoder.decode(answer["atoms"], types, count)
+
+    def _read(self, number: int, type_spec: fl.Type, count: int | None) -> PlanValue:
+        return self._ask({"kind": "read", "held": number}, [type_spec], count)[0]
 
 
 def _class_names(problem: object) -> list[str]:

@@ -9,15 +9,20 @@ In a message, arrays are sent as *runs*: neighbours of one shape are stacked.
   The other two say how rows become elements: `batch` is a size and whether to drop a
   short batch, and `picks` are runs with one array of row numbers for each element.
 * A value at the clients is `{"clients"}`: runs of tensors, or a list of sequences.
+* `{"held"}` is the number of a sequence, or of one for each client, that the bridge
+  has yet to read. If only the user's TensorFlow uses it, it never crosses the pipe.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import federated_language as fl
 import numpy as np
 
 from tff_xla._src import sequences, structures
+from tff_xla._src.client_data.pending import Pending
 from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.worker import wire
 
@@ -27,7 +32,8 @@ Picks = Sequence[np.ndarray | slice]  # For each element, its rows.
 class Decoder:
     """Holds the tables that the bridge has told it to store."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Callable[[int, fl.Type, int | None], PlanValue]) -> None:
+        self._read = read  # Asks the bridge for what it holds under a number.
         self._tables: dict[str, wire.Message] = {}
 
     @contextlib.contextmanager
@@ -44,15 +50,19 @@ class Decoder:
         self, values: list[wire.Value], types: Sequence[fl.Type], count: int | None
     ) -> list[PlanValue]:
         """Returns the flat values that `values` stand for, with `count` clients."""
-        flat_values = [self._decode(x, t) for x, t in zip(values, types, strict=True)]
+        pairs = zip(values, types, strict=True)
+        flat_values = [self._decode(x, t, count) for x, t in pairs]
         for value in flat_values:
             if isinstance(value, PerClient) and len(value) != count:
                 raise ValueError(f"A message has {len(value)} clients, not {count}.")
         return flat_values
 
-    def _decode(self, value: wire.Value, type_spec: fl.Type) -> PlanValue:
+    def _decode(self, value: wire.Value, type_spec: fl.Type, count: int | None) -> Any:
         if isinstance(value, np.ndarray):
             return _checked([value], type_spec)[0]
+        if "held" in value:
+            read = functools.partial(self._read, value["held"], type_spec, count)
+            return Pending(value["held"], functools.cache(read))
         if "clients" not in value:
             return self._sequences([value], type_spec).member(0)
         if isinstance(type_spec, fl.SequenceType):
@@ -119,8 +129,10 @@ def _gather(rows: list[np.ndarray], index: np.ndarray) -> np.ndarray:
     return np.stack(arrays)
 
 
-def encode(value: PlanValue, type_spec: fl.Type) -> wire.Value:
+def encode(value: PlanValue | Pending, type_spec: fl.Type) -> wire.Value:
     """Returns a flat value as it is in a message. A sequence is sent as its table."""
+    if isinstance(value, Pending):
+        return {"held": value.number}
     if isinstance(value, PerClient):
         members = map(value.member, range(len(value)))
         if isinstance(type_spec, fl.TensorType):

@@ -8,7 +8,8 @@ from typing import Union
 
 from tff_xla_bridge._src import caches, wire
 from tff_xla_bridge._src.cancellation import CancelToken
-from tff_xla_bridge._src.data.reading import Reader, Reading, UnreadSequence
+from tff_xla_bridge._src.data.reading import Reader, Reading
+from tff_xla_bridge._src.data.sequences import UnreadSequence
 
 # As in a message, except that each sequence, also a client's, has yet to be read.
 FlatValue = Union[wire.Value, UnreadSequence]
@@ -16,10 +17,37 @@ FlatValue = Union[wire.Value, UnreadSequence]
 
 @dataclasses.dataclass(frozen=True)
 class Payload:
-    """Flat values whose sequences have been read."""
+    """A sequence, or one for each client, that has been read."""
 
-    values: list[FlatValue]
+    value: FlatValue
     readings: dict[UnreadSequence, Reading]
+
+
+class Held:
+    """The sequences of one call, which the worker knows by number."""
+
+    def __init__(self) -> None:
+        self.values: list[FlatValue] = []
+
+    def encode(self, values: list[FlatValue]) -> wire.Message:
+        """Returns the fields of a message, which has numbers for the sequences."""
+        return {"atoms": list(map(self._encode, values)), "store": {}, "drop": []}
+
+    def _encode(self, value: FlatValue) -> wire.Value:
+        if not isinstance(value, UnreadSequence) and not _sequences(value):
+            return value
+        self.values.append(value)
+        return {"held": len(self.values) - 1}
+
+    def decode(self, value: wire.Value) -> FlatValue:
+        """Returns what a value from the worker stands for."""
+        is_held = isinstance(value, dict) and "held" in value
+        return self.values[value["held"]] if is_held else value
+
+
+def _sequences(value: FlatValue) -> list[UnreadSequence]:
+    members = value["clients"] if isinstance(value, dict) else [value]
+    return [x for x in members if isinstance(x, UnreadSequence)]
 
 
 class Encoder:
@@ -33,14 +61,13 @@ class Encoder:
         self._stored = caches.LRUCache[int](cache_bytes)  # The length of each table.
         self._reader, self._threads = Reader(self._stored, cache_bytes), threads
 
-    def read(self, values: list[FlatValue], token: CancelToken) -> Payload:
-        """Reads the sequences among `values`; in parallel, if they need TensorFlow."""
-        members = (x["clients"] if isinstance(x, dict) else [x] for x in values)
-        sequences = [x for xs in members for x in xs if isinstance(x, UnreadSequence)]
+    def read(self, value: FlatValue, token: CancelToken) -> Payload:
+        """Reads the sequences of `value`; in parallel, if they need TensorFlow."""
+        sequences = _sequences(value)
         readings = {s: found for s in sequences if (found := self._reader.recall(s))}
         rest = [sequence for sequence in sequences if sequence not in readings]
         read = token.map(lambda s: self._reader.read(s, token), rest, self._threads)
-        return Payload(values, readings | dict(zip(rest, read)))
+        return Payload(value, readings | dict(zip(rest, read)))
 
     def encode(self, payload: Payload) -> wire.Message:
         """Returns the fields of a message."""
@@ -65,5 +92,4 @@ class Encoder:
                     drop.extend(self._stored.put(name, table.length, table.nbytes))
             return sequence
 
-        values = list(map(encode, payload.values))
-        return {"atoms": values, "store": store, "drop": drop}
+        return {"atoms": [encode(payload.value)], "store": store, "drop": drop}

@@ -13,11 +13,20 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 Specs = Sequence[tf.TensorSpec]  # Of the tensors of a dataset's element.
 
+# For graphs that run once: optimising them takes longer than it saves.
+PLAIN_SESSION = tf.compat.v1.ConfigProto(
+    device_count={"GPU": 0}, allow_soft_placement=True
+)
+PLAIN_SESSION.graph_options.rewrite_options.disable_meta_optimizer = True
+PLAIN_SESSION.graph_options.optimizer_options.opt_level = (
+    tf.compat.v1.OptimizerOptions.L0
+)
+
 _IGNORE_STATE = 1  # Otherwise each generator logs a warning.
 
 # Where an op takes a resource of this process, and the op that stands for a new one.
 # Native's worker cannot find those resources, so there each dataset starts afresh.
-_RESOURCES = {
+RESOURCES = {
     "CacheDatasetV2": (2, "DummyMemoryCache"),
     "RandomDatasetV2": (2, "DummySeedGenerator"),
     "ShuffleAndRepeatDatasetV2": (5, "DummySeedGenerator"),
@@ -77,26 +86,29 @@ def load(serialized: bytes) -> tf.Tensor:
         return tf.raw_ops.DatasetFromGraph(graph_def=serialized)
 
 
-def parse(serialized: bytes) -> Graph:
-    """Links the nodes, which TensorFlow writes after their inputs."""
+def parse(serialized: bytes, afresh: bool = True) -> Graph:
+    """Links the nodes, which TensorFlow writes after their inputs.
+
+    Unless `afresh`, the graph shares the seeds and caches of the dataset it came from.
+    """
     graph = tf.compat.v1.GraphDef.FromString(serialized)
     nodes: dict[str, Node] = {}
     try:
         for proto in graph.node:
             inputs = [nodes[name] for name in proto.input if name[0] != "^"]
             after = [nodes[name[1:]] for name in proto.input if name[0] == "^"]
-            if proto.op in _RESOURCES:
-                index, op = _RESOURCES[proto.op]
+            if afresh and proto.op in RESOURCES:
+                index, op = RESOURCES[proto.op]
                 inputs[index] = Node(NodeDef(op=op))
             if "use_node_name_sharing" in proto.attr:
-                _unshare(proto)
+                unshare(proto)
             nodes[proto.name] = Node(proto, tuple(inputs), tuple(after))
         return Graph(nodes["dataset"].inputs[0], graph.library)
     except KeyError as error:  # A graph of over 2 GB is empty.
         raise UnreadableError from error
 
 
-def _unshare(table: NodeDef) -> None:
+def unshare(table: NodeDef) -> None:
     """A table named after its node would outlive the dataset, and clash with others."""
     table.op = "Anonymous" + table.op.removesuffix("V2")
     for name in ("container", "shared_name", "use_node_name_sharing"):
@@ -115,6 +127,16 @@ def ancestors(output: Node) -> list[Node]:
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def replace(outputs: Sequence[Node], old: Node, new: Node) -> list[Node]:
+    """Returns `outputs`, made from `new` in the place of `old`."""
+    made = {old: new}
+    for node in (node for output in outputs for node in ancestors(output)):
+        if node not in made and any(source in made for source in node.inputs):
+            inputs = tuple(made.get(source, source) for source in node.inputs)
+            made[node] = Node(node.proto, inputs, node.after)
+    return [made.get(output, output) for output in outputs]
 
 
 def serialize(output: Node, library: Library | None = None) -> bytes:

@@ -63,6 +63,9 @@ _IMPURE = ("File", "PyFunc", "Fractional", "Immutable", "Restore", "Dataset", ">
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "SampleDistorted")
 
 
+definition = op_def_registry.get  # From a name to its `OpDef`, or to `None`.
+
+
 def draws(node: NodeDef) -> bool:
     """Tells whether a `NodeDef` draws anew in each pass over its dataset."""
     for switch in ("reshuffle_each_iteration", "rerandomize_each_iteration"):
@@ -78,7 +81,6 @@ def is_repeatable(op: str) -> bool:
     """Tells whether the op's result depends on its inputs and attributes alone."""
     if op in _REPEATABLE:
         return True
-    definition = op_def_registry.get(op)
-    if definition is None or definition.is_stateful:
+    if (found := definition(op)) is None or found.is_stateful:
         return False
     return not any(word in op for word in _IMPURE)

@@ -5,34 +5,21 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from typing import Any
+from collections.abc import Hashable
 
 import tensorflow as tf
 
-from tff_xla_bridge._src import elements, errors
+from tff_xla_bridge._src import errors
 from tff_xla_bridge._src.caches import LRUCache
 from tff_xla_bridge._src.cancellation import CancelToken
 from tff_xla_bridge._src.data import fingerprints, graphs, orders, recipes, tables
 from tff_xla_bridge._src.data.graphs import Library, Specs
 from tff_xla_bridge._src.data.recipes import Recipe
+from tff_xla_bridge._src.data.sequences import Copy, Pass, UnreadSequence
 
 # How much of a source is read to keep it, when the pipeline may need only its start.
 _SPECULATION_BYTES = 1 << 24
 _UNSPLITTABLE = 1 << 16  # How many sources to remember that could not be read alone.
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class UnreadSequence:
-    """A sequence in an argument, or in the result of a local computation."""
-
-    source: Any  # A `tf.data.Dataset`, a serialised one, or a `Table`.
-    element: elements.Element
-
-    def name(self, recipe: Recipe) -> str | None:
-        """Returns the name under which the worker can store its rows, if it can."""
-        # The same rows have their columns in another order under another type.
-        key = recipe.rows.key()
-        return key and f"{key}{self.element.order}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +38,9 @@ class Reader:
 
     def __init__(self, stored: LRUCache[int], cache_bytes: int) -> None:
         self._stored = stored  # The length of each table that the worker has, by name.
-        self._recipes = weakref.WeakKeyDictionary[tf.data.Dataset, Recipe]()
+        self._recipes = weakref.WeakKeyDictionary[
+            tf.data.Dataset, dict[Hashable, Recipe]
+        ]()
         self._sources = LRUCache[tables.Table](cache_bytes)
         self._unsplittable = LRUCache[bool](_UNSPLITTABLE)
 
@@ -60,46 +49,71 @@ class Reader:
         source = sequence.source
         if isinstance(source, tables.Table):
             return Reading(None, source)
-        recipe = None if isinstance(source, bytes) else self._recipes.get(source)
+        recipe = self._recipe(sequence)
         if recipe is None or recipe.order:
             return None
-        name = sequence.name(recipe)
+        name = _name(sequence, recipe)
         if name is None or self._stored.get(name) is None:
             return None
         return Reading(name, None, recipe.batch, None, recipe.redraws)
 
     def read(self, sequence: UnreadSequence, token: CancelToken) -> Reading:
-        """Reads a `tf.data.Dataset`, or a serialised one."""
-        dataset = sequence.source
-        if isinstance(dataset, bytes):
-            return self._read(sequence, graphs.parse(dataset), token)[0]
-        recipe = self._recipes.get(dataset)
-        if recipe and (found := self._find(recipe, sequence.name(recipe), token)):
+        """Reads a sequence that is not a table."""
+        recipe = self._recipe(sequence)
+        if recipe and (found := self._find(recipe, _name(sequence, recipe), token)):
             return found
-        variant = tf.data.experimental.to_variant(dataset)
+        source = sequence.source
         try:
-            with tf.device("CPU:0"):
-                graph = graphs.parse(graphs.of_variant(variant).numpy())
-        except (graphs.UnreadableError, tf.errors.OpError):
-            if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
-                raise errors.NeedsNativeError("a dataset is infinite") from None
-            return Reading(None, tables.iterate(variant, sequence.element.specs, token))
-        reading, recipe = self._read(sequence, graph, token)
-        if not recipe.rows.reads_resources:  # Their values are part of the graph.
-            self._recipes[dataset] = recipe
+            graph = sequence.graph()
+        except graphs.UnreadableError:
+            if isinstance(source, Pass):
+                raise errors.UnsplittableError(source.copy.passes.owner) from None
+            return _read_live(sequence, token)
+        if recipes.is_endless(graph.output):
+            if isinstance(source, Pass):
+                raise errors.UnsplittableError(source.copy.passes.owner)
+            raise errors.EndlessError
+        try:
+            if isinstance(source, Pass) and source.index and recipes.has_seeds(graph):
+                reading, recipe = self._read_in_turn(sequence, source.copy, token)
+            else:
+                reading, recipe = self._read(sequence, graph, token)
+        except tf.errors.InvalidArgumentError as error:
+            if not isinstance(source, Pass):
+                raise
+            raise errors.CheckError(error.node_def, error.op, error.message) from None
+        dataset, which = sequence.identity()
+        # The values of resources are part of the graph.
+        if dataset is not None and not recipe.rows.reads_resources:
+            self._recipes.setdefault(dataset, {})[which] = recipe
         return reading
+
+    def _recipe(self, sequence: UnreadSequence) -> Recipe | None:
+        dataset, which = sequence.identity()
+        return None if dataset is None else self._recipes.get(dataset, {}).get(which)
+
+    def _read_in_turn(
+        self, sequence: UnreadSequence, copy: Copy, token: CancelToken
+    ) -> tuple[Reading, Recipe]:
+        """Reads a pass whose order depends on the passes before it."""
+        index = sequence.source.index
+        every = fingerprints.Fingerprinter(copy.pipelines[0].library)(copy.zipped())
+        recipe = Recipe(dataclasses.replace(every, digest=b"%d" % index + every.digest))
+        name = _name(sequence, recipe)
+        found = self._find(recipe, name, token)
+        return found or Reading(name, copy.in_turn(token)[index]), recipe
 
     def _read(
         self, sequence: UnreadSequence, graph: graphs.Graph, token: CancelToken
     ) -> tuple[Reading, Recipe]:
-        recipes.check_ends(graph.output)
         split, specs = recipes.split(graph), sequence.element.specs
         recipe = split.recipe
-        name = sequence.name(recipe)  # Before reading, so a change meanwhile is seen.
-        if found := self._find(recipe, name, token):
+        name = _name(sequence, recipe)  # Before reading, so a change meanwhile is seen.
+        is_exact = not recipes.depends_on_rewrites(graph)
+        if is_exact and (found := self._find(recipe, name, token)):
             return found, recipe
         digest = (split.keep or recipe.rows).digest
-        if not self._unsplittable.get(digest):
+        if is_exact and not self._unsplittable.get(digest):
             try:
                 table = self._rows(split, graph.library, specs, token)
                 return _reading(recipe, name, table, table.length, token), recipe
@@ -112,7 +126,7 @@ class Reader:
         # The split did not work, so the rows are the elements of the whole pipeline.
         whole = fingerprints.Fingerprinter(graph.library)(graph.output)
         recipe = Recipe(whole, redraws=recipe.redraws)
-        name = sequence.name(recipe)
+        name = _name(sequence, recipe)
         if found := self._find(recipe, name, token):
             return found, recipe
         variant = graphs.load(graphs.serialize(graph.output, graph.library))
@@ -140,6 +154,24 @@ class Reader:
                 self._sources.put(key, table, table.nbytes)
             source = tables.to_node(table, own)
         return tables.read(orders.chained(source, split.stages), library, specs, token)
+
+
+def _name(sequence: UnreadSequence, recipe: Recipe) -> str | None:
+    """Returns the name under which the worker can store the rows, if it can."""
+    # The same rows have their columns in another order under another type.
+    key = recipe.rows.key()
+    return key and f"{key}{sequence.element.order}"
+
+
+def _read_live(sequence: UnreadSequence, token: CancelToken) -> Reading:
+    """Reads a dataset that cannot be taken apart."""
+    if isinstance(dataset := sequence.source, bytes):
+        variant = graphs.load(dataset)
+    elif dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise errors.EndlessError
+    else:
+        variant = tf.data.experimental.to_variant(dataset)
+    return Reading(None, tables.iterate(variant, sequence.element.specs, token))
 
 
 def _specs(node: graphs.Node) -> Specs:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from tff_xla_bridge._src import errors
 from tff_xla_bridge._src.data import fingerprints, graphs, ops, orders
 
 
@@ -61,25 +60,41 @@ def split(graph: graphs.Graph) -> Split:
     return Split(recipe, source, stages, fingerprint(source) if worth else None, stops)
 
 
-def check_ends(output: graphs.Node) -> None:
-    """Raises if the dataset repeats for ever, which only its reader can cut short."""
+def is_endless(output: graphs.Node) -> bool:
+    """Tells whether the dataset repeats for ever."""
     endless: set[graphs.Node] = set()
     for node in graphs.ancestors(output):
         inputs = [source in endless for source in node.inputs]
         if node.op == "ZipDataset":
-            is_endless = all(inputs)
+            forever = all(inputs)
         elif node.op == "DirectedInterleaveDataset":  # Its first input picks the next.
             stops = node.proto.attr["stop_on_empty_dataset"].b
-            is_endless = inputs[0] and (all if stops else any)(inputs[1:])
+            forever = inputs[0] and (all if stops else any)(inputs[1:])
         else:
             goes_on = any(inputs) and node.op not in ops.STOPS
-            is_endless = _starts_endless(node) or goes_on
-        if is_endless:
+            forever = _starts_endless(node) or goes_on
+        if forever:
             endless.add(node)
-    if output in endless:
-        raise errors.NeedsNativeError(
-            "a dataset is infinite; end the input pipeline with `take`"
-        )
+    return output in endless
+
+
+def depends_on_rewrites(graph: graphs.Graph) -> bool:
+    """Tells whether only TensorFlow's own rewrites of it give native's seeded order.
+
+    They fuse a shuffle with a repeat, which changes what a later repeat gets.
+    """
+    repeats = sum(node.op == "RepeatDataset" for node in graphs.ancestors(graph.output))
+    return repeats > 1 and has_seeds(graph)
+
+
+def has_seeds(graph: graphs.Graph) -> bool:
+    """Tells whether it draws anew in each pass, in a way that a seed has fixed."""
+    for node in graphs.ancestors(graph.output):
+        if ops.draws(node.proto):
+            first = 0 if node.op.startswith("RandomDataset") else 2
+            if node.value(first) or node.value(first + 1):  # Two zeros are no seed.
+                return True
+    return False
 
 
 def _starts_endless(node: graphs.Node) -> bool:

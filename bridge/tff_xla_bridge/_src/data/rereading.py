@@ -1,13 +1,13 @@
 """Tells whether a computation may go over one dataset more than once.
 
 On native, a second pass over a shuffled or random dataset gives other elements. The
-worker has only those of one pass, so such a call has to run on native.
+worker has only those of one pass, so such a computation has to be split.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -26,26 +26,42 @@ _CALL_ONCE = {
 
 def rereads(proto: Computation) -> bool:
     """Looks at each local computation alone, since native opens a dataset for each."""
-    return any(map(_rereads, _local_computations(proto)))
+    return any(map(_rereads, local_computations(proto)))
 
 
 def rereads_its_own(proto: Computation) -> bool:
     """Tells whether a local computation may reread a random dataset made by another."""
-    parts = _local_computations(proto)
+    parts = local_computations(proto)
     makers = list(filter(_returns_random_dataset, parts))
     return any(any(m != part for m in makers) and _rereads(part) for part in parts)
 
 
-def _local_computations(proto: Computation) -> list[Computation]:
-    if proto.HasField("tensorflow"):
-        return [proto]
+def repeats_a_dataset(proto: Computation) -> bool:
+    """Tells whether a local computation may return a repeat of its argument."""
+    signatures = ((p, tff.types.deserialize_type(p.type)) for p in local_computations(proto))
+    return any(_count_sequences(t.result) and _rereads(p) for p, t in signatures)
+
+
+def maps_sequences(proto: Computation) -> bool:
+    """Tells whether the worker would turn a sequence into another by itself."""
+    return any(part.intrinsic.uri == "sequence_map" for part in _parts(proto))
+
+
+def local_computations(proto: Computation) -> list[Computation]:
+    """Lists the messages in `proto` that hold a TensorFlow graph."""
+    return [part for part in _parts(proto) if part.HasField("tensorflow")]
+
+
+def _parts(proto: Computation) -> Iterator[Computation]:
     if not proto.WhichOneof("computation"):
-        return []
+        return
+    yield proto
     # The fields that are not set read as empty computations, which end the walk above.
     children = [getattr(proto, "lambda").result, proto.selection.source]
     children += [proto.call.function, proto.call.argument, proto.block.result]
     children += [named.value for named in (*proto.block.local, *proto.struct.element)]
-    return [part for child in children for part in _local_computations(child)]
+    for child in children:
+        yield from _parts(child)
 
 
 def _graph(local_comp: Computation) -> tf.compat.v1.GraphDef:

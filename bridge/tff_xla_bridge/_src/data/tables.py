@@ -31,14 +31,15 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        return _ARRAY_BYTES + sum(_size(run) for runs in self.columns for run in runs)
+        return _ARRAY_BYTES + sum(size_of(run) for runs in self.columns for run in runs)
 
 
 class TooLargeError(Exception):
     """A dataset has more than the reader was willing to hold."""
 
 
-def _size(array: np.ndarray) -> int:
+def size_of(array: np.ndarray) -> int:
+    """Returns the bytes that an array takes in memory."""
     if array.dtype == object:
         return sum(map(len, array.flat)) + _ARRAY_BYTES * (array.size + 1)
     return array.nbytes + _ARRAY_BYTES
@@ -113,7 +114,7 @@ def _elements(
                 return
             arrays = [np.asarray(t._numpy(), t.dtype.as_numpy_dtype) for t in tensors]
             if limit < math.inf:
-                limit -= sum(map(_size, arrays))
+                limit -= sum(map(size_of, arrays))
             yield arrays
     raise TooLargeError
 

@@ -131,7 +131,7 @@ class Loop:
         """Returns the state after a number of steps that is a tensor."""
         return self._run(lambda x: sequences.fold(self._advance, x, length, capacity))
 
-    def repeat(self, count: Size) -> list[Any]:
+    def repeat(self, count: Any) -> list[Any]:
         """Returns the state after `count` steps."""
 
         def step(arrays: list[Any], index: jax.Array) -> Any:

@@ -1,0 +1,159 @@
+"""A computation as the worker gets it, with local computations split where needed."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow_federated as tff
+from tensorflow_federated.proto.v0.computation_pb2 import Computation as Proto
+from tensorflow_federated.python.core.impl.compiler import building_blocks as blocks
+
+from tff_xla_bridge._src import elements, errors, wire
+from tff_xla_bridge._src.data import graphs, rereading
+from tff_xla_bridge._src.data.sequences import Passes
+from tff_xla_bridge._src.splitting import bodies, passes
+
+# The start of the `type_url` of a graph from which passes were cut. Its key follows.
+REST = "tff_xla_bridge/rest/"
+PASSES = b"passes/"  # The start of the name that stands in for a graph.
+
+_REDRAWS = (
+    "it goes over a shuffled or random dataset more than once, in a loop or a branch"
+)
+_ENDLESS = "it reads an infinite dataset, which no constant `take` cuts short"
+
+
+class Computation:
+    """What is worked out about a computation, which it does not keep alive.
+
+    How it has to be split shows only as its data are read. So a call may raise one of
+    `LESSONS`; then `learn` gives it another `proto`, and the call starts again.
+    """
+
+    LESSONS = errors.EndlessError, errors.RedrawsError, errors.UnsplittableError
+
+    def __init__(self, comp: tff.Computation) -> None:
+        self.signature = comp.type_signature
+        self._original = tff.framework.serialize_computation(comp)
+        self.key = _key(self._original)
+        self.passes: dict[bytes, Passes] = {}
+        self._redraws = self._endless = False
+        self._whole: set[str] = set()  # The local computations that stay as they are.
+
+    @property
+    def version(self) -> str:
+        """Names the present `proto`."""
+        return f"{self.key} {self._redraws} {self._endless} {sorted(self._whole)}"
+
+    @functools.cached_property
+    def _rereads(self) -> bool:
+        return rereading.rereads(self._original)
+
+    @property
+    def makes_endless(self) -> bool:
+        """Whether the infinite datasets are its own, which the worker could follow."""
+        return self._endless and rereading.repeats_a_dataset(self._original)
+
+    def check_passes(self) -> None:
+        """Raises unless one pass over a dataset that draws anew in each will do."""
+        if self._rereads and not self._redraws:
+            raise errors.RedrawsError
+
+    def learn(self, lesson: Exception) -> None:
+        """Takes note of why a call failed, or raises if that cannot be helped."""
+        if isinstance(lesson, errors.UnsplittableError):
+            self._whole.add(lesson.args[0])
+        elif isinstance(lesson, errors.RedrawsError):
+            self._redraws = True
+        elif self._endless:
+            raise lesson
+        else:
+            self._endless = True
+
+    def proto(self) -> Proto:
+        """Returns the computation for the worker."""
+        self._redraws = self._redraws or rereading.rereads_its_own(self._original)
+        if self._redraws and rereading.maps_sequences(self._original):
+            raise errors.NeedsNativeError(
+                "it has a `sequence_map`, and goes over a shuffled or random dataset "
+                "more than once; use `Dataset.map` instead"
+            )
+        proto = Proto()
+        proto.CopyFrom(self._original)
+        for local_comp in rereading.local_computations(proto):
+            self._change(local_comp)
+        return proto
+
+    def _change(self, local_comp: Proto) -> None:
+        signature = tff.types.deserialize_type(local_comp.type)
+        if _sequences(signature.result):
+            if self._redraws or self._endless:  # It stays a pipeline until it is read.
+                local_comp.tensorflow.graph_def.type_url = wire.KEPT
+            return
+        taken = [
+            elements.flat_types(t.element) for t in _sequences(signature.parameter)
+        ]
+        cause = _ENDLESS if taken and self._endless else None
+        if self._redraws and rereading.rereads(local_comp):
+            cause = _REDRAWS
+        kinds = [getattr(t, "dtype", None) for types in taken for t in types]
+        if not cause and not any(k is not None and k.type is np.str_ for k in kinds):
+            return
+        if (key := _key(local_comp)) not in self._whole:
+            try:
+                split = passes.split(local_comp, key)
+            except (bodies.CannotSplitError, graphs.UnreadableError):
+                pass
+            else:
+                local_comp.CopyFrom(self._joined(split, key, signature))
+                return
+        if cause:
+            local_comp.tensorflow.graph_def.type_url = wire.KEPT + cause
+
+    def _joined(self, split: passes.Split, key: str, signature: tff.Type) -> Proto:
+        """Returns a lambda that gives the passes to the rest."""
+        argument = blocks.Reference(f"whole_{key}", signature.parameter)
+        steps, flat = [], []
+        for position, part in enumerate(_flat_parts(argument)):
+            if position not in split.passes:
+                flat.append(part)
+                continue
+            made = tff.StructType(split.types[position])
+            name = PASSES + f"{key}/{position}".encode()
+            self.passes[name] = split.passes[position]
+            step_type = tff.FunctionType(part.type_signature, made)
+            step = Proto(type=tff.types.serialize_type(step_type))
+            step.tensorflow.graph_def.type_url = wire.KEPT
+            step.tensorflow.graph_def.value = name
+            result = blocks.Reference(f"passes_{key}_{position}", made)
+            steps.append(
+                (result.name, blocks.Call(blocks.CompiledComputation(step), part))
+            )
+            flat += _flat_parts(result)
+        split.rest.tensorflow.graph_def.type_url = REST + key
+        call = blocks.Call(blocks.CompiledComputation(split.rest), blocks.Struct(flat))
+        return blocks.Lambda(
+            argument.name, signature.parameter, blocks.Block(steps, call)
+        ).proto
+
+
+def _key(proto: Proto) -> str:
+    return hashlib.sha256(proto.SerializeToString(deterministic=True)).hexdigest()
+
+
+def _sequences(type_spec: tff.Type | None) -> list[tff.SequenceType]:
+    return [
+        t for t in elements.flat_types(type_spec) if isinstance(t, tff.SequenceType)
+    ]
+
+
+def _flat_parts(value: blocks.ComputationBuildingBlock) -> Iterator[Any]:
+    if not isinstance(value.type_signature, tff.StructType):
+        yield value
+        return
+    for index in range(len(value.type_signature)):
+        yield from _flat_parts(blocks.Selection(value, index=index))
