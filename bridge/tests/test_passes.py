@@ -51,6 +51,7 @@ READERS = [
     tf.function(
         lambda x: (digest(x.take(3)), digest(x.map(tf.square).repeat(2)), digest(x))
     ),
+    lambda x: digest(x.enumerate().filter(lambda i, _: i > 0).map(tf.add).repeat(2)),
     three_loops,
     with_iterators,
     own_shuffle,

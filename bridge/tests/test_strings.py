@@ -166,3 +166,24 @@ def test_a_table_that_the_argument_fills_is_not_moved(lenient, native):
     with pytest.warns(FallbackWarning):
         got = run(lenient, on_clients(fn, member), data)
     assert got == [x["values"][: len(x["words"])].sum() for x in data]
+
+
+def total_of_values(data):
+    return data.reduce(0.0, lambda total, x: 2 * total + tf.reduce_sum(x.values))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda data: total_of_values(data.map(tf.sparse.from_dense).batch(2)),
+        lambda data: total_of_values(data.map(lambda x: x[x > 0]).ragged_batch(2)),
+        lambda data: data.reduce(
+            np.int64(0),
+            lambda s, x: s + tf.reduce_sum(layers.Hashing(7)(tf.argsort(x))),
+        ),
+    ],
+)
+def test_sparse_and_ragged_elements_and_hashed_numbers(compiled, native, fn):
+    rows = np.float32(np.random.default_rng(0).integers(3, size=(9, 4)))
+    data = [tf.data.Dataset.from_tensor_slices(rows[:n]) for n in (9, 1, 4)]
+    agree(compiled, native, on_clients(fn, sequence_of(data[0])), data)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from comparing import agree, at_clients, identity, on_clients, run
+from comparing import agree, assert_same, at_clients, identity, run
 
 Pair = collections.namedtuple("Pair", ["b", "a"])
 
@@ -129,27 +129,11 @@ def test_more_than_two_gigabytes(bridge):
     ] * 2
 
 
-SPARSE = tff.StructWithPythonType(
-    [
-        ("indices", (np.int64, [None, 2])),
-        ("values", (np.float32, [None])),
-        ("dense_shape", (np.int64, [2])),
-    ],
-    tf.SparseTensor,
-)
-RAGGED = tff.StructWithPythonType(
-    [
-        ("flat_values", (np.float32, [None])),
-        ("nested_row_splits", tff.StructWithPythonType([(np.int64, [None])], tuple)),
-    ],
-    tf.RaggedTensor,
-)
-
-
-@pytest.mark.parametrize("make", ["sparse", "ragged"])
-def test_sparse_and_ragged_tensors(lenient, native, make):
-    rows = [tf.ragged.constant(x) for x in ([[1.0, 2.0], [], [3.0]], [[4.0], [5.0]])]
-    values = [x.to_sparse() for x in rows] if make == "sparse" else rows
-    member = SPARSE if make == "sparse" else RAGGED
-    comp = on_clients(lambda x: tf.reduce_sum(x.values * x.values), member)
-    assert run(lenient, comp, values) == [14.0, 41.0]
+def test_sparse_and_ragged_tensors_stand_for_their_parts(bridge):
+    vector, indices = (np.float32, [None]), (np.int64, [None])
+    sparse = [(np.int64, [None, 2]), vector, indices]
+    echo = identity(at_clients([sparse, [vector, [indices]]]))
+    ragged = tf.ragged.constant([[1.0, 2.0], [], [3.0]])
+    clients = [(ragged.to_sparse(), ragged)] * 2
+    parts = [x.numpy() for x in tf.nest.flatten(clients, expand_composites=True)]
+    assert_same(tf.nest.flatten(run(bridge, echo, clients)), parts)

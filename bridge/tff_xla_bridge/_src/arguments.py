@@ -1,6 +1,6 @@
 """Checks the argument of a call, and lists its flat values.
 
-It accepts and refuses what native does, so that a program behaves the same on both.
+It accepts what native does, and refuses the same mistakes.
 """
 
 from __future__ import annotations
@@ -83,6 +83,10 @@ def _columns(
 
 def fields(value: Any, struct: tff.Type, check_names: bool = False) -> Sequence[object]:
     """Lists the fields by position. Native checks names only outside placements."""
+    if isinstance(value, tf.SparseTensor):  # These are the fields of TFF's own types.
+        value = value.indices, value.values, value.dense_shape
+    elif isinstance(value, tf.RaggedTensor):
+        value = value.flat_values, value.nested_row_splits
     if type(value) not in (tuple, list):
         value = tff.structure.from_container(value)
         given, names = map(tff.structure.name_list_with_nones, (value, struct))

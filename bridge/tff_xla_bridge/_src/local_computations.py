@@ -18,7 +18,6 @@ from tff_xla_bridge._src.data import fingerprints, graphs, ops, tables
 from tff_xla_bridge._src.data.encoding import FlatValue
 from tff_xla_bridge._src.data.sequences import Passes, UnreadSequence
 
-_CONFIG = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
 # Ops with state that does not outlast one run of a graph.
 _LOCAL_STATE = (
     "Variable",
@@ -46,7 +45,6 @@ class LocalComputation:
         self._initialize = body.initialize_op and f"local/{body.initialize_op}"
         token = body.session_token_tensor_name
         self._session_token = [f"local/{token}"] if token else []
-        self._config = _CONFIG if self._parameters else graphs.PLAIN_SESSION
         # As on native, a session is used again, so that its seeded ops advance.
         self._reusable = not _keeps_tables(graph_def)
         self._idle: list[tf.compat.v1.Session] = []
@@ -103,7 +101,7 @@ class LocalComputation:
         try:  # Calls that run at once cannot share variables.
             session = self._idle.pop()
         except IndexError:
-            session = tf.compat.v1.Session(graph=self._graph, config=self._config)
+            session = tf.compat.v1.Session(graph=self._graph, config=graphs.SESSION)
         if self._initialize:
             session.run(self._initialize, feed_dict)
         fetched = session.run(self._outputs, feed_dict)

@@ -142,7 +142,11 @@ class Worker:
             )
             # Only afterwards: if the argument is at fault, that is the error to show.
             demand = self._options.demand
-            if demand and request["cause"] and (demand, comp.makes_endless) != ("strict", True):
+            if (
+                demand
+                and request["cause"]
+                and (demand, comp.makes_endless) != ("strict", True)
+            ):
                 raise NotImplementedError(
                     f"tff_xla cannot run {'; '.join(request['causes'])}. Without "
                     f"{self._options.flag}, that part runs in your TensorFlow."

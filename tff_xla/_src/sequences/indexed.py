@@ -36,6 +36,11 @@ class Indexed(base.Sequence):
     def length(self) -> jax.Array:
         return self._length
 
+    @property
+    def count(self) -> int | None:
+        """The length, if it is known while tracing."""
+        return self._count if isinstance(self._count, int) else None
+
     def reduce(self, initial: PyTree, fn: Callable[[PyTree, PyTree], PyTree]) -> PyTree:
         def step(state: PyTree, i: jax.Array) -> PyTree:
             return padding.call(fn, state, self.element(i))

@@ -29,17 +29,21 @@ class LazySequence:
     consts: list[Array]
     element: jaxprs.Traced = dataclasses.field(metadata=_STATIC)
     capacity: int | None = dataclasses.field(metadata=_STATIC)
+    count: int | None = dataclasses.field(metadata=_STATIC)  # The length, if static.
 
     def open(self) -> indexed.Indexed:
+        length = self.length if self.count is None else self.count
         return indexed.Indexed(
-            self.length, self.capacity, lambda i: self.element(self.consts, i)
+            length, self.capacity, lambda i: self.element(self.consts, i)
         )
 
 
 def close(sequence: indexed.Indexed) -> LazySequence:
     """Returns the sequence as a pytree, without evaluating any element."""
     element, consts = jaxprs.trace(sequence.element, np.int32(0))
-    return LazySequence(sequence.length, consts, element, sequence.capacity)
+    return LazySequence(
+        sequence.length, consts, element, sequence.capacity, sequence.count
+    )
 
 
 @jax.tree_util.register_dataclass

@@ -13,14 +13,9 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 Specs = Sequence[tf.TensorSpec]  # Of the tensors of a dataset's element.
 
-# For graphs that run once: optimising them takes longer than it saves.
-PLAIN_SESSION = tf.compat.v1.ConfigProto(
-    device_count={"GPU": 0}, allow_soft_placement=True
-)
-PLAIN_SESSION.graph_options.rewrite_options.disable_meta_optimizer = True
-PLAIN_SESSION.graph_options.optimizer_options.opt_level = (
-    tf.compat.v1.OptimizerOptions.L0
-)
+# As on native, without Grappler, which can take seconds over a graph.
+SESSION = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+SESSION.graph_options.rewrite_options.disable_meta_optimizer = True
 
 _IGNORE_STATE = 1  # Otherwise each generator logs a warning.
 

@@ -38,7 +38,9 @@ def rereads_its_own(proto: Computation) -> bool:
 
 def repeats_a_dataset(proto: Computation) -> bool:
     """Tells whether a local computation may return a repeat of its argument."""
-    signatures = ((p, tff.types.deserialize_type(p.type)) for p in local_computations(proto))
+    signatures = (
+        (p, tff.types.deserialize_type(p.type)) for p in local_computations(proto)
+    )
     return any(_count_sequences(t.result) and _rereads(p) for p, t in signatures)
 
 

@@ -7,7 +7,7 @@ which the worker accepts and TensorFlow does not.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, MutableMapping, MutableSequence
+from collections.abc import Callable, Iterable, MutableMapping, MutableSequence
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
@@ -54,6 +54,12 @@ def reachable(nodes: Iterable[NodeDef], functions: Functions) -> Functions:
     return found
 
 
+def passes_any(function: FunctionDef, dtypes: Iterable[tf.DType]) -> bool:
+    """Tells whether a function takes or gives a tensor of one of `dtypes`."""
+    args = [*function.signature.input_arg, *function.signature.output_arg]
+    return not {arg.type for arg in args}.isdisjoint(t.as_datatype_enum for t in dtypes)
+
+
 class Body:
     """Nodes by name, and the tensors that are the results."""
 
@@ -66,23 +72,19 @@ class Body:
         self.nodes = {node.name: copy.deepcopy(node) for node in nodes}
         self.results, self.functions = results, functions
 
-    def inline(self, dtype: tf.DType) -> None:
-        """Replaces each call that takes or gives a tensor of `dtype` by its nodes."""
+    def inline(self, wanted: Callable[[FunctionDef], bool]) -> None:
+        """Replaces each call of a function that is `wanted` by the function's nodes."""
         pending, renamed = list(self.nodes.values())[::-1], {}
         self.nodes = {}
         while pending:
             node = pending.pop()
             is_call = node.op.endswith("PartitionedCall")
-            function = self.functions.get(
-                node.attr["f"].func.name if is_call else node.op
-            )
-            signature = function.signature if function else FunctionDef().signature
-            args = [*signature.input_arg, *signature.output_arg]
-            if not any(arg.type == dtype.as_datatype_enum for arg in args):
+            name = node.attr["f"].func.name if is_call else node.op
+            if (function := self.functions.get(name)) is None or not wanted(function):
                 self.nodes[node.name] = node
                 continue
             pending += _inlined(node, function)[::-1]
-            for i, output in enumerate(signature.output_arg):
+            for i, output in enumerate(function.signature.output_arg):
                 forms = [f":{i}", f":output:{i}" if is_call else f":{output.name}:0"]
                 for form in forms + [""] * (i == 0):
                     renamed[node.name + form] = f"{node.name}/result/{i}:output:0"

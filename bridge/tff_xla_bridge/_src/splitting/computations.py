@@ -15,7 +15,7 @@ from tensorflow_federated.python.core.impl.compiler import building_blocks as bl
 from tff_xla_bridge._src import elements, errors, wire
 from tff_xla_bridge._src.data import graphs, rereading
 from tff_xla_bridge._src.data.sequences import Passes
-from tff_xla_bridge._src.splitting import bodies, passes
+from tff_xla_bridge._src.splitting import bodies, passes, strings
 
 # The start of the `type_url` of a graph from which passes were cut. Its key follows.
 REST = "tff_xla_bridge/rest/"
@@ -94,14 +94,11 @@ class Computation:
             if self._redraws or self._endless:  # It stays a pipeline until it is read.
                 local_comp.tensorflow.graph_def.type_url = wire.KEPT
             return
-        taken = [
-            elements.flat_types(t.element) for t in _sequences(signature.parameter)
-        ]
+        taken = _sequences(signature.parameter)
         cause = _ENDLESS if taken and self._endless else None
         if self._redraws and rereading.rereads(local_comp):
             cause = _REDRAWS
-        kinds = [getattr(t, "dtype", None) for types in taken for t in types]
-        if not cause and not any(k is not None and k.type is np.str_ for k in kinds):
+        if not cause and not _has_strings(local_comp, taken):
             return
         if (key := _key(local_comp)) not in self._whole:
             try:
@@ -149,6 +146,14 @@ def _sequences(type_spec: tff.Type | None) -> list[tff.SequenceType]:
     return [
         t for t in elements.flat_types(type_spec) if isinstance(t, tff.SequenceType)
     ]
+
+
+def _has_strings(local_comp: Proto, taken: list[tff.SequenceType]) -> bool:
+    """Tells whether it may do something to its elements that `strings` moves."""
+    graph = local_comp.tensorflow.graph_def.value if taken else b""
+    parts = [part for t in taken for part in elements.flat_types(t.element)]
+    dtypes = [part.dtype.type for part in parts if isinstance(part, tff.TensorType)]
+    return np.str_ in dtypes or any(op.encode() in graph for op in strings.OPS)
 
 
 def _flat_parts(value: blocks.ComputationBuildingBlock) -> Iterator[Any]:

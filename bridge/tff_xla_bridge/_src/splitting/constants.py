@@ -32,11 +32,16 @@ class Constants:
             return Node(node)
         if node.op == "HashTableV2":
             return self._table(node)
-        if not _is_foldable(node):
+        if node.op == "RewriteDataset":  # `enumerate` zips with such a range.
+            return self(node.input[0])
+        is_range = node.op == "RangeDataset"
+        if not is_range and not _is_foldable(node):
             return None
         inputs = [self(tensor) for tensor in bodies.data_inputs(node)]
         known = [x for x in inputs if x is not None and x.op == "Const"]
-        return _fold(Node(node, tuple(known))) if len(known) == len(inputs) else None
+        if len(known) < len(inputs):
+            return None
+        return Node(node, tuple(known)) if is_range else _fold(Node(node, tuple(known)))
 
     def _table(self, node: NodeDef) -> Node | None:
         fills = [
@@ -77,7 +82,7 @@ def _fold(node: Node) -> Node | None:
         [tensor] = tf.graph_util.import_graph_def(graph_def, None, [name])
         if tensor.dtype in (tf.variant, tf.resource):
             return None
-        with tf.compat.v1.Session(config=graphs.PLAIN_SESSION) as session:
+        with tf.compat.v1.Session(config=graphs.SESSION) as session:
             value = tf.make_tensor_proto(session.run(tensor), tensor.dtype)
     proto = NodeDef(op="Const")
     proto.attr["dtype"].type = value.dtype

@@ -48,7 +48,7 @@ def split(proto: Computation, key: str) -> Split:
     functions = {f.signature.name: f for f in graph.library.function}
     results = dict(enumerate(name for name, _ in elements.bindings(original.result)))
     body = bodies.Body(graph.node, {str(i): x for i, x in results.items()}, functions)
-    body.inline(tf.variant)
+    body.inline(lambda function: bodies.passes_any(function, [tf.variant]))
     finder = _Finder(body)
     names: list[str] = []
     parameters, passes, types = [], {}, {}
@@ -148,29 +148,27 @@ class _Finder:
 
     def _ends(self, name: str, dataset: Node, specs: graphs.Specs) -> Iterator[_End]:
         for user, position in self._users[name]:
-            if position == 0 and (stage := self._stage(user, dataset)):
+            if stage := self._stage(user, position, dataset):
                 self._moved.append(user.name)
                 yield from self._ends(user.name, stage, graphs.specs_of(stage))
             else:
                 yield _End(user, position, dataset, specs)
 
-    def _stage(self, node: NodeDef, dataset: Node) -> Node | None:
+    def _stage(self, node: NodeDef, position: int, dataset: Node) -> Node | None:
         """Returns the node as a stage on `dataset`, if it can run ahead of the call."""
-        if node.op not in ops.UNARY:
+        if node.op != "ZipDataset" and (position or node.op not in ops.UNARY):
             return None
-        inputs = [self.constants(tensor) for tensor in bodies.data_inputs(node)[1:]]
+        inputs = [
+            dataset if i == position else self.constants(tensor)
+            for i, tensor in enumerate(bodies.data_inputs(node))
+        ]
         if node.op in graphs.RESOURCES:
             index, op = graphs.RESOURCES[node.op]
-            inputs[index - 1] = Node(NodeDef(op=op))
+            inputs[index] = Node(NodeDef(op=op))
         known = [x for x in inputs if x is not None]
         if len(known) < len(inputs) or not strings.is_pure(node, self._body.functions):
             return None
-        proto = NodeDef(op=node.op, attr=node.attr)
-        if "_output_shapes" in proto.attr:
-            del proto.attr["_output_shapes"]
-        stage = Node(proto, (dataset, *known))
-        is_plain = all(s.dtype != tf.variant for s in graphs.specs_of(stage))
-        return stage if is_plain else None
+        return Node(NodeDef(op=node.op, attr=node.attr), tuple(known))
 
     def _reader(self, node: NodeDef) -> NodeDef:
         """Returns the node that makes the one pass through `node`, or raises."""

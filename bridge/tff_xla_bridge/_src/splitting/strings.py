@@ -1,4 +1,8 @@
-"""Moves what is worked out from an element's strings into a map over the dataset."""
+"""Moves what is worked out from an element's strings into a map over the dataset.
+
+The same goes for sparse and ragged tensors, which a dataset holds as variants, and for
+strings that are made from an element's numbers, as Keras's `Hashing` makes them.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,10 @@ from tff_xla_bridge._src.data.graphs import Node, NodeDef, Specs
 from tff_xla_bridge._src.splitting import bodies
 from tff_xla_bridge._src.splitting.bodies import Body, CannotSplitError, Functions
 
+# A graph that has none of these, and no strings in its elements, has nothing to move.
+OPS = ("AsString", "DeserializeSparse", "RaggedTensorFromVariant", "SparseCross")
+
+_OPAQUE = (tf.string, tf.variant)
 _SHAPES = {"Rank", "Shape", "ShapeN", "Size"}
 _STATE = {"ReduceDataset": "Tstate", "ScanDataset": "Tstate"}
 
@@ -45,19 +53,31 @@ def to_numbers(
     constant: Callable[[str], Node | None],
 ) -> tuple[Node, Specs]:
     """Returns a dataset without strings, and changes `user` so that it takes that."""
-    if all(spec.dtype != tf.string for spec in specs):
+    is_opaque = any(spec.dtype in _OPAQUE for spec in specs)
+    try:
+        site = _site(main, user, len(specs), constant)
+    except CannotSplitError:
+        if is_opaque:
+            raise
         return dataset, specs
-    site = _site(main, user, len(specs), constant)
     function, functions = site.function, main.functions
+
+    def matters(callee: FunctionDef) -> bool:
+        called = [callee, *bodies.reachable(callee.node_def, functions).values()]
+        has_ops = any(node.op in OPS for f in called for node in f.node_def)
+        return has_ops or bodies.passes_any(callee, [tf.string])
+
+    if not is_opaque and not matters(function):
+        return dataset, specs
     body = Body(function.node_def, function.ret, functions)
-    body.inline(tf.string)
+    body.inline(matters)
     arguments = function.signature.input_arg
     if site.getter:
         element = [f"{site.getter}:components:{i}" for i in range(len(specs))]
     else:
         element = [arg.name for arg in arguments[site.first :][: len(specs)]]
     given = dict(zip(element, specs))
-    text = {tensor for tensor in element if given[tensor].dtype == tf.string}
+    text = {tensor for tensor in element if given[tensor].dtype in _OPAQUE}
     ahead, moved = _partition(body, {*element, *site.constants}, text)
     front = _Front(ahead, moved, given, site.constants, functions)
     kept = [node for node in body.nodes.values() if node.name not in moved]
@@ -177,9 +197,8 @@ def _partition(
             continue
         if all(x in given or bodies.node_of(x) in ahead for x in inputs):
             ahead[node.name] = node
-            if node.op not in _SHAPES and any(
-                x in text or bodies.node_of(x) in moved for x in inputs
-            ):
+            follows = any(x in text or bodies.node_of(x) in moved for x in inputs)
+            if node.op in OPS or (follows and node.op not in _SHAPES):
                 moved.add(node.name)
     return ahead, moved
 

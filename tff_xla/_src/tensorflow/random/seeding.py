@@ -33,7 +33,7 @@ _STATEFUL: set[str] = set()
 _START = np.zeros(5, np.uint32)
 
 
-def rule(*ops: str, **defaults: object) -> Callable[[F], F]:
+def rule(*ops: str, outputs: Sequence[str] = (), **defaults: object) -> Callable[[F], F]:
     """Registers a rule for the stateless and the stateful versions of a random op."""
     stateless = [op for op in ops if op.startswith("Stateless")]
     stateful = [op for op in ops if op not in stateless]
@@ -41,7 +41,7 @@ def rule(*ops: str, **defaults: object) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         # The evaluator may run a rule again to fold constants, unless it is "raw".
-        @raw_rule(*stateful, defaults={"seed": 0, "seed2": 0, **defaults})
+        @raw_rule(*stateful, outputs=outputs, defaults={"seed": 0, "seed2": 0, **defaults})
         @functools.wraps(function)
         def once(node: Node, *inputs: Tensor) -> object:
             with tensors.as_jax(inputs) as converted:
@@ -92,6 +92,8 @@ class Generators:
 
     def _is_steady(self, function: Function, node: Node) -> bool:
         """Tells whether the op draws equally many numbers each time."""
+        if node.op.endswith("CandidateSampler"):
+            return True
         if node.op in ("Multinomial", "RandomShuffle"):
             return self._fixed_shapes
         return function.producer(node.inputs[0], "Const") is not None
