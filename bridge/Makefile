@@ -12,7 +12,7 @@ NEEDS_WORKER = $(WORKER)/ready
 endif
 export TFF_XLA_PYTHON
 
-.PHONY: test benchmark
+.PHONY: test benchmark programs
 
 test: $(TFF)/ready $(NEEDS_WORKER)
 	$(TFF)/bin/python -m pytest $(ARGS)
@@ -20,6 +20,9 @@ test: $(TFF)/ready $(NEEDS_WORKER)
 benchmark: $(TFF)/ready $(NEEDS_WORKER)
 	cd .. && bridge/$(TFF)/bin/python -m benchmarks --systems tff bridge --no-chart \
 		--python jax=$(TFF_XLA_PYTHON) --workloads logreg mlp mlp-sql $(ARGS)
+
+programs: $(TFF)/ready $(NEEDS_WORKER)
+	cd .. && bridge/$(TFF)/bin/python -m benchmarks.tff_programs $(ARGS)
 
 # pip cannot override the jaxlib that TFF pins, which PyPI no longer has.
 $(UV):

@@ -18,7 +18,6 @@ class Program:
     # From a state and a cohort to the next state, and the answer to compare.
     next: Callable[[Any, list[tf.data.Dataset]], tuple[Any, Any]]
     cohort: int = 10
-    is_network: bool = True
     tolerance: float = 1e-3  # Of the largest value in a tensor of the answer.
 
 

@@ -172,7 +172,7 @@ def federated_select(folder: pathlib.Path) -> Program:
         return model, model
 
     zeros = tff.tensorflow.computation(lambda: tf.zeros([words, tags]))
-    return Program(client, zeros, step, is_network=False)
+    return Program(client, zeros, step)
 
 
 def _sparse_sum(indices: Any, rows: Any, shape: tuple[int, int]) -> Any:
@@ -207,7 +207,7 @@ def heavy_hitters(folder: pathlib.Path) -> Program:
         found = computation(cohort)
         return None, sorted(zip(found.heavy_hitters, found.heavy_hitters_counts))
 
-    return Program(data.create_tf_dataset_for_client, None, step, is_network=False)
+    return Program(data.create_tf_dataset_for_client, None, step)
 
 
 PROGRAMS = [

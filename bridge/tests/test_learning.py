@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from comparing import assert_same, at_clients, run
+from comparing import agree, assert_same, at_clients, run
 
 TOLERANCE = 1e-4
 CLIENTS = [
@@ -201,3 +201,25 @@ def test_the_training_loop_over_sql(bridge, native, tmp_path, argument):
         )
 
     assert_same(run(bridge, train), run(native, train), TOLERANCE)
+
+
+def test_the_rows_of_a_select_have_a_known_number(compiled, native):
+    table_type, keys_type = tff.TensorType(np.float32, [9, 2]), (np.int32, [3])
+    row = tff.tensorflow.computation(
+        lambda table, key: table[key], table_type, np.int32
+    )
+
+    @tff.tensorflow.computation
+    def weighted(rows):
+        return tf.constant([[1.0, 2.0, 4.0]]) @ rows.batch(3).get_single_element()
+
+    @tff.federated_computation(
+        tff.FederatedType(table_type, tff.SERVER),
+        tff.FederatedType(keys_type, tff.CLIENTS),
+    )
+    def comp(table, keys):
+        last = tff.federated_value(8, tff.SERVER)
+        return tff.federated_map(weighted, tff.federated_select(keys, last, table, row))
+
+    table = np.arange(18, dtype=np.float32).reshape(9, 2)
+    agree(compiled, native, comp, table, [np.int32([8, 0, 3]), np.int32([1, 1, 2])])

@@ -25,7 +25,10 @@ def client(rng, size):
     ("encode", "masks"),
     [
         (lambda x: layers.LSTM(4, return_sequences=True)(x), False),
-        (lambda x: layers.Bidirectional(layers.LSTM(3, return_sequences=True))(x), True),
+        (
+            lambda x: layers.Bidirectional(layers.LSTM(3, return_sequences=True))(x),
+            True,
+        ),
         (attention, True),
     ],
 )
@@ -38,7 +41,9 @@ def test_a_round_is_natives(compiled, native, encode, masks):
         states = encode(layers.Embedding(20, 4, mask_zero=masks)(words))
         loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         return tff.learning.models.from_keras_model(
-            tf.keras.Model(words, layers.Dense(20)(states)), loss, cohort[0].element_spec
+            tf.keras.Model(words, layers.Dense(20)(states)),
+            loss,
+            cohort[0].element_spec,
         )
 
     sgd = tff.learning.optimizers.build_sgdm(1.0)

@@ -3,8 +3,8 @@
 Make a `Model` from a loss, and a `population` from your data. An algorithm, such as
 `fed_avg`, turns the model into a `Process`, and `train` runs its rounds.
 
-This package uses only the public API of `tff_xla`, so it also shows how to write an
-algorithm of your own. Read `_algorithms/process.py` first.
+`algorithm` makes a process from a step of your own. This package uses only the public
+API of `tff_xla`. Read `_algorithms/process.py` first.
 """
 
 import sys
@@ -16,16 +16,22 @@ from tff_xla.learning._aggregators import (
     epsilon,
     mean,
     median,
+    noise_multiplier,
+    private_ftrl,
     private_mean,
     quantize,
     trimmed_mean,
     zero_non_finite,
 )
 from tff_xla.learning._algorithms import (
+    Client,
     Evaluation,
     Process,
+    Report,
     State,
+    algorithm,
     fed_avg,
+    fed_buff,
     fed_prox,
     fed_sgd,
     scaffold,
@@ -38,28 +44,44 @@ from tff_xla.learning._data import (
     split_shards,
 )
 from tff_xla.learning._models import Model, from_linen, from_nnx
-from tff_xla.learning._training import History, load_checkpoint, save_checkpoint, train
+from tff_xla.learning._training import (
+    History,
+    load_checkpoint,
+    load_weights,
+    plot_sweep,
+    save_checkpoint,
+    sweep,
+    train,
+)
 
 __all__ = [
     "Aggregator",
+    "Client",
     "ClientStore",
     "Evaluation",
     "History",
     "Model",
     "Process",
+    "Report",
     "State",
     "adaptive_clip",
+    "algorithm",
     "clip",
     "epsilon",
     "fed_avg",
+    "fed_buff",
     "fed_prox",
     "fed_sgd",
     "from_linen",
     "from_nnx",
     "load_checkpoint",
+    "load_weights",
     "mean",
     "median",
+    "noise_multiplier",
+    "plot_sweep",
     "population",
+    "private_ftrl",
     "private_mean",
     "quantize",
     "save_checkpoint",
@@ -67,6 +89,7 @@ __all__ = [
     "split_dirichlet",
     "split_iid",
     "split_shards",
+    "sweep",
     "train",
     "trimmed_mean",
     "zero_non_finite",

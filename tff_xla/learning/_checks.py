@@ -2,6 +2,10 @@
 
 import math
 import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 
 
 def count(name: str, value: object, least: int = 1) -> int:
@@ -30,3 +34,36 @@ def seed(value: object) -> int:
     if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**32:
         raise ValueError(f"`seed` must be an integer in [0, 2**32), got {value!r}.")
     return int(value)
+
+
+def conformed(name: str, given: Any, like: Any) -> Any:
+    """Returns a pytree in the dtypes of `like`, or says how its form differs."""
+    found, wanted = (
+        {
+            jax.tree_util.keystr(path): jnp.shape(x)
+            for path, x in jax.tree.leaves_with_path(t)
+        }
+        for t in (given, like)
+    )
+    for path in wanted | found:
+        if found.get(path) != wanted.get(path):
+            has, needs = (
+                f"the shape {shapes[path]}" if path in shapes else "nothing"
+                for shapes in (found, wanted)
+            )
+            place = f"At `{path}`, {name}" if path else name[0].upper() + name[1:]
+            raise ValueError(f"{place} has {has}, where it must have {needs}.")
+    by_path = {jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(given)}
+
+    def cast(path: Any, old: jax.Array) -> jax.Array:
+        new = jnp.asarray(by_path[place := jax.tree_util.keystr(path)])
+        if jnp.issubdtype(new.dtype, jnp.inexact) and not jnp.issubdtype(
+            old.dtype, jnp.inexact
+        ):
+            raise TypeError(
+                f"At `{place}`, {name} is {new.dtype}, which {old.dtype} cannot hold. "
+                "Start it as a float."
+            )
+        return new if new.dtype == old.dtype else new.astype(old.dtype)
+
+    return jax.tree.map_with_path(cast, like)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import federated_language as fl
 import jax
+import jax.numpy as jnp
 from federated_language import Value
 
 import tff_xla
@@ -21,6 +22,10 @@ T = TypeVar("T")
 class Dataset(Protocol):
     """A client's sequence of examples or batches, as a local computation gets it."""
 
+    @property
+    def length(self) -> jax.Array: ...
+    def map(self, fn: Callable[[PyTree], PyTree]) -> "Dataset": ...
+    def take(self, n: jax.Array) -> "Dataset": ...
     def shuffle(self, key: jax.Array) -> "Dataset": ...
     def batch(self, size: int) -> "Dataset": ...
     def reduce(self, initial: T, fn: Callable[[T, PyTree], T]) -> T: ...
@@ -75,3 +80,13 @@ def holds(tree: PyTree, cls: type) -> bool:
     """Tells whether any node of a pytree is an instance of `cls`."""
     nodes = jax.tree.leaves(tree, lambda node: isinstance(node, cls))
     return any(isinstance(node, cls) for node in nodes)
+
+
+def promoted(tree: PyTree) -> PyTree:
+    """Returns the arrays as floats of at least 32 bits, which sums need."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), tree)
+
+
+def difference(a: PyTree, b: PyTree) -> PyTree:
+    """Returns `a - b` for pytrees, in floats of at least 32 bits."""
+    return jax.tree.map(jnp.subtract, promoted(a), promoted(b))

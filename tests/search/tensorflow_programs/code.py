@@ -188,8 +188,8 @@ class Writer:
                 "STEP",
                 "STEP",
                 "tf.cond({b}, lambda: STEP, lambda: p * 2)",
-                "tf.while_loop(lambda n, p: n < tf.size(p), lambda n, p: (n + 1, STEP), "
-                "(0, p), (tf.TensorShape([]), tf.TensorShape([None])))[1]",
+                "tf.while_loop(lambda n, p: n < tf.size(p), lambda n, p: (n + 1, "
+                "STEP), (0, p), (tf.TensorShape([]), tf.TensorShape([None])))[1]",
                 "tf.while_loop(lambda n, p: n < {k}, lambda n, p: (n + 1, STEP), "
                 "(0, p), (tf.TensorShape([]), tf.TensorShape([None])), "
                 "maximum_iterations=3)[1]",

@@ -11,7 +11,9 @@ def test_a_recurrence_and_its_gradient(reverse):
     def gradients(x, w):
         with tf.GradientTape() as tape:
             tape.watch([x, w])
-            states = tf.scan(lambda h, row: tf.tanh(h @ w + row), x, x[0] * 0, reverse=reverse)
+            states = tf.scan(
+                lambda h, row: tf.tanh(h @ w + row), x, x[0] * 0, reverse=reverse
+            )
             loss = tf.reduce_mean(states**2)
         return states, tape.gradient(loss, [x, w])
 

@@ -37,7 +37,9 @@ def test_ctc_loss(options):
 @pytest.mark.slow
 def test_ctc_loss_with_too_little_time():
     args = floats(4, 6, 5), LABELS, np.int32([2, 0, 6, 2])
-    harness.check(lambda *a: ctc(*a, ignore_longer_outputs_than_inputs=True), *args, atol=1e-5)
+    harness.check(
+        lambda *a: ctc(*a, ignore_longer_outputs_than_inputs=True), *args, atol=1e-5
+    )
     harness.check_raises(ctc, *args, match="Not enough time")
 
 
@@ -53,6 +55,8 @@ def test_edit_distance(normalize):
 
 def test_edit_distance_of_strings():
     def distance(a, b):
-        return tf.edit_distance(*(tf.strings.bytes_split(x).to_sparse() for x in (a, b)))
+        return tf.edit_distance(
+            *(tf.strings.bytes_split(x).to_sparse() for x in (a, b))
+        )
 
     harness.check_stepwise(distance, ["kitten", "", "a"], ["sitting", "b", "a"])

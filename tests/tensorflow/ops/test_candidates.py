@@ -45,7 +45,9 @@ def test_the_gradient_of_a_sampled_softmax():
     def gradient(x, labels, weights):
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            loss = tf.nn.sampled_softmax_loss(weights, tf.zeros(9), labels, x, 4, 9, seed=1)
+            loss = tf.nn.sampled_softmax_loss(
+                weights, tf.zeros(9), labels, x, 4, 9, seed=1
+            )
         return loss, tf.convert_to_tensor(tape.gradient(loss, weights))
 
     labels = ints(0, 9, 5, 1, dtype=np.int64)

@@ -5,6 +5,7 @@ Read `aggregators.py` first: it defines `Aggregator`, and `mean` is the simplest
 out that an aggregator is private, even when a user's code wraps it.
 """
 
+from tff_xla.learning._aggregators.accounting import epsilon, noise_multiplier
 from tff_xla.learning._aggregators.aggregators import (
     Aggregator,
     mean,
@@ -14,4 +15,4 @@ from tff_xla.learning._aggregators.aggregators import (
     zero_non_finite,
 )
 from tff_xla.learning._aggregators.clipping import adaptive_clip, clip
-from tff_xla.learning._aggregators.privacy import epsilon, private_mean
+from tff_xla.learning._aggregators.privacy import private_ftrl, private_mean

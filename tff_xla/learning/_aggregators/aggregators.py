@@ -12,7 +12,7 @@ from federated_language import Value
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import mechanisms
+from tff_xla.learning._aggregators import mechanisms, traffic
 from tff_xla.learning._federated import Keys, PyTree, T, apply
 
 Result = tuple[Value, Value, dict[str, Value]]  # The state, the aggregate, the metrics.
@@ -265,6 +265,7 @@ def quantize(bits: int, inner: AggregatorLike = None) -> Aggregator:
         return jax.tree.map(tensor, update, keys_like(update, key))
 
     def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+        traffic.note_quantized(updates, bits)
         rounding, keys = keys.split()
         updates = apply(quantized, updates, rounding.clients)
         return inner.aggregate(state, updates, weights, keys)

@@ -24,6 +24,7 @@ class Mechanism(NamedTuple):
     noise_multiplier: float
     cohort_size: float | None = None  # What it expects, if that is known.
     clients: int | None = None  # How many it is about to get, if a round is starting.
+    period: int | None = None  # For DP-FTRL, the rounds in one pass over the clients.
 
 
 Listener = Callable[[Mechanism], None]

@@ -8,6 +8,9 @@ from federated_language import Value
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators, clipping, mechanisms
+
+# Pickles name it in this module.
+from tff_xla.learning._aggregators.accounting import epsilon  # noqa: F401
 from tff_xla.learning._aggregators.aggregators import Aggregator, Result
 from tff_xla.learning._federated import Keys, PyTree, apply
 
@@ -71,10 +74,7 @@ def private_mean(
         def noised(
             x: jax.Array, key: jax.Array, stddev: float | jax.Array
         ) -> jax.Array:
-            if jnp.iscomplexobj(x):  # JAX shares the variance between the two parts.
-                stddev *= 2**0.5
-            noise = stddev * jax.random.normal(key, x.shape, x.dtype)
-            return (x + noise) / cohort_size
+            return (x + stddev * _noise(x, key)) / cohort_size
 
         (update, count), (keys, key) = sums, aggregators.keys_like(sums, key)
         mean = jax.tree.map(lambda x, k: noised(x, k, multiplier * norm), update, keys)
@@ -105,40 +105,85 @@ def _multiplier_of_sum(total: float, count_stddev: float) -> float:
     return (total**-2 - (2 * count_stddev) ** -2) ** -0.5
 
 
-def epsilon(
-    noise_multiplier: float,
-    *,
-    rounds: int,
-    cohort_size: float,
-    population_size: int,
-    delta: float,
-) -> float:
-    """Computes how much privacy a training with `private_mean` spends.
+def private_ftrl(
+    noise_multiplier: float, clip_norm: float, cohort_size: int, *, population_size: int
+) -> Aggregator:
+    """Averages privately without relying on sampling: DP-FTRL (Kairouz et al., 2021).
 
-    The bound is for adding or removing one client. It assumes Poisson sampling, which
-    `train` does: each client joins each round on its own, with the probability
-    `cohort_size / population_size`. It does not hold for cohorts of a fixed size.
+    Updates are clipped and summed as by `private_mean`. But the noise of the rounds is
+    correlated through a binary tree, so that much of it cancels in the weights. `train`
+    goes through the population in a random order, in which a client takes part at most
+    once, and starts a new tree for each such pass. Use momentum at the server.
 
     Args:
-        noise_multiplier: That of `private_mean`.
-        rounds: The number of rounds.
-        cohort_size: The expected number of clients in a round.
+        noise_multiplier: The standard deviation of the noise at each node of the tree,
+            divided by `clip_norm`.
+        clip_norm: The bound on each update's L2 norm.
+        cohort_size: The number of clients in a round.
         population_size: The number of clients that the cohorts are drawn from.
-        delta: The δ of (ε, δ)-differential privacy; at least 0 and below 1.
 
     Returns:
-        The ε, from the Rényi accountant of `dp-accounting`. Smaller is more private.
+        An `Aggregator`. For its privacy, pass `ftrl=True` to `epsilon`.
 
-    >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
-    >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
-    0.7
+    >>> aggregator = learning.private_ftrl(0.01, 2.0, 2, population_size=100)
+    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+    >>> process = learning.fed_sgd(
+    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+    ... )
+    >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
+    >>> round(float(state.params), 1)
+    -1.5
     """
-    import dp_accounting
-
-    rate = cohort_size / _checks.count("population_size", population_size)
     multiplier = _checks.within("noise_multiplier", noise_multiplier)
-    noise = dp_accounting.GaussianDpEvent(multiplier)
-    one_round = dp_accounting.PoissonSampledDpEvent(rate, noise)
-    accountant = dp_accounting.rdp.RdpAccountant()
-    accountant.compose(one_round, _checks.count("rounds", rounds))
-    return float(accountant.get_epsilon(_checks.within("delta", delta, 0, 1)))
+    norm, size = (
+        _checks.positive("clip_norm", clip_norm),
+        _checks.count("cohort_size", cohort_size),
+    )
+    period = _checks.count("population_size", population_size, size) // size
+
+    def contribute(update: PyTree, weight: jax.Array) -> PyTree:
+        return clipping.clipped(aggregators.drop_non_finite(update, weight)[0], norm)[0]
+
+    def add_noise(total: PyTree, state: PyTree, key: jax.Array) -> PyTree:
+        # A node's noise is drawn again from the tree's key, so none has to be stored.
+        place = state[0] % period + 1
+        tree = jnp.where(place == 1, jax.random.key_data(key), state[1])
+
+        def with_node(total: PyTree, end: jax.Array, sign: int) -> PyTree:
+            key = jax.random.fold_in(
+                jax.random.wrap_key_data(tree, impl="threefry2x32"), end
+            )
+            scale = sign * multiplier * norm
+            return jax.tree.map(
+                lambda x, k: x + scale * _noise(x, k),
+                total,
+                aggregators.keys_like(total, key),
+            )
+
+        # The node that ends here takes the place of those that it covers.
+        covered = jax.lax.population_count(~place & (place - 1))
+        total = jax.lax.fori_loop(
+            np.int32(0),
+            covered,
+            lambda i, x: with_node(x, place - (1 << i), -1),
+            with_node(total, place, 1),
+        )
+        return (state[0] + 1, tree), jax.tree.map(lambda x: x / size, total)
+
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+        total = fl.federated_sum(apply(contribute, updates, weights))
+        state, mean = apply(add_noise, total, state, keys.server)
+        return state, mean, {}
+
+    mechanism = mechanisms.Mechanism(multiplier, size, period=period)
+    start = mechanisms.announcing(
+        lambda _: (np.int32(0), np.zeros(2, np.uint32)), mechanism
+    )
+    return Aggregator(mechanisms.announcing(aggregate, mechanism), start, multiplier)
+
+
+def _noise(like: jax.Array, key: jax.Array) -> jax.Array:
+    """Returns standard normal noise, in each part of a complex number."""
+    return jax.random.normal(key, like.shape, like.dtype) * (
+        2**0.5 if jnp.iscomplexobj(like) else 1
+    )

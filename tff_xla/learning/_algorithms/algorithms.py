@@ -1,4 +1,4 @@
-"""The algorithms. Each says what a client does, and `Process` does the rest."""
+"""The ready algorithms. Each gives `algorithm` its steps, as a user would."""
 
 import jax
 import jax.numpy as jnp
@@ -6,30 +6,29 @@ import optax
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike, is_finite, mean
-from tff_xla.learning._algorithms import client_update
-from tff_xla.learning._algorithms.client_update import (
-    Algorithm,
-    Batching,
-    BroadcastMessage,
-    ClientOutput,
-)
-from tff_xla.learning._algorithms.optimizers import ClientOptimizer, Optimizer
+from tff_xla.learning._algorithms.client import Client, Report
+from tff_xla.learning._algorithms.custom import REPLACE, algorithm
+from tff_xla.learning._algorithms.local_weights import Filter
+from tff_xla.learning._algorithms.optimizers import OptimizerLike, made
 from tff_xla.learning._algorithms.process import Process
-from tff_xla.learning._federated import Dataset, PyTree
-from tff_xla.learning._models import Model, metric_axes
-
-_REPLACE = optax.sgd(1.0)  # Moves the server's weights to the clients' mean.
+from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.values import Given, look_up
+from tff_xla.learning._federated import PyTree, difference, promoted
+from tff_xla.learning._models import Model
 
 
 def fed_avg(
     model: Model,
-    client_optimizer: ClientOptimizer,
-    server_optimizer: Optimizer = _REPLACE,
+    client_optimizer: OptimizerLike,
+    server_optimizer: OptimizerLike = REPLACE,
     *,
     batch_size: int | None,
-    epochs: int = 1,
+    epochs: int | str = 1,
+    steps: int | str | None = None,
     shuffle: bool = True,
     aggregator: AggregatorLike = None,
+    local: Filter | None = None,
+    values: Given = None,
 ) -> Process:
     """FedAvg (McMahan et al., 2017), with any optimizers (Reddi et al., 2021).
 
@@ -40,16 +39,25 @@ def fed_avg(
         model: What to train.
         client_optimizer: An optax optimizer. It starts afresh on each client in each
             round, with new keys if it has any. For a schedule over rounds, pass a
-            function from the round, from 0 on, to an optimizer.
+            function from the `round`, from 0 on, to an optimizer. Such a function
+            also gets those of `values` that it has parameters for.
         server_optimizer: Its gradient is the aggregate of the clients' changes,
             negated. The default, `optax.sgd(1.0)`, takes over the clients' weights.
-            With momentum this is FedAvgM; with Adam, FedAdam; and so on.
+            With momentum this is FedAvgM; with Adam, FedAdam; and so on. It may be
+            such a function too.
         batch_size: The examples in a step; the last batch of an epoch may be short.
             `None` says that the clients hold batches, and not single examples.
-        epochs: How often each client goes through its data in a round.
+        epochs: How often each client goes through its data in a round, or the name
+            of one of `values`.
+        steps: In place of `epochs`, how many batches each client takes. It goes
+            through its data as often as that needs. This may be a name too.
         shuffle: Whether each epoch has a new random order.
         aggregator: Combines the clients' changes. By default it is their mean,
             weighted by the clients' numbers of examples.
+        local: Tells from the path of an array, a tuple of strings, whether each client
+            keeps its own. That is FedPer, and for the model's state FedBN.
+        values: Numbers that go in as data, by name. One number is a hyperparameter,
+            which `sweep` can vary. A mapping from ids gives each client its own.
 
     Returns:
         A `Process`, to pass to `train` or to run round by round.
@@ -60,28 +68,34 @@ def fed_avg(
     >>> float(state.params)
     1.0
     """
-    batching = Batching(batch_size, epochs, shuffle)
-    descend = client_update.local_training(model, client_optimizer, batching)
-
-    def train(
-        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
-    ) -> ClientOutput:
-        return descend(message, data, key)[0]
-
-    algorithm = Algorithm(train, batching.settings("fed_avg"))
-    return Process(model, algorithm, server_optimizer, aggregator)
+    return algorithm(
+        model,
+        lambda client: client.train(client_optimizer),
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        shuffle=shuffle,
+        server_optimizer=server_optimizer,
+        values=values,
+        aggregator=aggregator,
+        local=local,
+        settings={"algorithm": "fed_avg"},
+    )
 
 
 def fed_prox(
     model: Model,
-    client_optimizer: ClientOptimizer,
-    server_optimizer: Optimizer = _REPLACE,
+    client_optimizer: OptimizerLike,
+    server_optimizer: OptimizerLike = REPLACE,
     *,
-    mu: float,
+    mu: float | str,
     batch_size: int | None,
-    epochs: int = 1,
+    epochs: int | str = 1,
+    steps: int | str | None = None,
     shuffle: bool = True,
     aggregator: AggregatorLike = None,
+    local: Filter | None = None,
+    values: Given = None,
 ) -> Process:
     """FedProx (Li et al., 2020): `fed_avg` that keeps the clients near the server.
 
@@ -93,10 +107,14 @@ def fed_prox(
         client_optimizer: As for `fed_avg`.
         server_optimizer: As for `fed_avg`.
         mu: How strongly a client is pulled back; at least 0, which gives `fed_avg`.
+            It may be the name of one of `values`.
         batch_size: As for `fed_avg`.
         epochs: As for `fed_avg`.
+        steps: As for `fed_avg`.
         shuffle: As for `fed_avg`.
         aggregator: As for `fed_avg`.
+        local: As for `fed_avg`.
+        values: As for `fed_avg`.
 
     Returns:
         A `Process`, to pass to `train` or to run round by round.
@@ -109,32 +127,45 @@ def fed_prox(
     >>> float(state.params)  # With `mu=0` it would be 3.
     2.0
     """
-    batching, mu = Batching(batch_size, epochs, shuffle), _checks.within("mu", mu)
-    descend = client_update.local_training(model, client_optimizer, batching)
+    mu = mu if isinstance(mu, str) else _checks.within("mu", mu)
 
-    def train(
-        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
-    ) -> ClientOutput:
-        def pulled_back(grads: PyTree, params: PyTree) -> PyTree:
-            start = message.weights.params
-            return jax.tree.map(lambda g, w, s: g + mu * (w - s), grads, params, start)
+    def client_step(client: Client) -> Report:
+        strength = look_up(mu, client.values)
 
-        return descend(message, data, key, pulled_back)[0]
+        def pulled_back(grads: PyTree, params: PyTree, *_: object) -> PyTree:
+            return jax.tree.map(
+                lambda g, w, s: g + strength * (w - s), grads, params, client.params
+            )
 
-    algorithm = Algorithm(train, batching.settings("fed_prox", mu=mu))
-    return Process(model, algorithm, server_optimizer, aggregator)
+        return client.train(client_optimizer, adjust=pulled_back)
+
+    return algorithm(
+        model,
+        client_step,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        shuffle=shuffle,
+        server_optimizer=server_optimizer,
+        values=values,
+        aggregator=aggregator,
+        local=local,
+        settings={"algorithm": "fed_prox", "mu": mu},
+    )
 
 
 def scaffold(
     model: Model,
-    client_optimizer: ClientOptimizer,
-    server_optimizer: Optimizer = _REPLACE,
+    client_optimizer: OptimizerLike,
+    server_optimizer: OptimizerLike = REPLACE,
     *,
     population_size: int,
     batch_size: int | None,
-    epochs: int = 1,
+    epochs: int | str = 1,
+    steps: int | str | None = None,
     shuffle: bool = True,
     aggregator: AggregatorLike = None,
+    values: Given = None,
 ) -> Process:
     """SCAFFOLD (Karimireddy et al., 2020): `fed_avg` corrected by control variates.
 
@@ -149,9 +180,11 @@ def scaffold(
         population_size: The number of clients that the cohorts are drawn from.
         batch_size: As for `fed_avg`.
         epochs: As for `fed_avg`.
+        steps: As for `fed_avg`.
         shuffle: As for `fed_avg`.
         aggregator: Combines the clients' changes. By default it is their unweighted
             mean, as in the paper.
+        values: As for `fed_avg`.
 
     Returns:
         A `Process`, whose cohorts need ids. Its state has the clients' variates in
@@ -165,38 +198,65 @@ def scaffold(
     >>> state.clients.ids, float(state.shared)
     (('ann',), -2.0)
     """
-    batching = Batching(batch_size, epochs, shuffle)
     size = _checks.count("population_size", population_size)
-    descend = client_update.local_training(model, client_optimizer, batching)
 
-    def train(
-        message: BroadcastMessage, data: Dataset, key: jax.Array, variate: PyTree
-    ) -> ClientOutput:
-        drift = client_update.difference(message.shared, variate)
-
-        def corrected(grads: PyTree, params: PyTree) -> PyTree:
-            return jax.tree.map(lambda g, d: (g + d).astype(g.dtype), grads, drift)
-
-        output, gradient = descend(message, data, key, corrected, keep_mean=True)
+    def client_step(client: Client) -> Report:
+        variate = client.state
+        inner = made("client_optimizer", client_optimizer, client.values, client.round)
+        report = client.train(
+            optax.chain(_corrected(difference(client.shared, variate)), inner)
+        )
+        steps = jnp.maximum(report.steps, 1)
+        gradient = jax.tree.map(lambda total: total / steps, report.optimizer_state[0])
         # A client that has no data, or has diverged, keeps its variate.
-        usable = (output.weight > 0) & is_finite(gradient)
+        usable = (report.weight > 0) & is_finite(gradient)
         new = jax.tree.map(lambda g, c: jnp.where(usable, g, c), gradient, variate)
-        delta = jax.tree.map(lambda x: x / size, client_update.difference(new, variate))
-        return output._replace(shared=delta, client_state=new)
+        delta = jax.tree.map(lambda x: x / size, difference(new, variate))
+        return report._replace(extra=delta, state=new)
 
-    zeros = jax.tree.map(jnp.zeros_like, client_update.promoted(model.params))
-    settings = batching.settings("scaffold", population_size=size)
-    aggregator = aggregator or mean(weighted=False)
-    algorithm = Algorithm(train, settings, shared=zeros, client_state=zeros)
-    return Process(model, algorithm, server_optimizer, aggregator)
+    def server_step(state: State, update: PyTree, delta: PyTree) -> tuple[PyTree, ...]:
+        return update, jax.tree.map(jnp.add, state.shared, delta)
+
+    zeros = jax.tree.map(jnp.zeros_like, promoted(model.params))
+    return algorithm(
+        model,
+        client_step,
+        server_step,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        shuffle=shuffle,
+        server_optimizer=server_optimizer,
+        values=values,
+        aggregator=aggregator or mean(weighted=False),
+        shared=zeros,
+        client_state=zeros,
+        settings={"algorithm": "scaffold", "population_size": size},
+    )
+
+
+def _corrected(drift: PyTree) -> optax.GradientTransformation:
+    """Adds `drift` to each gradient, and keeps the sum of them as they were."""
+
+    def update(grads: PyTree, total: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        # Some optimizers take a gradient for each example.
+        total = jax.tree.map(
+            lambda t, g: t + (g.mean(0) if g.ndim > t.ndim else g), total, grads
+        )
+        return jax.tree.map(lambda g, d: (g + d).astype(g.dtype), grads, drift), total
+
+    return optax.GradientTransformation(
+        lambda _: jax.tree.map(jnp.zeros_like, drift), update
+    )
 
 
 def fed_sgd(
     model: Model,
-    server_optimizer: Optimizer,
+    server_optimizer: OptimizerLike,
     *,
     batch_size: int | None,
     aggregator: AggregatorLike = None,
+    values: Given = None,
 ) -> Process:
     """FedSGD: each client sends the gradient of its mean loss, and takes no step.
 
@@ -207,6 +267,7 @@ def fed_sgd(
             clients hold batches, and not single examples.
         aggregator: Combines the gradients. By default it is their mean, weighted by
             the clients' numbers of examples.
+        values: As for `fed_avg`.
 
     Returns:
         A `Process`, to pass to `train` or to run round by round.
@@ -217,26 +278,13 @@ def fed_sgd(
     >>> float(state.params)
     2.0
     """
-    batching, layouts = Batching(batch_size), model._metric_layouts(training=True)
-
-    def gradient(
-        message: BroadcastMessage, data: Dataset, key: jax.Array, _: None
-    ) -> ClientOutput:
-        def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
-            total, state, totals = carry
-            weights = message.weights._replace(state=state)
-            size = client_update.size_of(batch)
-            grads, (metrics, state) = client_update.gradient(model, weights, batch, key)
-            grads = client_update.promoted(grads)
-            total = jax.tree.map(lambda t, g: t + g * size, total, grads)
-            return total, state, totals.add(metric_axes.means(metrics, layouts), size)
-
-        params, state, _ = message.weights
-        zeros = jax.tree.map(jnp.zeros_like, client_update.promoted(params))
-        start = zeros, state, client_update.Totals.zero(layouts)
-        total, state, totals = batching.reduce(data, key, start, step)[0]
-        update = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
-        return ClientOutput(update, totals.examples.astype(float), state, totals)
-
-    algorithm = Algorithm(gradient, batching.settings("fed_sgd"))
-    return Process(model, algorithm, server_optimizer, aggregator)
+    return algorithm(
+        model,
+        Client.full_gradient,
+        batch_size=batch_size,
+        shuffle=False,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
+        values=values,
+        settings={"algorithm": "fed_sgd"},
+    )

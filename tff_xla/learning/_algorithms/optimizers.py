@@ -1,8 +1,9 @@
 """Fits optax's optimizers to federated use: their closures, keys and gradients."""
 
+import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -11,6 +12,7 @@ import optax
 from jax.extend import core
 
 import tff_xla
+from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import PyTree, holds, is_key
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
@@ -23,38 +25,53 @@ class Optimizer(Protocol):
     def update(self, grads: PyTree, state: PyTree, params: PyTree, /) -> PyTree: ...
 
 
-Schedule = Callable[[jax.Array], Optimizer]  # It takes the round, from 0 on.
-ClientOptimizer = Optimizer | Schedule
+# A function gets the values that it names, and `round`, from 0 on.
+OptimizerLike = Optimizer | Callable[..., Optimizer]
 
 
-def _checked(name: str, value: Any) -> Optimizer:
-    if not (hasattr(value, "init") and hasattr(value, "update")):
+def made(
+    name: str, given: Any, values: Mapping[str, Any], round: jax.Array
+) -> Optimizer:
+    """Returns the optimizer that the argument `name` stands for in a round."""
+    if callable(given):
+        parameters = inspect.signature(given).parameters
+        first, named = next(iter(parameters), None), named_by(given, values)
+        if first in named or first is None:
+            given = given(**named_by(given, {**values, "round": round}))
+        elif first == "learning_rate":  # `optax.sgd` would take the round for that.
+            pass
+        elif values and first != "round":
+            raise ValueError(
+                f"`{name}` takes {first!r}, which is not `round` or one of the values "
+                f"that it can see: {[*values]}."
+            )
+        else:
+            given = given(round, **named)
+    if not (hasattr(given, "init") and hasattr(given, "update")):
         raise TypeError(
-            f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {value!r}."
+            f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {given!r}."
         )
-    return value
+    return given
 
 
-def for_clients(given: ClientOptimizer) -> Schedule:
-    """Returns the function from a round to the clients' optimizer in it."""
-    # `optax.sgd` itself is no schedule: it would take the round as its learning rate.
-    names = [*inspect.signature(given).parameters] if callable(given) else []
-    if callable(given) and names[:1] != ["learning_rate"]:
-        return lambda round: _checked("client_optimizer", given(round))
-    return lambda _: _checked("client_optimizer", given)
-
-
-def for_server(optimizer: Optimizer, params: PyTree) -> Optimizer:
-    """Returns the optimizer with its Python variables fixed as they are."""
-    _checked("server_optimizer", optimizer)
+def for_server(
+    given: OptimizerLike, values: Mapping[str, Any], params: PyTree
+) -> Callable[[Mapping[str, Any], jax.Array], Optimizer]:
+    """Returns a function of the values and the round, with Python variables fixed."""
+    optimizer = made("server_optimizer", given, values, jnp.int32(0))
     if takes_examples(jax.eval_shape(optimizer.init, params)):
         raise ValueError(
             "`server_optimizer` needs a gradient for each example, as `optax.contrib."
             "dpsgd` does, but the server has only their aggregate. Make it the client "
             "optimizer, or use `aggregator=learning.private_mean(...)`."
         )
-    init, update = tff_xla.capture(optimizer.init), tff_xla.capture(optimizer.update)
-    return optax.GradientTransformation(init, update)
+    if callable(given):
+        fixed = tff_xla.capture(given)
+    else:
+        fixed = optax.GradientTransformation(
+            tff_xla.capture(given.init), tff_xla.capture(given.update)
+        )
+    return functools.partial(made, "server_optimizer", fixed)
 
 
 def takes_examples(state: PyTree) -> bool:

@@ -1,63 +1,36 @@
 """The round that the algorithms share, and the `Process` that runs it.
 
-`Process._round` is the federated computation. The server broadcasts its weights, each
-client runs the algorithm's `client_update`, the aggregator combines their updates, and
-the server's optimizer takes a step along the result.
+`_round` is the federated computation. The server broadcasts its weights, each client
+runs the algorithm's step, the aggregator combines their updates, and the server's
+optimizer takes a step along the result. `steps.py` has the code at each end.
 """
 
-from typing import NamedTuple
+import copy
+from collections.abc import Hashable, Sequence
+from typing import Self
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from federated_language import Value
+from numpy.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, mechanisms
-from tff_xla.learning._algorithms import client_update, lifetimes, optimizers, sampling
-from tff_xla.learning._algorithms.client_update import BroadcastMessage, ClientOutput
+from tff_xla.learning._aggregators import aggregators, mechanisms, traffic
+from tff_xla.learning._algorithms import lifetimes, optimizers, sampling, steps
+from tff_xla.learning._algorithms.client import Message
+from tff_xla.learning._algorithms.state import State  # Pickles name it in this module.
 from tff_xla.learning._data import ClientStore, client_ids
 from tff_xla.learning._data.client_ids import CohortLike
-from tff_xla.learning._federated import Metrics, PyTree, apply, round_keys
+from tff_xla.learning._federated import Metrics, PyTree, apply, promoted, round_keys
 from tff_xla.learning._models import finiteness
 from tff_xla.learning._models.model import Model, Weights
 
 
-class State(NamedTuple):
-    """All that changes from round to round. `Process.initialize` gives the first.
-
-    Attributes:
-        round: How many rounds have run.
-        seed: All PRNG keys come from this and from `round`.
-        params: The weights that are trained.
-        model_state: What the loss updates itself, such as batch norm's statistics.
-        optimizer: The state of the server's optimizer.
-        aggregator: The state of the aggregator.
-        shared: The algorithm's state at the server, or `None`.
-        clients: A `ClientStore` of the algorithm's state at the clients, or `None`.
-
-    >>> model = learning.Model(lambda w, x: w * x, 5.0, [0.0])
-    >>> state = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1).initialize()
-    >>> int(state.round), float(state.params)
-    (0, 5.0)
-    """
-
-    # Checkpoints hold the names of these fields.
-    round: jax.Array
-    seed: jax.Array
-    params: PyTree
-    model_state: PyTree
-    optimizer: PyTree
-    aggregator: PyTree
-    shared: PyTree
-    clients: ClientStore | None
-
-
 class Process:
-    """A training algorithm. Get one from `fed_avg` or its like, which pass these.
+    """A training algorithm. Get one from `fed_avg` or `algorithm`, which pass these.
 
     Args:
         model: What to train.
@@ -80,14 +53,14 @@ class Process:
     def __init__(
         self,
         model: Model,
-        algorithm: client_update.Algorithm,
-        optimizer: optimizers.Optimizer,
+        algorithm: steps.Algorithm,
+        optimizer: optimizers.OptimizerLike,
         aggregator: aggregators.AggregatorLike,
     ) -> None:
         if not jax.tree.leaves(model.params):
             raise ValueError("The model has no weights to train.")
-        self._model, self._algorithm = model, algorithm
-        self._optimizer = optimizers.for_server(optimizer, model.params)
+        self._model, self._algorithm, self._values = model, algorithm, algorithm.values
+        self._steps = steps.Steps(model, algorithm, optimizer)
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
         self._owner = lifetimes.Owner()
@@ -96,21 +69,30 @@ class Process:
         with mechanisms.listening(started.append):
             state = jax.eval_shape(self._first_state, model.params, model.state)
         clients = {"tag": np.zeros(2, np.uint32), "own": algorithm.client_state}
-        data = model._data_type(batched=algorithm.settings["batch_size"] is None)
+        if own := self._values.example():
+            clients["values"] = own
+        data = model._data_type(batched=algorithm.batching.batch_size is None)
         self._monitor = finiteness.LossMonitor(data)
-        with mechanisms.listening(traced.append):
-            computation = fl.federated_computation(
-                self._round,
-                fl.FederatedType(tff_xla.type_of(state), fl.SERVER),
-                fl.FederatedType(tff_xla.type_of(model.frozen), fl.SERVER),
-                fl.FederatedType(data.type_spec, fl.CLIENTS),
-                fl.FederatedType(tff_xla.type_of(clients), fl.CLIENTS),
+        types = [
+            fl.FederatedType(tff_xla.type_of(state), fl.SERVER),
+            fl.FederatedType(tff_xla.type_of(model.frozen), fl.SERVER),
+            fl.FederatedType(data.type_spec, fl.CLIENTS),
+            fl.FederatedType(tff_xla.type_of(clients), fl.CLIENTS),
+        ]
+        if self._values.common:
+            types.append(
+                fl.FederatedType(tff_xla.type_of(self._values.common), fl.SERVER)
             )
+        body = self._round if self._values.common else self._round_without_values
+        with mechanisms.listening(traced.append):
+            computation = fl.federated_computation(body, *types)
         self.round = self._owner.attach(computation)
         # An aggregator that was traced earlier, into a computation of its own, is not
         # traced again here. Then only its `initialize` shows that it is private.
         self._private = traced or started
-        sizes = {mechanism.cohort_size for mechanism in self._private}
+        sizes = {
+            mechanism.cohort_size for mechanism in self._private if not mechanism.period
+        }
         self._sizes = [sampling.SizeMonitor(n) for n in sizes if n is not None]
         multiplier = self._aggregator.noise_multiplier
         if multiplier is None:
@@ -118,13 +100,33 @@ class Process:
         elif not self._private:
             self._private = [mechanisms.Mechanism(multiplier)]
         self.settings = algorithm.settings | {"noise_multiplier": multiplier}
-        if self._private and jax.tree.leaves((model.state, algorithm.shared)):
+        self.settings |= {
+            f"values[{k}]": x.tolist() for k, x in self._values.common.items()
+        }
+        if self._private and self._bypasses_aggregator:
             mechanisms.leak(
                 "A private aggregator adds noise to the updates alone, so the model's "
-                "state or the control variates would leak. Use an algorithm and a "
+                "state, control variates or `extra` would leak. Use an algorithm and a "
                 "model without them, such as FedAvg with group norm for batch norm.",
                 declared=self._aggregator.noise_multiplier is not None,
             )
+
+    def with_values(self, **values: ArrayLike) -> Self:
+        """Changes hyperparameters, without compiling again.
+
+        Args:
+            **values: New numbers for some of the `values` that all clients share.
+
+        Returns:
+            A process that has the same `round` as this one, which stays as it is.
+        """
+        changed = copy.copy(self)
+        changed._values = self._values.changed(values)
+        common = changed._values.common
+        changed.settings = self.settings | {
+            f"values[{k}]": common[k].tolist() for k in values
+        }
+        return changed
 
     def initialize(self, seed: int = 0) -> State:
         """Starts a training.
@@ -171,7 +173,8 @@ class Process:
 
         Returns:
             The arguments of `round`: the state at the server, the frozen weights, the
-            clients' data, and for each client the hash of its id and its state.
+            clients' data, and for each client the hash of its id, its state and its
+            own values. If there are values that all share, those come last.
         """
         cohort, ids = client_ids.identify(cohort)
         store = state.clients
@@ -192,75 +195,76 @@ class Process:
             for monitor in self._sizes:
                 monitor.add(ids)
         clients = {"tag": client_ids.tags(ids), "own": store and store.stacked(ids)}
-        frozen = self._model._frozen_on_devices()
-        return state._replace(clients=None), frozen, cohort, clients
+        if own := self._own_values(state, ids):
+            clients["values"] = own
+        frozen, common = self._model._frozen_on_devices(), self._values.common
+        return (
+            state._replace(clients=None),
+            frozen,
+            cohort,
+            clients,
+            *[common] * bool(common),
+        )
+
+    def _own_values(
+        self, state: State, ids: Sequence[Hashable]
+    ) -> dict[str, np.ndarray]:
+        return self._values.stacked(ids)
 
     def _first_state(self, params: PyTree, model_state: PyTree) -> State:
+        aggregated, round = self._steps.aggregated(params), jnp.int32(0)
+        values = jax.tree.map(jnp.asarray, self._values.common)
         return State(
-            round=jnp.int32(0),
+            round=round,
             seed=jnp.uint32(0),
             params=params,
             model_state=model_state,
-            optimizer=self._optimizer.init(params),
-            aggregator=self._start_aggregator(client_update.promoted(params)),
+            optimizer=self._steps.optimizer(values, round).init(aggregated),
+            aggregator=self._start_aggregator(promoted(aggregated)),
             shared=self._algorithm.shared,
             clients=None,
         )
 
-    def _round(self, state: Value, frozen: Value, data: Value, clients: Value) -> Value:
+    def _round_without_values(
+        self, state: Value, frozen: Value, data: Value, clients: Value
+    ) -> Value:
+        return self._round(state, frozen, data, clients, apply(_no_values, state.round))
+
+    def _round(
+        self, state: Value, frozen: Value, data: Value, clients: Value, values: Value
+    ) -> Value:
         keys, other_keys = round_keys(state.seed, state.round, clients.tag).split()
-        message = fl.federated_broadcast(apply(_message, state, frozen))
-        update = self._owner.weakly(self._algorithm.client_update)
-        output = apply(update, message, data, keys.clients, clients.own)
-        aggregator, gradient, measured = self._aggregator.aggregate(
-            state.aggregator, output.update, output.weight, other_keys
-        )
-        sums = fl.federated_sum(apply(_summands, message, output))
+        message = fl.federated_broadcast(apply(_message, state, frozen, values))
+        client_step = self._owner.weakly(self._steps.client_step)
+        sent = apply(client_step, message, data, keys.clients, clients)
+        with traffic.measuring(sent.update) as measured_update:
+            aggregator, update, measured = self._aggregator.aggregate(
+                state.aggregator, sent.update, sent.weight, other_keys
+            )
+        sums = fl.federated_sum(apply(steps.summands, sent))
+        self._note_traffic(sent, measured_update[-1])
 
-        def metrics(sums: PyTree, *values: jax.Array) -> Metrics:
-            of_aggregator = dict(zip(measured, values, strict=True))
-            return aggregators.joined(sums[0].means(), of_aggregator)
+        def metrics(own: Metrics, *values: jax.Array) -> Metrics:
+            return aggregators.joined(own, dict(zip(measured, values, strict=True)))
 
-        server_step = self._owner.weakly(self._server_step)
-        state = apply(server_step, state, aggregator, gradient, sums)
-        return state, apply(metrics, sums, *measured.values()), output.client_state
+        server_step = self._owner.weakly(self._steps.server_step)
+        state, own = apply(server_step, state, values, aggregator, update, sums)
+        return state, apply(metrics, own, *measured.values()), sent.kept
 
-    def _server_step(
-        self, state: State, aggregator: PyTree, gradient: PyTree, sums: PyTree
-    ) -> State:
-        """Returns the next state. `sums` is the sum of the clients' `_summands`."""
-        _, shared, changes, weight = sums
-
-        def averaged(old: jax.Array, change: jax.Array) -> jax.Array:
-            change = change / jnp.maximum(weight, 1)
-            if old.dtype == bool:
-                return old + change > 0.5
-            if jnp.issubdtype(old.dtype, jnp.integer):
-                change = jnp.round(change).astype(old.dtype)
-            return (old + change).astype(old.dtype)
-
-        grads = jax.tree.map(lambda g, w: g.astype(w.dtype), gradient, state.params)
-        step, optimizer = self._optimizer.update(grads, state.optimizer, state.params)
-        return state._replace(
-            round=state.round + 1,
-            params=optax.apply_updates(state.params, step),
-            model_state=jax.tree.map(averaged, state.model_state, changes),
-            optimizer=optimizer,
-            aggregator=aggregator,
-            shared=jax.tree.map(jnp.add, state.shared, shared),
-        )
+    def _note_traffic(self, sent: Value, update_bytes: int) -> None:
+        """Works out the bytes to and from one client, from the types of a round."""
+        model, steps = self._model, self._steps
+        weights = steps.aggregated(model.params), steps.averaged(model.state)
+        down = sum(x.nbytes for x in jax.tree.leaves((weights, self._algorithm.shared)))
+        beside = traffic.bytes_of(sent.extra) + traffic.bytes_of(sent.model_state)
+        self._bytes = down, (self._algorithm.update_bytes or update_bytes) + beside
+        self._bypasses_aggregator = beside > 0
 
 
-def _message(state: State, frozen: PyTree) -> BroadcastMessage:
+def _no_values(_: jax.Array) -> dict[str, jax.Array]:
+    return {}
+
+
+def _message(state: State, frozen: PyTree, values: PyTree) -> Message:
     weights = Weights(state.params, state.model_state, frozen)
-    return BroadcastMessage(state.round, weights, state.shared)
-
-
-def _summands(message: BroadcastMessage, output: ClientOutput) -> PyTree:
-    """Returns what bypasses the aggregator, of which the server needs the plain sum."""
-    new, old = client_update.promoted((output.model_state, message.weights.state))
-    # A constant in the state, such as a mask, may hold infinities.
-    change = jax.tree.map(lambda a, b: jnp.where(a == b, 0, a - b), new, old)
-    change, weight, _ = aggregators.drop_non_finite(change, output.weight)
-    change = jax.tree.map(lambda x: x * weight.astype(x.dtype), change)
-    return output.totals, output.shared, change, weight
+    return Message(state.round, weights, state.shared, dict(values))

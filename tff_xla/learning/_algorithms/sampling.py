@@ -28,9 +28,13 @@ class _NeedsPoisson(BaseException):
 class Sampler:
     """Draws cohorts of a fixed size until a private aggregator is announced."""
 
-    def __init__(self, total: int, size: int, seed: int, poisson: bool) -> None:
-        self._total, self._size, self._seed = total, size, seed
+    def __init__(
+        self, total: int, size: int, seed: int, poisson: bool, dropout: float
+    ) -> None:
+        self._total, self._size, self._seed, self._dropout = total, size, seed, dropout
         self.poisson = poisson
+        self.period: int | None = None  # If set, clients take turns, as DP-FTRL needs.
+        self.mechanisms: list[mechanisms.Mechanism] = []  # Those of the last round.
         self._warned: set[float | None] = set()
 
     def start(self, initialize: Callable[[int], T]) -> T:
@@ -38,8 +42,8 @@ class Sampler:
         with mechanisms.listening(self._on_private):
             return initialize(self._seed)
 
-    def run(self, number: int, one_round: Callable[[np.ndarray], T]) -> T:
-        """Calls `one_round` with the positions of that round's clients.
+    def run(self, number: int, one_round: Callable[[np.ndarray, int], T]) -> T:
+        """Calls `one_round` with the positions of the clients, and how many were asked.
 
         If the round turns out to be private, it starts again with a Poisson sample.
         """
@@ -47,13 +51,33 @@ class Sampler:
             return self._attempt(number, one_round)
         return self._attempt(number, one_round)
 
-    def _attempt(self, number: int, one_round: Callable[[np.ndarray], T]) -> T:
+    def remaining(self, number: int, count: int) -> np.ndarray:
+        """Returns a mask of the clients that do not drop out of a round."""
+        return (
+            np.random.default_rng([self._seed, number, 1]).random(count)
+            >= self._dropout
+        )
+
+    def _draw(self, number: int) -> np.ndarray:
         rng, size = np.random.default_rng([self._seed, number]), self._size
-        if poisson := self.poisson:
+        if self.period:
+            epoch, place = divmod(number - 1, self.period)
+            order = np.random.default_rng([self._seed, epoch, 2]).permutation(
+                self._total
+            )
+            return np.sort(order[place * size :][:size])
+        if self.poisson:
             size = rng.binomial(self._total, size / self._total)
+        return np.sort(rng.choice(self._total, size, replace=False))
+
+    def _attempt(self, number: int, one_round: Callable[[np.ndarray, int], T]) -> T:
+        asked, poisson, self.mechanisms = self._draw(number), self.poisson, []
+        chosen = asked[self.remaining(number, len(asked))]
+        size = len(chosen)
 
         def listener(mechanism: mechanisms.Mechanism) -> None:
             self._on_private(mechanism)
+            self.mechanisms.append(mechanism)
             if not poisson:
                 raise _NeedsPoisson
             if mechanism.clients not in (None, size):
@@ -65,10 +89,18 @@ class Sampler:
                 )
 
         with mechanisms.listening(listener):
-            return one_round(np.sort(rng.choice(self._total, size, replace=False)))
+            return one_round(chosen, len(asked))
 
     def _on_private(self, mechanism: mechanisms.Mechanism) -> None:
         self.poisson, expected = True, mechanism.cohort_size
+        if mechanism.period:
+            self.period = mechanism.period
+            if self.period * self._size > self._total:
+                raise ValueError(
+                    f"`private_ftrl` expects {self.period} rounds without a client "
+                    f"taking part twice, but {self._total} clients do not fill as many "
+                    f"cohorts of {self._size}. Give it the same sizes as `train`."
+                )
         if expected is not None and not math.isclose(expected, self._size):
             self._warn_once(expected, _mismatch(expected, self._size))
 

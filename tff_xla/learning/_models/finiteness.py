@@ -52,7 +52,7 @@ class LossMonitor:
 
     def add(self, state: PyTree, metrics: Metrics, cohort: CohortLike) -> None:
         """Takes a round's results. It waits for the first, which is slow anyway."""
-        if self._warned or not _is_concrete(metrics):
+        if self._warned or not _is_concrete(metrics) or "loss" not in metrics:
             return
         with self._lock:
             self._unread.append((state.round, dict(metrics), cohort))

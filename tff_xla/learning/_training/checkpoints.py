@@ -5,11 +5,13 @@ array, the ids in each client store, and the training loop's notes.
 """
 
 import ast
+import copy
+import itertools
 import json
 import os
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ import numpy as np
 from tff_xla.learning import _checks
 from tff_xla.learning._data import ClientStore
 from tff_xla.learning._federated import PyTree, T, is_key
+from tff_xla.learning._models import Model
 from tff_xla.learning._training import folders
 from tff_xla.learning._training.folders import Directory
 
@@ -33,6 +36,11 @@ class Checkpoint(NamedTuple):
     round: int
     state: PyTree
     notes: dict[str, Any]  # JSON, with which `train` recognises its run.
+
+
+class _Weights(NamedTuple):
+    params: PyTree
+    model_state: PyTree
 
 
 def save_checkpoint(directory: Directory, number: int, state: PyTree) -> None:
@@ -80,6 +88,41 @@ def load_checkpoint(directory: Directory, like: T) -> tuple[int, T]:
     return found.round, found.state
 
 
+def load_weights(directory: Directory, model: Model) -> Model:
+    """Reads only the weights of the newest checkpoint, whatever algorithm wrote it.
+
+    Args:
+        directory: Where the checkpoints are.
+        model: The model that was trained. It stays as it is.
+
+    Returns:
+        A copy of the model with the trained `params` and `state`, to evaluate or to
+        train further. Weights that were `local` have their initial values.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint.
+        ValueError: If it is damaged, or its weights do not fit the model.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+    >>> state, _ = process.next(process.initialize(), [[4.0]])
+    >>> learning.save_checkpoint("run", 1, state)
+    >>> float(learning.load_weights("run", model).params)
+    4.0
+    """
+    like = _Weights(model.params, model.state)
+    found = (
+        read(directory, like, only=like._fields)
+        if folders.resolve(directory).is_dir()
+        else None
+    )
+    if found is None:
+        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+    trained = copy.copy(model)
+    trained.params, trained.state = found.state
+    return trained
+
+
 def write(directory: Directory, checkpoint: Checkpoint) -> None:
     import orbax.checkpoint as ocp
 
@@ -115,8 +158,10 @@ def write(directory: Directory, checkpoint: Checkpoint) -> None:
                 manager.delete(number)
 
 
-def read(directory: Directory, like: PyTree) -> Checkpoint | None:
-    """Returns the newest checkpoint, or `None` if there is none."""
+def read(
+    directory: Directory, like: PyTree, only: Collection[str] = ()
+) -> Checkpoint | None:
+    """Returns the newest checkpoint, if any, perhaps with `only` some fields."""
     import orbax.checkpoint as ocp
 
     with _manager(directory) as manager:
@@ -143,6 +188,10 @@ def read(directory: Directory, like: PyTree) -> Checkpoint | None:
         if array.size != np.prod(shape) or _checksum(array) != checksum:
             raise _damaged(path, f"the checksum of {name} is wrong")
         arrays.append(array.reshape(shape))
+    if only:
+        wanted = [name.partition("/")[0] in only for name, *_ in body["arrays"]]
+        arrays = list(itertools.compress(arrays, wanted))
+        body["arrays"] = list(itertools.compress(body["arrays"], wanted))
     _require_same_arrays(path, body, like)
     state = _unflatten(like, iter(arrays), iter(body["stores"]))
     return Checkpoint(body["round"], state, body["notes"])

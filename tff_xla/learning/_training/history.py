@@ -1,5 +1,6 @@
 """`History`, the metrics of a training."""
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +17,28 @@ class History(list[dict[str, Any]]):
     `round` counts from 1, and the names of an evaluation's metrics begin with `eval_`.
     The values are Python numbers, or nested lists for metrics that are arrays.
 
+    `cohorts`, `bytes_down` and `bytes_up` are lists beside it, with an item for each
+    round. An item is `None` where that is not known.
+
     >>> history = learning.History([{"round": 1, "loss": 0.5}])
     >>> history.to_pandas()["loss"].to_dict()
     {1: 0.5}
     """
+
+    @functools.cached_property
+    def cohorts(self) -> list[tuple[Any, ...] | None]:
+        """The ids of the clients that took part in each round."""
+        return [None] * len(self)
+
+    @functools.cached_property
+    def bytes_down(self) -> list[int | None]:
+        """What the server sent to all the clients, those that dropped out included."""
+        return [None] * len(self)
+
+    @functools.cached_property
+    def bytes_up(self) -> list[int | None]:
+        """What all the clients sent to the server, apart from their metrics."""
+        return [None] * len(self)
 
     def to_pandas(self) -> "pd.DataFrame":
         """Makes a table of the metrics.

@@ -1,35 +1,31 @@
-"""The training loop, and how it tells its own checkpoints from another run's."""
+"""The training loop."""
 
 import collections
-import math
-import warnings
-import zlib
-from collections.abc import Callable, Mapping
-from typing import Generic, Protocol
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._algorithms import Process, sampling
-from tff_xla.learning._data import client_ids, random_datasets
-from tff_xla.learning._data.client_ids import Cohort, CohortLike
+from tff_xla.learning._algorithms import Process
+from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import PyTree, T
 from tff_xla.learning._training.checkpoints import Checkpoint, read, write
 from tff_xla.learning._training.folders import Directory
 from tff_xla.learning._training.history import EVALUATED, History
+from tff_xla.learning._training.runs import (
+    IterativeProcess,
+    Metrics,
+    Run,
+    Sample,
+    Traffic,
+)
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
-_Metrics = Mapping[str, PyTree]
-
-
-class IterativeProcess(Protocol[T]):
-    """What `train` needs of a process whose states have the type `T`."""
-
-    def initialize(self, seed: int, /) -> T: ...
-    def next(self, state: T, cohort: Cohort, /) -> tuple[T, _Metrics]: ...
 
 
 def train(
@@ -38,11 +34,17 @@ def train(
     *,
     rounds: int,
     cohort_size: int | None = None,
-    seed: int = 0,
-    evaluate: Callable[[T], _Metrics] | None = None,
+    seed: int | None = None,
+    state: T | None = None,
+    sampler: Sample | None = None,
+    dropout: float = 0.0,
+    callback: Callable[[int, T, dict[str, Any]], object] | None = None,
+    evaluate: Callable[[T], Metrics] | None = None,
     evaluate_every: int = 10,
     checkpoints: Directory | None = None,
     checkpoint_every: int = 50,
+    delta: float | None = None,
+    tensorboard: Directory | None = None,
     progress: bool = True,
 ) -> tuple[T, History]:
     """Runs a process for some rounds, each on a cohort drawn at random.
@@ -52,21 +54,36 @@ def train(
             cohort)`, which returns the state and a dict of metrics.
         population: A `tff_xla.Population`, or what one is made from. Data sets with
             random examples are then read again in each round.
-        rounds: How many rounds there are in all, those before a checkpoint included.
+        rounds: How many rounds there are in all, those that a checkpoint or `state`
+            has had included.
         cohort_size: The clients in a round, drawn without replacement; by default all.
             With a private aggregator it is their expected number: each client joins
             on its own, as `epsilon` assumes.
-        seed: It decides the cohorts, the shuffles, dropout and noise.
+        seed: It decides the cohorts, the shuffles, dropout and noise. By default it
+            is 0, or that of `state`.
+        state: The state to go on from. A checkpoint in `checkpoints` comes first.
+        sampler: In place of `cohort_size`, a function from the round, which counts
+            from 1, and a NumPy generator to the ids of the cohort.
+        dropout: The probability that a client of the cohort fails to report.
+        callback: `callback(round, state, metrics)` is called after each round, with
+            its row of the history. A true result stops the run.
         evaluate: Returns a dict of metrics for a state, such as
             `lambda state: evaluation(state, held_out)`.
         evaluate_every: The rounds between evaluations. The last is evaluated too.
         checkpoints: A directory to resume from, if it has a checkpoint, and to write
             checkpoints to.
         checkpoint_every: The rounds between checkpoints. The last is saved too.
+        delta: With a private aggregator, the δ for which each row of the history gets
+            the `epsilon` that has been spent so far.
+        tensorboard: A directory to which each round's numbers are written for it.
         progress: Whether to show a bar.
 
     Returns:
-        The last state, and the `History` of all the rounds.
+        The last state, and the `History` of the rounds.
+
+    Raises:
+        KeyboardInterrupt: On Ctrl-C. Its attributes `state` and `history` hold the
+            rounds that have finished.
 
     >>> model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
     >>> process = learning.fed_sgd(model, optax.sgd(0.25), batch_size=1)
@@ -79,161 +96,116 @@ def train(
     """
     from tqdm import auto
 
-    rounds, seed = _checks.count("rounds", rounds, 0), _checks.seed(seed)
+    rounds = _checks.count("rounds", rounds, 0)
+    seed = _checks.seed(int(getattr(state, "seed", 0)) if seed is None else seed)
     _checks.count("evaluate_every", evaluate_every)
     _checks.count("checkpoint_every", checkpoint_every)
-    run = _Run(process, population, cohort_size, seed)
-    done, state, history = 0, run.initialize(), History()
-    if checkpoints is not None and (found := read(checkpoints, state)):
-        run.require_same(found, state, rounds, checkpoints)
-        done, state = found.round, found.state
-        history += found.notes["history"]
-    pending: collections.deque[dict[str, PyTree]] = collections.deque()
+    run = Run(process, population, cohort_size, seed, sampler, dropout)
+    initial = run.initialize()  # It also shows whether the process is private.
+    done = 0 if state is None else int(getattr(state, "round", 0))
+    if done and done >= rounds:
+        raise ValueError(
+            f"`state` has had {done} rounds, and `rounds` counts those too. For "
+            f"{rounds} more, pass `rounds={done + rounds}`."
+        )
+    current, first, history = initial if state is None else state, done + 1, History()
+    if checkpoints is not None and (found := read(checkpoints, current)):
+        run.require_same(found, current, first, rounds, checkpoints)
+        done, current, history = found.round, found.state, run.history_in(found)
     bar = auto.tqdm(total=rounds, initial=done, unit="round", disable=not progress)
-
-    def record(leave: int) -> None:
-        """Waits for all but the last `leave` rounds, and adds them to the history."""
-        while len(pending) > leave:
-            history.append({k: _plain(x) for k, x in pending.popleft().items()})
-            if "loss" in history[-1]:
-                bar.set_postfix(loss=history[-1]["loss"], refresh=False)
-            bar.update()
-
-    with bar:
+    with bar, _Recorder(history, current, bar, tensorboard) as recorder:
         for number in range(done + 1, rounds + 1):
-            if number == 1 and checkpoints is not None:
-                state, metrics = run.first(state)
-            else:
-                state, metrics = run.next(state, number)
-            pending.append({"round": number, **metrics})
+            step = (
+                run.first if number == first and checkpoints is not None else run.next
+            )
+            current, metrics, traffic = step(current, number)
+            row = {"round": number, **metrics}
+            if delta is not None:
+                row["epsilon"] = run.epsilon(
+                    number, _checks.within("delta", delta, 0, 1)
+                )
             if evaluate and (number % evaluate_every == 0 or number == rounds):
-                for name, value in evaluate(state).items():
-                    pending[-1][EVALUATED + name] = value
-            record(_AHEAD)
-            due = number % checkpoint_every == 0 or number == rounds
+                row |= {EVALUATED + name: x for name, x in evaluate(current).items()}
+            recorder.add(row, current, traffic, leave=0 if callback else _AHEAD)
+            stops = bool(callback and callback(number, current, dict(history[-1])))
+            if stops and evaluate and number % evaluate_every and number < rounds:
+                history[-1] |= {
+                    EVALUATED + k: _plain(x) for k, x in evaluate(current).items()
+                }
+            due = number % checkpoint_every == 0 or number == rounds or stops
             if checkpoints is not None and due:
-                record(0)
-                checkpoint = Checkpoint(number, state, run.notes(history))
+                recorder.wait()
+                checkpoint = Checkpoint(number, current, run.notes(history))
                 with tff_xla.deferred_checks():  # Raises first if the round failed one.
                     write(checkpoints, checkpoint)
-        record(0)
+            if stops:
+                break
+        recorder.wait()
     if isinstance(process, Process):
-        process._monitor.finish(state)
-    return state, history
+        process._monitor.finish(current)
+    return current, history
 
 
 def _plain(metric: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.asarray(x).tolist(), metric)
 
 
-class _Run(Generic[T]):
-    """Draws the cohorts of a run, and tells its checkpoints from another run's."""
+class _Recorder(contextlib.AbstractContextManager["_Recorder"]):
+    """Adds rounds to the history as they finish, and shows them."""
 
     def __init__(
-        self,
-        process: IterativeProcess[T],
-        clients: CohortLike,
-        size: int | None,
-        seed: int,
+        self, history: History, state: PyTree, bar: Any, tensorboard: Directory | None
     ) -> None:
-        population, self._random_data = random_datasets.read(clients)
-        size = _checks.count("cohort_size", len(population) if size is None else size)
-        if size > len(population):
-            raise ValueError(f"`cohort_size` is {size}, more than {population}.")
-        self._process, self._population = process, population
-        self._size, self._seed = size, seed
-        self._settings = dict(getattr(process, "settings", {}))
-        told = self._settings.get("population_size")
-        if told not in (None, len(population)):
-            raise ValueError(f"`population_size` is {told}, but this is {population}.")
-        self._first_step = math.nan
-        private = self._settings.get("noise_multiplier") is not None
-        self._sampler = sampling.Sampler(len(population), size, seed, private)
+        self._history, self._bar = history, bar
+        self._lists: list[list[Any]] = [
+            history.cohorts,
+            history.bytes_down,
+            history.bytes_up,
+        ]
+        self._last = len(history), state  # One assignment, which Ctrl-C cannot split.
+        self._pending = collections.deque[tuple[dict[str, PyTree], Traffic]]()
+        self._writer = None
+        if tensorboard is not None:
+            import tensorboardX
 
-    def initialize(self) -> T:
-        return self._sampler.start(self._process.initialize)
+            self._writer = tensorboardX.SummaryWriter(
+                os.path.expanduser(tensorboard), flush_secs=2
+            )
 
-    def next(self, state: T, number: int) -> tuple[T, _Metrics]:
-        return self._sampler.run(
-            number, lambda chosen: self._process.next(state, self._cohort(chosen))
-        )
-
-    def _cohort(self, chosen: np.ndarray) -> Cohort:
-        ids = [self._population.ids[i] for i in chosen]
-        if self._random_data is None:
-            return self._population[ids]
-        return tff_xla.Population({i: self._random_data[i] for i in ids})[:]
-
-    def first(self, initial: T) -> tuple[T, _Metrics]:
-        """Runs the first round, and notes how far it moves the weights."""
-        state, metrics = self.next(initial, 1)
-        self._first_step = _distance(initial, state)
-        return state, metrics
-
-    def notes(self, history: History) -> dict[str, object]:
-        """Returns what a checkpoint holds beside the state."""
-        return {
-            "run": self._identity(),
-            "first_step": self._first_step,
-            "poisson": self._sampler.poisson,
-            "history": history,
-        }
-
-    def _identity(self) -> dict[str, object]:
-        ids = zlib.crc32(client_ids.tags(self._population.ids).tobytes())
-        drawing = {"seed": self._seed, "cohort_size": self._size}
-        return self._settings | drawing | {"checksum of the ids": ids}
-
-    def require_same(
-        self, found: Checkpoint, initial: T, rounds: int, where: Directory
+    def add(
+        self, row: dict[str, PyTree], state: PyTree, traffic: Traffic, leave: int
     ) -> None:
-        """Refuses another run's checkpoint, or warns where it cannot be sure."""
-        if "run" not in found.notes:
-            raise ValueError(f"The checkpoint in {where} was not written by `train`.")
-        identity, recorded = self._identity(), dict(found.notes["run"])
-        declared = recorded.get("noise_multiplier") is not None
-        if "poisson" not in found.notes and not declared:
-            recorded.pop("noise_multiplier", None)  # A wrapper may have hidden it.
-        for name, value in recorded.items():
-            if identity.get(name) != value:
-                raise ValueError(
-                    f"The checkpoint in {where} is of another run: its {name} is "
-                    f"{value!r}, not {identity.get(name)!r}. Use another directory."
-                )
-        if found.round > rounds:
-            raise ValueError(
-                f"The checkpoint in {where} is of round {found.round}, past the "
-                f"{rounds} asked for. Ask for more, or use another directory."
-            )
-        # A loss or an optimizer cannot be compared with the earlier one, but its effect
-        # can: run the first round again. Other devices round a little differently.
-        self.first(initial)
-        if found.notes.get("poisson", declared):
-            self._sampler.poisson = True
-        elif self._sampler.poisson:
-            warnings.warn(
-                f"The rounds in {where} had cohorts of a fixed size, so `epsilon` does "
-                "not hold for them. Later ones use Poisson sampling. For a private "
-                "run, start again in another directory.",
-                stacklevel=3,
-            )
-        again, self._first_step = self._first_step, found.notes["first_step"]
-        if not np.isclose(again, self._first_step, rtol=0.01, atol=0, equal_nan=True):
-            warnings.warn(
-                f"Resuming from {where}, but the first round now moves the weights by "
-                f"{again:.4g} and then did by {self._first_step:.4g}. If the model, an "
-                "optimizer, the aggregator or the data have changed, use another "
-                "directory.",
-                stacklevel=3,
-            )
+        self._pending.append((row, traffic))
+        self._last = self._last[0] + 1, state
+        self.wait(leave)
 
+    def wait(self, leave: int = 0) -> None:
+        """Waits for all but the last `leave` rounds."""
+        while len(self._pending) > leave:
+            raw, traffic = self._pending[0]
+            row = {name: _plain(x) for name, x in raw.items()}
+            if not self._history or self._history[-1]["round"] != row["round"]:
+                for values, value in zip(self._lists, traffic, strict=True):
+                    values[len(self._history) :] = [value]
+                self._history.append(row)
+            self._pending.popleft()
+            if "loss" in row:
+                self._bar.set_postfix(loss=row["loss"], refresh=False)
+            self._bar.update()
+            shown = row | {"bytes_down": traffic.down, "bytes_up": traffic.up}
+            for name, value in shown.items() if self._writer else ():
+                if name != "round" and isinstance(value, int | float):
+                    self._writer.add_scalar(name, value, row["round"])  # type: ignore[union-attr]
 
-def _distance(before: PyTree, after: PyTree) -> float:
-    """Returns how far the weights have moved; of another kind of state, all floats."""
-    old, new = (jax.tree.leaves(getattr(s, "params", s)) for s in (before, after))
-    squares = (
-        np.sum(np.square(np.asarray(a, float) - np.asarray(b, float)))
-        for a, b in zip(old, new, strict=True)
-        if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)
-    )
-    return math.sqrt(sum(squares))
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.wait()
+            count, state = self._last
+            for values in self._history, *self._lists:
+                del values[count:]
+            vars(error).update(state=state, history=self._history)
+            error.add_note(
+                "This exception's `state` and `history` hold the run so far."
+            )
+        if self._writer:
+            self._writer.close()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
+from tff_xla_bridge._src import caches
 from tff_xla_bridge._src.data import files, graphs, ops
 
 # They differ between two traces of one function, and change no result.
@@ -41,6 +42,8 @@ class Fingerprint:
 
 
 _UNREPEATABLE = Fingerprint(repeatable=False)
+# Each client's new dataset has a new trace of the same functions.
+_without_calls = caches.LRUCache[Fingerprint](1024)
 
 
 def _join(content: bytes, parts: Sequence[Fingerprint]) -> Fingerprint:
@@ -93,11 +96,14 @@ class Fingerprinter:
         return self._functions[name, may_read]
 
     def _body(self, function: FunctionDef, may_read: bool) -> Fingerprint:
-        reader = _reader(function) if may_read else None
-        parts: list[Fingerprint] = []
         copy = FunctionDef()
         copy.CopyFrom(function)
         copy.signature.name = ""
+        text = hashlib.sha256(copy.SerializeToString(deterministic=True)).digest()
+        if known := _without_calls.get((text, may_read)):
+            return known
+        reader = _reader(function) if may_read else None
+        parts: list[Fingerprint] = []
         for node in copy.node_def:
             parts += map(self._function, graphs.functions_of(node))
             if node.op in self._bodies:
@@ -106,7 +112,10 @@ class Fingerprinter:
             elif node.name != reader and not _is_pure(node.op):
                 return _UNREPEATABLE
             _anonymous(node)
-        return _join(copy.SerializeToString(deterministic=True), parts)
+        result = _join(copy.SerializeToString(deterministic=True), parts)
+        if not parts:
+            _without_calls.put((text, may_read), result)
+        return result
 
 
 def _is_pure(op: str) -> bool:

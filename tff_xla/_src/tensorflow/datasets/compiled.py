@@ -285,6 +285,10 @@ def concatenate(first: Indexed, second: Indexed) -> Indexed:
 
 def batch(source: Indexed, size: int, drop_remainder: bool) -> Indexed:
     """Stacks of `size` elements."""
+    if not drop_remainder and source.count:
+        size = min(size, source.count)
+        # If none is short, later code may rely on their size.
+        drop_remainder = source.count % size == 0
     if not drop_remainder:
         if isinstance(source.capacity, int):  # A huge size means the whole dataset.
             size = min(size, max(source.capacity, 1))
@@ -296,7 +300,7 @@ def batch(source: Indexed, size: int, drop_remainder: bool) -> Indexed:
     batches = source.batch(size)
     capacity = None if source.capacity is None else source.capacity // size
     return Indexed(
-        source.length // size,
+        (source.count or source.length) // size,
         capacity,
         lambda i: jax.tree.map(full, batches.element(i), is_leaf=padding.is_padded),
     )

@@ -90,7 +90,7 @@ def _log_likelihood(
     lengths: jax.Array,
     merges: bool,
 ) -> jax.Array:
-    """Sums over the paths (Graves et al., 2006), by how many labels each has emitted."""
+    """Sums over the paths (Graves et al., 2006), by the labels emitted so far."""
     labels = jnp.pad(labels, [(0, 0), (1, 0)], constant_values=-1)
     counts = lax.broadcasted_iota(np.int32, labels.shape, 1)
     never = jnp.full(labels.shape, _IMPOSSIBLE, logits.dtype)
@@ -121,7 +121,9 @@ def _edit_distance(node: Node, *inputs: Array) -> jax.Array:
     shapes = [tensors.shape(shape) for _, _, shape in parts]
     outer = list(map(jax.core.max_dim, shapes[0][:-1], shapes[1][:-1]))
 
-    def dense(indices: Array, values: Array, width: Size) -> tuple[jax.Array, jax.Array]:
+    def dense(
+        indices: Array, values: Array, width: Size
+    ) -> tuple[jax.Array, jax.Array]:
         rows = jnp.zeros(indices.shape[0], np.int64)
         for axis, size in enumerate(outer):
             rows = rows * tensors.scalar(size, np.int64) + indices[:, axis]
@@ -142,7 +144,9 @@ def _edit_distance(node: Node, *inputs: Array) -> jax.Array:
         return jnp.where((place < said_lengths)[:, None], inserted, distances), None
 
     distances = lax.scan(step, counts, (lax.iota(np.int32, said.shape[1]), said.T))[0]
-    result = jnp.where(counts == lengths[:, None], distances, 0).sum(1).astype(np.float32)
+    result = (
+        jnp.where(counts == lengths[:, None], distances, 0).sum(1).astype(np.float32)
+    )
     if node["normalize"]:
         result = jnp.where(result > 0, result / lengths.astype(np.float32), 0)
     return result.reshape(outer)

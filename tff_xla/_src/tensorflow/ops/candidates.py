@@ -47,8 +47,10 @@ def _log_uniform(node: Node) -> Sampler:
 
 def _fixed_unigram(node: Node) -> Sampler:
     if node["vocab_file"] or node["num_shards"] != 1:
-        raise NotImplementedError("A unigram sampler with a file or shards has no rule.")
-    weights = np.float32(node["unigrams"]) ** np.float32(node["distortion"])
+        raise NotImplementedError(
+            "A unigram sampler with a file or shards has no rule."
+        )
+    weights = np.array(node["unigrams"], np.float32) ** np.float32(node["distortion"])
     weights = np.concatenate([np.zeros(node["num_reserved_ids"], np.float32), weights])
     if len(weights) != node["range_max"]:
         raise ValueError(f"There are {len(weights)} unigrams for {node['range_max']}.")
@@ -57,7 +59,9 @@ def _fixed_unigram(node: Node) -> Sampler:
     def draw(first: jax.Array, second: jax.Array) -> jax.Array:
         unit = distributions.unit([first], np.dtype(np.float32))[0]
         index = (second % np.uint32(len(weights))).astype(np.int64)
-        return jnp.where(unit < jnp.asarray(own)[index], index, jnp.asarray(others)[index])
+        return jnp.where(
+            unit < jnp.asarray(own)[index], index, jnp.asarray(others)[index]
+        )
 
     return draw, lambda classes: jnp.asarray(weights / weights.sum())[classes]
 
@@ -102,7 +106,9 @@ def _sample(node: Node, true: jax.Array) -> tuple[jax.Array, ...]:
         words = distributions.bits(stream.skip(first // 2), (number, 2), np.dtype("u4"))
         return draw(*words.T).astype(np.int64)
 
-    sampled, tries = _distinct(draws, count) if node["unique"] else (draws(0, count), count)
+    sampled, tries = (
+        _distinct(draws, count) if node["unique"] else (draws(0, count), count)
+    )
 
     def expected(classes: jax.Array) -> jax.Array:
         p = probability(classes).astype(np.float32)
@@ -132,7 +138,11 @@ def _distinct(draws: Callable[[Any, int], jax.Array], count: int) -> tuple[Any, 
 @rule("AllCandidateSampler", outputs=_OUTPUTS)
 def _all(node: Node, true: jax.Array) -> tuple[jax.Array, ...]:
     sampled = jnp.arange(node["num_sampled"], dtype=np.int64)
-    return sampled, jnp.ones(true.shape, np.float32), jnp.ones(sampled.shape, np.float32)
+    return (
+        sampled,
+        jnp.ones(true.shape, np.float32),
+        jnp.ones(sampled.shape, np.float32),
+    )
 
 
 @rule("ComputeAccidentalHits", outputs=("indices", "ids", "weights"))

@@ -33,7 +33,9 @@ _STATEFUL: set[str] = set()
 _START = np.zeros(5, np.uint32)
 
 
-def rule(*ops: str, outputs: Sequence[str] = (), **defaults: object) -> Callable[[F], F]:
+def rule(
+    *ops: str, outputs: Sequence[str] = (), **defaults: object
+) -> Callable[[F], F]:
     """Registers a rule for the stateless and the stateful versions of a random op."""
     stateless = [op for op in ops if op.startswith("Stateless")]
     stateful = [op for op in ops if op not in stateless]
@@ -41,7 +43,9 @@ def rule(*ops: str, outputs: Sequence[str] = (), **defaults: object) -> Callable
 
     def register(function: F) -> F:
         # The evaluator may run a rule again to fold constants, unless it is "raw".
-        @raw_rule(*stateful, outputs=outputs, defaults={"seed": 0, "seed2": 0, **defaults})
+        @raw_rule(
+            *stateful, outputs=outputs, defaults={"seed": 0, "seed2": 0, **defaults}
+        )
         @functools.wraps(function)
         def once(node: Node, *inputs: Tensor) -> object:
             with tensors.as_jax(inputs) as converted:

@@ -1,0 +1,219 @@
+"""FedBuff, whose clients train on weights of earlier rounds."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+import tff_xla
+from tff_xla.learning import _checks
+from tff_xla.learning._aggregators.aggregators import AggregatorLike
+from tff_xla.learning._algorithms.arrivals import Arrivals, Buffer
+from tff_xla.learning._algorithms.client import Client, Report
+from tff_xla.learning._algorithms.custom import REPLACE, algorithm
+from tff_xla.learning._algorithms.optimizers import OptimizerLike
+from tff_xla.learning._algorithms.process import Process
+from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.values import Given
+from tff_xla.learning._data import client_ids
+from tff_xla.learning._data.client_ids import Cohort, CohortLike
+from tff_xla.learning._federated import Metrics, PyTree, difference
+from tff_xla.learning._models import Model
+
+Speeds = (
+    Callable[[np.random.Generator, int], ArrayLike] | Mapping[Any, float] | ArrayLike
+)
+
+
+def _log_normal(rng: np.random.Generator, count: int) -> np.ndarray:
+    return rng.lognormal(0, 0.5, count)
+
+
+def _inverse_root(staleness: jax.Array) -> jax.Array:
+    return (1.0 + staleness) ** -0.5
+
+
+def fed_buff(
+    model: Model,
+    client_optimizer: OptimizerLike,
+    server_optimizer: OptimizerLike = REPLACE,
+    *,
+    population: Cohort,
+    buffer_size: int,
+    concurrency: int,
+    batch_size: int | None,
+    speeds: Speeds = _log_normal,
+    staleness_weight: Callable[[jax.Array], jax.Array | float] = _inverse_root,
+    max_staleness: int = 32,
+    epochs: int | str = 1,
+    steps: int | str | None = None,
+    shuffle: bool = True,
+    aggregator: AggregatorLike = None,
+    values: Given = None,
+) -> Process:
+    """FedBuff (Nguyen et al., 2022): asynchronous training on a simulated clock.
+
+    Some clients train at all times, each on the weights that the server had when it
+    started. When one finishes, another starts. A round ends when the server's buffer
+    is full. An update's *staleness* is the number of rounds that ended meanwhile.
+
+    Args:
+        model: What to train.
+        client_optimizer: As for `fed_avg`.
+        server_optimizer: As for `fed_avg`.
+        population: The clients that will be given to `train`.
+        buffer_size: The updates in a round.
+        concurrency: How many clients train at once.
+        batch_size: As for `fed_avg`.
+        speeds: Each client's speed; it takes the time `1 / speed` for an update. Give
+            one number for all, an array, a mapping from ids, or a function of a NumPy
+            generator and the number of clients. By default they are log-normal.
+        staleness_weight: The factor of an update, given its staleness; by default
+            `1 / sqrt(1 + staleness)`, as in the paper.
+        max_staleness: A staler update is dropped. The state holds this many copies of
+            the weights.
+        epochs: As for `fed_avg`.
+        steps: As for `fed_avg`.
+        shuffle: As for `fed_avg`.
+        aggregator: As for `fed_avg`. The paper has `mean(weighted=False)`.
+        values: As for `fed_avg`.
+
+    Returns:
+        A `Process` that chooses its own cohorts in `train`. Its metrics include the
+        `time`, the mean `staleness`, and how many updates were `too_stale`.
+
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> clients = tff_xla.Population({"fast": [4.0], "slow": [8.0]})
+    >>> process = learning.fed_buff(
+    ...     model, optax.sgd(0.5), population=clients, buffer_size=1, concurrency=2,
+    ...     batch_size=1, speeds={"fast": 1.0, "slow": 0.4},
+    ... )
+    >>> state, history = learning.train(process, clients, rounds=3, progress=False)
+    >>> [(row["time"], row["staleness"]) for row in history]
+    [(1.0, 0.0), (2.0, 0.0), (2.5, 2.0)]
+    """
+    ids, kept = (
+        client_ids.identify(population)[1],
+        _checks.count("max_staleness", max_staleness),
+    )
+    for name, count in ("buffer_size", buffer_size), ("concurrency", concurrency):
+        if _checks.count(name, count) > len(ids):
+            raise ValueError(f"`{name}` is {count}, but there are {len(ids)} clients.")
+
+    def client_step(client: Client) -> Report:
+        age = client.values["staleness"]
+        slot = (client.round - age) % kept
+        start = jax.tree.map(
+            lambda now, past: jnp.where(age > 0, past[slot], now),
+            client.params,
+            client.shared,
+        )
+        report = client.train(client_optimizer, start=start)
+        factor = jnp.where(age <= kept, staleness_weight(age), 0)
+        update = jax.tree.map(lambda x: factor * x, difference(start, report.params))
+        return report._replace(update=update, weight=report.weight * (age <= kept))
+
+    def server_step(state: State, update: PyTree, _: None) -> tuple[PyTree, PyTree]:
+        slot = state.round % kept
+        return update, jax.tree.map(
+            lambda past, now: past.at[slot].set(now), state.shared, state.params
+        )
+
+    sizes = {
+        "buffer_size": buffer_size,
+        "concurrency": concurrency,
+        "max_staleness": kept,
+    }
+    process = algorithm(
+        model,
+        client_step,
+        server_step,
+        batch_size=batch_size,
+        epochs=epochs,
+        steps=steps,
+        shuffle=shuffle,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
+        shared=jax.tree.map(
+            lambda x: jnp.zeros((kept, *x.shape), x.dtype), model.params
+        ),
+        values={**(values or {}), "staleness": dict.fromkeys(ids[:1], 0)},
+        settings={"algorithm": "fed_buff", "population_size": len(ids), **sizes},
+    )
+    if process.settings["noise_multiplier"] is not None:
+        raise ValueError(
+            "FedBuff's clients are not sampled as `epsilon` assumes, so it takes no "
+            "private aggregator. Use `fed_avg`."
+        )
+    return Buffered(
+        process, ids, tff_xla.capture(speeds) if callable(speeds) else speeds
+    )
+
+
+class Buffered(Process):
+    """A process whose cohorts, and their staleness, follow from the seed."""
+
+    def __init__(self, process: Process, ids: Sequence[Hashable], speeds: Any) -> None:
+        vars(self).update(vars(process))
+        self._ids, self._values = ids, process._values.without("staleness")
+        down, up = process._bytes  # A client gets one copy of the weights.
+        past = sum(x.nbytes for x in jax.tree.leaves(process._algorithm.shared))
+        self._bytes = down - past, up
+        sizes: tuple[Any, Any] = (
+            self.settings["buffer_size"],
+            self.settings["concurrency"],
+        )
+        self._arrivals = functools.lru_cache(4)(
+            lambda seed: Arrivals(_durations(speeds, ids, seed), *sizes, seed)
+        )
+        self._arrivals(0)  # Refuses bad speeds now.
+
+    def cohort_ids(self, state: State) -> list[Hashable]:
+        """Returns the ids of the clients whose updates the next round takes."""
+        return [self._ids[i] for i in self._buffer(state).positions]
+
+    def next(self, state: State, cohort: CohortLike) -> tuple[State, Metrics]:
+        new, metrics = super().next(state, cohort)
+        _, staleness, time = self._buffer(state)
+        too_stale = np.sum(staleness > self.settings["max_staleness"])
+        own = {
+            "time": np.float64(time),
+            "staleness": staleness.mean(),
+            "too_stale": too_stale,
+        }
+        return new, {**metrics, **own}
+
+    def _buffer(self, state: State) -> Buffer:
+        return self._arrivals(int(state.seed)).buffer(int(state.round))
+
+    def _own_values(
+        self, state: State, ids: Sequence[Hashable]
+    ) -> dict[str, np.ndarray]:
+        if list(ids) != self.cohort_ids(state):
+            raise ValueError(
+                "FedBuff's clock decides who takes part. Use `train` without a sampler "
+                "or dropout, or pass `population[process.cohort_ids(state)]`."
+            )
+        staleness = self._buffer(state).staleness.astype(
+            jax.dtypes.canonicalize_dtype(int)
+        )
+        return super()._own_values(state, ids) | {"staleness": staleness}
+
+
+def _durations(speeds: Any, ids: Sequence[Hashable], seed: int) -> np.ndarray:
+    if callable(speeds):
+        speeds = speeds(np.random.default_rng([seed, 0]), len(ids))
+    elif hasattr(speeds, "items"):
+        speeds = [speeds[client] for client in ids]
+    array = np.asarray(speeds, float)
+    if array.shape not in ((), (len(ids),)) or not np.all(
+        (array > 0) & (array < np.inf)
+    ):
+        raise ValueError(
+            f"`speeds` needs a positive number for each of {len(ids)} clients."
+        )
+    return np.broadcast_to(1 / array, len(ids))

@@ -1,0 +1,386 @@
+"""What a client's step gets, and what it returns. All of it is plain JAX."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from tff_xla.learning import _checks
+from tff_xla.learning._algorithms import optimizers
+from tff_xla.learning._algorithms.batching import Batching, Count, Totals, size_of
+from tff_xla.learning._algorithms.values import look_up
+from tff_xla.learning._federated import (
+    Dataset,
+    Metrics,
+    PyTree,
+    T,
+    difference,
+    promoted,
+)
+from tff_xla.learning._models import metric_axes
+from tff_xla.learning._models.model import Model, Weights
+
+Adjust = Callable[[PyTree, PyTree, PyTree, jax.Array], PyTree]
+
+
+class Report(NamedTuple):
+    """What a client's step returns. Most start from that of `Client.train`.
+
+    Attributes:
+        update: A pytree like the weights. The aggregate of these is the gradient of
+            the server's optimizer, so training reports the start minus the end.
+            `None` stands for zeros.
+        weight: That of the update in the aggregate; by default the number of examples
+            that the client has.
+        state: What the client keeps for its next round. `None` keeps what it had.
+        extra: Any pytree. The server's step gets the sum of these over the clients.
+        metrics: A dict of arrays of any shape. The round reports their means over the
+            clients, weighted by `examples`.
+        examples: How many examples the metrics stand for; by default all the client's.
+        model_state: Batch norm's statistics and the like; by default unchanged.
+        params: The weights after training. This and the next two are not sent.
+        steps: How many steps training took.
+        optimizer_state: The last state of the client's optimizer.
+
+    >>> def step(client):
+    ...     report = client.train(optax.sgd(0.5))
+    ...     return report._replace(update=report.update / report.steps)
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.algorithm(model, step, batch_size=1)
+    >>> float(process.next(process.initialize(), [[4.0, 4.0]])[0].params)
+    1.5
+    """
+
+    update: PyTree = None
+    weight: Any = None
+    state: PyTree = None
+    extra: PyTree = None
+    metrics: Mapping[str, ArrayLike] = {}
+    examples: Any = None
+    model_state: PyTree = None
+    params: PyTree = None
+    steps: Any = None
+    optimizer_state: PyTree = None
+
+
+class Message(NamedTuple):
+    """What the server sends to each client."""
+
+    round: jax.Array
+    weights: Weights
+    shared: PyTree
+    values: dict[str, jax.Array]
+
+
+class Trainer:
+    """What all the clients of a process share. It is made outside of any trace."""
+
+    def __init__(self, model: Model, batching: Batching, trains: bool = True) -> None:
+        self.model, self.batching = model, batching
+        self._layouts = {trains: model._metric_layouts(training=trains)}
+
+    def layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
+        """Returns which axes of each metric are averaged."""
+        return self._layouts.get(training) or self.model._metric_layouts(training)
+
+    def evaluate(self, weights: Weights, data: Dataset, key: jax.Array) -> Totals:
+        """Returns the sums of the metrics over a client's data."""
+        layouts, once = self.layouts(training=False), Batching(self.batching.batch_size)
+
+        def step(totals: Totals, batch: PyTree, key: jax.Array) -> Totals:
+            _, (metrics, _) = self.model._forward(weights, batch, key, False)
+            return totals.add(metric_axes.means(metrics, layouts), size_of(batch))
+
+        return once.reduce(
+            data, jax.random.fold_in(key, 2), Totals.zero(layouts), step
+        )[0]
+
+
+class Client:
+    """One client in one round, as `algorithm` gives it to the client's step.
+
+    The step is traced once, like a function under `jax.jit`. So all of these are JAX
+    arrays, and a choice that depends on them needs `jnp.where`.
+
+    Attributes:
+        params: The server's weights, with the client's own for those that are `local`.
+        shared: The algorithm's state at the server.
+        state: The algorithm's state at this client.
+        values: A dict of the algorithm's `values`, with this client's own.
+        round: How many rounds have run before this one.
+        key: A PRNG key that nothing else uses.
+        data: The sequence of its examples, with `reduce`, `map` and `length`.
+
+    >>> def step(client):  # One step along the gradient of the first example.
+    ...     def add(total, batch, key):
+    ...         return total + client.gradient(client.params, batch, key)
+    ...     return learning.Report(client.reduce(0.0, add, steps=1))
+    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+    >>> process = learning.algorithm(model, step, batch_size=1, shuffle=False)
+    >>> float(process.next(process.initialize(), [[4.0, 9.0]])[0].params)
+    4.0
+    """
+
+    params: PyTree
+    shared: PyTree
+    state: PyTree
+    values: dict[str, jax.Array]
+    round: jax.Array
+    key: jax.Array
+
+    @classmethod
+    def _of(
+        cls,
+        trainer: Trainer,
+        message: Message,
+        data: Dataset | None,
+        key: jax.Array,
+        state: PyTree,
+    ) -> "Client":
+        self = cls()
+        self._trainer, self._model, self._data = trainer, trainer.model, data
+        self.round, self._weights, self.shared, self.values = message
+        self.params, self.state = message.weights.params, state
+        # `reduce` splits a key into the streams 0 and 1. Evaluation takes 2, and an
+        # optimizer 3. From 5 on, they are for the second pass over the data, and later.
+        self._key, self.key, self._passes = key, jax.random.fold_in(key, 4), 0
+        return self
+
+    _model: Model
+    _trainer: Trainer
+    _data: Dataset | None
+    _weights: Weights
+    _key: jax.Array
+    _passes: int
+
+    @property
+    def data(self) -> Dataset:
+        """The sequence of its examples, or of its batches if `batch_size` is `None`."""
+        if self._data is None:
+            raise ValueError(
+                "`personalize` reads the client's data, so call the evaluation with "
+                "`train=`: the clients' training data."
+            )
+        return self._data
+
+    def loss(
+        self, params: PyTree, batch: PyTree, key: jax.Array | None = None
+    ) -> jax.Array:
+        """Computes the model's loss in training mode.
+
+        Args:
+            params: The weights.
+            batch: Examples, stacked on a first axis.
+            key: For dropout and the like; by default `client.key`.
+
+        Returns:
+            The mean loss over the batch. The model's state stays as it is.
+        """
+        weights = self._weights._replace(params=params)
+        return self._model._forward(
+            weights, batch, self.key if key is None else key, True
+        )[0]
+
+    def gradient(
+        self, params: PyTree, batch: PyTree, key: jax.Array | None = None
+    ) -> PyTree:
+        """Differentiates `loss`.
+
+        Args:
+            params: The weights.
+            batch: Examples, stacked on a first axis.
+            key: For dropout and the like; by default `client.key`.
+
+        Returns:
+            The gradient, a pytree like `params`.
+        """
+        return jax.tree.map(jnp.conj, jax.grad(self.loss)(params, batch, key))
+
+    def train(
+        self,
+        optimizer: optimizers.OptimizerLike,
+        *,
+        adjust: Adjust | None = None,
+        start: PyTree = None,
+        epochs: Count | None = None,
+        steps: Count | None = None,
+        data: Dataset | None = None,
+    ) -> Report:
+        """Trains the model on the client's data.
+
+        Args:
+            optimizer: As the `client_optimizer` of `fed_avg`.
+            adjust: `adjust(grads, params, batch, key)` returns what the optimizer gets
+                in each step, in place of the gradient `grads`.
+            start: The first weights, or a `Report` to go on from; by default `params`.
+            epochs: In place of the algorithm's own. It may be a JAX integer.
+            steps: Likewise.
+            data: A sequence to train on, such as `client.data.map(fn)`.
+
+        Returns:
+            A `Report`, whose update is `client.params` minus the trained weights.
+        """
+        tx = optimizers.made("client_optimizer", optimizer, self.values, self.round)
+        layouts = self._trainer.layouts(training=True)
+
+        def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
+            params, state, opt_state, totals = carry
+            weights = Weights(params, state, self._weights.frozen)
+            if optimizers.takes_examples(opt_state):
+                grads, metrics = _example_gradients(self._trainer, weights, batch, key)
+            else:
+                grads, (metrics, state) = _gradient(self._model, weights, batch, key)
+                metrics = metric_axes.means(metrics, layouts)
+            if adjust is not None:
+                grads = _checks.conformed(
+                    "what `adjust` returns", adjust(grads, params, batch, key), grads
+                )
+            delta, opt_state = tx.update(grads, opt_state, params)
+            totals = totals.add(metrics, size_of(batch))
+            return optax.apply_updates(params, delta), state, opt_state, totals
+
+        first, state, _ = self._start(start)
+        data, key = self.data if data is None else data, self._next_key()
+        opt_state = optimizers.start(tx, first, jax.random.fold_in(key, 3))
+        initial = first, state, opt_state, Totals.zero(layouts)
+        batching = self._passes_of(epochs, steps)
+        (last, state, opt_state, totals), taken = batching.reduce(
+            data, key, initial, step
+        )
+        if batching.steps is None:
+            size = totals.examples // jnp.maximum(jnp.int32(batching.epochs), 1)
+        else:
+            size = jnp.where(taken > 0, batching.size(data), 0)
+        report = _report(difference(self.params, last), size, state, totals)
+        return report._replace(params=last, steps=taken, optimizer_state=opt_state)
+
+    def full_gradient(self, params: PyTree = None) -> Report:
+        """Differentiates the mean loss over all of the client's data, batch by batch.
+
+        Args:
+            params: The weights; by default `client.params`.
+
+        Returns:
+            A `Report`, whose update is the gradient.
+        """
+        layouts, weights = self._trainer.layouts(training=True), self._start(params)
+
+        def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
+            total, state, totals = carry
+            current, size = weights._replace(state=state), size_of(batch)
+            grads, (metrics, state) = _gradient(self._model, current, batch, key)
+            total = jax.tree.map(lambda t, g: t + g * size, total, promoted(grads))
+            return total, state, totals.add(metric_axes.means(metrics, layouts), size)
+
+        zeros = jax.tree.map(jnp.zeros_like, promoted(weights.params))
+        start = zeros, weights.state, Totals.zero(layouts)
+        once = Batching(self._trainer.batching.batch_size)
+        total, state, totals = once.reduce(self.data, self._next_key(), start, step)[0]
+        update = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
+        return _report(update, totals.examples, state, totals)
+
+    def evaluate(self, params: PyTree = None) -> Metrics:
+        """Measures weights on all of the client's data, in evaluation mode.
+
+        Args:
+            params: The weights, or a `Report`; by default `client.params`.
+
+        Returns:
+            A dict of the mean `loss` and the model's metrics, and `examples`.
+        """
+        return self._trainer.evaluate(self._start(params), self.data, self._key).means()
+
+    def reduce(
+        self,
+        initial: T,
+        step: Callable[[T, PyTree, jax.Array], T],
+        *,
+        epochs: Count | None = None,
+        steps: Count | None = None,
+    ) -> T:
+        """Goes through the batches as `train` does, for local training of your own.
+
+        Args:
+            initial: The first carry, a pytree of arrays.
+            step: `step(carry, batch, key)` returns the next carry.
+            epochs: In place of the algorithm's own. It may be a JAX integer.
+            steps: Likewise.
+
+        Returns:
+            The last carry.
+        """
+        batching = self._passes_of(epochs, steps)
+        return batching.reduce(self.data, self._next_key(), initial, step)[0]
+
+    def _start(self, start: PyTree) -> Weights:
+        weights = self._weights
+        if isinstance(start, Report):
+            if start.params is None:
+                raise ValueError("This `Report` has no `params`; that of `train` has.")
+            state = weights.state if start.model_state is None else start.model_state
+            return weights._replace(params=start.params, state=state)
+        if start is None:
+            return weights
+        return weights._replace(
+            params=_checks.conformed("the weights", start, weights.params)
+        )
+
+    def _passes_of(self, epochs: Count | None, steps: Count | None) -> Batching:
+        own = self._trainer.batching
+        if epochs is None and steps is None:
+            epochs, steps = own.epochs, own.steps
+        epochs, steps = (look_up(x, self.values) for x in (epochs, steps))
+        return dataclasses.replace(
+            own, epochs=1 if epochs is None else epochs, steps=steps
+        )
+
+    def _next_key(self) -> jax.Array:
+        self._passes += 1
+        return (
+            jax.random.fold_in(self._key, 3 + self._passes)
+            if self._passes > 1
+            else self._key
+        )
+
+
+def _report(update: PyTree, size: jax.Array, state: PyTree, totals: Totals) -> Report:
+    metrics = totals.means()
+    examples = metrics.pop("examples")
+    return Report(update, size.astype(float), None, None, metrics, examples, state)
+
+
+def _gradient(model: Model, weights: Weights, batch: PyTree, key: jax.Array) -> PyTree:
+    """Returns the gradient, with the unreduced metrics and the new state beside it."""
+
+    def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
+        return model._forward(weights._replace(params=params), batch, key, True)
+
+    grads, rest = jax.grad(loss, has_aux=True)(weights.params)
+    return jax.tree.map(jnp.conj, grads), rest  # Complex weights descend along this.
+
+
+def _example_gradients(
+    trainer: Trainer, weights: Weights, batch: PyTree, key: jax.Array
+) -> tuple[PyTree, Metrics]:
+    """Returns the gradient of each example, as a batch of one, and the mean metrics."""
+    if jax.tree.leaves(weights.state):
+        raise ValueError(
+            "`client_optimizer` takes a gradient for each example, so the model "
+            "can have no state. Use group norm or layer norm for batch norm."
+        )
+
+    def one(example: PyTree, place: jax.Array) -> tuple[PyTree, Metrics]:
+        alone = jax.tree.map(lambda x: x[None], example)
+        grads, (metrics, _) = _gradient(
+            trainer.model, weights, alone, jax.random.fold_in(key, place)
+        )
+        return grads, metric_axes.means(metrics, trainer.layouts(training=True))
+
+    grads, metrics = jax.vmap(one)(
+        batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0])
+    )
+    return grads, jax.tree.map(lambda x: x.mean(0), metrics)

@@ -1,0 +1,213 @@
+"""The two local computations of a round: around a client's step, and the server's."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tff_xla.learning import _checks
+from tff_xla.learning._aggregators import aggregators
+from tff_xla.learning._algorithms import local_weights, optimizers
+from tff_xla.learning._algorithms.batching import Batching, Totals
+from tff_xla.learning._algorithms.client import Client, Message, Report, Trainer
+from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.values import Values, named_by
+from tff_xla.learning._federated import Dataset, Metrics, PyTree, promoted
+from tff_xla.learning._models.model import Model, Weights
+
+ServerStep = Callable[..., tuple[PyTree, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    """What sets one process apart from another."""
+
+    client_step: Callable[[Client], Report]
+    server_step: ServerStep | None
+    batching: Batching
+    settings: dict[str, Any]  # A run resumes from a checkpoint only with the same ones.
+    shared: PyTree  # The first state at the server,
+    client_state: PyTree  # and that at each client, with its local weights.
+    values: Values
+    update_bytes: int | None
+
+
+class Sent(NamedTuple):
+    """What leaves one client's local computation."""
+
+    update: PyTree
+    weight: jax.Array
+    totals: Totals
+    extra: PyTree
+    model_state: PyTree  # Its change, times the weight
+    state_weight: jax.Array  # that this is.
+    kept: PyTree
+
+
+class Steps:
+    """Runs an algorithm's steps, and checks what they return."""
+
+    def __init__(
+        self, model: Model, algorithm: Algorithm, optimizer: optimizers.OptimizerLike
+    ) -> None:
+        self._trainer, self._algorithm = Trainer(model, algorithm.batching), algorithm
+        self._local = local_weights.unstored(algorithm.client_state)[0]
+        self.optimizer = optimizers.for_server(
+            optimizer, algorithm.values.common, self.aggregated(model.params)
+        )
+
+    def aggregated(self, params: PyTree) -> PyTree:
+        """Returns the weights that are not local."""
+        return local_weights.without(params, self._local["params"])
+
+    def averaged(self, model_state: PyTree) -> PyTree:
+        """Returns the part of the model's state that is not local."""
+        return local_weights.without(model_state, self._local["model_state"])
+
+    def client_step(
+        self, message: Message, data: Dataset, key: jax.Array, given: PyTree
+    ) -> Sent:
+        """Runs the algorithm's step. `given` has the client's state and values."""
+        local, state = local_weights.unstored(given["own"])
+        weights = local_weights.with_local(message.weights, local)
+        values = message.values | given.get("values", {})
+        message = message._replace(weights=weights, values=values)
+        report = self._algorithm.client_step(
+            Client._of(self._trainer, message, data, key, state)
+        )
+        report = self._completed(report, weights, state, data)
+        if local["params"] and report.params is None:
+            raise ValueError(
+                "With `local`, a client's `Report` needs its new `params`."
+            )
+        new = Weights(report.params, report.model_state, None)
+        local = _checks.conformed(
+            "`Report.params`", local_weights.taken(new, local), local
+        )
+        change, state_weight = _weighted_change(
+            self.averaged(weights.state),
+            self.averaged(report.model_state),
+            report.weight,
+        )
+        count = report.examples
+        sums = {
+            k: jnp.where(count > 0, x, 0) * count for k, x in report.metrics.items()
+        }
+        return Sent(
+            self.aggregated(report.update),
+            report.weight,
+            Totals(count, sums),
+            report.extra,
+            change,
+            state_weight,
+            local_weights.stored(local, report.state),
+        )
+
+    def _completed(
+        self, report: Any, weights: Weights, state: PyTree, data: Dataset
+    ) -> Any:
+        """Returns the report with its defaults filled in, or says what is wrong."""
+        if not isinstance(report, Report):
+            raise TypeError(
+                "A client's step returns a `learning.Report`, such as that of "
+                f"`client.train(...)`, but this returned a {type(report).__name__}."
+            )
+        if report.extra is not None and self._algorithm.server_step is None:
+            raise ValueError(
+                "`Report.extra` is for a `server_step`, but there is none."
+            )
+        if report.state is not None and state is None:
+            raise ValueError("`Report.state` needs a first one: pass `client_state=`.")
+        if not isinstance(report.metrics, Mapping) or {"examples", "round"} & {
+            *report.metrics
+        }:
+            raise ValueError(
+                "`Report.metrics` is a dict, without `examples` or `round`."
+            )
+        needs_size = report.weight is None or report.examples is None
+        size = self._algorithm.batching.size(data) if needs_size else 0
+        defaults = {
+            "update": jax.tree.map(jnp.zeros_like, promoted(weights.params)),
+            "weight": jnp.asarray(size, float),
+            "examples": jnp.asarray(size, jnp.int32),
+            "state": state,
+            "model_state": weights.state,
+        }
+        fields = {
+            name: like
+            if getattr(report, name) is None
+            else _checks.conformed(f"`Report.{name}`", getattr(report, name), like)
+            for name, like in defaults.items()
+        }
+        metrics = {k: jnp.asarray(x).astype(float) for k, x in report.metrics.items()}
+        extra = jax.tree.map(
+            lambda x: jnp.asarray(x) + 0, report.extra
+        )  # Counts flags.
+        return report._replace(**fields, metrics=metrics, extra=extra)
+
+    def server_step(
+        self,
+        state: State,
+        values: PyTree,
+        aggregator: PyTree,
+        update: PyTree,
+        sums: PyTree,
+    ) -> tuple[State, Metrics]:
+        """Returns the next state. `sums` are those of the clients' `summands`."""
+        totals, extra, changes, weight = sums
+        shared, metrics = state.shared, totals.means()
+        if step := self._algorithm.server_step:
+            result = step(state, update, extra, **named_by(step, values))
+            if type(result) is not tuple or len(result) not in (2, 3):
+                raise TypeError(
+                    "A `server_step` returns `(update, shared)`, or those and a dict "
+                    "of metrics."
+                )
+            update = _checks.conformed("the server's update", result[0], update)
+            shared = _checks.conformed("the new `shared`", result[1], shared)
+            metrics = aggregators.joined(metrics, dict(*result[2:]))
+
+        def averaged(old: jax.Array, change: jax.Array) -> jax.Array:
+            change = change / jnp.where(weight > 0, weight, 1)
+            if old.dtype == bool:
+                return old + change > 0.5
+            if jnp.issubdtype(old.dtype, jnp.integer):
+                change = jnp.round(change).astype(old.dtype)
+            return (old + change).astype(old.dtype)
+
+        params = self.aggregated(state.params)
+        grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
+        delta, optimizer = self.optimizer(values, state.round).update(
+            grads, state.optimizer, params
+        )
+        model_state = jax.tree.map(averaged, self.averaged(state.model_state), changes)
+        new = state._replace(
+            round=state.round + 1,
+            params=local_weights.restored(
+                state.params, optax.apply_updates(params, delta)
+            ),
+            model_state=local_weights.restored(state.model_state, model_state),
+            optimizer=optimizer,
+            aggregator=aggregator,
+            shared=shared,
+        )
+        return new, metrics
+
+
+def summands(sent: Sent) -> PyTree:
+    """Returns what bypasses the aggregator, of which the server needs the plain sum."""
+    return sent.totals, sent.extra, sent.model_state, sent.state_weight
+
+
+def _weighted_change(
+    old: PyTree, new: PyTree, weight: jax.Array
+) -> tuple[PyTree, jax.Array]:
+    # A constant in the state, such as a mask, may hold infinities.
+    change = jax.tree.map(
+        lambda a, b: jnp.where(a == b, 0, a - b), *promoted((new, old))
+    )
+    change, weight, _ = aggregators.drop_non_finite(change, weight)
+    return jax.tree.map(lambda x: x * weight.astype(x.dtype), change), weight

@@ -1,0 +1,94 @@
+"""Numbers that go into a round as data: hyperparameters, and each client's own."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tff_xla.learning._data import client_ids
+
+# For each name: one number for all, or a mapping from each client's id to its own.
+Given = Mapping[str, ArrayLike | Mapping[Any, ArrayLike]] | None
+
+
+class Values:
+    """A copy of the `values` of an algorithm."""
+
+    def __init__(self, given: Given) -> None:
+        self.common: dict[str, np.ndarray] = {}
+        self._own: dict[str, tuple[dict[Hashable, int], np.ndarray]] = {}
+        for name, value in dict(given or {}).items():
+            if not isinstance(name, str) or name == "round":
+                raise ValueError(f"A value cannot have the name {name!r}.")
+            if hasattr(value, "items"):  # Also a pandas `Series`.
+                own = {client_ids.plain(k): x for k, x in value.items()}
+                rows = {client: row for row, client in enumerate(own)}
+                self._own[name] = rows, _array(name, list(own.values()))
+            else:
+                self.common[name] = _array(name, value)
+
+    def changed(self, new: Mapping[str, ArrayLike]) -> "Values":
+        """Returns a copy with other hyperparameters of the same types."""
+        result = Values(self.common)
+        result._own = self._own
+        for name, value in new.items():
+            if (old := self.common.get(name)) is None:
+                raise ValueError(
+                    f"The process has no hyperparameter {name!r}, only "
+                    f"{[*self.common]}. Make it with `values={{{name!r}: ...}}`."
+                )
+            array = result.common[name] = np.array(value, old.dtype)
+            if array.shape != old.shape or not (
+                old.dtype.kind == "f" or np.all(array == value)
+            ):
+                raise ValueError(
+                    f"The value {name!r} is {old.dtype}{[*old.shape]}, which cannot "
+                    f"hold {value!r}. For fractions, give it as a float in `values`."
+                )
+        return result
+
+    def without(self, name: str) -> "Values":
+        """Returns a copy that lacks one of the clients' own values."""
+        result = self.changed({})
+        result._own = {k: x for k, x in self._own.items() if k != name}
+        return result
+
+    def example(self) -> dict[str, np.ndarray]:
+        """Returns the like of one client's own values."""
+        return {k: np.zeros(x.shape[1:], x.dtype) for k, (_, x) in self._own.items()}
+
+    def stacked(self, ids: Sequence[Hashable]) -> dict[str, np.ndarray]:
+        """Returns the own values of some clients, with a row for each."""
+        stacks = {}
+        for name, (rows, column) in self._own.items():
+            try:
+                stacks[name] = column[[rows[i] for i in client_ids.listed(ids)]]
+            except KeyError as error:
+                raise ValueError(f"The value {name!r} has no client {error}.") from None
+        return stacks
+
+
+def _array(name: str, value: object) -> np.ndarray:
+    array = np.array(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"The value {name!r} must be numbers, or a mapping from ids to numbers."
+        )
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def look_up(setting: Any, values: Mapping[str, Any]) -> Any:
+    """Returns the value that a string names, and any other setting as it is."""
+    if not isinstance(setting, str):
+        return setting
+    if setting not in values:
+        raise ValueError(f"There is no value {setting!r}; `values` has {[*values]}.")
+    return values[setting]
+
+
+def named_by(fn: Callable[..., object], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the values for which a function has a parameter."""
+    return {k: values[k] for k in inspect.signature(fn).parameters if k in values}
