@@ -12,6 +12,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # On some CPUs oneDNN replaces TensorFlow's kernels, and differs at ties and infinities.
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
+os.environ["KERAS_BACKEND"] = "jax"
 # As in a user's program, the first context starts JAX.
 tff_xla.create_sync_local_xla_execution_context()
 if jax.default_backend() != "cpu":  # The references are not rounded to TF32.

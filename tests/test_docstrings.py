@@ -12,23 +12,23 @@ import optax
 import pytest
 
 import tff_xla
-from tff_xla import learning
+from tff_xla import data, learning
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (tff_xla, tff_xla.native, learning)
+    for module in (tff_xla, tff_xla.native, learning, data)
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
 }
 # What an example may use without importing it.
 NAMES = {"fl": fl, "jax": jax, "jnp": jnp, "np": np, "optax": optax}
-NAMES |= {"learning": learning, "tff_xla": tff_xla}
+NAMES |= {"data": data, "learning": learning, "tff_xla": tff_xla}
 
 
 def with_members(value):
     own = vars(value) if inspect.isclass(value) else ()
     members = [getattr(value, name) for name in own if not name.startswith("_")]
-    return [value, *filter(inspect.isroutine, members)]
+    return [value, *(x for x in members if inspect.isroutine(x) and callable(x))]
 
 
 @pytest.mark.parametrize("name", PUBLIC)

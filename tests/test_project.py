@@ -99,8 +99,8 @@ def imports(package):
 def test_no_modules_import_each_other(package):
     graph = imports(package)
     assert graph.keys() & set().union(*graph.values())
-    # It is imported on first use; the statement is there only for type checkers.
-    graph[package.name].discard("tff_xla.learning")
+    # They are imported on first use; the statements are there only for type checkers.
+    graph[package.name] -= {"tff_xla.data", "tff_xla.learning"}
     graphlib.TopologicalSorter(graph).prepare()
 
 

@@ -47,11 +47,12 @@ __all__ = [
 _old_pickles.install()
 
 if TYPE_CHECKING:
+    from tff_xla import data as data
     from tff_xla import learning as learning
 else:
 
     def __getattr__(name: str) -> object:
-        # `learning` needs an extra, so it is imported on first use, and not by `*`.
-        if name == "learning":
-            return importlib.import_module("tff_xla.learning")
+        # These need extras, so they are imported on first use, and not by `*`.
+        if name in ("data", "learning"):
+            return importlib.import_module(f"tff_xla.{name}")
         raise AttributeError(f"module 'tff_xla' has no attribute {name!r}")

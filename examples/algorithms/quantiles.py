@@ -13,28 +13,29 @@ import numpy as np
 
 import tff_xla
 
-NUMBERS, LIMITS = fl.SequenceType(np.float32), fl.TensorType(np.float32, [None])
+NUMBERS = fl.SequenceType(np.float32)
 
 
-@tff_xla.computation(NUMBERS, LIMITS)
+@tff_xla.computation
 def count(numbers: Any, limits: jax.Array) -> tuple[jax.Array, jax.Array]:
     zeros = jnp.zeros(limits.shape, np.int32)
     return numbers.reduce(zeros, lambda below, x: below + (x <= limits)), numbers.length
-
-
-@fl.federated_computation(
-    fl.FederatedType(NUMBERS, fl.CLIENTS), fl.FederatedType(LIMITS, fl.SERVER)
-)
-def counts(numbers: fl.Value, limits: fl.Value) -> fl.Value:
-    return fl.federated_sum(
-        fl.federated_map(count, (numbers, fl.federated_broadcast(limits)))
-    )
 
 
 def quantiles(
     clients: Any, shares: list[float], low: float, high: float, rounds: int = 24
 ) -> np.ndarray:
     """Returns the least numbers with these shares of all numbers at or below them."""
+
+    @fl.federated_computation(
+        fl.FederatedType(NUMBERS, fl.CLIENTS),
+        fl.FederatedType((np.float32, [len(shares)]), fl.SERVER),
+    )
+    def counts(numbers: fl.Value, limits: fl.Value) -> fl.Value:
+        return fl.federated_sum(
+            fl.federated_map(count, (numbers, fl.federated_broadcast(limits)))
+        )
+
     lows, highs = np.full(len(shares), low), np.full(len(shares), high)
     for _ in range(rounds):
         middles = (lows + highs) / 2

@@ -166,6 +166,19 @@ def compare_convolution(x, kernel, **options):
     return compare(with_gradients, (), rows, True)
 
 
+def test_a_grouped_convolution_whose_kernel_alone_differs_by_client():
+    sharding = jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P())
+
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(
+            x, kernel, [1], "SAME", feature_group_count=2, out_sharding=sharding
+        )
+
+    x, kernels = RNG.integers(3, size=(1, 2, 4)), RNG.integers(3, size=(3, 2, 1, 2))
+    with jax.set_mesh(sharding.mesh):
+        compare(convolve, np.float32(x), np.float32(kernels), accelerator=False)
+
+
 def test_a_convolution_and_its_gradients_become_products():
     options = {"window_strides": [1], "padding": [(2, -1)], "rhs_dilation": [2]}
     left = compare_convolution((3, 2, 8), (4, 2, 3), **options)

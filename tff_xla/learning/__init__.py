@@ -38,12 +38,20 @@ from tff_xla.learning._algorithms import (
 )
 from tff_xla.learning._data import (
     ClientStore,
+    plot_split,
     population,
     split_dirichlet,
     split_iid,
+    split_like,
     split_shards,
 )
-from tff_xla.learning._models import Model, from_linen, from_nnx
+from tff_xla.learning._models import (
+    Model,
+    from_equinox,
+    from_keras,
+    from_linen,
+    from_nnx,
+)
 from tff_xla.learning._training import (
     History,
     load_checkpoint,
@@ -72,6 +80,8 @@ __all__ = [
     "fed_buff",
     "fed_prox",
     "fed_sgd",
+    "from_equinox",
+    "from_keras",
     "from_linen",
     "from_nnx",
     "load_checkpoint",
@@ -79,6 +89,7 @@ __all__ = [
     "mean",
     "median",
     "noise_multiplier",
+    "plot_split",
     "plot_sweep",
     "population",
     "private_ftrl",
@@ -88,6 +99,7 @@ __all__ = [
     "scaffold",
     "split_dirichlet",
     "split_iid",
+    "split_like",
     "split_shards",
     "sweep",
     "train",

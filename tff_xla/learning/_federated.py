@@ -90,3 +90,8 @@ def promoted(tree: PyTree) -> PyTree:
 def difference(a: PyTree, b: PyTree) -> PyTree:
     """Returns `a - b` for pytrees, in floats of at least 32 bits."""
     return jax.tree.map(jnp.subtract, promoted(a), promoted(b))
+
+
+def path_of(keys: tuple[Any, ...]) -> tuple[str, ...]:
+    """Returns the path of a leaf as users' filters get it."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)

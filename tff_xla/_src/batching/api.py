@@ -96,6 +96,9 @@ def _straight(
         convolves = chunk.accelerator and eqn.primitive.name == "conv_general_dilated"
         if convolves and all(analysis.is_batched(eqn.invars, batched)):
             return convolutions.of_one_client(eqn, args)
+        if eqn.primitive.name == "conv_general_dilated":
+            # With one, which a gradient has, JAX cannot batch only a grouped kernel.
+            return jaxprs.bind(eqn, args, out_sharding=None)
         if eqn.primitive.name == "clamp":  # JAX cannot batch only its upper limit.
             return [lax.min(lax.max(args[0], args[1]), args[2])]
         return jaxprs.bind(eqn, args)

@@ -56,6 +56,8 @@ def as_list(
     if isinstance(value, Mapping) and not is_sequence:
         got = "a mapping; pass its values, or a `tff_xla.Population` of it"
         raise MismatchError(f"a list with a {item} for each client", got)
+    if isinstance(value, Mapping) and isinstance(item, fl.StructType):
+        return _rows(value, item)
     if foreign.is_table(value) and isinstance(item, fl.StructType):
         columns = map(np.asarray, structures.fields(value, item))  # Each has a dtype.
         return list(zip(*columns, strict=True))
@@ -66,6 +68,18 @@ def as_list(
     elif (elements := host_copies.iterate(value)) is not None:
         return list(map(keep, elements))
     raise MismatchError(f"a list for {type_spec}", structures.describe(value))
+
+
+def _rows(columns: Any, element: fl.Type) -> Sequence[object]:
+    """Lists the elements that a tree of columns holds."""
+    if not isinstance(element, fl.StructType) or not isinstance(
+        columns, Mapping | tuple
+    ):
+        return as_list(columns, fl.SequenceType(element))
+    parts = list(map(_rows, structures.fields(columns, element), element))
+    if len(set(map(len, parts))) > 1:
+        raise MismatchError("columns of one length", f"those of {[*map(len, parts)]}")
+    return list(zip(*parts, strict=True))
 
 
 def each(fn: Callable[[object], T], values: Sequence[object], where: Where) -> list[T]:

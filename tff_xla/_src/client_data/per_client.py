@@ -55,6 +55,11 @@ class Joined(Sequence[np.ndarray]):
         rows = self._rows[end - self.sizes[index] : end]
         return rows if self._rank else rows.reshape(())
 
+    def stacked(self) -> np.ndarray:
+        """Returns a view with a row for each array, if they all have one shape."""
+        shape = [int(self.sizes[0]), *self._rows.shape[1:]] if self._rank else []
+        return self._rows[: self._ends[-1]].reshape(len(self), *shape)
+
     def measure(self) -> Measured:
         """As `columns.measure` of the arrays' shapes."""
         first = self.sizes if np.ptp(self.sizes) else int(self.sizes[0])
@@ -67,8 +72,7 @@ class Joined(Sequence[np.ndarray]):
             offsets = (self._ends - self.sizes).astype(np.int32)
             sizes, dims = (self.sizes, *fixed[1:]), (dim, *fixed[1:])
             return columns.Column(self._rows, offsets, sizes, dims)
-        rows = self._rows[: self._ends[-1]].reshape(len(self), *self[0].shape)
-        return columns.Column(rows, None, fixed, fixed)
+        return columns.Column(self.stacked(), None, fixed, fixed)
 
 
 class PerClient(abc.ABC):

@@ -1,10 +1,7 @@
-"""`tff_xla.Population`, its cohorts, and the compact form that it keeps data in."""
+"""`tff_xla.Population`, and its cohorts."""
 
-import array
 import contextlib
-import dataclasses
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,10 +9,12 @@ from typing import Any, TypeVar
 import federated_language as fl
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tff_xla._src import structures
-from tff_xla._src.client_data import bulk_convert, host_copies, lazy_clients
-from tff_xla._src.client_data.per_client import CohortView, HostData, Joined, PerClient
+from tff_xla._src.client_data import bulk_convert, compact, host_copies, lazy_clients
+from tff_xla._src.client_data.per_client import CohortView, HostData, PerClient
+from tff_xla._src.structures import foreign
 from tff_xla._src.types import PyTree
 
 Id = TypeVar("Id", bound=Hashable)
@@ -31,7 +30,8 @@ class Population:
     Args:
         clients: A list of the clients' data, or a mapping from ids to them. A client's
             data are what a computation takes for it, most often a list of batches or
-            of single examples.
+            of single examples. For a sequence, a client can also be an array, a data
+            frame, or a dict or a tuple of columns, with a row for each element.
 
     >>> population = tff_xla.Population({"ann": [1.0, 2.0], "bob": [3.0], "eve": []})
     >>> cohort = population[["eve", "ann"]]
@@ -44,13 +44,13 @@ class Population:
     """
 
     def __init__(self, clients: Iterable[object]) -> None:
-        if structures.foreign.is_table(clients):
+        if foreign.is_table(clients):
             raise TypeError(
                 "Group the rows by client first: "
                 "`Population(dict(list(frame.groupby(column))))`."
             )
         members = clients.values() if isinstance(clients, Mapping) else clients
-        self._data = _store(map(host_copies.take, members))
+        self._data = compact.store(map(host_copies.take, members))
         self._positional = not isinstance(clients, Mapping)
         self._ids = tuple(range(len(self._data)) if self._positional else clients)
         self._by_type: dict[fl.Type, list[HostData]] = {}
@@ -76,6 +76,63 @@ class Population:
         cached = functools.lru_cache(cache_size)
         population._load = cached(lambda i: host_copies.take(load(i)))
         return population
+
+    @classmethod
+    def from_columns(
+        cls, columns: PyTree, rows: Mapping[Id, ArrayLike]
+    ) -> "Population":
+        """Returns a population in which each client is a sequence of some rows.
+
+        Args:
+            columns: An array of numbers with a row for each example, or a tuple or a
+                dict of such arrays.
+            rows: For each client's id, the positions of its rows.
+
+        Returns:
+            A population that holds one copy of those rows.
+        """
+        columns = jax.tree.map(
+            lambda x: (
+                x
+                if hasattr(x, "dtype") and not foreign.is_pandas(x)
+                else foreign.to_numpy(x)
+            ),
+            columns,
+            is_leaf=lambda x: type(x) is list,
+        )
+        leaves = jax.tree.leaves(columns)
+        if len({x.shape[:1] for x in leaves}) != 1 or any(
+            x.dtype.kind in "OSUMm" or not x.shape for x in leaves
+        ):
+            found = ", ".join(f"{x.dtype}{[*x.shape]}" for x in leaves)
+            raise ValueError(
+                f"Each column needs numbers for each example, got {found}."
+            )
+        positions = [np.asarray(x, None if len(x) else np.intp) for x in rows.values()]  # type: ignore[arg-type]
+        if any(x.dtype.kind not in "iu" or x.ndim != 1 for x in positions):
+            raise TypeError("A client's rows must be a list of integer positions.")
+        population = cls(dict.fromkeys(rows, ()))
+        if any(map(len, positions)):
+            population._data = compact.gathered(
+                columns, [x.astype(np.intp, copy=False) for x in positions]
+            )
+        return population
+
+    def client(self, id: Hashable) -> PyTree:
+        """Reads one client's data back.
+
+        Args:
+            id: The client's id.
+
+        Returns:
+            A copy, in the form in which it was given: a list of elements, or columns.
+        """
+        [index] = self[[id]]._indices
+        if self._load is not None:
+            return host_copies.take(self._load(self._ids[index]))
+        if isinstance(self._data, compact.Compact):
+            return self._data.member(index)
+        return host_copies.take(self._data[index])
 
     @property
     def ids(self) -> tuple[Any, ...]:
@@ -130,11 +187,17 @@ class Population:
 
     def _split(self, member: fl.Type) -> list[HostData]:
         members = self._data
-        if isinstance(members, _Compact):
+        if isinstance(members, compact.Compact):
             if values := members.flat_values(member):
                 return values
             members = members.members()
-        return bulk_convert.split(members, member, bulk_convert.by_id(self._ids))
+        split = functools.partial(
+            bulk_convert.split, members, member, bulk_convert.by_id(self._ids)
+        )
+        if any(type(x) is tuple for x in members):  # It may list elements, or columns.
+            with contextlib.suppress(structures.MismatchError):
+                return split()
+        return compact.by_column(members, member) or split()
 
 
 def _are_positions(ids: object, count: int) -> bool:
@@ -180,100 +243,3 @@ class Cohort:
         return [
             CohortView(x, self._indices) for x in self._population._converted(member)
         ]
-
-
-def _store(members: Iterable[PyTree]) -> "_Compact | list[PyTree]":
-    """Keeps clients compactly if each is a list of alike elements, else as they are."""
-    members, builder = iter(members), _Builder()
-    for member in members:
-        if not builder.add(member):
-            return [*builder.finish().members(), member, *members]
-    return builder.finish()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Compact:
-    """Clients whose elements have one structure, with one buffer for each leaf."""
-
-    tree: Any  # The treedef of an element; `None` if there are no elements.
-    leaves: Sequence[Joined]
-    lengths: np.ndarray
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def members(self) -> list[PyTree]:
-        elements = (self.tree.unflatten(x) for x in zip(*self.leaves, strict=True))
-        return [list(itertools.islice(elements, n)) for n in self.lengths]
-
-    def flat_values(self, type_spec: fl.Type) -> list[HostData] | None:
-        """Returns the flat values, if the arrays have this type as they are."""
-        if not (self.leaves and isinstance(type_spec, fl.SequenceType)):
-            return None
-        # One element of each shape stands for all.
-        firsts = [np.unique(leaf.sizes, return_index=True)[1] for leaf in self.leaves]
-        indices = np.unique(np.concatenate(firsts))
-        samples = [[leaf[i] for i in indices] for leaf in self.leaves]
-        elements = list(map(self.tree.unflatten, zip(*samples, strict=True)))
-        # The type may order the leaves differently, so each is found by its first
-        # sample. One that had to be converted is a new array, and is not found.
-        sources = {id(s[0]): leaf for s, leaf in zip(samples, self.leaves, strict=True)}
-        with contextlib.suppress(structures.MismatchError, KeyError):
-            [value] = bulk_convert.split([elements], type_spec, str)
-            parts = [sources[id(part[0])] for part in value.parts]
-            return [HostData(type_spec, parts, self.lengths)]
-        return None
-
-
-class _Builder:
-    """Appends clients to buffers one at a time, so that their data are held once."""
-
-    def __init__(self) -> None:
-        self._tree: Any = None
-        # For each leaf, the one dtype, rank and inner shape of its arrays.
-        self._kinds: list[set[tuple[np.dtype, int, tuple[int, ...]]]] = []
-        # For each leaf, its arrays' bytes and first sizes. Both grow in place.
-        self._buffers: list[tuple[bytearray, array.array[int]]] = []
-        self._lengths = array.array("i")
-
-    def add(self, member: object) -> bool:
-        """Appends a client, or returns `False` and changes nothing."""
-        if type(member) is not list:
-            return False
-        if member:
-            if (parts := self._parts(member)) is None:
-                return False
-            for part, (buffer, sizes) in zip(parts, self._buffers, strict=True):
-                buffer += b"".join([x.tobytes() for x in part])
-                sizes.extend([len(x) if x.ndim else 1 for x in part])
-        self._lengths.append(len(member))
-        return True
-
-    def _parts(self, member: list[PyTree]) -> list[list[np.ndarray]] | None:
-        """Lists the arrays of each leaf, if all the elements are like those so far."""
-        try:
-            leaves, tree = jax.tree.flatten(member)
-            [element] = set(jax.tree_util.treedef_children(tree))
-        except (TypeError, ValueError):  # Their structures differ, or JAX has none.
-            return None
-        if not leaves or not all(
-            (type(x) is np.ndarray or isinstance(x, np.generic))
-            and x.dtype.kind not in "OSU"
-            and x.dtype.names is None
-            for x in leaves
-        ):
-            return None
-        count = len(leaves) // len(member)
-        parts = [leaves[i::count] for i in range(count)]
-        kinds = [{(x.dtype, x.ndim, x.shape[1:]) for x in part} for part in parts]
-        if self._tree is None and all(len(kind) == 1 for kind in kinds):
-            self._tree, self._kinds = element, kinds
-            self._buffers = [(bytearray(), array.array("i")) for _ in parts]
-        return parts if (kinds, element) == (self._kinds, self._tree) else None
-
-    def finish(self) -> _Compact:
-        leaves = [
-            Joined(buffer, np.array(sizes, np.int32), *kind)
-            for (buffer, sizes), (kind,) in zip(self._buffers, self._kinds, strict=True)
-        ]
-        return _Compact(self._tree, leaves, np.array(self._lengths, np.int32))

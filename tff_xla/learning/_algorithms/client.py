@@ -93,7 +93,9 @@ class Trainer:
 
         def step(totals: Totals, batch: PyTree, key: jax.Array) -> Totals:
             _, (metrics, _) = self.model._forward(weights, batch, key, False)
-            return totals.add(metric_axes.means(metrics, layouts), size_of(batch))
+            return totals.add(
+                metric_axes.means(metrics, layouts), _counted(metrics, batch)
+            )
 
         return once.reduce(
             data, jax.random.fold_in(key, 2), Totals.zero(layouts), step
@@ -232,15 +234,19 @@ class Client:
             weights = Weights(params, state, self._weights.frozen)
             if optimizers.takes_examples(opt_state):
                 grads, metrics = _example_gradients(self._trainer, weights, batch, key)
+                size = size_of(batch)
             else:
                 grads, (metrics, state) = _gradient(self._model, weights, batch, key)
-                metrics = metric_axes.means(metrics, layouts)
+                metrics, size = (
+                    metric_axes.means(metrics, layouts),
+                    _counted(metrics, batch),
+                )
             if adjust is not None:
                 grads = _checks.conformed(
                     "what `adjust` returns", adjust(grads, params, batch, key), grads
                 )
             delta, opt_state = tx.update(grads, opt_state, params)
-            totals = totals.add(metrics, size_of(batch))
+            totals = totals.add(metrics, size)
             return optax.apply_updates(params, delta), state, opt_state, totals
 
         first, state, _ = self._start(start)
@@ -271,8 +277,9 @@ class Client:
 
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             total, state, totals = carry
-            current, size = weights._replace(state=state), size_of(batch)
+            current = weights._replace(state=state)
             grads, (metrics, state) = _gradient(self._model, current, batch, key)
+            size = _counted(metrics, batch)
             total = jax.tree.map(lambda t, g: t + g * size, total, promoted(grads))
             return total, state, totals.add(metric_axes.means(metrics, layouts), size)
 
@@ -345,6 +352,11 @@ class Client:
             if self._passes > 1
             else self._key
         )
+
+
+def _counted(metrics: Metrics, batch: PyTree) -> jax.Array:
+    """Returns the number of examples, or of tokens if the loss has a mask."""
+    return metrics["examples"] if "examples" in metrics else size_of(batch)
 
 
 def _report(update: PyTree, size: jax.Array, state: PyTree, totals: Totals) -> Report:

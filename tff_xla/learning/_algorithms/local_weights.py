@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from tff_xla.learning._federated import PyTree
+from tff_xla.learning._federated import PyTree, path_of
 from tff_xla.learning._models.model import Weights
 
 Path = tuple[str, ...]
@@ -16,12 +16,8 @@ Local = dict[str, dict[str, jax.Array]]
 _FIELDS = {"params": "params", "model_state": "state"}
 
 
-def _path(keys: tuple[Any, ...]) -> Path:
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-
-
 def _name(keys: tuple[Any, ...]) -> str:
-    return "/".join(_path(keys))
+    return "/".join(path_of(keys))
 
 
 def chosen(weights: Weights, is_local: Filter) -> Local:
@@ -30,11 +26,11 @@ def chosen(weights: Weights, is_local: Filter) -> Local:
         k: jax.tree.leaves_with_path(getattr(weights, f)) for k, f in _FIELDS.items()
     }
     local = {
-        kind: {_name(keys): x for keys, x in found if is_local(_path(keys))}
+        kind: {_name(keys): x for keys, x in found if is_local(path_of(keys))}
         for kind, found in leaves.items()
     }
     if not jax.tree.leaves(local):
-        paths = [_path(keys) for found in leaves.values() for keys, _ in found]
+        paths = [path_of(keys) for found in leaves.values() for keys, _ in found]
         raise ValueError(f"`local` is true for none of the paths, which are {paths}.")
     return local
 

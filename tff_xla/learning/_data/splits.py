@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 import tff_xla
-from tff_xla.learning import _checks
 from tff_xla.learning._data import client_ids, random_datasets
-from tff_xla.learning._federated import PyTree
 
-Split = dict[int, np.ndarray]  # For each client's id, the rows that it holds.
+# Pickles name these in this module.
+from tff_xla.learning._data.partitions import split_dirichlet, split_iid, split_shards  # noqa: F401
+from tff_xla.learning._federated import PyTree
 
 
 def columns(data: PyTree) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
@@ -55,114 +54,48 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
     row_labels.warn_if_reordered([*given, *beside])
     lengths = [len(part) for part in parts]
     if not isinstance(clients, Mapping):
-        owners = client_ids.listed(clients)
-        lengths.append(len(owners))
-        ids = sorted(set(owners), key=lambda client: (type(client).__name__, client))
-        held: dict[Hashable, list[int]] = {client: [] for client in ids}
-        for row, client in enumerate(owners):
-            held[client].append(row)
-        clients = {client: np.array(rows) for client, rows in held.items()}
+        clients, count = _grouped(clients)
+        lengths.append(count)
     if len(set(lengths)) != 1:
         raise ValueError(
             f"Each column needs a row for each example, but they have {lengths}. Put "
             "several columns in a tuple or a dict; a list is one column."
         )
+    split = row_labels.positions(clients, given, lengths[0])
+    if (arrays := _as_arrays(parts)) is not None:
+        return tff_xla.Population.from_columns(tree.unflatten(arrays), split)
     examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
-    split = row_labels.positions(clients, given, len(examples))
     return tff_xla.Population(
         {client: [examples[i] for i in rows] for client, rows in split.items()}
     )
 
 
-def split_iid(num_examples: int, num_clients: int, *, seed: int = 0) -> Split:
-    """Assigns examples to clients at random, in shares that differ by at most one.
+def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
+    """Returns the rows of each id in a column, with the ids sorted, and its length."""
+    import pandas as pd
 
-    Args:
-        num_examples: How many examples there are.
-        num_clients: How many clients to make.
-        seed: It decides which client gets which example.
-
-    Returns:
-        For each client's id, from 0 on, the positions of its examples. Pass it to
-        `population`.
-
-    >>> [len(rows) for rows in learning.split_iid(10, num_clients=3).values()]
-    [4, 3, 3]
-    """
-    rng = np.random.default_rng(seed)
-    rows = rng.permutation(_checks.count("num_examples", num_examples))
-    shares = np.array_split(rows, _checks.count("num_clients", num_clients))
-    return dict(enumerate(shares))
-
-
-def split_dirichlet(
-    labels: ArrayLike, num_clients: int, alpha: float, *, seed: int = 0
-) -> Split:
-    """Assigns examples to clients so that they differ in size and in mix of classes.
-
-    Each class is divided in proportions that are drawn from a Dirichlet distribution.
-
-    Args:
-        labels: The class of each example.
-        num_clients: How many clients to make.
-        alpha: The distribution's concentration; positive. With a large one the clients
-            are alike. With a small one each has few classes, and some may be empty.
-        seed: It decides the proportions, and which client gets which example.
-
-    Returns:
-        For each client's id, from 0 on, the positions of its examples. Pass it to
-        `population`.
-
-    >>> split = learning.split_dirichlet(np.arange(100) % 10, num_clients=3, alpha=0.3)
-    >>> list(split), sum(map(len, split.values()))
-    ([0, 1, 2], 100)
-    """
-    rng, classes = np.random.default_rng(seed), _classes(labels)
-    num_clients = _checks.count("num_clients", num_clients)
-    alphas = np.full(num_clients, _checks.positive("alpha", alpha))
-    owners = np.zeros(len(classes), int)
-    for label in np.unique(classes):
-        rows = np.flatnonzero(classes == label)
-        owners[rows] = rng.choice(num_clients, len(rows), p=rng.dirichlet(alphas))
-    ends = np.cumsum(np.bincount(owners, minlength=num_clients))
-    return dict(enumerate(np.split(np.argsort(owners, kind="stable"), ends[:-1])))
+    if (
+        getattr(owners, "ndim", 0) == 1
+        and getattr(owners.dtype, "kind", "O") in "iu"
+        and not pd.isna(owners).any()
+    ):
+        codes, ids = np.asarray(owners), None
+    else:
+        listed = client_ids.listed(owners)
+        ids = sorted(set(listed), key=lambda client: (type(client).__name__, client))
+        codes = np.fromiter(map({x: i for i, x in enumerate(ids)}.get, listed), np.intp)
+    order = np.argsort(codes, kind="stable")
+    starts = np.flatnonzero(np.diff(codes[order])) + 1
+    rows = np.split(order, starts) if len(order) else []
+    return dict(zip(ids or [int(codes[x[0]]) for x in rows], rows, strict=True)), len(
+        codes
+    )
 
 
-def split_shards(
-    labels: ArrayLike, num_clients: int, shards_per_client: int = 2, *, seed: int = 0
-) -> Split:
-    """Assigns examples to clients so that each has few classes (McMahan et al., 2017).
-
-    The examples are sorted by label and cut into equal shards, of which each client
-    gets some at random.
-
-    Args:
-        labels: The class of each example.
-        num_clients: How many clients to make.
-        shards_per_client: How many shards each client gets.
-        seed: It decides which client gets which shard.
-
-    Returns:
-        For each client's id, from 0 on, the positions of its examples. Pass it to
-        `population`.
-
-    >>> labels = np.arange(60) % 6
-    >>> [len(set(labels[rows])) for rows in learning.split_shards(labels, 3).values()]
-    [2, 2, 2]
-    """
-    num_clients = _checks.count("num_clients", num_clients)
-    count = num_clients * _checks.count("shards_per_client", shards_per_client)
-    shards = np.array_split(np.argsort(_classes(labels), kind="stable"), count)
-    chosen = np.random.default_rng(seed).permutation(count).reshape(num_clients, -1)
-    return dict(enumerate(np.concatenate([shards[i] for i in row]) for row in chosen))
-
-
-def _classes(labels: ArrayLike) -> np.ndarray:
-    """Numbers the labels from 0 on, whatever their type."""
-    labels = np.asarray(labels)
-    if labels.ndim == 0 or labels.size != len(labels):
-        raise ValueError(
-            f"Expected one label for each example, got the shape {labels.shape}. For "
-            "one-hot labels, pass their `argmax`."
-        )
-    return np.unique(labels.ravel(), return_inverse=True)[1]
+def _as_arrays(parts: list[Any]) -> list[np.ndarray] | None:
+    """Returns the columns as arrays of numbers, unless one is ragged or has objects."""
+    try:
+        arrays = list(map(np.asarray, parts))
+    except (TypeError, ValueError, RuntimeError):
+        return None
+    return arrays if all(x.dtype.kind in "biufc" for x in arrays) else None

@@ -12,12 +12,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import tff_xla
+from tff_xla.data import Masked
 from tff_xla.learning._data import splits
 from tff_xla.learning._federated import Metrics, PyTree, T
 from tff_xla.learning._models import equinox_state, finiteness, metric_axes
 
-_Named = Mapping[str, ArrayLike]
-LossResult = ArrayLike | tuple[ArrayLike, _Named] | tuple[ArrayLike, _Named, PyTree]
+_Value = ArrayLike | Masked
+_Named = Mapping[str, _Value]
+LossResult = _Value | tuple[_Value, _Named] | tuple[_Value, _Named, PyTree]
 
 
 class Loss(Protocol):
@@ -47,10 +49,12 @@ class Model:
             metric keeps its other axes, unless they vary or it has the loss's shape.
             The loss also gets those of `key`, `training`, `state` and `frozen` that it
             has parameters for. With `state` it returns `(loss, metrics, new_state)`.
+            For a mean over tokens, the loss is a `tff_xla.data.Masked`.
             It sees its Python variables as they are when the model is made.
         params: The initial weights to train, a pytree.
-        batch: Any batch, or all the data. Only the dtypes and the shapes after the
-            first axis matter. An `fl.TensorType` can stand for an array.
+        batch: Any batch, or all the data, or a population of single examples. Only the
+            dtypes and the shapes after the first axis matter. An `fl.TensorType` can
+            stand for an array.
         state: What the loss updates itself, such as batch norm's statistics.
         frozen: Weights that stay as they are. They are no part of a process's state.
 
@@ -80,8 +84,7 @@ class Model:
         self._loss = tff_xla.capture(loss)
         self.params, self.state = jax.tree.map(jnp.array, (params, state))
         self.frozen = jax.tree.map(jnp.asarray, frozen)
-        parts, tree = splits.columns(batch)
-        self._batch = jax.tree.unflatten(tree, map(_tensor_type, parts))
+        self._batch = batch_type(batch)
 
     def _data_type(self, batched: bool) -> finiteness.DataType:
         """Returns the type of a client's batches, or of its single examples."""
@@ -124,7 +127,7 @@ class Model:
                 jax.tree.map(sample, self._batch),
                 jax.random.key(0, impl="threefry2x32"),
             )
-            return metrics
+            return {name: x for name, x in metrics.items() if name != "examples"}
 
         return metric_axes.layouts(trace)
 
@@ -142,9 +145,9 @@ def call(fn: Callable[..., T], *args: object, **offered: object) -> T:
     return fn(*args, **{name: offered[name] for name in named if name in offered})
 
 
-def with_metrics(result: LossResult) -> tuple[ArrayLike, _Named]:
+def with_metrics(result: LossResult) -> tuple[_Value, _Named]:
     """Returns the loss and the metrics in what a user's loss returned."""
-    if not isinstance(result, tuple):
+    if not isinstance(result, tuple) or isinstance(result, Masked):
         return result, {}
     if len(result) != 2 or not isinstance(result[1], Mapping):
         raise TypeError("A loss returns an array, or that and a dict of metrics.")
@@ -161,9 +164,57 @@ def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[Metrics, P
         state = jax.tree.map(lambda x, new: jnp.asarray(new, x.dtype), state, result[2])
         result = result[:2]
     loss, others = with_metrics(result)
-    named = {"loss": loss, **others}
-    metrics = {name: jnp.asarray(x).astype(float) for name, x in named.items()}
-    return jnp.mean(metrics["loss"]), (metrics, state)
+    named: dict[str, Any] = {"loss": loss, **others}
+    for name, x in named.items():
+        if (
+            isinstance(loss, Masked)
+            and not isinstance(x, Masked)
+            and jnp.shape(x) == jnp.shape(loss.values)
+        ):
+            x = Masked(x, loss.mask)
+        named[name] = (
+            _masked_mean(name, x)
+            if isinstance(x, Masked)
+            else jnp.asarray(x).astype(float)
+        )
+    if isinstance(loss, Masked):  # Its places are what the metrics are means over.
+        named["examples"] = jnp.sum(jnp.asarray(loss.mask, bool), dtype=np.int32)
+    return jnp.mean(named["loss"]), (named, state)
+
+
+def _masked_mean(name: str, masked: Masked) -> jax.Array:
+    values, mask = (
+        jnp.asarray(masked.values).astype(float),
+        jnp.asarray(masked.mask, bool),
+    )
+    if values.shape != mask.shape:
+        raise ValueError(
+            f"`{name}` has the shape {values.shape}, but its mask has {mask.shape}."
+        )
+    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
+
+
+def batch_type(batch: PyTree) -> PyTree:
+    """Returns the `fl.TensorType` of each array of a batch."""
+    if isinstance(batch, tff_xla.Population):
+        clients = map(batch.client, batch.ids)
+        batch = next(
+            (x for x in clients if any(np.size(a) for a in jax.tree.leaves(x))), []
+        )
+        if type(batch) is list and batch:
+            batch = jax.tree.map(lambda x: np.asarray(x)[None], batch[0])
+    parts, tree = splits.columns(batch)
+    types = jax.tree.unflatten(tree, map(_tensor_type, parts))
+
+    def varying(part: PyTree) -> PyTree:
+        """Other data may be padded to another length."""
+        if not isinstance(part, Masked):
+            return part
+        return Masked(
+            *(fl.TensorType(x.dtype, [x.shape[0], None, *x.shape[2:]]) for x in part)
+        )
+
+    return jax.tree.map(varying, types, is_leaf=lambda part: isinstance(part, Masked))
 
 
 def _tensor_type(column: Any) -> fl.TensorType:

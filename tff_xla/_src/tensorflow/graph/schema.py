@@ -1,15 +1,15 @@
 """The part of TensorFlow's protobuf schema that graphs need.
 
-It has a descriptor pool of its own, so a real TensorFlow can share the process. Enums
-are read as integers and maps as lists of entries, which are the same on the wire. The
-message classes are made at run time, so their instances are typed `Any`.
+Enums are read as integers and maps as lists of entries, which are the same on the wire.
+The message classes are made at run time, so their instances are typed `Any`.
 """
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+from google.protobuf import message
 
-# Each field is "name:number:type", with a star on the type if it is repeated.
+from tff_xla._src import messages
+
 _MESSAGES = {
     "Dim": "size:1:int64",
     "Shape": "dim:2:Dim* unknown_rank:3:bool",
@@ -33,34 +33,7 @@ _MESSAGES = {
 }
 
 
-def _graph_class() -> Any:
-    field_proto = descriptor_pb2.FieldDescriptorProto
-    # In proto3, as in TensorFlow, a name that is not UTF-8 fails to parse.
-    file = descriptor_pb2.FileDescriptorProto(
-        name="graph.proto", package="graph", syntax="proto3"
-    )
-    for name, fields in _MESSAGES.items():
-        declared = file.message_type.add(name=name)
-        if name == "Value":  # Or a zero could not be told from no value.
-            declared.oneof_decl.add(name="value")
-        for text in fields.split():
-            field_name, number, starred = text.split(":")
-            kind = starred.removesuffix("*")
-            field = declared.field.add(name=field_name, number=int(number))
-            if declared.oneof_decl:
-                field.oneof_index = 0
-            label = "LABEL_OPTIONAL" if kind == starred else "LABEL_REPEATED"
-            field.label = getattr(field_proto, label)
-            if kind in _MESSAGES:
-                field.type, field.type_name = field_proto.TYPE_MESSAGE, f".graph.{kind}"
-            else:
-                field.type = getattr(field_proto, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("graph.Graph"))
-
-
-_Graph = _graph_class()
+_Graph = messages.make_class(_MESSAGES, "Graph", one_of="Value")
 
 
 def parse_graph(data: bytes) -> Any:

@@ -1,0 +1,201 @@
+"""One table gives one population, whichever library holds it."""
+
+import io
+
+import datasets
+import federated_language as fl
+import jax
+import numpy as np
+import optax
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from PIL import Image
+
+import tff_xla
+from tff_xla import data, learning
+
+FRAME = pd.DataFrame(
+    {
+        "user": ["bo", "al", "bo", "cy", "al"],
+        "age": pd.array([30, 41, 25, 7, 60], "Int64"),
+        "height": np.float32([1.5, 1.1, 1.75, 1.2, 1.9]),
+        "member": pd.array([True, False, True, True, False], "boolean"),
+        "pet": pd.Categorical(
+            ["dog", "cat", "cat", "eel", "dog"], ["eel", "dog", "cat"]
+        ),
+    }
+)
+COLUMNS = {"client": "user", "features": ["age", "height", "member"], "label": "pet"}
+WANT = {
+    "al": ([[41, 1.1, 0], [60, 1.9, 0]], [0, 1]),
+    "bo": ([[30, 1.5, 1], [25, 1.75, 1]], [1, 0]),
+    "cy": ([[7, 1.2, 1]], [2]),
+}
+
+
+def parquet(frame):
+    frame.to_parquet(file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
+FORMS = {
+    "pandas": lambda x: x,
+    "another index": lambda x: x.set_axis([3, 3, 0, 9, 1]),
+    "other order of columns": lambda x: x.iloc[:, ::-1],
+    "arrow dtypes": lambda x: x.convert_dtypes(dtype_backend="pyarrow"),
+    "arrow": lambda x: pa.concat_tables(map(pa.table, (x[:2], x[2:]))),
+    "polars": pl.from_pandas,
+    "hugging face": lambda x: datasets.Dataset.from_pandas(
+        x.astype({"pet": str})[::-1]
+    ).select([4, 3, 2, 1, 0]),
+    "parquet": lambda x: pl.read_parquet(parquet(x)),
+    "csv": lambda x: pd.read_csv(io.StringIO(x.to_csv(index=False))),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_gives_the_same_population(form):
+    population = data.from_table(FORMS[form](FRAME), **COLUMNS)
+    assert population.ids == ("al", "bo", "cy")
+    assert data.classes(population) == {"pet": ("cat", "dog", "eel")}
+    for client, (x, y) in WANT.items():
+        got = population.client(client)
+        np.testing.assert_array_equal(got[0], np.float32(x), strict=True)
+        np.testing.assert_array_equal(got[1], np.int32(y), strict=True)
+
+
+def test_codes_are_the_same_on_every_split():
+    frame = FRAME.astype({"pet": str})
+    both = data.from_table({"train": frame, "test": frame[3:]}, **COLUMNS)
+    later = data.from_table(frame[3:], classes=data.classes(both["train"]), **COLUMNS)
+    for test in both["test"], later:
+        assert [test.client(name)[1].tolist() for name in test.ids] == [[1], [2]]
+
+
+def test_a_partition_and_a_dict_of_columns():
+    population = data.from_table(FRAME[["member", "pet"]], client={5: [4, 0], 2: []})
+    assert jax.tree.map(list, population.client(5)) == {
+        "member": [False, True],
+        "pet": [1, 1],
+    }
+    assert population.client(2)["pet"].shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "match"),
+    [
+        (
+            "age",
+            pd.array([1, 2, None, 4, 5], "Int64"),
+            "'age' has a missing value in row 2",
+        ),
+        ("height", [1, np.nan, 1, 1, 1], "'height' has a missing value in row 1"),
+        ("user", ["a", "b", "c", None, "d"], "'user' has a missing value in row 3"),
+        ("user", [1, 2, 2.5, 3, 4], "'user' has 2.5 in row 2"),
+        ("age", [1, 2, 3, "n/a", 5], "'age' has a str in row 3"),
+        ("age", list("abcde"), "'age' has a value of .*string in row 0.*categorical"),
+        ("age", pd.date_range("2020", periods=5), "'age' has a value of .*timestamp"),
+        ("age", [[1], [2], [3, None], [4], [5]], "'age' has a missing value in row 2"),
+    ],
+)
+def test_an_error_names_the_column_and_a_row(column, values, match):
+    with pytest.raises(ValueError, match=match):
+        data.from_table(FRAME.assign(**{column: values}), **COLUMNS)
+
+
+def test_lists_and_images():
+    pixels = np.arange(24, dtype=np.uint8).reshape(2, 2, 2, 3)
+    rows = {
+        "user": [1, 1],
+        "image": list(map(Image.fromarray, pixels)),
+        "tokens": [[7, 8, 9], [5]],
+        "grid": pixels.tolist(),
+    }
+    frame = pd.DataFrame(rows | {"grid": list(pixels)})
+    for table in frame, datasets.Dataset.from_dict(rows):
+        got = data.from_table(table, client="user").client(1)
+        assert got["image"].tolist() == got["grid"].tolist() == pixels.tolist()
+        assert got["tokens"].values.tolist() == [[7, 8, 9], [5, 0, 0]]
+        assert got["tokens"].mask.sum(1).tolist() == [3, 1]
+    cut = data.from_table(frame, client="user", features="tokens", length=2).client(1)
+    assert cut.values.tolist() == [[7, 8], [5, 0]]
+
+
+X, Y = np.arange(12.0).reshape(6, 2), np.arange(6)
+PARTS = {"a": slice(0, 2), "b": slice(2, 2), "c": slice(2, 6)}
+PAIR, SCALARS = (
+    (fl.TensorType(np.float32, [2]), np.int32),
+    {"x": np.float32, "y": np.int32},
+)
+
+
+@pytest.mark.parametrize(
+    ("member", "element"),
+    [
+        (lambda rows: (X[rows], Y[rows]), PAIR),
+        (
+            lambda rows: {"y": Y[rows].tolist(), "x": X[rows]},
+            dict(zip("xy", PAIR, strict=True)),
+        ),
+        (
+            lambda rows: pd.DataFrame(
+                {"y": pd.array(Y[rows], "Int64"), "x": X[rows].sum(1)}
+            ),
+            SCALARS,
+        ),
+        (lambda rows: np.c_[X[rows], Y[rows]], fl.TensorType(np.float32, [3])),
+    ],
+)
+def test_a_client_as_users_hold_it(member, element):
+    data_type = fl.SequenceType(element)
+
+    @tff_xla.computation(data_type)
+    def total(examples):
+        return examples.reduce(
+            0.0, lambda s, e: 2 * s + sum(x.sum() for x in jax.tree.leaves(e))
+        )
+
+    comp = fl.federated_computation(
+        lambda x: fl.federated_map(total, x), fl.FederatedType(data_type, fl.CLIENTS)
+    )
+    members = {name: member(rows) for name, rows in PARTS.items()}
+    want = [np.polyval([0, *(X.sum(1) + Y)[rows]], 2) for rows in PARTS.values()]
+    assert list(comp(tff_xla.Population(members))) == want
+    if not isinstance(members["a"], tuple):
+        assert list(comp(list(members.values()))) == want
+
+
+def test_a_population_is_split_within_clients_or_by_client():
+    population = learning.population((np.arange(30), -np.arange(30)), np.arange(30) % 4)
+    train, test = data.train_test_split(population, 0.25)
+    for client in population.ids:
+        (x, y), (held, _) = train.client(client), test.client(client)
+        assert sorted([*x, *held]) == list(range(client, 30, 4))
+        assert len(held) == 2 and (y == -x).all()
+    train, test = data.train_test_split(population, 0.25, by="client", seed=1)
+    assert len(test) == 1 and sorted(train.ids + test.ids) == [0, 1, 2, 3]
+
+
+def test_a_masked_loss_is_a_mean_over_tokens():
+    sentences = [[1.0, 2.0, 3.0], [4.0], [5.0, 6.0], [], [9.0]]
+    clients = learning.population(data.pad(sentences), [0, 0, 0, 1, 1])
+
+    def loss(w, batch):
+        return data.Masked((batch.values - w) ** 2 / 2, batch.mask), {
+            "value": batch.values
+        }
+
+    model = learning.Model(loss, 0.0, clients)
+    process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=2)
+    state, metrics = process.next(process.initialize(), clients)
+    tokens = np.concatenate(sentences)
+    assert (state.params, metrics["value"]) == pytest.approx([tokens.mean()] * 2)
+    assert (metrics["loss"], metrics["examples"]) == pytest.approx(
+        (np.mean(tokens**2) / 2, 7)
+    )
+    longer = learning.population(data.pad(sentences, 9), [0] * 5)
+    assert learning.Evaluation(model)(state, longer)["loss"] == pytest.approx(
+        tokens.var() / 2
+    )

@@ -1,0 +1,192 @@
+"""From a table with a row for each example to a population."""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tff_xla import Population
+from tff_xla._src.types import PyTree
+
+Classes = dict[Hashable, tuple[Any, ...]]
+
+_classes = weakref.WeakKeyDictionary[Population, Classes]()
+
+
+def from_table(
+    table: Any,
+    *,
+    client: Hashable | Mapping[Any, Any],
+    features: Sequence[Hashable] | str | None = None,
+    label: Hashable | None = None,
+    classes: Mapping[Hashable, Sequence[Any]] | None = None,
+    length: int | None = None,
+) -> Any:
+    """Divides the rows of a table among clients, in the table's order.
+
+    Labels that are strings become their positions among the sorted strings, and so
+    does any categorical column. A column of lists that differ in length is a `Masked`.
+
+    Args:
+        table: A table of pandas, Polars or Arrow, or a Hugging Face dataset. It can
+            also be a dict of tables, such as a training and a test table, whose
+            strings then get the same codes.
+        client: The name of the column of ids. It can also be a mapping from each id to
+            the positions of its rows, as `learning.split_dirichlet` returns.
+        features: The names of the columns to stack into one array. One name, or one
+            column of lists or images, keeps its shape. By default, if there is a
+            `label`, all the other columns.
+        label: With it, an example is `(features, label)`, and with `features` alone it
+            is that array. With neither, it is a dict of all columns but `client`.
+        classes: For a column's name, its values in the order of their codes. To read
+            another table with the same codes, pass `data.classes(population)`.
+        length: If given, columns of lists are cut or padded to this, with a mask.
+
+    Returns:
+        A `tff_xla.Population` with sorted ids, or a dict of them for a dict of tables.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"user": [7, 3, 7], "age": [30, 41, 25], "pet": [*"cdc"]})
+    >>> clients = data.from_table(frame, client="user", features=["age"], label="pet")
+    >>> clients.ids, [column.tolist() for column in clients.client(7)]
+    ((3, 7), [[[30], [25]], [0, 0]])
+    """
+    given = table if isinstance(table, Mapping) else {None: table}
+    if isinstance(client, Mapping) and len(given) > 1:
+        raise ValueError("A partition is of one table. Read each, and pass `classes`.")
+    listed = [features] if isinstance(features, str) else features
+    read = {key: _read(x, client, listed, label) for key, x in given.items()}
+    known: Classes = {name: tuple(values) for name, values in (classes or {}).items()}
+    for name in dict.fromkeys(name for _, columns in read.values() for name in columns):
+        same = [columns[name] for _, columns in read.values() if name in columns]
+        has_codes = (
+            name == label
+            or (listed is None and label is None)
+            or any(x.is_categorical for x in same)
+        )
+        if has_codes and name not in known:
+            names = [x.names() for x in same]
+            if any(x is not None for x in names):
+                known[name] = tuple(sorted({text for x in names for text in x or ()}))
+    populations = {}
+    for key, (rows, columns) in read.items():
+        arrays = {
+            name: column.codes(known[name]) if name in known else column.numbers(length)
+            for name, column in columns.items()
+        }
+        populations[key] = Population.from_columns(
+            _examples(arrays, features, label), rows
+        )
+        _classes[populations[key]] = known
+    return populations if isinstance(table, Mapping) else populations[None]
+
+
+def classes(population: Population) -> Classes:
+    """Tells what the codes in a population from `from_table` stand for.
+
+    Args:
+        population: That population, or a part of it from `train_test_split`.
+
+    Returns:
+        For the name of each column that has codes, its values in their order.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"user": [1, 2], "pet": ["dog", "cat"]})
+    >>> data.classes(data.from_table(frame, client="user"))
+    {'pet': ('cat', 'dog')}
+    """
+    return dict(_classes.get(population, {}))
+
+
+def share_classes(source: Population, part: Population) -> Population:
+    """Returns `part`, which now has the classes of `source`."""
+    _classes[part] = classes(source)
+    return part
+
+
+def _read(
+    table: Any, client: Any, features: Sequence[Hashable] | None, label: Hashable | None
+) -> tuple[Mapping[Any, Any], dict[Hashable, Any]]:
+    """Returns each client's rows, and the columns of an example."""
+    import pyarrow as pa
+
+    from tff_xla.data._columns import Column
+
+    if hasattr(table, "with_format"):  # This applies its shuffles and selections.
+        table = table.with_format("arrow")[:]
+    elif not hasattr(table, "iloc"):
+        if not hasattr(table, "__arrow_c_stream__"):
+            raise TypeError(
+                "Expected a table of pandas, Polars or Arrow, or a Hugging Face "
+                f"dataset, got a {type(table).__name__}. Read a file with one of those."
+            )
+        table = pa.table(table)
+    present = list(table.columns if hasattr(table, "iloc") else table.column_names)
+    own = [] if isinstance(client, Mapping) else [client]
+    if features is None:  # pandas writes its index into files and Arrow tables.
+        stored = (x for x in present if not str(x).startswith("__index_level_"))
+        features = [x for x in stored if x not in (*own, label)]
+    if label in features:
+        raise ValueError(f"The label {label!r} is also among the features.")
+    wanted = [*features, *[label] * (label is not None)]
+    for name in [*own, *wanted]:
+        if present.count(name) != 1:
+            raise ValueError(f"The table needs one column {name!r}, but has {present}.")
+    if not len(table) or not features:
+        raise ValueError("The table has no rows, or no column for an example.")
+    rows = _grouped(Column(client, table[client]).ids()) if own else client
+    return rows, {name: Column(name, table[name]) for name in wanted}
+
+
+def _grouped(ids: Any) -> dict[Hashable, np.ndarray]:
+    numbers, names = ids if isinstance(ids, tuple) else (ids, None)
+    order = np.argsort(numbers, kind="stable")
+    ordered = numbers[order]
+    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    keys = ordered[starts].tolist()
+    bounds = zip(keys, starts.tolist(), [*starts[1:].tolist(), len(order)], strict=True)
+    return {
+        names[key] if names else key: order[start:end] for key, start, end in bounds
+    }
+
+
+class _Stack:
+    """Columns side by side, in JAX's dtype. Only rows that are read are stacked."""
+
+    def __init__(self, columns: list[np.ndarray], shape: tuple[int, ...]) -> None:
+        from tff_xla.data._columns import narrowed
+
+        self._columns, self.shape, self.dtype = columns, shape, narrowed(columns)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        parts = [x[rows].reshape(len(rows), -1) for x in self._columns]
+        return np.concatenate(parts, 1, dtype=self.dtype, casting="unsafe")
+
+
+def _examples(
+    arrays: dict[Any, PyTree], features: object, label: Hashable | None
+) -> PyTree:
+    def alone(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda x: _Stack([x], x.shape), tree)
+
+    if features is None and label is None:
+        return alone({str(name): x for name, x in arrays.items()})
+    inputs = {name: x for name, x in arrays.items() if name != label}
+    first = next(iter(inputs.values()))
+    if isinstance(features, str) or (
+        len(inputs) == 1 and getattr(first, "ndim", 0) != 1
+    ):
+        stacked = alone(first)
+    else:
+        for name, x in inputs.items():
+            if getattr(x, "ndim", 3) > 2:
+                raise ValueError(
+                    f"The column {name!r} has images, or lists that differ in length, "
+                    "from row 0 on, so it cannot be stacked with others. Leave out "
+                    "`features` and `label`, for a dict of the columns."
+                )
+        width = sum(x[0].size for x in inputs.values())
+        stacked = _Stack(list(inputs.values()), (len(first), width))
+    return stacked if label is None else (stacked, alone(arrays[label]))
