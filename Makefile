@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow test-bridge test-notebooks test-packaging search lint ops-table benchmark accelerator
+.PHONY: demo test test-slow test-bridge test-notebooks test-colab test-packaging notebooks docs search lint ops-table benchmark accelerator
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -19,7 +19,17 @@ test-bridge: $(VENV)/has-demo
 	TFF_XLA_PYTHON=$(BIN)/python $(MAKE) -C bridge test
 
 test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
-	$(BIN)/python -m pytest tests/notebooks $(ARGS)
+	$(BIN)/python -m pytest tests/notebooks/test_notebooks.py $(ARGS)
+
+# It needs a Python 3.13, which `COLAB_PYTHON` names unless it is `python3.13`.
+test-colab: $(VENV)/has-test $(VENV)/has-notebooks
+	$(BIN)/python -m pytest tests/notebooks/test_colab.py -m 'not slow' $(ARGS)
+
+notebooks: $(VENV)/has-notebooks
+	$(BIN)/python notebooks/renew.py $(ARGS)
+
+docs: $(VENV)/has-docs
+	$(BIN)/mkdocs build --strict
 
 test-packaging: $(VENV)/has-test
 	$(BIN)/python -m pytest tests/packaging $(ARGS)

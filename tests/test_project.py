@@ -2,11 +2,14 @@
 
 import ast
 import graphlib
+import os
 import pathlib
 import re
+import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import tff_xla
@@ -14,24 +17,44 @@ import tff_xla
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE, BRIDGE = ROOT / "tff_xla", ROOT / "bridge/tff_xla_bridge"
 # Other tests run these pages, and check more than their assertions.
-RUN_ELSEWHERE = {"bridge.md", "jax.md", "learning.md"}
+RUN_ELSEWHERE = {"hosts.md", "jax.md", "learning.md"}
 
 
-def run(*arguments):
+def run(*arguments, cwd=ROOT):
     command = [sys.executable, *arguments]
     return subprocess.run(
-        command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
+        command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
 
 
 def code_of(page):
-    return "\n".join(
-        re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-    )
+    """The bridge's tests run the blocks that need TFF."""
+    blocks = re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+    return "\n".join(x for x in blocks if "import tensorflow_federated" not in x)
 
 
 def test_the_readmes_example_finds_the_weights():
     assert run("-c", code_of("README.md")) == "[1. 2. 3.]\n"
+
+
+def test_the_self_check_passes():
+    report = run("-m", "tff_xla")
+    assert "self-check passed" in report and f"jax {jax.__version__}" in report
+
+
+@pytest.mark.slow
+def test_the_script_for_several_hosts():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*probe.getsockname())
+    command = sys.executable, "-c", code_of("docs/hosts.md"), address, "2"
+    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    hosts = [subprocess.Popen([*command, i], env=variables) for i in "01"]
+    try:
+        assert [host.wait(300) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
 
 
 @pytest.mark.slow
@@ -43,9 +66,9 @@ def test_the_readmes_example_finds_the_weights():
         if code_of(p) and p.name not in RUN_ELSEWHERE
     ],
 )
-def test_the_assertions_in_a_page_hold(page):
+def test_the_assertions_in_a_page_hold(page, tmp_path):
     assert "assert" in code_of(f"docs/{page}")
-    run("-c", code_of(f"docs/{page}"))
+    run("-c", code_of(f"docs/{page}"), cwd=tmp_path)
 
 
 def test_the_api_page_has_every_public_name():

@@ -46,7 +46,9 @@ def test_the_manuals_code_runs_and_its_gradient_is_the_finite_difference(capsys)
 
 
 def test_the_manual_has_every_public_name():
-    assert set(learning.__all__) - set(re.findall(r"`(\w+)[`(]", PAGE)) == set()
+    text = PAGE + (ROOT / "docs/data.md").read_text("utf-8")
+    named = re.findall(r"[`.](\w+)[`(]", text)
+    assert {*learning.__all__, *tff_xla.data.__all__} - set(named) == set()
 
 
 @pytest.mark.slow

@@ -1,10 +1,11 @@
 """Executes each notebook, and reads what it shows."""
 
 import base64
-import importlib.util
+import importlib.metadata
 import pathlib
 import re
 import subprocess
+import sys
 import types
 
 import nbclient
@@ -48,13 +49,28 @@ def accelerator_benchmark(text, kinds):
     assert "tff_xla, Population" in text and "JAX by hand, loop" in text
 
 
+def your_own_algorithm(text, kinds):
+    assert figure(text, "Best accuracy") > 85
+
+
+def language_model(text, kinds):
+    assert figure(text, "Perplexity after") < 0.9 * figure(text, "Perplexity before")
+    assert "adapter_model.safetensors" in text
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_it_runs_and_shows_a_plot(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = read(name)
-    assert not any(cell.outputs or cell.execution_count for cell in code(notebook))
+    check(name, notebook)  # As it was saved.
+    for cell in code(notebook):
+        cell.outputs = []
     nbclient.execute(notebook, cwd=tmp_path, startup_timeout=600)
     nbformat.write(notebook, tmp_path / f"{name}.ipynb")  # To look at after a failure.
+    check(name, notebook)
+
+
+def check(name, notebook):
     outputs = [output for cell in code(notebook) for output in cell.outputs]
     data = [
         output.get("data", {"text/plain": output.get("text")}) for output in outputs
@@ -77,22 +93,28 @@ def test_the_embedded_program_is_the_one_recorded_from_tff(name):
     assert f'"{name}": "{text}"' in code(read("3_run_a_tff_program"))[1].source
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_first_cell_installs_only_what_is_missing(name, tmp_path, monkeypatch):
-    def commands(source, installed):
-        seen, cell = [], read(name).cells[0].source
-        with monkeypatch.context() as patch:
-            patch.setattr(importlib.util, "find_spec", lambda _: installed)
-            done = types.SimpleNamespace(returncode=0)
-            patch.setattr(subprocess, "run", lambda c, **_: seen.append(c) or done)
-            exec(cell.replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
-        return [(*command[1:4], command[-1].partition(" @ ")[2]) for command in seen]
+def test_the_embedded_gpt2_is_the_examples():
+    _, cell = code(read("6_language_model"))[1].source.split("\n", 1)
+    assert (ROOT / "examples/gpt2.py").read_text("utf-8").endswith(f"{cell}\n")
 
-    folder, pip = tmp_path / "a b; $(c)", ("-m", "pip", "install")
-    folder.mkdir()
-    url = folder.as_uri()
-    assert commands("", True) == commands(url, True) == []
-    assert commands(str(folder), None) == [(*pip, url)]
-    assert commands(url, None) == commands(f"git+{url}", None) == [(*pip, f"git+{url}")]
-    with pytest.raises(ValueError, match="Set SOURCE"):
-        commands("", None)
+
+def test_the_first_cell_installs_what_is_missing_and_keeps_numpy(tmp_path, monkeypatch):
+    [cell] = {read(name).cells[0].source for name in NAMES}
+
+    def requirements(source, *installed):
+        seen, done = [], types.SimpleNamespace(returncode=0)
+        found = [types.SimpleNamespace(name=x, version="2.1") for x in installed]
+        monkeypatch.setattr(importlib.metadata, "distributions", lambda: found)
+        monkeypatch.setattr(subprocess, "run", lambda c, **_: seen.extend(c[4:]) or done)
+        exec(cell.replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
+        return seen
+
+    monkeypatch.chdir(tmp_path)
+    upload = types.SimpleNamespace(upload=lambda: {"a b; $(c).zip": b""})
+    monkeypatch.setitem(sys.modules, "google.colab.files", upload)
+    url = (tmp_path / "a b; $(c).zip").as_uri()
+    assert requirements("", "tff_xla") == []
+    assert requirements("", "numpy") == [f"tff-xla[notebooks] @ {url}", "numpy==2.1"]
+    for plugin, extra in ("jax_cuda12_plugin", "cuda12"), ("libtpu", "tpu"):
+        wanted = requirements(f"git+{url}", "numpy", plugin)[0]
+        assert wanted == f"tff-xla[notebooks,{extra}] @ git+{url}"

@@ -1,0 +1,58 @@
+site_name: tff_xla
+site_description: A compiler for TensorFlow Federated.
+site_dir: build/site
+use_directory_urls: false # So that it also opens from the disk.
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+markdown_extensions:
+  - pycon
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            separate_signature: true
+            show_bases: false
+            show_source: false
+            merge_init_into_class: true
+            filters: ["!^_"]
+            heading_level: 2
+            show_root_toc_entry: false
+nav:
+  - index.md
+  - tutorial.md
+  - Tasks:
+      - bridge.md
+      - data.md
+      - learning.md
+      - algorithms.md
+      - privacy.md
+      - guide.md
+      - jax.md
+      - slow.md
+      - scaling.md
+      - hosts.md
+  - how-it-works.md
+  - Reference:
+      - api.md
+      - reference/core.md
+      - reference/learning.md
+      - reference/data.md
+      - tff.md
+      - ops.md
+      - limits.md
+  - The project:
+      - results.md
+      - performance.md
+      - architecture.md
