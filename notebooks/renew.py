@@ -11,7 +11,9 @@ import nbformat
 def renew(path: pathlib.Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
-        nbclient.execute(notebook, cwd=folder, record_timing=False, coalesce_streams=True)
+        nbclient.execute(
+            notebook, cwd=folder, record_timing=False, coalesce_streams=True
+        )
     for cell in notebook.cells:
         if cell.cell_type == "code":  # Progress bars and logs say nothing to a reader.
             cell.outputs = [x for x in cell.outputs if x.get("name") != "stderr"]

@@ -48,7 +48,10 @@ def test_the_script_for_several_hosts():
         probe.bind(("127.0.0.1", 0))
         address = "{}:{}".format(*probe.getsockname())
     command = sys.executable, "-c", code_of("docs/hosts.md"), address, "2"
-    variables = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    variables = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+    }
     hosts = [subprocess.Popen([*command, i], env=variables) for i in "01"]
     try:
         assert [host.wait(300) for host in hosts] == [0, 0]

@@ -21,8 +21,11 @@ def code_of(page):
 
 
 def test_the_added_line_moves_a_program_to_the_bridge():
-    assert (code := code_of("docs/bridge.md")) == code_of("README.md")
-    result, module = subprocess.check_output([sys.executable, "-c", code + THEN]).split()
+    code = code_of("docs/bridge.md")
+    assert code == code_of("README.md")
+    result, module = subprocess.check_output(
+        [sys.executable, "-c", code + THEN]
+    ).split()
     assert result == b"2"
     assert module.startswith(b"tff_xla_bridge.")
 

@@ -27,10 +27,18 @@ for module in matplotlib, numpy, pandas:
 def home(tmp_path_factory):
     """A folder with the environment, and an archive such as a user would upload."""
     home = tmp_path_factory.mktemp("colab")
-    uv, python = pathlib.Path(sys.executable).with_name("uv"), os.environ.get("COLAB_PYTHON", "python3.13")
+    uv, python = (
+        pathlib.Path(sys.executable).with_name("uv"),
+        os.environ.get("COLAB_PYTHON", "python3.13"),
+    )
     subprocess.run([uv, "venv", "-q", "--python", python, home / "env"], check=True)
-    subprocess.run([uv, "pip", "install", "-q", "--python", home / "env", *COLAB.split()], check=True)
-    listed = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True)
+    subprocess.run(
+        [uv, "pip", "install", "-q", "--python", home / "env", *COLAB.split()],
+        check=True,
+    )
+    listed = subprocess.check_output(
+        ["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True
+    )
     with zipfile.ZipFile(home / "tff_xla.zip", "w") as archive:
         for name in listed.split("\0"):
             if (ROOT / name).is_file():

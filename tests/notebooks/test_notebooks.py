@@ -105,7 +105,9 @@ def test_the_first_cell_installs_what_is_missing_and_keeps_numpy(tmp_path, monke
         seen, done = [], types.SimpleNamespace(returncode=0)
         found = [types.SimpleNamespace(name=x, version="2.1") for x in installed]
         monkeypatch.setattr(importlib.metadata, "distributions", lambda: found)
-        monkeypatch.setattr(subprocess, "run", lambda c, **_: seen.extend(c[4:]) or done)
+        monkeypatch.setattr(
+            subprocess, "run", lambda c, **_: seen.extend(c[4:]) or done
+        )
         exec(cell.replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
         return seen
 

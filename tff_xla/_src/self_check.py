@@ -69,7 +69,9 @@ def _error_of_a_round() -> float:
         fl.FederatedType(weights, fl.SERVER), fl.FederatedType(data, fl.CLIENTS)
     )
     def one_round(w: fl.Value, data: fl.Value) -> fl.Value:
-        return fl.federated_mean(fl.federated_map(train, (fl.federated_broadcast(w), data)))
+        return fl.federated_mean(
+            fl.federated_map(train, (fl.federated_broadcast(w), data))
+        )
 
     with jax.default_matmul_precision("highest"):
         got = np.asarray(one_round(start, clients))
