@@ -24,13 +24,19 @@ BARE, SAME_WORK = "the bare round", "`fed_avg` on the same batches"
 LAYERS, WIDTH, RANK = 30, 4096, 8  # 1.007 GB in bfloat16.
 
 
-def fed_avg(workload: Workload, batched: bool) -> Callable[[Any, Any], Any]:
+def own_fed_avg(model: learning.Model, optimizer: Any, **options: Any) -> Any:
+    return learning.algorithm(model, lambda client: client.train(optimizer), **options)
+
+
+def round_of(
+    build: Callable[..., Any], workload: Workload, batched: bool
+) -> Callable[[Any, Any], Any]:
     """Returns a round that keeps its own state, and returns the weights."""
     clients = workload.clients()
     model = learning.Model(
         lambda w, batch: example_losses(w, *batch), workload.weights(), clients[0]
     )
-    process = learning.fed_avg(
+    process = build(
         model,
         optax.sgd(LEARNING_RATE),
         batch_size=None if batched else workload.batch,
@@ -55,8 +61,11 @@ def overhead(args: argparse.Namespace) -> None:
     workload = WORKLOADS[args.workload]
     steps = {
         BARE: compiled.from_population(workload),
-        SAME_WORK: fed_avg(workload, batched=True),
-        "`fed_avg`, shuffling and batching examples": fed_avg(workload, batched=False),
+        SAME_WORK: round_of(learning.fed_avg, workload, batched=True),
+        "`fed_avg`, shuffling and batching examples": round_of(
+            learning.fed_avg, workload, batched=False
+        ),
+        "the same through `algorithm`": round_of(own_fed_avg, workload, batched=False),
     }
     weights = dict.fromkeys(steps, workload.weights())
     seconds = {name: np.zeros(args.rounds + 1) for name in steps}

@@ -168,3 +168,15 @@ def test_an_index_past_a_dynamic_slice_is_clamped_to_it(every_way):
         3,
         8,
     ]
+
+
+def test_more_batches_of_the_same_rows_need_no_new_program(compiled):
+    run = programs.on_each(
+        lambda xs: xs.reduce(0.0, lambda t, x: t + x.sum()), fl.SequenceType(ROWS)
+    )
+    long = [np.ones(n, np.float32) for n in (8, 8, 3)]
+    run([long, *[[]] * 7])
+    short = [np.ones(n, np.float32) for n in (1, 2, 1)]
+    with ways.counting_compilations() as compilations:
+        got = run([[long[0][:7], *short[:2]], *[short] * 7])
+    assert list(got) == [10, *[4] * 7] and not compilations

@@ -16,6 +16,9 @@ from tff_xla._src.packing.cohort_bounds import CohortBounds
 from tff_xla._src.sequences import columns
 from tff_xla._src.sequences.columns import Column
 
+# Small cohorts vary most, and room for an array's offset and sizes costs a few bytes.
+_FEWEST_ARRAYS = 128
+
 
 class Layout:
     """Where a flat value's arrays would lie, with a buffer for each group of clients.
@@ -51,7 +54,7 @@ class Layout:
             max(columns.rows_needed(measured, axes, count) for measured in part)
             for part, axes in zip(self._measured, self.axes, strict=True)
         ]
-        return [count, *rows]
+        return [max(count, _FEWEST_ARRAYS), *rows]
 
     def pack(
         self, count: int, *rows: int, wanted: Sequence[bool] | None = None
