@@ -29,7 +29,7 @@ notebooks: $(VENV)/has-notebooks
 	$(BIN)/python notebooks/renew.py $(ARGS)
 
 docs: $(VENV)/has-docs
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --strict --clean
 
 test-packaging: $(VENV)/has-test
 	$(BIN)/python -m pytest tests/packaging $(ARGS)

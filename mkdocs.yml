@@ -3,15 +3,9 @@ site_description: A compiler for TensorFlow Federated.
 site_dir: build/site
 use_directory_urls: false # So that it also opens from the disk.
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
 markdown_extensions:
-  - pycon
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }

@@ -25,17 +25,19 @@ class FallbackWarning(UserWarning):
     The message says which part XLA cannot compile, and why. To make sure that all of a
     computation is compiled, turn the warning into an error.
 
-    >>> import warnings
-    >>> rows = fl.SequenceType(fl.TensorType(np.float32, [None]))
-    >>> @tff_xla.computation(rows)
-    ... def joined(batches):  # The loop's state grows, which XLA does not allow.
-    ...     return batches.reduce(jnp.zeros(0), jnp.append)
-    >>> with warnings.catch_warnings(action="error", category=tff_xla.FallbackWarning):
-    ...     try:
-    ...         joined([[1.0, 2.0], [3.0]])
-    ...     except tff_xla.FallbackWarning as warning:
-    ...         print(warning)
-    `joined` is not compiled: the state of a loop over a sequence changes ...
+    Examples:
+        >>> import warnings
+        >>> rows = fl.SequenceType(fl.TensorType(np.float32, [None]))
+        >>> @tff_xla.computation(rows)
+        ... def joined(batches):  # The loop's state grows, which XLA does not allow.
+        ...     return batches.reduce(jnp.zeros(0), jnp.append)
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", tff_xla.FallbackWarning)
+        ...     try:
+        ...         joined([[1.0, 2.0], [3.0]])
+        ...     except tff_xla.FallbackWarning as warning:
+        ...         print(warning)
+        `joined` is not compiled: the state of a loop over a sequence changes ...
     """
 
 

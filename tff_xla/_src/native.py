@@ -28,7 +28,7 @@ def create_sync_local_cpp_execution_context(
     Returns:
         The same context as `tff_xla.create_sync_local_xla_execution_context`.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> context = tff_xla.native.create_sync_local_cpp_execution_context()
@@ -51,7 +51,7 @@ def set_sync_local_cpp_execution_context(
         max_concurrent_computation_calls: Has no effect, since a call is one program.
         stream_structs: Has no effect, since values are never serialised.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> tff_xla.native.set_sync_local_cpp_execution_context()
@@ -78,7 +78,7 @@ def create_async_local_cpp_execution_context(
         The same context as `tff_xla.create_async_local_xla_execution_context`, in
         which calling a computation gives a coroutine.
 
-    Example:
+    Examples:
         >>> import asyncio
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
@@ -106,7 +106,7 @@ def set_async_local_cpp_execution_context(
             Python's default number of threads.
         stream_structs: Has no effect, since values are never serialised.
 
-    Example:
+    Examples:
         >>> import asyncio
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
@@ -137,7 +137,7 @@ def create_mergeable_comp_execution_context(
     Returns:
         A sync context.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> one = tff_xla.native.create_async_local_cpp_execution_context()
@@ -160,7 +160,7 @@ def set_mergeable_comp_execution_context(
         num_subrounds: Into how many parts a cohort is split. By default, one for each
             context.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> one = tff_xla.native.create_async_local_cpp_execution_context()
@@ -189,7 +189,7 @@ def transform_to_native_form(
     Returns:
         A computation with the same type and the same results.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> flat = tff_xla.native.transform_to_native_form(total)
@@ -211,7 +211,7 @@ def desugar_and_transform_to_native(
     Returns:
         A computation with the same type and the same results.
 
-    Example:
+    Examples:
         >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
         >>> total = fl.federated_computation(lambda x: fl.federated_sum(x), at_clients)
         >>> flat = tff_xla.native.desugar_and_transform_to_native(total)

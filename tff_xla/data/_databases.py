@@ -45,7 +45,7 @@ def from_tff(
         A `tff_xla.Population` with sorted ids. Unless `preprocess` changes them, its
         examples are dicts with the names, shapes and dtypes that TFF gives.
 
-    Example:
+    Examples:
         For Stack Overflow, with a function `tokenise` of your own:
 
         >>> def sentences(posts):

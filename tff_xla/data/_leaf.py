@@ -34,12 +34,14 @@ def from_leaf(
     Returns:
         A `tff_xla.Population` whose ids are the users, and whose examples are `(x, y)`.
 
-    >>> import json, pathlib
-    >>> users = {"ann": {"x": [[0.5, 1.0], [2.0, 0.0]], "y": [1, 0]}}
-    >>> text = json.dumps({"users": ["ann"], "num_samples": [2], "user_data": users})
-    >>> _ = pathlib.Path("train.json").write_text(text)
-    >>> data.from_leaf("train.json").client("ann")[1].tolist()
-    [1, 0]
+    Examples:
+        >>> import json, pathlib
+        >>> users = {"ann": {"x": [[0.5, 1.0], [2.0, 0.0]], "y": [1, 0]}}
+        >>> leaf = {"users": ["ann"], "num_samples": [2], "user_data": users}
+        >>> text = json.dumps(leaf)
+        >>> _ = pathlib.Path("train.json").write_text(text)
+        >>> data.from_leaf("train.json").client("ann")[1].tolist()
+        [1, 0]
     """
     path = pathlib.Path(path).expanduser()
     files = [path]

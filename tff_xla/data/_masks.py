@@ -17,13 +17,14 @@ class Masked(NamedTuple):
         values: The array. Its padding is zeros.
         mask: Booleans, with the shape of its first axes.
 
-    >>> tokens = data.pad([[5, 6, 7], [8]])
-    >>> def loss(w, batch):
-    ...     return data.Masked(w * batch.values, batch.mask)
-    >>> clients = learning.population(tokens, ["ann", "ann"])
-    >>> evaluation = learning.Evaluation(learning.Model(loss, 1.0, tokens))
-    >>> float(evaluation(1.0, clients)["loss"])
-    6.5
+    Examples:
+        >>> tokens = data.pad([[5, 6, 7], [8]])
+        >>> def loss(w, batch):
+        ...     return data.Masked(w * batch.values, batch.mask)
+        >>> clients = learning.population(tokens, ["ann", "ann"])
+        >>> evaluation = learning.Evaluation(learning.Model(loss, 1.0, tokens))
+        >>> float(evaluation(1.0, clients)["loss"])
+        6.5
     """
 
     values: Any
@@ -41,8 +42,9 @@ def pad(sequences: Iterable[ArrayLike], length: int | None = None) -> Masked:
     Returns:
         A `Masked`, with a row for each sequence.
 
-    >>> data.pad([[5, 6, 7], [8]]).values.tolist()
-    [[5, 6, 7], [8, 0, 0]]
+    Examples:
+        >>> data.pad([[5, 6, 7], [8]]).values.tolist()
+        [[5, 6, 7], [8, 0, 0]]
     """
     if length is not None and length < 1:
         raise ValueError(f"`length` must be at least 1, got {length}.")

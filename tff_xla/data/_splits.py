@@ -31,10 +31,11 @@ def train_test_split(
     Returns:
         The training part and the test part. Both keep the order of the examples.
 
-    >>> clients = tff_xla.Population({"ann": np.arange(8), "bob": np.arange(4)})
-    >>> train, test = data.train_test_split(clients, 0.25)
-    >>> [len(test.client(name)) for name in test.ids]
-    [2, 1]
+    Examples:
+        >>> clients = tff_xla.Population({"ann": np.arange(8), "bob": np.arange(4)})
+        >>> train, test = data.train_test_split(clients, 0.25)
+        >>> [len(test.client(name)) for name in test.ids]
+        [2, 1]
     """
     if not 0 < test < 1 or by not in ("example", "client"):
         raise ValueError(

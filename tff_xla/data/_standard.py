@@ -34,7 +34,7 @@ def emnist(
         The training and the test population. An example is `(pixels, label)`, with
         pixels of the shape `(28, 28, 1)`, in which 1 is the background.
 
-    Example:
+    Examples:
         With no source to download from, it says what is missing:
 
         >>> data.emnist(cache_dir="cache", source="file:///nowhere")
@@ -60,7 +60,7 @@ def cifar100(
         The training and the test population. An example is `(image, label)`, and each
         image has the mean 0 and the variance 1.
 
-    Example:
+    Examples:
         With no source to download from, it says what is missing:
 
         >>> data.cifar100(cache_dir="cache", source="file:///nowhere")
@@ -88,7 +88,7 @@ def shakespeare(
         one character on. There are 90 codes, of which 0 is padding, so a loss over the
         true characters is `data.Masked(losses, y > 0)`.
 
-    Example:
+    Examples:
         With no source to download from, it says what is missing:
 
         >>> data.shakespeare(cache_dir="cache", source="file:///nowhere")

@@ -47,11 +47,15 @@ def from_table(
     Returns:
         A `tff_xla.Population` with sorted ids, or a dict of them for a dict of tables.
 
-    >>> import pandas as pd
-    >>> frame = pd.DataFrame({"user": [7, 3, 7], "age": [30, 41, 25], "pet": [*"cdc"]})
-    >>> clients = data.from_table(frame, client="user", features=["age"], label="pet")
-    >>> clients.ids, [column.tolist() for column in clients.client(7)]
-    ((3, 7), [[[30], [25]], [0, 0]])
+    Examples:
+        >>> import pandas as pd
+        >>> columns = {"user": [7, 3, 7], "age": [30, 41, 25], "pet": [*"cdc"]}
+        >>> frame = pd.DataFrame(columns)
+        >>> clients = data.from_table(
+        ...     frame, client="user", features=["age"], label="pet"
+        ... )
+        >>> clients.ids, [column.tolist() for column in clients.client(7)]
+        ((3, 7), [[[30], [25]], [0, 0]])
     """
     given = table if isinstance(table, Mapping) else {None: table}
     if isinstance(client, Mapping) and len(given) > 1:
@@ -92,10 +96,11 @@ def classes(population: Population) -> Classes:
     Returns:
         For the name of each column that has codes, its values in their order.
 
-    >>> import pandas as pd
-    >>> frame = pd.DataFrame({"user": [1, 2], "pet": ["dog", "cat"]})
-    >>> data.classes(data.from_table(frame, client="user"))
-    {'pet': ('cat', 'dog')}
+    Examples:
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"user": [1, 2], "pet": ["dog", "cat"]})
+        >>> data.classes(data.from_table(frame, client="user"))
+        {'pet': ('cat', 'dog')}
     """
     return dict(_classes.get(population, {}))
 

@@ -99,7 +99,7 @@ def create_sync_local_cpp_execution_context(
     Returns:
         A context, to install on TFF's context stack.
 
-    Example:
+    Examples:
         >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
         >>> @tff.federated_computation(at_clients)
         ... def total(x):
@@ -156,7 +156,7 @@ def create_async_local_cpp_execution_context(
         A context, to install on TFF's context stack. It also works inside TFF's
         mergeable context and `tff.program.NativeFederatedContext`.
 
-    Example:
+    Examples:
         >>> import asyncio
         >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
         >>> @tff.federated_computation(at_clients)
@@ -210,7 +210,7 @@ def set_sync_local_cpp_execution_context(
         require_compiled: Whether to raise `NotImplementedError` if any part of a call,
             other than reading the data, is not compiled. It implies `strict`.
 
-    Example:
+    Examples:
         >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
         >>> @tff.federated_computation(at_clients)
         ... def total(x):
@@ -260,7 +260,7 @@ def set_async_local_cpp_execution_context(
         require_compiled: Whether to raise `NotImplementedError` if any part of a call,
             other than reading the data, is not compiled. It implies `strict`.
 
-    Example:
+    Examples:
         >>> import asyncio
         >>> at_clients = tff.FederatedType(np.int32, tff.CLIENTS)
         >>> @tff.federated_computation(at_clients)

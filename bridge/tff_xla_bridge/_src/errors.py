@@ -17,7 +17,7 @@ class FallbackWarning(UserWarning):
 
     The answer is the same, but the call is slower.
 
-    Example:
+    Examples:
         To make every such call an error:
 
         >>> import warnings

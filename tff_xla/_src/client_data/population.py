@@ -33,14 +33,16 @@ class Population:
             of single examples. For a sequence, a client can also be an array, a data
             frame, or a dict or a tuple of columns, with a row for each element.
 
-    >>> population = tff_xla.Population({"ann": [1.0, 2.0], "bob": [3.0], "eve": []})
-    >>> cohort = population[["eve", "ann"]]
-    >>> cohort.ids
-    ('eve', 'ann')
-    >>> data_type = fl.FederatedType(fl.SequenceType(np.float32), fl.CLIENTS)
-    >>> sums = fl.federated_computation(fl.sequence_sum, data_type)
-    >>> [float(x) for x in sums(cohort)]
-    [0.0, 3.0]
+    Examples:
+        >>> clients = {"ann": [1.0, 2.0], "bob": [3.0], "eve": []}
+        >>> population = tff_xla.Population(clients)
+        >>> cohort = population[["eve", "ann"]]
+        >>> cohort.ids
+        ('eve', 'ann')
+        >>> data_type = fl.FederatedType(fl.SequenceType(np.float32), fl.CLIENTS)
+        >>> sums = fl.federated_computation(fl.sequence_sum, data_type)
+        >>> [float(x) for x in sums(cohort)]
+        [0.0, 3.0]
     """
 
     def __init__(self, clients: Iterable[object]) -> None:

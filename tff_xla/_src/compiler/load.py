@@ -39,7 +39,7 @@ def load(path: str | os.PathLike[str]) -> fl.framework.ConcreteComputation:
     Raises:
         ValueError: If the file is cut short, corrupt or too large.
 
-    Example:
+    Examples:
         >>> import pathlib
         >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
         ... def total(x):

@@ -43,7 +43,7 @@ def compile_to_mergeable_comp_form(comp: ConcreteComputation) -> MergeableCompFo
     Raises:
         ValueError: If one aggregation depends on another.
 
-    Example:
+    Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
         ... def total(x):
         ...     return fl.federated_sum(x)

@@ -21,7 +21,7 @@ def federated_stack(value: object) -> fl.Value:
     Raises:
         TypeError: If `value` is not at the clients, or holds a sequence.
 
-    Example:
+    Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
         ... def collect(x):
         ...     return tff_xla.federated_stack(x)

@@ -70,12 +70,13 @@ def create_async_local_xla_execution_context(
     Returns:
         A context, to install on `fl`'s context stack or to `invoke` directly.
 
-    >>> import asyncio
-    >>> context = tff_xla.create_async_local_xla_execution_context()
-    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
-    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
-    >>> print(asyncio.run(context.invoke(total, [1, 2, 3])))
-    6
+    Examples:
+        >>> import asyncio
+        >>> context = tff_xla.create_async_local_xla_execution_context()
+        >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+        >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+        >>> print(asyncio.run(context.invoke(total, [1, 2, 3])))
+        6
     """
     sync = SyncContext(default_num_clients, meshes.choose(mesh, chunk_size))
     return AsyncContext(sync, max_concurrent_computation_calls)
@@ -100,12 +101,13 @@ def set_async_local_xla_execution_context(
         max_concurrent_computation_calls: How many calls may overlap. Below 1, it is
             Python's default number of threads.
 
-    >>> import asyncio
-    >>> tff_xla.set_async_local_xla_execution_context()
-    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
-    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
-    >>> print(asyncio.run(total([1, 2, 3])))
-    6
+    Examples:
+        >>> import asyncio
+        >>> tff_xla.set_async_local_xla_execution_context()
+        >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+        >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+        >>> print(asyncio.run(total([1, 2, 3])))
+        6
     """
     sync = SyncContext(default_num_clients, meshes.choose(mesh, chunk_size))
     thread_settings.set_default(AsyncContext(sync, max_concurrent_computation_calls))

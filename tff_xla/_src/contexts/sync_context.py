@@ -52,12 +52,13 @@ def create_sync_local_xla_execution_context(
     Returns:
         A context, to install on `fl`'s context stack or to `invoke` directly.
 
-    >>> context = tff_xla.create_sync_local_xla_execution_context()
-    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
-    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
-    >>> with fl.framework.get_context_stack().install(context):
-    ...     print(total([1, 2, 3]))
-    6
+    Examples:
+        >>> context = tff_xla.create_sync_local_xla_execution_context()
+        >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+        >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+        >>> with fl.framework.get_context_stack().install(context):
+        ...     print(total([1, 2, 3]))
+        6
     """
     return SyncContext(default_num_clients, meshes.choose(mesh, chunk_size))
 
@@ -81,11 +82,12 @@ def set_sync_local_xla_execution_context(
             loop. By default, as many as fit on an accelerator, and on a CPU 1 unless
             the clients are many and tiny.
 
-    >>> tff_xla.set_sync_local_xla_execution_context()
-    >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
-    >>> total = fl.federated_computation(fl.federated_sum, at_clients)
-    >>> print(total([1, 2, 3]))
-    6
+    Examples:
+        >>> tff_xla.set_sync_local_xla_execution_context()
+        >>> at_clients = fl.FederatedType(np.int32, fl.CLIENTS)
+        >>> total = fl.federated_computation(fl.federated_sum, at_clients)
+        >>> print(total([1, 2, 3]))
+        6
     """
     devices = meshes.choose(mesh, chunk_size)
     thread_settings.set_default(SyncContext(default_num_clients, devices))

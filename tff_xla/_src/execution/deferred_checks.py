@@ -28,7 +28,7 @@ def deferred_checks() -> Iterator[None]:
     Yields:
         Nothing; use it in a `with` statement.
 
-    Example:
+    Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.int32, fl.CLIENTS))
         ... def total(x):
         ...     return fl.federated_secure_sum(x, max_input=9)

@@ -42,7 +42,7 @@ def explain(
         parts that run stepwise, and `memory` is XLA's estimate of the bytes on each
         device, or `None` without arguments.
 
-    Example:
+    Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
         ... def summarise(x):
         ...     return fl.federated_mean(x), fl.federated_max(x)

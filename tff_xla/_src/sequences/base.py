@@ -20,11 +20,12 @@ class Sequence(abc.ABC):
     Its length is not known while the function is compiled, so Python cannot loop over
     it; use `reduce`. No method copies the elements, or changes the sequence.
 
-    >>> @tff_xla.computation(fl.SequenceType(np.int32))
-    ... def sums_of_pairs(numbers):
-    ...     return numbers.repeat(2).take(5).batch(2).map(jnp.sum)
-    >>> [int(x) for x in sums_of_pairs([1, 2, 3])]
-    [3, 4, 2]
+    Examples:
+        >>> @tff_xla.computation(fl.SequenceType(np.int32))
+        ... def sums_of_pairs(numbers):
+        ...     return numbers.repeat(2).take(5).batch(2).map(jnp.sum)
+        >>> [int(x) for x in sums_of_pairs([1, 2, 3])]
+        [3, 4, 2]
     """
 
     @property

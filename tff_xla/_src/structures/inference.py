@@ -34,8 +34,9 @@ def type_of(pytree: PyTree) -> fl.Type:
     Raises:
         TypeError: If a leaf is no array, or has a dtype that federated types lack.
 
-    >>> print(tff_xla.type_of({"w": np.zeros((3, 2), np.float32), "b": 0}))
-    <b=int32,w=float32[3,2]>
+    Examples:
+        >>> print(tff_xla.type_of({"w": np.zeros((3, 2), np.float32), "b": 0}))
+        <b=int32,w=float32[3,2]>
     """
     return infer(pytree, sorted)
 

@@ -45,11 +45,12 @@ def to_jax(
         also the result of `pack`. A value at the clients comes back with a leading
         client axis.
 
-    >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
-    ... def mean(x):
-    ...     return fl.federated_mean(x)
-    >>> print(jax.grad(tff_xla.to_jax(mean))(np.ones(4, np.float32)))
-    [0.25 0.25 0.25 0.25]
+    Examples:
+        >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
+        ... def mean(x):
+        ...     return fl.federated_mean(x)
+        >>> print(jax.grad(tff_xla.to_jax(mean))(np.ones(4, np.float32)))
+        [0.25 0.25 0.25 0.25]
     """
     dry_run.require_computation(computation, "to_jax")
 

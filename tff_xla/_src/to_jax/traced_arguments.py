@@ -31,9 +31,10 @@ def pack(data: object, member_type: object) -> Packed:
         A value at the clients. `result[positions]` is a cohort, also if the positions
         are traced, and copies no data. Positions count from 0; they are not ids.
 
-    >>> packed = tff_xla.pack([[1.0, 2.0], [3.0], []], fl.SequenceType(np.float32))
-    >>> packed[[2, 0]]
-    <2 packed clients of type float32*>
+    Examples:
+        >>> packed = tff_xla.pack([[1.0, 2.0], [3.0], []], fl.SequenceType(np.float32))
+        >>> packed[[2, 0]]
+        <2 packed clients of type float32*>
     """
     member, reader = fl.to_type(member_type), TracedReader()
     member = member.member if isinstance(member, fl.FederatedType) else member

@@ -47,7 +47,7 @@ def verify(computation: fl.Computation, /, *args: object, **kwargs: object) -> P
         AssertionError: If the two differ by more than rounding. It names the first
             step and client that do.
 
-    Example:
+    Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
         ... def mean(x):
         ...     return fl.federated_mean(x)

@@ -40,9 +40,10 @@ def epsilon(
     Returns:
         The ε. Smaller is more private.
 
-    >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
-    >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
-    0.7
+    Examples:
+        >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
+        >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
+        0.7
     """
     import dp_accounting
 
@@ -102,9 +103,10 @@ def noise_multiplier(
         The multiplier for `private_mean`, or with `ftrl` for `private_ftrl`. It is at
         most one part in a thousand above the least.
 
-    >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
-    >>> round(learning.noise_multiplier(epsilon=0.7, delta=1e-5, **run), 1)
-    2.0
+    Examples:
+        >>> run = {"rounds": 1000, "cohort_size": 100, "population_size": 10_000}
+        >>> round(learning.noise_multiplier(epsilon=0.7, delta=1e-5, **run), 1)
+        2.0
     """
     budget = _checks.positive("epsilon", epsilon)
     spent = functools.partial(

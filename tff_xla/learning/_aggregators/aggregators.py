@@ -31,7 +31,7 @@ class Aggregator(_Fields):
 
     `mean`, `clip` and the like return one. Make one yourself for a rule of your own.
 
-    Args:
+    Attributes:
         aggregate: `aggregate(state, updates, weights, keys)` is federated code. `state`
             is at the server, and `updates` and `weights` are at the clients; one with
             the weight 0 has no data. `keys.server` and `keys.clients` are PRNG keys,
@@ -42,16 +42,17 @@ class Aggregator(_Fields):
         noise_multiplier: `None`, unless the result is differentially private. One
             that calls a private aggregator need not repeat it.
 
-    >>> def largest(state, updates, weights, keys):
-    ...     return state, fl.federated_max(updates), {}
-    >>> aggregator = learning.Aggregator(largest)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[1.0], [3.0]])
-    >>> float(state.params)
-    -3.0
+    Examples:
+        >>> def largest(state, updates, weights, keys):
+        ...     return state, fl.federated_max(updates), {}
+        >>> aggregator = learning.Aggregator(largest)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[1.0], [3.0]])
+        >>> float(state.params)
+        -3.0
     """
 
     __slots__ = ()
@@ -101,14 +102,15 @@ def mean(*, weighted: bool = True) -> Aggregator:
     Returns:
         An `Aggregator`, for the `aggregator` of an algorithm.
 
-    >>> aggregator = learning.mean(weighted=False)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[1.0, 1.0], [3.0]])
-    >>> float(state.params)
-    -2.0
+    Examples:
+        >>> aggregator = learning.mean(weighted=False)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[1.0, 1.0], [3.0]])
+        >>> float(state.params)
+        -2.0
     """
 
     def weigh(update: PyTree, weight: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -136,14 +138,15 @@ def median() -> Aggregator:
     Returns:
         An `Aggregator`, for the `aggregator` of an algorithm.
 
-    >>> aggregator = learning.median()
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[1.0], [2.0], [90.0]])
-    >>> float(state.params)
-    -2.0
+    Examples:
+        >>> aggregator = learning.median()
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[1.0], [2.0], [90.0]])
+        >>> float(state.params)
+        -2.0
     """
     return _middle_mean(lambda count: (count - 1) // 2)
 
@@ -160,14 +163,15 @@ def trimmed_mean(fraction: float) -> Aggregator:
     Returns:
         An `Aggregator`, for the `aggregator` of an algorithm.
 
-    >>> aggregator = learning.trimmed_mean(0.25)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[0], [1], [3], [90]])
-    >>> float(state.params)
-    -2.0
+    Examples:
+        >>> aggregator = learning.trimmed_mean(0.25)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[0], [1], [3], [90]])
+        >>> float(state.params)
+        -2.0
     """
     exact = fractions.Fraction(_checks.within("fraction", fraction, 0, 0.5))
     # In integers, since a product of floats can fall just short of a whole number.
@@ -210,14 +214,15 @@ def zero_non_finite(inner: AggregatorLike = None) -> Aggregator:
         An `Aggregator`. Its metric `non_finite` is the number of updates dropped in
         the round.
 
-    >>> aggregator = learning.zero_non_finite()
-    >>> model = learning.Model(lambda w, x: jnp.sqrt(w + x), 0.0, [0.0])
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, metrics = process.next(process.initialize(), [[4.0], [0.0]])
-    >>> float(state.params), int(metrics["non_finite"])
-    (-0.25, 1)
+    Examples:
+        >>> aggregator = learning.zero_non_finite()
+        >>> model = learning.Model(lambda w, x: jnp.sqrt(w + x), 0.0, [0.0])
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, metrics = process.next(process.initialize(), [[4.0], [0.0]])
+        >>> float(state.params), int(metrics["non_finite"])
+        (-0.25, 1)
     """
     inner = checked("inner", inner)
 
@@ -242,14 +247,15 @@ def quantize(bits: int, inner: AggregatorLike = None) -> Aggregator:
     Returns:
         An `Aggregator`, for the `aggregator` of an algorithm.
 
-    >>> rows = np.array([[0.0, 0.3, 1.0]])
-    >>> model = learning.Model(lambda w, x: x @ w, np.zeros(3), rows)
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=learning.quantize(1)
-    ... )
-    >>> state, _ = process.next(process.initialize(), [rows])
-    >>> state.params.tolist() in ([0, 0, -1], [0, -1, -1])
-    True
+    Examples:
+        >>> rows = np.array([[0.0, 0.3, 1.0]])
+        >>> model = learning.Model(lambda w, x: x @ w, np.zeros(3), rows)
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=learning.quantize(1)
+        ... )
+        >>> state, _ = process.next(process.initialize(), [rows])
+        >>> state.params.tolist() in ([0, 0, -1], [0, -1, -1])
+        True
     """
     inner = checked("inner", inner)
     steps = 2 ** _checks.within("bits", _checks.count("bits", bits), 1, 25) - 1

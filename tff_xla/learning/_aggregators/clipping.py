@@ -30,14 +30,15 @@ def clip(norm: float, inner: AggregatorLike = None) -> Aggregator:
         An `Aggregator`. Its metric `clipped` is the number of updates scaled down in
         the round.
 
-    >>> aggregator = learning.clip(2.0)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, metrics = process.next(process.initialize(), [[1.0], [8.0]])
-    >>> float(state.params), int(metrics["clipped"])
-    (-1.5, 1)
+    Examples:
+        >>> aggregator = learning.clip(2.0)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, metrics = process.next(process.initialize(), [[1.0], [8.0]])
+        >>> float(state.params), int(metrics["clipped"])
+        (-1.5, 1)
     """
     inner, norm = aggregators.checked("inner", inner), _checks.positive("norm", norm)
 
@@ -76,15 +77,16 @@ def adaptive_clip(
         An `Aggregator`. Its metrics are `clip_norm`, the norm that the round used, and
         `clipped`, the number of updates scaled down.
 
-    >>> aggregator = learning.adaptive_clip(1.0)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[8.0]])
-    >>> _, metrics = process.next(state, [[8.0]])
-    >>> print(f"{metrics['clip_norm']:.2f}")
-    1.11
+    Examples:
+        >>> aggregator = learning.adaptive_clip(1.0)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[8.0]])
+        >>> _, metrics = process.next(state, [[8.0]])
+        >>> print(f"{metrics['clip_norm']:.2f}")
+        1.11
     """
     inner = aggregators.checked("inner", inner)
     initial = _checks.positive("initial_norm", initial_norm)

@@ -44,14 +44,15 @@ def private_mean(
         An `Aggregator`, for which `train` uses Poisson sampling. With a `quantile`, its
         metric `clip_norm` is the norm that the round used.
 
-    >>> aggregator = learning.private_mean(0.01, clip_norm=2.0, cohort_size=2)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
-    >>> round(float(state.params), 1)
-    -1.5
+    Examples:
+        >>> aggregator = learning.private_mean(0.01, clip_norm=2.0, cohort_size=2)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
+        >>> round(float(state.params), 1)
+        -1.5
     """
     total = multiplier = _checks.within("noise_multiplier", noise_multiplier)
     initial = _checks.positive("clip_norm", clip_norm)
@@ -125,14 +126,15 @@ def private_ftrl(
     Returns:
         An `Aggregator`. For its privacy, pass `ftrl=True` to `epsilon`.
 
-    >>> aggregator = learning.private_ftrl(0.01, 2.0, 2, population_size=100)
-    >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
-    >>> process = learning.fed_sgd(
-    ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
-    ... )
-    >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
-    >>> round(float(state.params), 1)
-    -1.5
+    Examples:
+        >>> aggregator = learning.private_ftrl(0.01, 2.0, 2, population_size=100)
+        >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])  # The gradient is x.
+        >>> process = learning.fed_sgd(
+        ...     model, optax.sgd(1.0), batch_size=1, aggregator=aggregator
+        ... )
+        >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
+        >>> round(float(state.params), 1)
+        -1.5
     """
     multiplier = _checks.within("noise_multiplier", noise_multiplier)
     norm, size = (

@@ -62,11 +62,13 @@ def fed_avg(
     Returns:
         A `Process`, to pass to `train` or to run round by round.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_avg(model, optax.sgd(0.5), batch_size=1, shuffle=False)
-    >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
-    >>> float(state.params)
-    1.0
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> sgd = optax.sgd(0.5)
+        >>> process = learning.fed_avg(model, sgd, batch_size=1, shuffle=False)
+        >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+        >>> float(state.params)
+        1.0
     """
     return algorithm(
         model,
@@ -119,13 +121,14 @@ def fed_prox(
     Returns:
         A `Process`, to pass to `train` or to run round by round.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_prox(
-    ...     model, optax.sgd(0.5), mu=1.0, batch_size=1, shuffle=False
-    ... )
-    >>> state, metrics = process.next(process.initialize(), [[4.0, 4.0]])
-    >>> float(state.params)  # With `mu=0` it would be 3.
-    2.0
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.fed_prox(
+        ...     model, optax.sgd(0.5), mu=1.0, batch_size=1, shuffle=False
+        ... )
+        >>> state, metrics = process.next(process.initialize(), [[4.0, 4.0]])
+        >>> float(state.params)  # With `mu=0` it would be 3.
+        2.0
     """
     mu = mu if isinstance(mu, str) else _checks.within("mu", mu)
 
@@ -190,13 +193,14 @@ def scaffold(
         A `Process`, whose cohorts need ids. Its state has the clients' variates in
         `clients`, and their mean over the population in `shared`.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.scaffold(
-    ...     model, optax.sgd(0.5), population_size=2, batch_size=1, shuffle=False
-    ... )
-    >>> state, metrics = process.next(process.initialize(), {"ann": [4.0]})
-    >>> state.clients.ids, float(state.shared)
-    (('ann',), -2.0)
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.scaffold(
+        ...     model, optax.sgd(0.5), population_size=2, batch_size=1, shuffle=False
+        ... )
+        >>> state, metrics = process.next(process.initialize(), {"ann": [4.0]})
+        >>> state.clients.ids, float(state.shared)
+        (('ann',), -2.0)
     """
     size = _checks.count("population_size", population_size)
 
@@ -272,11 +276,12 @@ def fed_sgd(
     Returns:
         A `Process`, to pass to `train` or to run round by round.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
-    >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
-    >>> float(state.params)
-    2.0
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+        >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+        >>> float(state.params)
+        2.0
     """
     return algorithm(
         model,

@@ -86,15 +86,16 @@ def fed_buff(
         A `Process` that chooses its own cohorts in `train`. Its metrics include the
         `time`, the mean `staleness`, and how many updates were `too_stale`.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> clients = tff_xla.Population({"fast": [4.0], "slow": [8.0]})
-    >>> process = learning.fed_buff(
-    ...     model, optax.sgd(0.5), population=clients, buffer_size=1, concurrency=2,
-    ...     batch_size=1, speeds={"fast": 1.0, "slow": 0.4},
-    ... )
-    >>> state, history = learning.train(process, clients, rounds=3, progress=False)
-    >>> [(row["time"], row["staleness"]) for row in history]
-    [(1.0, 0.0), (2.0, 0.0), (2.5, 2.0)]
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> clients = tff_xla.Population({"fast": [4.0], "slow": [8.0]})
+        >>> process = learning.fed_buff(
+        ...     model, optax.sgd(0.5), population=clients, buffer_size=1, concurrency=2,
+        ...     batch_size=1, speeds={"fast": 1.0, "slow": 0.4},
+        ... )
+        >>> state, history = learning.train(process, clients, rounds=3, progress=False)
+        >>> [(row["time"], row["staleness"]) for row in history]
+        [(1.0, 0.0), (2.0, 0.0), (2.5, 2.0)]
     """
     ids, kept = (
         client_ids.identify(population)[1],

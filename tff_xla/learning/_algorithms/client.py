@@ -46,13 +46,14 @@ class Report(NamedTuple):
         steps: How many steps training took.
         optimizer_state: The last state of the client's optimizer.
 
-    >>> def step(client):
-    ...     report = client.train(optax.sgd(0.5))
-    ...     return report._replace(update=report.update / report.steps)
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.algorithm(model, step, batch_size=1)
-    >>> float(process.next(process.initialize(), [[4.0, 4.0]])[0].params)
-    1.5
+    Examples:
+        >>> def step(client):
+        ...     report = client.train(optax.sgd(0.5))
+        ...     return report._replace(update=report.update / report.steps)
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.algorithm(model, step, batch_size=1)
+        >>> float(process.next(process.initialize(), [[4.0, 4.0]])[0].params)
+        1.5
     """
 
     update: PyTree = None
@@ -117,14 +118,15 @@ class Client:
         key: A PRNG key that nothing else uses.
         data: The sequence of its examples, with `reduce`, `map` and `length`.
 
-    >>> def step(client):  # One step along the gradient of the first example.
-    ...     def add(total, batch, key):
-    ...         return total + client.gradient(client.params, batch, key)
-    ...     return learning.Report(client.reduce(0.0, add, steps=1))
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.algorithm(model, step, batch_size=1, shuffle=False)
-    >>> float(process.next(process.initialize(), [[4.0, 9.0]])[0].params)
-    4.0
+    Examples:
+        >>> def step(client):  # One step along the gradient of the first example.
+        ...     def add(total, batch, key):
+        ...         return total + client.gradient(client.params, batch, key)
+        ...     return learning.Report(client.reduce(0.0, add, steps=1))
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.algorithm(model, step, batch_size=1, shuffle=False)
+        >>> float(process.next(process.initialize(), [[4.0, 9.0]])[0].params)
+        4.0
     """
 
     params: PyTree

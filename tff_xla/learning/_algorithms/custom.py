@@ -69,18 +69,19 @@ def algorithm(
     Returns:
         A `Process`, to pass to `train` or to run round by round.
 
-    >>> def client_step(client):  # Each client sends only the sign of its change.
-    ...     report = client.train(optax.sgd(0.5))
-    ...     return report._replace(update=jnp.sign(report.update), extra=1)
-    >>> def server_step(state, update, count):
-    ...     return update, state.shared + count
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.algorithm(
-    ...     model, client_step, server_step, batch_size=1, shared=0
-    ... )
-    >>> state, metrics = process.next(process.initialize(), [[4.0], [9.0]])
-    >>> float(state.params), int(state.shared)
-    (1.0, 2)
+    Examples:
+        >>> def client_step(client):  # Each client sends only the sign of its change.
+        ...     report = client.train(optax.sgd(0.5))
+        ...     return report._replace(update=jnp.sign(report.update), extra=1)
+        >>> def server_step(state, update, count):
+        ...     return update, state.shared + count
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.algorithm(
+        ...     model, client_step, server_step, batch_size=1, shared=0
+        ... )
+        >>> state, metrics = process.next(process.initialize(), [[4.0], [9.0]])
+        >>> float(state.params), int(state.shared)
+        (1.0, 2)
     """
     for name, step in ("client_step", client_step), ("server_step", server_step or id):
         if not callable(step):

@@ -42,11 +42,12 @@ class Evaluation:
         round: The federated computation of the overall metrics of shared weights,
             for `explain` and `to_jax`. It takes `arguments(...)`.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
-    >>> state = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1).initialize()
-    >>> evaluation = learning.Evaluation(model, batch_size=1)
-    >>> float(evaluation(state, {"ann": [1.0], "bob": [3.0]})["loss"])
-    5.0
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
+        >>> state = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1).initialize()
+        >>> evaluation = learning.Evaluation(model, batch_size=1)
+        >>> float(evaluation(state, {"ann": [1.0], "bob": [3.0]})["loss"])
+        5.0
     """
 
     def __init__(

@@ -43,11 +43,12 @@ class Process:
             `arguments(...)` it returns the state, the metrics, and the clients' states.
         settings: The algorithm's name and its plain arguments.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
-    >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
-    >>> int(state.round), float(metrics["loss"]), int(metrics["examples"])
-    (1, 2.5, 2)
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+        >>> state, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+        >>> int(state.round), float(metrics["loss"]), int(metrics["examples"])
+        (1, 2.5, 2)
     """
 
     def __init__(

@@ -21,10 +21,11 @@ class State(NamedTuple):
         shared: The algorithm's state at the server, or `None`.
         clients: A `ClientStore` of the algorithm's state at the clients, or `None`.
 
-    >>> model = learning.Model(lambda w, x: w * x, 5.0, [0.0])
-    >>> state = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1).initialize()
-    >>> int(state.round), float(state.params)
-    (0, 5.0)
+    Examples:
+        >>> model = learning.Model(lambda w, x: w * x, 5.0, [0.0])
+        >>> state = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1).initialize()
+        >>> int(state.round), float(state.params)
+        (0, 5.0)
     """
 
     # Checkpoints hold the names of these fields.

@@ -36,8 +36,9 @@ def split_iid(
         For each client's id, from 0 on, the positions of its examples. Pass it to
         `population`.
 
-    >>> [len(rows) for rows in learning.split_iid(10, num_clients=3).values()]
-    [4, 3, 3]
+    Examples:
+        >>> [len(rows) for rows in learning.split_iid(10, num_clients=3).values()]
+        [4, 3, 3]
     """
     rng = np.random.default_rng(seed)
     rows = rng.permutation(_checks.count("num_examples", num_examples))
@@ -75,9 +76,11 @@ def split_dirichlet(
         For each client's id, from 0 on, the positions of its examples. Pass it to
         `population`.
 
-    >>> split = learning.split_dirichlet(np.arange(100) % 10, num_clients=3, alpha=0.3)
-    >>> list(split), sum(map(len, split.values()))
-    ([0, 1, 2], 100)
+    Examples:
+        >>> labels = np.arange(100) % 10
+        >>> split = learning.split_dirichlet(labels, num_clients=3, alpha=0.3)
+        >>> list(split), sum(map(len, split.values()))
+        ([0, 1, 2], 100)
     """
     rng, classes = np.random.default_rng(seed), _classes(labels)
     num_clients = _checks.count("num_clients", num_clients)
@@ -118,9 +121,11 @@ def split_shards(
         For each client's id, from 0 on, the positions of its examples. Pass it to
         `population`.
 
-    >>> labels = np.arange(60) % 6
-    >>> [len(set(labels[rows])) for rows in learning.split_shards(labels, 3).values()]
-    [2, 2, 2]
+    Examples:
+        >>> labels = np.arange(60) % 6
+        >>> split = learning.split_shards(labels, 3)
+        >>> [len(set(labels[rows])) for rows in split.values()]
+        [2, 2, 2]
     """
     num_clients = _checks.count("num_clients", num_clients)
     count = num_clients * _checks.count("shards_per_client", shards_per_client)
@@ -148,10 +153,11 @@ def split_like(
     Returns:
         For the same ids, the positions of their test examples.
 
-    >>> split = {"ann": [0, 1], "bob": [2, 3]}
-    >>> test = learning.split_like(split, [0, 0, 0, 1], [0, 0, 0, 1, 1])
-    >>> [len(rows) for rows in test.values()]
-    [2, 3]
+    Examples:
+        >>> split = {"ann": [0, 1], "bob": [2, 3]}
+        >>> test = learning.split_like(split, [0, 0, 0, 1], [0, 0, 0, 1, 1])
+        >>> [len(rows) for rows in test.values()]
+        [2, 3]
     """
     rng, count = np.random.default_rng(seed), len(_classes(labels))
     classes = _classes(np.concatenate([np.ravel(labels), np.ravel(test_labels)]))
@@ -182,9 +188,11 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     Returns:
         A Matplotlib figure with a column for each client, and a row for each class.
 
-    >>> figure = learning.plot_split({"ann": [0, 1], "bob": [2]}, ["cat", "cat", "dog"])
-    >>> figure.axes[0].images[0].get_array().tolist()
-    [[2, 0], [0, 1]]
+    Examples:
+        >>> split = {"ann": [0, 1], "bob": [2]}
+        >>> figure = learning.plot_split(split, ["cat", "cat", "dog"])
+        >>> figure.axes[0].images[0].get_array().tolist()
+        [[2, 0], [0, 1]]
     """
     from matplotlib import pyplot
 

@@ -33,11 +33,12 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
     Returns:
         A `tff_xla.Population` in which each client is a sequence of single examples.
 
-    >>> data = np.zeros((3, 8)), [0, 1, 1]
-    >>> learning.population(data, ["bob", "ann", "bob"]).ids
-    ('ann', 'bob')
-    >>> learning.population(data, learning.split_iid(3, num_clients=2)).ids
-    (0, 1)
+    Examples:
+        >>> data = np.zeros((3, 8)), [0, 1, 1]
+        >>> learning.population(data, ["bob", "ann", "bob"]).ids
+        ('ann', 'bob')
+        >>> learning.population(data, learning.split_iid(3, num_clients=2)).ids
+        (0, 1)
     """
     from tff_xla.learning._data import row_labels
 

@@ -21,9 +21,11 @@ class ClientStore:
     Args:
         initial: The state that every client starts with, a pytree of arrays.
 
-    >>> store = learning.ClientStore({"visits": 0}).updated(["ann"], [{"visits": 1}])
-    >>> [int(state["visits"]) for state in store[["bob", "ann"]]], store.ids
-    ([0, 1], ('ann',))
+    Examples:
+        >>> store = learning.ClientStore({"visits": 0})
+        >>> store = store.updated(["ann"], [{"visits": 1}])
+        >>> [int(state["visits"]) for state in store[["bob", "ann"]]], store.ids
+        ([0, 1], ('ann',))
     """
 
     # Users' pickles hold the names of these attributes.

@@ -34,12 +34,13 @@ def from_equinox(
     Returns:
         A `Model` whose `params` are the module, with `None` for what is not trained.
 
-    >>> import equinox as eqx
-    >>> net = eqx.nn.Linear(3, 1, key=jax.random.key(0))
-    >>> def loss(net, x):
-    ...     return jax.vmap(net)(x) ** 2
-    >>> learning.from_equinox(net, loss, np.ones((4, 3))).params.weight.shape
-    (1, 3)
+    Examples:
+        >>> import equinox as eqx
+        >>> net = eqx.nn.Linear(3, 1, key=jax.random.key(0))
+        >>> def loss(net, x):
+        ...     return jax.vmap(net)(x) ** 2
+        >>> learning.from_equinox(net, loss, np.ones((4, 3))).params.weight.shape
+        (1, 3)
     """
     import equinox as eqx
 

@@ -45,12 +45,13 @@ def from_linen(
     Returns:
         A `Model` whose `params` are the trainable part of `variables["params"]`.
 
-    >>> from flax import linen
-    >>> net, x = linen.Dense(1), np.ones((4, 3))
-    >>> variables = net.init(jax.random.key(0), x)
-    >>> model = learning.from_linen(net, variables, lambda net, x: net(x) ** 2, x)
-    >>> sorted(model.params)
-    ['bias', 'kernel']
+    Examples:
+        >>> from flax import linen
+        >>> net, x = linen.Dense(1), np.ones((4, 3))
+        >>> variables = net.init(jax.random.key(0), x)
+        >>> model = learning.from_linen(net, variables, lambda net, x: net(x) ** 2, x)
+        >>> sorted(model.params)
+        ['bias', 'kernel']
     """
     from flax import core, linen, traverse_util
 
@@ -155,11 +156,12 @@ def from_nnx(
     Returns:
         A `Model` whose `params` are a dict of the trainable parameters.
 
-    >>> from flax import nnx
-    >>> net = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
-    >>> model = learning.from_nnx(net, lambda net, x: net(x) ** 2, np.ones((4, 3)))
-    >>> sorted(model.params)
-    ['bias', 'kernel']
+    Examples:
+        >>> from flax import nnx
+        >>> net = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+        >>> model = learning.from_nnx(net, lambda net, x: net(x) ** 2, np.ones((4, 3)))
+        >>> sorted(model.params)
+        ['bias', 'kernel']
     """
     from flax import nnx
 

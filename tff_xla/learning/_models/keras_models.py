@@ -38,12 +38,13 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
         A `Model` whose `params` are a list in the order of `model.trainable_variables`,
         and whose `state` is a dict by position in `model.non_trainable_variables`.
 
-    >>> import keras
-    >>> net = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
-    >>> batch = np.ones((4, 3)), np.ones((4, 1))
-    >>> model = learning.from_keras(net, keras.losses.MeanSquaredError(), batch)
-    >>> [weights.shape for weights in model.params]
-    [(3, 1), (1,)]
+    Examples:
+        >>> import keras
+        >>> net = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
+        >>> batch = np.ones((4, 3)), np.ones((4, 1))
+        >>> model = learning.from_keras(net, keras.losses.MeanSquaredError(), batch)
+        >>> [weights.shape for weights in model.params]
+        [(3, 1), (1,)]
     """
     import keras
 

@@ -60,12 +60,13 @@ class Model:
 
     `params`, `state` and `frozen` are also attributes, which training does not change.
 
-    >>> def loss(params, batch):
-    ...     error = batch["x"] @ params - batch["y"]
-    ...     return error**2, {"error": abs(error)}
-    >>> batch = {"x": np.ones((4, 3)), "y": np.ones(4)}
-    >>> learning.Model(loss, np.zeros(3), batch).params.shape
-    (3,)
+    Examples:
+        >>> def loss(params, batch):
+        ...     error = batch["x"] @ params - batch["y"]
+        ...     return error**2, {"error": abs(error)}
+        >>> batch = {"x": np.ones((4, 3)), "y": np.ones(4)}
+        >>> learning.Model(loss, np.zeros(3), batch).params.shape
+        (3,)
     """
 
     # Users' pickles hold the names of these attributes.

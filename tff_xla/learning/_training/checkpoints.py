@@ -55,10 +55,11 @@ def save_checkpoint(directory: Directory, number: int, state: PyTree) -> None:
         number: How many rounds have run. It must exceed that of any checkpoint there.
         state: A pytree of arrays, PRNG keys and `ClientStore`s, such as a `State`.
 
-    >>> import os
-    >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
-    >>> os.listdir("run")
-    ['round_7']
+    Examples:
+        >>> import os
+        >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
+        >>> os.listdir("run")
+        ['round_7']
     """
     write(directory, Checkpoint(_checks.count("number", number, 0), state, {}))
 
@@ -78,9 +79,10 @@ def load_checkpoint(directory: Directory, like: T) -> tuple[int, T]:
         FileNotFoundError: If there is no checkpoint.
         ValueError: If it is damaged, or does not fit `like`.
 
-    >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
-    >>> learning.load_checkpoint("run", like={"w": np.zeros(2)})
-    (7, {'w': array([1., 1.])})
+    Examples:
+        >>> learning.save_checkpoint("run", 7, {"w": np.ones(2)})
+        >>> learning.load_checkpoint("run", like={"w": np.zeros(2)})
+        (7, {'w': array([1., 1.])})
     """
     found = read(directory, like) if folders.resolve(directory).is_dir() else None
     if found is None:
@@ -103,12 +105,13 @@ def load_weights(directory: Directory, model: Model) -> Model:
         FileNotFoundError: If there is no checkpoint.
         ValueError: If it is damaged, or its weights do not fit the model.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
-    >>> state, _ = process.next(process.initialize(), [[4.0]])
-    >>> learning.save_checkpoint("run", 1, state)
-    >>> float(learning.load_weights("run", model).params)
-    4.0
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+        >>> state, _ = process.next(process.initialize(), [[4.0]])
+        >>> learning.save_checkpoint("run", 1, state)
+        >>> float(learning.load_weights("run", model).params)
+        4.0
     """
     like = _Weights(model.params, model.state)
     found = (

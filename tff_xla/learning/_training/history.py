@@ -20,9 +20,10 @@ class History(list[dict[str, Any]]):
     `cohorts`, `bytes_down` and `bytes_up` are lists beside it, with an item for each
     round. An item is `None` where that is not known.
 
-    >>> history = learning.History([{"round": 1, "loss": 0.5}])
-    >>> history.to_pandas()["loss"].to_dict()
-    {1: 0.5}
+    Examples:
+        >>> history = learning.History([{"round": 1, "loss": 0.5}])
+        >>> history.to_pandas()["loss"].to_dict()
+        {1: 0.5}
     """
 
     @functools.cached_property

@@ -85,14 +85,15 @@ def train(
         KeyboardInterrupt: On Ctrl-C. Its attributes `state` and `history` hold the
             rounds that have finished.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
-    >>> process = learning.fed_sgd(model, optax.sgd(0.25), batch_size=1)
-    >>> clients = {"ann": [4.0], "bob": [4.0], "cat": [4.0]}
-    >>> state, history = learning.train(
-    ...     process, clients, rounds=3, cohort_size=2, progress=False
-    ... )
-    >>> float(state.params), [row["loss"] for row in history]
-    (3.5, [16.0, 4.0, 1.0])
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
+        >>> process = learning.fed_sgd(model, optax.sgd(0.25), batch_size=1)
+        >>> clients = {"ann": [4.0], "bob": [4.0], "cat": [4.0]}
+        >>> state, history = learning.train(
+        ...     process, clients, rounds=3, cohort_size=2, progress=False
+        ... )
+        >>> float(state.params), [row["loss"] for row in history]
+        (3.5, [16.0, 4.0, 1.0])
     """
     from tqdm import auto
 

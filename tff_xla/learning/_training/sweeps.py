@@ -44,14 +44,15 @@ def sweep(
         A data frame with a row for each round of each run. Its columns are the grid's
         names, `seed`, `round`, and the metrics.
 
-    >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
-    >>> process = learning.fed_avg(
-    ...     model, lambda rate: optax.sgd(rate), batch_size=1, values={"rate": 0.1}
-    ... )
-    >>> grid = {"rate": [0.5, 1.0]}
-    >>> frame = learning.sweep(process, [[4.0]], grid, rounds=2, progress=False)
-    >>> frame.groupby("rate")["loss"].last().to_dict()
-    {0.5: 2.0, 1.0: 0.0}
+    Examples:
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.fed_avg(
+        ...     model, lambda rate: optax.sgd(rate), batch_size=1, values={"rate": 0.1}
+        ... )
+        >>> grid = {"rate": [0.5, 1.0]}
+        >>> frame = learning.sweep(process, [[4.0]], grid, rounds=2, progress=False)
+        >>> frame.groupby("rate")["loss"].last().to_dict()
+        {0.5: 2.0, 1.0: 0.0}
     """
     import pandas as pd
     from tqdm import auto
@@ -99,10 +100,12 @@ def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":
         A Matplotlib figure. It has a line for each value of the grid's first name, and
         a panel for each combination of the others.
 
-    >>> import pandas as pd
-    >>> frame = pd.DataFrame({"rate": 0.1, "seed": [0, 1], "round": 1, "loss": [1, 3]})
-    >>> learning.plot_sweep(frame).axes[0].lines[0].get_ydata().tolist()
-    [2.0]
+    Examples:
+        >>> import pandas as pd
+        >>> runs = {"rate": 0.1, "seed": [0, 1], "round": 1, "loss": [1, 3]}
+        >>> frame = pd.DataFrame(runs)
+        >>> learning.plot_sweep(frame).axes[0].lines[0].get_ydata().tolist()
+        [2.0]
     """
     from matplotlib import pyplot, ticker
 

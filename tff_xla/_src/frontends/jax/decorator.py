@@ -36,13 +36,14 @@ def computation(*args: Any) -> Any:
     Returns:
         An `fl` computation, or, if `args` are only types, a decorator that makes one.
 
-    >>> @tff_xla.computation(fl.SequenceType(fl.TensorType(np.float32, [None])))
-    ... def total(batches):
-    ...     return batches.reduce(0.0, lambda state, batch: state + batch.sum())
-    >>> print(total.type_signature)
-    (float32[?]* -> float32)
-    >>> print(total([[1.0, 2.0], [3.0]]))
-    6.0
+    Examples:
+        >>> @tff_xla.computation(fl.SequenceType(fl.TensorType(np.float32, [None])))
+        ... def total(batches):
+        ...     return batches.reduce(0.0, lambda state, batch: state + batch.sum())
+        >>> print(total.type_signature)
+        (float32[?]* -> float32)
+        >>> print(total([[1.0, 2.0], [3.0]]))
+        6.0
     """
     if not args or isinstance(args[0], type) or not callable(args[0]):
         return lambda fn: computation(fn, *args)

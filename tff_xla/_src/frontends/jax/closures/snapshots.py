@@ -34,9 +34,10 @@ def capture(fn: Callable[..., Any]) -> Callable[..., Any]:
     Returns:
         A callable that takes the same arguments as `fn`.
 
-    >>> scaled = [tff_xla.capture(lambda x: rate * x) for rate in (1, 2, 3)]
-    >>> [fn(10) for fn in scaled]
-    [10, 20, 30]
+    Examples:
+        >>> scaled = [tff_xla.capture(lambda x: rate * x) for rate in (1, 2, 3)]
+        >>> [fn(10) for fn in scaled]
+        [10, 20, 30]
     """
     return fn if isinstance(fn, Snapshot) else Snapshot(fn)
 
