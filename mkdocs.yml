@@ -5,6 +5,7 @@ use_directory_urls: false # So that it also opens from the disk.
 theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
+extra_css: [tables.css]
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

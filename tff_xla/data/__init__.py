@@ -2,10 +2,10 @@
 
 Each client is a sequence of single examples, as `tff_xla.learning` takes them. The
 functions that read need the extra `data`.
-
-`_tables.py` and `_columns.py` read tables, `_leaf.py` LEAF's JSON, and `_databases.py`
-TFF's SQLite files, which `_standard.py` downloads and preprocesses.
 """
+
+# `_tables.py` and `_columns.py` read tables, `_leaf.py` LEAF's JSON, and
+# `_databases.py` TFF's SQLite files, which `_standard.py` downloads and preprocesses.
 
 from tff_xla.data._databases import from_tff
 from tff_xla.data._leaf import from_leaf

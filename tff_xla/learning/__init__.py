@@ -3,9 +3,10 @@
 Make a `Model` from a loss, and a `population` from your data. An algorithm, such as
 `fed_avg`, turns the model into a `Process`, and `train` runs its rounds.
 
-`algorithm` makes a process from a step of your own. This package uses only the public
-API of `tff_xla`. Read `_algorithms/process.py` first.
+`algorithm` makes a process from a step of your own.
 """
+
+# This package uses only the public API. Read `_algorithms/process.py` first.
 
 import sys
 
