@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pathlib
+from collections.abc import Callable
 
 import huggingface_hub
 import jax
@@ -12,6 +13,7 @@ import tokenizers
 from safetensors import numpy as safetensors
 
 Arrays = dict[str, jax.Array]
+Encode = Callable[[str], list[int]]  # From a text to its tokens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,7 @@ class GPT2:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
-def load(
-    name: str = "distilbert/distilgpt2",
-) -> tuple[GPT2, Arrays, tokenizers.Tokenizer]:
+def load(name: str = "distilbert/distilgpt2") -> tuple[GPT2, Arrays, Encode]:
     """Reads a model of GPT-2's family from a folder, or from Hugging Face."""
 
     def file(base: str) -> str:
@@ -112,4 +112,7 @@ def load(
     model = GPT2(
         name, config["n_layer"], config["n_head"], config["layer_norm_epsilon"]
     )
-    return model, weights, tokenizers.Tokenizer.from_file(file("tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(file("tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on. Colab has an older one.
+        tokenizer = tokenizer.compile()
+    return model, weights, lambda text: list(tokenizer.encode(text).ids)

@@ -46,11 +46,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("there is too little text: a file needs at least three lines")
 
     tff_xla.set_sync_local_xla_execution_context()
-    network, weights, tokenizer = gpt2.load(args.model)
-    start = tokenizer.token_to_id("<|endoftext|>")
-    tokens = data.pad(
-        [[start, *x.ids] for x in tokenizer.encode_batch(lines)], args.length + 1
-    )
+    network, weights, encode = gpt2.load(args.model)
+    tokens = data.pad([encode(f"<|endoftext|>{x}") for x in lines], args.length + 1)
     train, test = data.train_test_split(learning.population(tokens, owners))
 
     def loss(adapter: dict, batch: data.Masked, frozen: dict) -> data.Masked:

@@ -96,9 +96,13 @@ def _users(file: pathlib.Path) -> dict[Any, list[Any]]:
     if not isinstance(stored, dict):
         raise ValueError(f"{file} is not in LEAF's format: it has no `user_data`.")
     users = content.get("users", list(stored))
-    if not isinstance(users, list) or sorted(map(str, users)) != sorted(stored):
+    listed = sorted(map(str, users)) if isinstance(users, list) else None
+    if listed != sorted(stored):
+        odd = sorted(set(listed or ()) ^ set(stored))[:4]
         raise ValueError(
             f"In {file}, `users` does not list each one of `user_data` once."
+            # Escaped, since names that differ may look the same.
+            + (f" Only one of them has {odd!a}." if odd else "")
         )
     stated, found = content.get("num_samples"), {}
     for place, user in enumerate(map(str, users)):
