@@ -199,3 +199,66 @@ def test_a_masked_loss_is_a_mean_over_tokens():
     assert learning.Evaluation(model)(state, longer)["loss"] == pytest.approx(
         tokens.var() / 2
     )
+
+
+SMALL = pd.DataFrame({"u": [1, 1, 2], "a": [1.0, 2, 3], "b": [10.0, 20, 30], "y": 0})
+
+
+def test_tables_and_frames_take_the_first_ones_order_of_columns():
+    other = SMALL[["y", "b", "u", "a"]]
+    both = data.from_table({"train": SMALL, "test": other}, client="u", label="y")
+    assert both["test"].client(2)[0].tolist() == [[3, 30]]
+    with pytest.raises(ValueError, match="Not all tables have the column 'b'"):
+        data.from_table({0: SMALL, 1: SMALL.drop(columns="b")}, client="u", label="y")
+    frames = tff_xla.Population([(SMALL, SMALL.y), (other, SMALL.y)])
+    np.testing.assert_array_equal(frames.client(1)[0], SMALL)
+
+
+@pytest.mark.parametrize(
+    "features", [SMALL.columns[1:3], iter("ab"), np.array([*"ab"])]
+)
+def test_features_are_any_iterable_of_names(features):
+    clients = data.from_table(SMALL, client="u", features=features)
+    assert clients.client(2).tolist() == [[3, 30]]
+
+
+def test_a_partition_has_index_labels_masks_or_slices():
+    table = SMALL[::-1]
+    for rows in table.groupby("u").groups, {2: table.u == 2}, {2: slice(1)}:
+        assert data.from_table(table, client=rows, features="a").client(2) == [3]
+
+
+def test_a_dataset_whose_stored_values_would_mislead_is_refused():
+    dataset = datasets.Dataset.from_pandas(SMALL)
+    with pytest.raises(ValueError, match="Apply it with `map`"):
+        data.from_table(dataset.with_transform(lambda rows: rows), client="u")
+    pets = {
+        pet: dataset.cast_column("y", datasets.ClassLabel(names=[pet]))
+        for pet in ("cat", "dog")
+    }
+    with pytest.raises(ValueError, match=r"stand for \['cat'\] in one"):
+        data.from_table(pets, client="u", label="y")
+
+
+def test_rounded_integers_and_misspelt_classes_warn():
+    with pytest.warns(UserWarning, match="'b' has integers that float32 must round"):
+        data.from_table(SMALL.assign(b=1_700_000_001), client="u", label="y")
+    with pytest.warns(UserWarning, match=r"has \['Y'\], which are no columns"):
+        data.from_table(SMALL.assign(y="c"), client="u", classes={"Y": ["d", "c"]})
+
+
+def test_lists_have_a_mask_in_all_tables_if_in_any():
+    tables = {
+        name: pd.DataFrame({"u": 0, "t": lists})
+        for name, lists in {"train": [[1, 2, 3], [1]], "test": [[4, 5]]}.items()
+    }
+    values, mask = data.from_table(tables, client="u", features="t")["test"].client(0)
+    assert values.tolist() == [[4, 5]] and mask.all()
+
+
+def test_a_split_takes_a_tuple_of_examples_by_example():
+    rows = np.arange(24.0).reshape(8, 3)
+    _, test = data.train_test_split(tff_xla.Population([(*rows,), (*rows[:4],)]), 0.25)
+    assert [np.shape(test.client(i)) for i in (0, 1)] == [(2, 3), (1, 3)]
+    with pytest.warns(UserWarning, match="put them in a list"):
+        data.train_test_split(tff_xla.Population([(*rows,)]))

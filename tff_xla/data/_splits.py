@@ -1,5 +1,6 @@
 """Splits a population into a training part and a test part."""
 
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Literal
 
@@ -44,6 +45,14 @@ def train_test_split(
         )
     places = {client: i for i, client in enumerate(population.ids)}
 
+    by_column = getattr(population._data, "by_column", False)
+    are_examples = (
+        by == "example"
+        and not by_column
+        and population._load is None
+        and _are_tuples_of_examples(population)
+    )
+
     def held_out(count: int, stream: int) -> np.ndarray:
         ranks = np.random.default_rng([seed, stream]).permutation(count)
         return ranks < min(int(count * test + 0.5), count - 1)
@@ -53,6 +62,7 @@ def train_test_split(
             whole = population.client(client)
             if by == "client":
                 return whole
+            whole = list(whole) if are_examples else whole
             return _rows(
                 whole,
                 np.flatnonzero(held_out(_count(whole), places[client] + 1) == is_test),
@@ -64,7 +74,6 @@ def train_test_split(
         if population._load is not None:
             return Population.from_function(load, ids)
         members = {client: load(client) for client in ids}
-        by_column = getattr(population._data, "by_column", False)
         return of_clients(members) if by_column and ids else Population(members)
 
     train, held = (_tables.share_classes(population, part(x)) for x in (False, True))
@@ -80,6 +89,30 @@ def of_clients(members: Mapping[Hashable, PyTree]) -> Population:
     columns = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
     rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
     return Population.from_columns(columns, dict(zip(members, rows, strict=True)))
+
+
+def _are_tuples_of_examples(population: Population) -> bool:
+    """Tells those from tuples of columns, which have one length for all the clients."""
+    lengths, forms = set(), set()
+    for client in map(population.client, population.ids):
+        if type(client) is not tuple:
+            return False
+        lengths.add(len(client))
+        members = (jax.tree.leaves(member, _is_column) for member in client)
+        forms |= {tuple(map(_length, leaves)) for leaves in members}
+    if len(lengths) > 1 or any(None in form for form in forms):
+        return True
+    if len(forms) == 1 and lengths - {1, 2}:
+        warnings.warn(
+            "Each client is a tuple of like arrays, which are taken for its columns. "
+            "If they are its examples, put them in a list.",
+            stacklevel=3,
+        )
+    return False
+
+
+def _length(value: PyTree) -> int | None:
+    return len(value) if _is_column(value) or np.ndim(value) else None
 
 
 def _is_column(node: object) -> bool:

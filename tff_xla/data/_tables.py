@@ -1,5 +1,6 @@
 """From a table with a row for each example to a population."""
 
+import warnings
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.types import PyTree
+from tff_xla.data import _libraries, _masks, _row_labels
 
 Classes = dict[Hashable, tuple[Any, ...]]
 
@@ -26,18 +28,18 @@ def from_table(
 ) -> Any:
     """Divides the rows of a table among clients, in the table's order.
 
-    Labels that are strings become their positions among the sorted strings, and so
-    does any categorical column. A column of lists that differ in length is a `Masked`.
+    Labels that are strings become their positions among the sorted strings, and so do
+    categorical strings. A column of lists that differ in length is a `Masked`.
 
     Args:
         table: A table of pandas, Polars or Arrow, or a Hugging Face dataset. It can
             also be a dict of tables, such as a training and a test table, whose
             strings then get the same codes.
         client: The name of the column of ids. It can also be a mapping from each id to
-            the positions of its rows, as `learning.split_dirichlet` returns.
+            its rows, as for `learning.population`.
         features: The names of the columns to stack into one array. One name, or one
             column of lists or images, keeps its shape. By default, if there is a
-            `label`, all the other columns.
+            `label`, all the other columns, in the first table's order.
         label: With it, an example is `(features, label)`, and with `features` alone it
             is that array. With neither, it is a dict of all columns but `client`.
         classes: For a column's name, its values in the order of their codes. To read
@@ -60,29 +62,46 @@ def from_table(
     given = table if isinstance(table, Mapping) else {None: table}
     if isinstance(client, Mapping) and len(given) > 1:
         raise ValueError("A partition is of one table. Read each, and pass `classes`.")
-    listed = [features] if isinstance(features, str) else features
-    read = {key: _read(x, client, listed, label) for key, x in given.items()}
+    tables = dict(zip(given, _libraries.plain(list(given.values())), strict=True))
+    own = [] if isinstance(client, Mapping) else [client]
+    listed = _listed(features, list(tables.values()), [*own, label])
+    read = {}
+    for key, x in tables.items():
+        columns = _columns(x, own, listed, label)
+        if isinstance(client, Mapping):
+            read[key] = _row_labels.positions(client, [x], len(x)), columns
+        else:
+            read[key] = _grouped(x, client), columns
     known: Classes = {name: tuple(values) for name, values in (classes or {}).items()}
-    for name in dict.fromkeys(name for _, columns in read.values() for name in columns):
-        same = [columns[name] for _, columns in read.values() if name in columns]
+    for name in next(iter(read.values()))[1]:
+        same = [columns[name] for _, columns in read.values()]
         has_codes = (
             name == label
-            or (listed is None and label is None)
+            or (features is None and label is None)
             or any(x.is_categorical for x in same)
         )
         if has_codes and name not in known:
             names = [x.names() for x in same]
             if any(x is not None for x in names):
                 known[name] = tuple(sorted({text for x in names for text in x or ()}))
-    populations = {}
-    for key, (rows, columns) in read.items():
-        arrays = {
+    present = [name for x in tables.values() for name in _libraries.names(x)]
+    odd = [name for name in classes or () if name not in present]
+    if odd and (new := [name for name in known if name not in (classes or ())]):
+        warnings.warn(
+            f"`classes` has {odd}, which are no columns, so {new} get sorted codes.",
+            stacklevel=2,
+        )
+    converted = [
+        {
             name: column.codes(known[name]) if name in known else column.numbers(length)
             for name, column in columns.items()
         }
-        populations[key] = Population.from_columns(
-            _examples(arrays, features, label), rows
-        )
+        for _, columns in read.values()
+    ]
+    populations = {}
+    for (key, (rows, _)), arrays in zip(read.items(), _alike(converted), strict=True):
+        examples = _examples(arrays, features, label)
+        populations[key] = Population.from_columns(examples, rows)
         _classes[populations[key]] = known
     return populations if isinstance(table, Mapping) else populations[None]
 
@@ -111,41 +130,58 @@ def share_classes(source: Population, part: Population) -> Population:
     return part
 
 
-def _read(
-    table: Any, client: Any, features: Sequence[Hashable] | None, label: Hashable | None
-) -> tuple[Mapping[Any, Any], dict[Hashable, Any]]:
-    """Returns each client's rows, and the columns of an example."""
-    import pyarrow as pa
+def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Hashable]:
+    """Returns the names of the features, in one order for all the tables."""
+    if features is not None:
+        return [features] if isinstance(features, str) else list(features)
+    index = "__index_level_"  # pandas writes its index into files and Arrow tables.
+    first, *rest = (
+        [
+            x
+            for x in _libraries.names(table)
+            if x not in others and not str(x).startswith(index)
+        ]
+        for table in tables
+    )
+    if odd := [x for names in rest for x in set(names) ^ set(first)]:
+        raise ValueError(f"Not all tables have the column {odd[0]!r}. Pass `features`.")
+    return first
 
+
+def _columns(
+    table: Any, own: list[Any], features: list[Hashable], label: Hashable | None
+) -> dict[Hashable, Any]:
+    """Returns the columns of an example. `own` has the name of that of ids, if any."""
     from tff_xla.data._columns import Column
 
-    if hasattr(table, "with_format"):  # This applies its shuffles and selections.
-        table = table.with_format("arrow")[:]
-    elif not hasattr(table, "iloc"):
-        if not hasattr(table, "__arrow_c_stream__"):
-            raise TypeError(
-                "Expected a table of pandas, Polars or Arrow, or a Hugging Face "
-                f"dataset, got a {type(table).__name__}. Read a file with one of those."
-            )
-        table = pa.table(table)
-    present = list(table.columns if hasattr(table, "iloc") else table.column_names)
-    own = [] if isinstance(client, Mapping) else [client]
-    if features is None:  # pandas writes its index into files and Arrow tables.
-        stored = (x for x in present if not str(x).startswith("__index_level_"))
-        features = [x for x in stored if x not in (*own, label)]
     if label in features:
         raise ValueError(f"The label {label!r} is also among the features.")
-    wanted = [*features, *[label] * (label is not None)]
+    present, wanted = (
+        _libraries.names(table),
+        [*features, *[label] * (label is not None)],
+    )
     for name in [*own, *wanted]:
         if present.count(name) != 1:
             raise ValueError(f"The table needs one column {name!r}, but has {present}.")
     if not len(table) or not features:
         raise ValueError("The table has no rows, or no column for an example.")
-    rows = _grouped(Column(client, table[client]).ids()) if own else client
-    return rows, {name: Column(name, table[name]) for name in wanted}
+    return {name: Column(name, table[name]) for name in wanted}
 
 
-def _grouped(ids: Any) -> dict[Hashable, np.ndarray]:
+def _alike(tables: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    """Gives a column of lists a mask in each table, if its lengths differ in any."""
+    for name in tables[0]:
+        shapes = {getattr(table[name], "shape", (0, None))[1:2] for table in tables}
+        for table in tables if len(shapes) > 1 else ():
+            if isinstance(x := table[name], np.ndarray) and x.ndim == 2:
+                table[name] = _masks.Masked(x, np.ones(x.shape, bool))
+    return tables
+
+
+def _grouped(table: Any, client: Hashable) -> dict[Hashable, np.ndarray]:
+    from tff_xla.data._columns import Column
+
+    ids = Column(client, table[client]).ids()
     numbers, names = ids if isinstance(ids, tuple) else (ids, None)
     order = np.argsort(numbers, kind="stable")
     ordered = numbers[order]
@@ -194,4 +230,17 @@ def _examples(
                 )
         width = sum(x[0].size for x in inputs.values())
         stacked = _Stack(list(inputs.values()), (len(first), width))
+        if stacked.dtype.kind == "f":
+            _warn_of_rounding(inputs, stacked.dtype)
     return stacked if label is None else (stacked, alone(arrays[label]))
+
+
+def _warn_of_rounding(columns: dict[Any, np.ndarray], dtype: np.dtype) -> None:
+    exact = 2 ** (np.finfo(dtype).nmant + 1)
+    for name, x in columns.items():
+        if x.dtype.kind in "iu" and x.size and max(int(x.max()), -int(x.min())) > exact:
+            warnings.warn(
+                f"The column {name!r} has integers that {dtype} must round, as it is "
+                "stacked with floats. Shift or scale it, or convert it yourself.",
+                stacklevel=4,
+            )

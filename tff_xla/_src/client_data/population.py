@@ -52,7 +52,7 @@ class Population:
                 "`Population(dict(list(frame.groupby(column))))`."
             )
         members = clients.values() if isinstance(clients, Mapping) else clients
-        self._data = compact.store(map(host_copies.take, members))
+        self._data = compact.store(map(host_copies.take, foreign.in_one_order(members)))
         self._positional = not isinstance(clients, Mapping)
         self._ids = tuple(range(len(self._data)) if self._positional else clients)
         self._by_type: dict[fl.Type, list[HostData]] = {}

@@ -1,5 +1,6 @@
 """Reads the values of PyTorch, pandas, SciPy and TensorFlow, without importing them."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -47,6 +48,28 @@ def is_table(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.names is not None and value.ndim > 0
     return is_pandas(value) and value.ndim == 2
+
+
+def in_one_order(clients: Iterable[Any]) -> Iterator[object]:
+    """Gives data frames that have the same columns the order of the first such frame.
+
+    A frame can be read as a matrix, in which only the order tells the columns apart.
+    """
+    orders: dict[object, list[object]] = {}
+
+    def ordered(place: object, value: Any) -> object:
+        if not (is_pandas(value) and value.ndim == 2 and value.columns.is_unique):
+            return value
+        order = orders.setdefault((place, frozenset(value)), list(value))
+        return value if order == list(value) else value[order]
+
+    for client in clients:
+        if type(client) is tuple:
+            yield tuple(ordered(*pair) for pair in enumerate(client))
+        elif type(client) is dict:
+            yield {key: ordered(key, value) for key, value in client.items()}
+        else:
+            yield ordered(None, client)
 
 
 def labelled(value: Any) -> list[tuple[str | None, object]] | None:

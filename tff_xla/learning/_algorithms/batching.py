@@ -18,25 +18,38 @@ Count = int | str | jax.Array  # A string is the name of a value.
 class Totals(NamedTuple):
     """Sums of metrics over examples, which add up over batches and over clients."""
 
-    examples: jax.Array
+    examples: jax.Array  # Or tokens, if the loss has a mask.
     sums: Metrics
+    counts: Metrics  # For each sum: one may be over tokens, and another over examples.
 
     @classmethod
     def zero(cls, layouts: dict[str, metric_axes.Layout]) -> "Totals":
         sums = {k: jnp.zeros(metric_axes.reported_shape(x)) for k, x in layouts.items()}
-        return cls(jnp.int32(0), sums)
+        return cls(jnp.int32(0), sums, dict.fromkeys(sums, jnp.int32(0)))
 
-    def add(self, means: Metrics, size: jax.Array) -> "Totals":
-        """Adds the metrics of a batch of `size` examples."""
-        sums = {name: x + means[name] * size for name, x in self.sums.items()}
-        return Totals(self.examples + size, sums)
+    @classmethod
+    def of(
+        cls, metrics: PyTree, layouts: dict[str, metric_axes.Layout], batch: PyTree
+    ) -> "Totals":
+        """Returns those of one batch, from the metrics that a model gave for it."""
+        masked, rows = metrics.get("examples", {}), size_of(batch)
+        examples = masked.get("loss", rows)
+        counts = {
+            name: masked.get(name, rows if None in layout else examples)
+            for name, layout in layouts.items()
+        }
+        means = metric_axes.means(metrics, layouts)
+        return cls(examples, {k: x * counts[k] for k, x in means.items()}, counts)
+
+    def add(self, other: "Totals") -> "Totals":
+        """Returns the totals of both."""
+        return jax.tree.map(jnp.add, self, other)
 
     def means(self) -> Metrics:
         """Returns the metrics, which are NaN if there were no examples."""
-        count = jnp.maximum(self.examples, 1)  # Keeps derivatives finite.
-        means = {
-            name: jnp.where(self.examples > 0, x / count, jnp.nan)
-            for name, x in self.sums.items()
+        means = {  # The maximum keeps derivatives finite.
+            name: jnp.where(count > 0, self.sums[name] / jnp.maximum(count, 1), jnp.nan)
+            for name, count in self.counts.items()
         }
         return means | {"examples": self.examples}
 

@@ -1,6 +1,7 @@
 """FedBuff, whose clients train on weights of earlier rounds."""
 
 import functools
+import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -171,7 +172,8 @@ class Buffered(Process):
         self._arrivals = functools.lru_cache(4)(
             lambda seed: Arrivals(_durations(speeds, ids, seed), *sizes, seed)
         )
-        self._arrivals(0)  # Refuses bad speeds now.
+        durations = np.float32(_durations(speeds, ids, 0))  # Refuses bad speeds now.
+        self.settings["checksum of the speeds"] = zlib.crc32(durations.tobytes())
 
     def cohort_ids(self, state: State) -> list[Hashable]:
         """Returns the ids of the clients whose updates the next round takes."""

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from tff_xla.learning import _checks
 from tff_xla.learning._algorithms import optimizers
-from tff_xla.learning._algorithms.batching import Batching, Count, Totals, size_of
+from tff_xla.learning._algorithms.batching import Batching, Count, Totals
 from tff_xla.learning._algorithms.values import look_up
 from tff_xla.learning._federated import (
     Dataset,
@@ -82,6 +82,7 @@ class Trainer:
 
     def __init__(self, model: Model, batching: Batching, trains: bool = True) -> None:
         self.model, self.batching = model, batching
+        self.counted_by: set[str] = set()  # The values that are epochs or steps.
         self._layouts = {trains: model._metric_layouts(training=trains)}
 
     def layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
@@ -94,9 +95,7 @@ class Trainer:
 
         def step(totals: Totals, batch: PyTree, key: jax.Array) -> Totals:
             _, (metrics, _) = self.model._forward(weights, batch, key, False)
-            return totals.add(
-                metric_axes.means(metrics, layouts), _counted(metrics, batch)
-            )
+            return totals.add(Totals.of(metrics, layouts, batch))
 
         return once.reduce(
             data, jax.random.fold_in(key, 2), Totals.zero(layouts), step
@@ -152,6 +151,7 @@ class Client:
         # `reduce` splits a key into the streams 0 and 1. Evaluation takes 2, and an
         # optimizer 3. From 5 on, they are for the second pass over the data, and later.
         self._key, self.key, self._passes = key, jax.random.fold_in(key, 4), 0
+        self._measured = []
         return self
 
     _model: Model
@@ -160,6 +160,7 @@ class Client:
     _weights: Weights
     _key: jax.Array
     _passes: int
+    _measured: list[Totals]
 
     @property
     def data(self) -> Dataset:
@@ -235,21 +236,16 @@ class Client:
             params, state, opt_state, totals = carry
             weights = Weights(params, state, self._weights.frozen)
             if optimizers.takes_examples(opt_state):
-                grads, metrics = _example_gradients(self._trainer, weights, batch, key)
-                size = size_of(batch)
+                grads, own = _example_gradients(self._trainer, weights, batch, key)
             else:
                 grads, (metrics, state) = _gradient(self._model, weights, batch, key)
-                metrics, size = (
-                    metric_axes.means(metrics, layouts),
-                    _counted(metrics, batch),
-                )
+                own = Totals.of(metrics, layouts, batch)
             if adjust is not None:
                 grads = _checks.conformed(
                     "what `adjust` returns", adjust(grads, params, batch, key), grads
                 )
             delta, opt_state = tx.update(grads, opt_state, params)
-            totals = totals.add(metrics, size)
-            return optax.apply_updates(params, delta), state, opt_state, totals
+            return optax.apply_updates(params, delta), state, opt_state, totals.add(own)
 
         first, state, _ = self._start(start)
         data, key = self.data if data is None else data, self._next_key()
@@ -263,7 +259,7 @@ class Client:
             size = totals.examples // jnp.maximum(jnp.int32(batching.epochs), 1)
         else:
             size = jnp.where(taken > 0, batching.size(data), 0)
-        report = _report(difference(self.params, last), size, state, totals)
+        report = self._report(difference(self.params, last), size, state, totals)
         return report._replace(params=last, steps=taken, optimizer_state=opt_state)
 
     def full_gradient(self, params: PyTree = None) -> Report:
@@ -281,16 +277,18 @@ class Client:
             total, state, totals = carry
             current = weights._replace(state=state)
             grads, (metrics, state) = _gradient(self._model, current, batch, key)
-            size = _counted(metrics, batch)
-            total = jax.tree.map(lambda t, g: t + g * size, total, promoted(grads))
-            return total, state, totals.add(metric_axes.means(metrics, layouts), size)
+            own = Totals.of(metrics, layouts, batch)
+            total = jax.tree.map(
+                lambda t, g: t + g * own.examples, total, promoted(grads)
+            )
+            return total, state, totals.add(own)
 
         zeros = jax.tree.map(jnp.zeros_like, promoted(weights.params))
         start = zeros, weights.state, Totals.zero(layouts)
         once = Batching(self._trainer.batching.batch_size)
         total, state, totals = once.reduce(self.data, self._next_key(), start, step)[0]
         update = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
-        return _report(update, totals.examples, state, totals)
+        return self._report(update, totals.examples, state, totals)
 
     def evaluate(self, params: PyTree = None) -> Metrics:
         """Measures weights on all of the client's data, in evaluation mode.
@@ -301,7 +299,9 @@ class Client:
         Returns:
             A dict of the mean `loss` and the model's metrics, and `examples`.
         """
-        return self._trainer.evaluate(self._start(params), self.data, self._key).means()
+        totals = self._trainer.evaluate(self._start(params), self.data, self._key)
+        self._measured.append(totals)
+        return totals.means()
 
     def reduce(
         self,
@@ -325,6 +325,19 @@ class Client:
         batching = self._passes_of(epochs, steps)
         return batching.reduce(self.data, self._next_key(), initial, step)[0]
 
+    def _report(
+        self, update: PyTree, size: jax.Array, state: PyTree, totals: Totals
+    ) -> Report:
+        self._measured.append(totals)
+        metrics = totals.means()
+        examples = metrics.pop("examples")
+        return Report(update, size.astype(float), None, None, metrics, examples, state)
+
+    def _counts(self, report: Report) -> Metrics:
+        """Returns what the model's metrics in a report are means over, if known."""
+        found = (x.counts for x in self._measured if x.examples is report.examples)
+        return next(found, {})
+
     def _start(self, start: PyTree) -> Weights:
         weights = self._weights
         if isinstance(start, Report):
@@ -342,6 +355,11 @@ class Client:
         own = self._trainer.batching
         if epochs is None and steps is None:
             epochs, steps = own.epochs, own.steps
+        for count in epochs, steps:
+            if isinstance(count, str):
+                self._trainer.counted_by.add(count)
+            elif isinstance(count, jax.Array) and count.dtype.kind == "f":
+                raise TypeError("`epochs` and `steps` are integers; round this one.")
         epochs, steps = (look_up(x, self.values) for x in (epochs, steps))
         return dataclasses.replace(
             own, epochs=1 if epochs is None else epochs, steps=steps
@@ -356,17 +374,6 @@ class Client:
         )
 
 
-def _counted(metrics: Metrics, batch: PyTree) -> jax.Array:
-    """Returns the number of examples, or of tokens if the loss has a mask."""
-    return metrics["examples"] if "examples" in metrics else size_of(batch)
-
-
-def _report(update: PyTree, size: jax.Array, state: PyTree, totals: Totals) -> Report:
-    metrics = totals.means()
-    examples = metrics.pop("examples")
-    return Report(update, size.astype(float), None, None, metrics, examples, state)
-
-
 def _gradient(model: Model, weights: Weights, batch: PyTree, key: jax.Array) -> PyTree:
     """Returns the gradient, with the unreduced metrics and the new state beside it."""
 
@@ -379,22 +386,20 @@ def _gradient(model: Model, weights: Weights, batch: PyTree, key: jax.Array) -> 
 
 def _example_gradients(
     trainer: Trainer, weights: Weights, batch: PyTree, key: jax.Array
-) -> tuple[PyTree, Metrics]:
-    """Returns the gradient of each example, as a batch of one, and the mean metrics."""
+) -> tuple[PyTree, Totals]:
+    """Returns the gradient of each example, as a batch of one, and the metrics."""
     if jax.tree.leaves(weights.state):
         raise ValueError(
             "`client_optimizer` takes a gradient for each example, so the model "
             "can have no state. Use group norm or layer norm for batch norm."
         )
 
-    def one(example: PyTree, place: jax.Array) -> tuple[PyTree, Metrics]:
+    def one(example: PyTree, place: jax.Array) -> tuple[PyTree, Totals]:
         alone = jax.tree.map(lambda x: x[None], example)
         grads, (metrics, _) = _gradient(
             trainer.model, weights, alone, jax.random.fold_in(key, place)
         )
-        return grads, metric_axes.means(metrics, trainer.layouts(training=True))
+        return grads, Totals.of(metrics, trainer.layouts(training=True), alone)
 
-    grads, metrics = jax.vmap(one)(
-        batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0])
-    )
-    return grads, jax.tree.map(lambda x: x.mean(0), metrics)
+    grads, totals = jax.vmap(one)(batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0]))
+    return grads, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), totals)

@@ -1,6 +1,7 @@
 """`Evaluation`, which measures a model on clients without training it."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -151,6 +152,15 @@ class Evaluation:
             return given
         model = given if isinstance(given, Model) else self._model
         params = model.params if given is model else given
+        dtypes = (x.dtype for x in jax.tree.leaves(model.state))
+        if params is not model.params and any(
+            jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes
+        ):
+            warnings.warn(
+                "Plain weights are measured with the model's initial state, such as "
+                "batch norm's first statistics. Pass the whole `State`.",
+                stacklevel=4,
+            )
         params = _checks.conformed("the weights", params, self._model.params)
         return State(jnp.int32(0), jnp.uint32(0), params, model.state, *[None] * 4)
 
@@ -175,6 +185,8 @@ class Evaluation:
             if store is not None and isinstance(cohort, list):
                 raise TypeError("Clients with weights or state of their own need ids.")
             ids = identify(cohort)[1]
+            if store is not None:
+                _warn_of_other_types(ids, store.ids)
             own = {"tag": tags(ids), "kept": store and store.stacked(ids)}
             types = (
                 tff_xla.type_of(state.shared),
@@ -250,6 +262,17 @@ def _personally(
             raise ValueError("`personalize` returned `None` in place of weights.")
         weights = client._start(chosen)
     return trainer.evaluate(weights, data, key)
+
+
+def _warn_of_other_types(ids: PyTree, trained: PyTree) -> None:
+    new = set(ids) - set(trained)
+    texts = {str(client): client for client in trained} if new else {}
+    if twins := [client for client in new if str(client) in texts]:
+        warnings.warn(
+            f"The client {twins[0]!r} is measured as a new one, but "
+            f"{texts[str(twins[0])]!r} was trained. Give the ids one type.",
+            stacklevel=4,
+        )
 
 
 def _same_clients(train: CohortLike, ids: PyTree) -> CohortLike:

@@ -16,6 +16,7 @@ from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import PyTree, holds, is_key
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
+_INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
 
 
 class Optimizer(Protocol):
@@ -66,12 +67,34 @@ def for_server(
             "optimizer, or use `aggregator=learning.private_mean(...)`."
         )
     if callable(given):
-        fixed = tff_xla.capture(given)
-    else:
-        fixed = optax.GradientTransformation(
-            tff_xla.capture(given.init), tff_xla.capture(given.update)
-        )
-    return functools.partial(made, "server_optimizer", fixed)
+        make = functools.partial(made, "server_optimizer", tff_xla.capture(given))
+        return lambda values, round: _with_own_hyperparams(make(values, round))
+    fixed = optax.GradientTransformation(
+        tff_xla.capture(given.init), tff_xla.capture(given.update)
+    )
+    return lambda values, round: fixed
+
+
+def _with_own_hyperparams(optimizer: Optimizer) -> Optimizer:
+    """`inject_hyperparams` would keep the first round's, which its state holds."""
+
+    def injects(node: PyTree) -> bool:
+        return isinstance(node, _INJECTED)
+
+    def renewed(old: PyTree, new: PyTree) -> PyTree:
+        if not injects(old):
+            return old
+        inner = jax.tree.map(renewed, old.inner_state, new.inner_state, is_leaf=injects)
+        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
+
+    def update(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
+        if any(map(injects, jax.tree.leaves(state, injects))):
+            state = jax.tree.map(
+                renewed, state, optimizer.init(params), is_leaf=injects
+            )
+        return optimizer.update(grads, state, params)
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def takes_examples(state: PyTree) -> bool:

@@ -101,9 +101,8 @@ class Process:
         elif not self._private:
             self._private = [mechanisms.Mechanism(multiplier)]
         self.settings = algorithm.settings | {"noise_multiplier": multiplier}
-        self.settings |= {
-            f"values[{k}]": x.tolist() for k, x in self._values.common.items()
-        }
+        self.settings |= self._values.settings()
+        self._steps.check_counts(self._values)
         if self._private and self._bypasses_aggregator:
             mechanisms.leak(
                 "A private aggregator adds noise to the updates alone, so the model's "
@@ -123,6 +122,7 @@ class Process:
         """
         changed = copy.copy(self)
         changed._values = self._values.changed(values)
+        self._steps.check_counts(changed._values)
         common = changed._values.common
         changed.settings = self.settings | {
             f"values[{k}]": common[k].tolist() for k in values
@@ -179,6 +179,12 @@ class Process:
         """
         cohort, ids = client_ids.identify(cohort)
         store = state.clients
+        if (store is None) != (self._algorithm.client_state is None):
+            raise ValueError(
+                "The state is of another algorithm: only one of the two keeps "
+                "something at the clients. To start from its weights, use "
+                "`process.initialize()._replace(params=state.params)`."
+            )
         if store is not None and isinstance(cohort, list):
             raise TypeError(
                 "Clients that keep state need ids. Pass `population[ids]`, or a dict."

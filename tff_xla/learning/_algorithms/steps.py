@@ -59,6 +59,11 @@ class Steps:
             optimizer, algorithm.values.common, self.aggregated(model.params)
         )
 
+    def check_counts(self, values: Values) -> None:
+        """Checks the values that the step, once traced, takes for epochs or steps."""
+        for name in self._trainer.counted_by:
+            values.require_count(name)
+
     def aggregated(self, params: PyTree) -> PyTree:
         """Returns the weights that are not local."""
         return local_weights.without(params, self._local["params"])
@@ -75,10 +80,9 @@ class Steps:
         weights = local_weights.with_local(message.weights, local)
         values = message.values | given.get("values", {})
         message = message._replace(weights=weights, values=values)
-        report = self._algorithm.client_step(
-            Client._of(self._trainer, message, data, key, state)
-        )
-        report = self._completed(report, weights, state, data)
+        client = Client._of(self._trainer, message, data, key, state)
+        returned = self._algorithm.client_step(client)
+        report = self._completed(returned, weights, state, data)
         if local["params"] and report.params is None:
             raise ValueError(
                 "With `local`, a client's `Report` needs its new `params`."
@@ -92,14 +96,15 @@ class Steps:
             self.averaged(report.model_state),
             report.weight,
         )
-        count = report.examples
+        known = client._counts(returned)
+        counts = {name: known.get(name, report.examples) for name in report.metrics}
         sums = {
-            k: jnp.where(count > 0, x, 0) * count for k, x in report.metrics.items()
+            k: jnp.where(n > 0, report.metrics[k], 0) * n for k, n in counts.items()
         }
         return Sent(
             self.aggregated(report.update),
             report.weight,
-            Totals(count, sums),
+            Totals(report.examples, sums, counts),
             report.extra,
             change,
             state_weight,

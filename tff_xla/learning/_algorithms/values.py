@@ -1,6 +1,7 @@
 """Numbers that go into a round as data: hyperparameters, and each client's own."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,26 @@ class Values:
                 )
         return result
 
+    def require_count(self, name: str) -> None:
+        """Refuses a value that is not a whole number from 0 on, for every client."""
+        array = self._own[name][1] if name in self._own else self.common[name]
+        if (odd := ~((array >= 0) & (array % 1 == 0))).any():
+            raise ValueError(
+                f"The value {name!r} counts epochs or steps, so it must be a whole "
+                f"number from 0 on, got {array[odd].flat[0]:.6g}."
+            )
+
+    def settings(self) -> dict[str, object]:
+        """Returns what a checkpoint must share with these, to be resumed."""
+        found = {f"values[{k}]": x.tolist() for k, x in self.common.items()}
+        for name, (rows, column) in self._own.items():
+            tags = client_ids.tags(list(rows))  # A sum does not depend on their order.
+            pairs = zip(tags, np.asarray(column, np.float32), strict=True)
+            found[f"checksum of values[{name}]"] = sum(
+                zlib.crc32(tag.tobytes() + x.tobytes()) for tag, x in pairs
+            )
+        return found
+
     def without(self, name: str) -> "Values":
         """Returns a copy that lacks one of the clients' own values."""
         result = self.changed({})
@@ -77,7 +98,12 @@ def _array(name: str, value: object) -> np.ndarray:
         raise TypeError(
             f"The value {name!r} must be numbers, or a mapping from ids to numbers."
         )
-    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    if array.dtype.kind in "iu" and (narrow != array).any():
+        raise ValueError(
+            f"The value {name!r} does not fit {narrow.dtype}. Give it as a float."
+        )
+    return narrow
 
 
 def look_up(setting: Any, values: Mapping[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import tff_xla
+from tff_xla.data import _row_labels
 from tff_xla.learning._data import client_ids, random_datasets
 
 # Pickles name these in this module.
@@ -40,8 +41,6 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
         >>> learning.population(data, learning.split_iid(3, num_clients=2)).ids
         (0, 1)
     """
-    from tff_xla.learning._data import row_labels
-
     given, tree = columns(data)
     parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
     if random_datasets.any_random(random_datasets.datasets_in(data)):
@@ -52,7 +51,7 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
             stacklevel=2,
         )
     beside = clients.values() if isinstance(clients, Mapping) else [clients]
-    row_labels.warn_if_reordered([*given, *beside])
+    _row_labels.warn_if_reordered([*given, *beside])
     lengths = [len(part) for part in parts]
     if not isinstance(clients, Mapping):
         clients, count = _grouped(clients)
@@ -62,7 +61,7 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
             f"Each column needs a row for each example, but they have {lengths}. Put "
             "several columns in a tuple or a dict; a list is one column."
         )
-    split = row_labels.positions(clients, given, lengths[0])
+    split = _row_labels.positions(clients, given, lengths[0])
     if (arrays := _as_arrays(parts)) is not None:
         return tff_xla.Population.from_columns(tree.unflatten(arrays), split)
     examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]

@@ -1,5 +1,6 @@
 """Models from Keras 3. Keras is optional, so it is imported only when used."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +65,13 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
         list(model.trainable_variables),
         list(model.non_trainable_variables),
     )
+    if constrained := [x.path for x in trained if x.constraint is not None]:
+        warnings.warn(
+            f"The constraints of {constrained} are not applied, since Keras leaves "
+            "that to its own optimizers. Chain a projection after the client's "
+            "optimizer, such as `optax.keep_params_nonnegative()`.",
+            stacklevel=2,
+        )
     seeds = [x for x in others if x.name == "seed_generator_state"]
     stored = {
         str(i): x for i, x in enumerate(others) if x.name != "seed_generator_state"

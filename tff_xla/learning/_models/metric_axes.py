@@ -36,7 +36,7 @@ def layouts(trace: Callable[[int, int], Metrics]) -> dict[str, Layout]:
 def _layout(name: str, trials: list[Metrics]) -> Layout:
     if all(trial[name].shape == trial["loss"].shape for trial in trials):
         return ()  # Such as an accuracy beside a loss for each token.
-    first = trials[0][name].shape
+    first = max((trial[name].shape for trial in trials), key=len)
     if len(trials) == 1:
         return tuple(None if i == 0 and n == 2 else n for i, n in enumerate(first))
     shapes = [t[name].shape for t in trials if t[name].ndim == len(first)]

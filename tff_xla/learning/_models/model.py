@@ -166,33 +166,33 @@ def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[Metrics, P
         result = result[:2]
     loss, others = with_metrics(result)
     named: dict[str, Any] = {"loss": loss, **others}
+    counts = {}
     for name, x in named.items():
-        if (
-            isinstance(loss, Masked)
-            and not isinstance(x, Masked)
-            and jnp.shape(x) == jnp.shape(loss.values)
-        ):
-            x = Masked(x, loss.mask)
-        named[name] = (
-            _masked_mean(name, x)
-            if isinstance(x, Masked)
-            else jnp.asarray(x).astype(float)
-        )
-    if isinstance(loss, Masked):  # Its places are what the metrics are means over.
-        named["examples"] = jnp.sum(jnp.asarray(loss.mask, bool), dtype=np.int32)
+        if isinstance(loss, Masked) and not isinstance(x, Masked):
+            places = jnp.shape(loss.mask)
+            x = Masked(x, loss.mask) if jnp.shape(x)[: len(places)] == places else x
+        if isinstance(x, Masked):
+            named[name], counts[name] = _masked_mean(name, x)
+        else:
+            named[name] = jnp.asarray(x).astype(float)
+    if counts:  # How many places each masked mean stands for.
+        named["examples"] = counts
     return jnp.mean(named["loss"]), (named, state)
 
 
-def _masked_mean(name: str, masked: Masked) -> jax.Array:
-    values, mask = (
-        jnp.asarray(masked.values).astype(float),
-        jnp.asarray(masked.mask, bool),
-    )
-    if values.shape != mask.shape:
+def _masked_mean(name: str, masked: Masked) -> tuple[jax.Array, jax.Array]:
+    """Returns the mean over the mask's axes, and the number of places in it."""
+    values = jnp.asarray(masked.values).astype(float)
+    mask = jnp.asarray(masked.mask, bool)
+    places = values.shape if name == "loss" else values.shape[: mask.ndim]
+    if places != mask.shape:
         raise ValueError(
             f"`{name}` has the shape {values.shape}, but its mask has {mask.shape}."
         )
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
+    wide = jnp.expand_dims(mask, range(mask.ndim, values.ndim))
+    total = jnp.where(wide, values, 0).sum(tuple(range(mask.ndim)))
+    count = mask.sum(dtype=np.int32)
+    return total / jnp.maximum(count, 1), count
 
 
 def batch_type(batch: PyTree) -> PyTree:

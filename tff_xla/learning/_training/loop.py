@@ -63,7 +63,7 @@ def train(
             is 0, or that of `state`.
         state: The state to go on from. A checkpoint in `checkpoints` comes first.
         sampler: In place of `cohort_size`, a function from the round, which counts
-            from 1, and a NumPy generator to the ids of the cohort.
+            from 1, and a NumPy generator to the ids of the cohort, or to a mask.
         dropout: The probability that a client of the cohort fails to report.
         callback: `callback(round, state, metrics)` is called after each round, with
             its row of the history. A true result stops the run.
@@ -109,7 +109,8 @@ def train(
             f"`state` has had {done} rounds, and `rounds` counts those too. For "
             f"{rounds} more, pass `rounds={done + rounds}`."
         )
-    current, first, history = initial if state is None else state, done + 1, History()
+    current = initial if state is None else run.continued(state, delta)
+    first, history = done + 1, History()
     if checkpoints is not None and (found := read(checkpoints, current)):
         run.require_same(found, current, first, rounds, checkpoints)
         done, current, history = found.round, found.state, run.history_in(found)

@@ -5,7 +5,7 @@ import itertools
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol
 
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import accounting, mechanisms
-from tff_xla.learning._algorithms import Process, buffered, sampling
+from tff_xla.learning._algorithms import Process, State, buffered, sampling
 from tff_xla.learning._data import client_ids, random_datasets
 from tff_xla.learning._data.client_ids import Cohort, CohortLike
 from tff_xla.learning._federated import PyTree, T
@@ -24,6 +24,7 @@ from tff_xla.learning._training.folders import Directory
 from tff_xla.learning._training.history import History
 
 _OPTIONAL = ("dropout", "sampler", "steps")  # Settings that are noted only if used.
+_FLAGS = {bool, np.bool_}
 
 Metrics = Mapping[str, PyTree]
 Sample = Callable[[int, np.random.Generator], Iterable[object]]
@@ -107,11 +108,12 @@ class Run(Generic[T]):
             )
             return self._round(state, ids, asked)
 
+        ids: Sequence[Hashable]
         if self._choose:
             ids = self._choose(state)  # type: ignore[arg-type]
         elif self._sample:
             rng = np.random.default_rng([self._seed, number])
-            ids = client_ids.listed(self._sample(number, rng))
+            ids = self._sampled(self._sample(number, rng))
         else:
             return self._sampler.run(number, drawn)
         if unknown := [i for i in ids if i not in self._positions]:
@@ -121,6 +123,42 @@ class Run(Generic[T]):
             )
         stays = self._sampler.remaining(number, len(ids))
         return self._round(state, tuple(itertools.compress(ids, stays)), len(ids))
+
+    def _sampled(self, given: Any) -> Sequence[Hashable]:
+        if isinstance(given, Iterator):
+            given = list(given)
+        flags = given.tolist() if hasattr(given, "tolist") else given
+        if (
+            type(flags) not in (list, tuple)
+            or {*map(type, flags)} - _FLAGS
+            or not flags
+        ):
+            return client_ids.listed(given)
+        if len(flags) != len(self._population):
+            raise ValueError(
+                f"`sampler` gave a mask of {len(flags)} for {self._population}."
+            )
+        return list(itertools.compress(self._population.ids, flags))
+
+    def continued(self, state: T, delta: float | None) -> T:
+        """Returns a state from elsewhere, with this run's seed."""
+        done = int(getattr(state, "round", 0))
+        if done and delta is not None:
+            warnings.warn(
+                f"`epsilon` counts the {done} rounds of `state` as if they had this "
+                "run's noise and cohort size, which a state does not record. If they "
+                "had others, it does not hold. Resume from `checkpoints` instead, "
+                "which are checked.",
+                stacklevel=3,
+            )
+        if not isinstance(state, State) or int(state.seed) == self._seed:
+            return state
+        if (self._choose and done) or done % (self._sampler.period or 1):
+            raise ValueError(
+                f"`state` has the seed {int(state.seed)}, which decides the order in "
+                "which FedBuff's or DP-FTRL's clients go on. Leave out `seed`."
+            )
+        return state._replace(seed=jnp.uint32(self._seed))  # type: ignore[return-value]
 
     def _round(
         self, state: T, ids: tuple[Any, ...], asked: int

@@ -1,14 +1,15 @@
-"""Finds the rows that a client holds, from positions or from pandas' index labels.
+"""Finds the rows that a client holds, from positions or from pandas' index labels."""
 
-pandas is slow to import, so `splits.py` imports this module only when it is needed.
-"""
+from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
+
+if TYPE_CHECKING:  # It is slow to import, and users of Polars may not have it.
+    import pandas as pd
 
 _REMEDY = "Pass positions in NumPy arrays, as `groupby(...).indices` gives them."
 
@@ -81,17 +82,16 @@ def _indexes(columns: Sequence[Any]) -> list[pd.Index]:
     """Lists the different indexes of those columns that have one."""
     found: list[pd.Index] = []
     for column in columns:
-        is_indexed = isinstance(column, pd.Series | pd.DataFrame)
-        if is_indexed and not any(map(column.index.equals, found)):
+        if hasattr(column, "iloc") and not any(map(column.index.equals, found)):
             found.append(column.index)
     return found
 
 
-def _are_labels(rows: object) -> bool:
+def _are_labels(rows: Any) -> bool:
     if not np.iterable(rows) or not isinstance(rows, Sized) or not len(rows):
         return False
-    if isinstance(rows, pd.Index):
-        return rows.dtype != bool
+    if hasattr(rows, "get_indexer"):  # A `pandas.Index`.
+        return np.asarray(rows).dtype != bool
     return np.asarray(rows).dtype.kind in "OSUMm"
 
 
@@ -103,6 +103,8 @@ def _could_be_labels(rows: list[object], index: pd.Index) -> bool:
 
 
 def _look_up(client: Hashable, labels: pd.Index, indexes: list[pd.Index]) -> np.ndarray:
+    import pandas as pd
+
     index, *others = indexes
     if others:
         raise ValueError(
