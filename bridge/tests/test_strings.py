@@ -31,6 +31,10 @@ def embedded(ids, **options):
     return layers.GlobalAveragePooling1D()(vectors)
 
 
+def recurrent(ids):
+    return layers.GRU(2)(layers.Embedding(9, 3, mask_zero=True)(ids))
+
+
 def crossed(text, number):
     bucket = layers.Discretization([0.5])(number)
     return embedded(layers.HashedCrossing(9)((text, bucket)))
@@ -51,6 +55,7 @@ def vectorized(**options):
         (lambda text, _: embedded(layers.Hashing(9)(text)), 1),
         (crossed, 1),
         (lambda text, _: embedded(vectorized()(text), mask_zero=True), 5),
+        (lambda text, _: recurrent(vectorized()(text)), 5),
         (lambda text, _: counts(vectorized()(text)), 5),
     ],
 )
@@ -149,6 +154,23 @@ def test_a_check_on_strings_still_fails(compiled):
     assert_same(run(compiled, comp, [["ant", "bee"]]), [np.int32(6)])
     with pytest.raises(ValueError, match="no cats"):
         run(compiled, comp, [WORDS])
+
+
+def test_a_session_with_a_vocabulary_is_used_again(lenient, native, monkeypatch):
+    def fn(data):
+        lookup = layers.StringLookup(vocabulary=WORDS)
+
+        def step(total, word):
+            return total + lookup(tf.strings.substr(word, np.int64(0), 3 + total % 2))
+
+        return data.reduce(np.int64(0), step)
+
+    comp = on_clients(fn, tff.SequenceType(np.str_))
+    data = [tf.data.Dataset.from_tensor_slices(WORDS)]
+    with pytest.warns(FallbackWarning):
+        agree(lenient, native, comp, data)
+    monkeypatch.setattr(tf.compat.v1, "Session", None)
+    assert run(lenient, comp, data) == [15]
 
 
 def test_a_table_that_the_argument_fills_is_not_moved(lenient, native):

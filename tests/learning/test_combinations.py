@@ -150,3 +150,8 @@ def test_ids_of_another_type_than_in_training_warn():
     state, _ = train(process, rounds=1)
     with pytest.warns(UserWarning, match="'3' is measured as a new one"):
         learning.Evaluation(two)(state, tff_xla.Population({"3": CLIENTS[3]}))
+
+
+def test_the_accountant_does_not_flood_the_log(caplog):
+    learning.epsilon(0.5, rounds=10, cohort_size=5, population_size=20, delta=1e-5)
+    assert not caplog.records

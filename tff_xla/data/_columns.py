@@ -129,12 +129,12 @@ class Column:
             remedy = "Convert it to numbers."
             if _is_text(kind):
                 remedy = (
-                    "Tokenise text; for categories, make it "
+                    "Tokenise the column; or if it holds categories, make it "
                     "categorical or list them in `classes`."
                 )
             self.refuse(
                 0 if rows is None or not len(rows) else rows[0],
-                f"a value of the type {kind}",
+                "text" if _is_text(kind) else f"a value of the type {kind}",
                 remedy,
             )
         values = array.to_numpy(zero_copy_only=False)

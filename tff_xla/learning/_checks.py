@@ -51,8 +51,9 @@ def conformed(name: str, given: Any, like: Any) -> Any:
                 f"the shape {shapes[path]}" if path in shapes else "nothing"
                 for shapes in (found, wanted)
             )
-            place = f"At `{path}`, {name}" if path else name[0].upper() + name[1:]
-            raise ValueError(f"{place} has {has}, where it must have {needs}.")
+            raise ValueError(
+                f"{_at(path, name)} has {has}, where it must have {needs}."
+            )
     by_path = {jax.tree_util.keystr(p): x for p, x in jax.tree.leaves_with_path(given)}
 
     def cast(path: Any, old: jax.Array) -> jax.Array:
@@ -61,9 +62,13 @@ def conformed(name: str, given: Any, like: Any) -> Any:
             old.dtype, jnp.inexact
         ):
             raise TypeError(
-                f"At `{place}`, {name} is {new.dtype}, which {old.dtype} cannot hold. "
+                f"{_at(place, name)} is {new.dtype}, which {old.dtype} cannot hold. "
                 "Start it as a float."
             )
         return new if new.dtype == old.dtype else new.astype(old.dtype)
 
     return jax.tree.map_with_path(cast, like)
+
+
+def _at(path: str, name: str) -> str:
+    return f"At `{path}`, {name}" if path else name[0].upper() + name[1:]

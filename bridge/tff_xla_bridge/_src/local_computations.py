@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import uuid
 from typing import Any
 
@@ -40,6 +41,7 @@ class LocalComputation:
         self._parameters = elements.flat_types(signature.parameter)
         self._results = elements.flat_types(signature.result)
         self._graph, graph_def = tf.Graph(), GraphDef.FromString(body.graph_def.value)
+        _without_grappler(graph_def)
         with self._graph.as_default():
             self._inputs, self._outputs = _import(graph_def, body)
         self._initialize = body.initialize_op and f"local/{body.initialize_op}"
@@ -132,18 +134,37 @@ class PassesOf:
         return [x[0] if count is None else {"clients": x} for x in columns]
 
 
+def _without_grappler(graph_def: GraphDef) -> None:
+    """As on native. It would optimise a dataset's functions again in every run."""
+    for node in graphs.all_nodes(graph_def):
+        if node.op.endswith("PartitionedCall"):
+            config = tf.compat.v1.ConfigProto.FromString(node.attr["config_proto"].s)
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            node.attr["config_proto"].s = config.SerializeToString()
+
+
 def _keeps_tables(graph_def: GraphDef) -> bool:
     """Tells whether a session may hold a table that an earlier run filled otherwise."""
-    constants = {node.name for node in graph_def.node if node.op == "Const"}
-    fixed = [
-        node
+    nodes = {node.name: node for node in graph_def.node}
+
+    @functools.cache
+    def is_constant(tensor: str) -> bool:  # Keras numbers a vocabulary with a `Range`.
+        node = nodes[tensor.lstrip("^").partition(":")[0]]
+        definition = ops.definition(node.op)
+        return (
+            not (definition is None or definition.is_stateful)
+            and not (node.op.startswith("Placeholder") or graphs.functions_of(node))
+            and all(map(is_constant, node.input))
+        )
+
+    fills = ("LookupTableImport", "InitializeTable")
+    fixed = sum(
+        all(map(is_constant, node.input[1:]))
         for node in graph_def.node
-        if node.op == "LookupTableImportV2" and constants.issuperset(node.input[1:])
-    ]
-    changes = ("Mutable", "LookupTableImport", "InitializeTable")
-    return sum(n.op.startswith(changes) for n in graphs.all_nodes(graph_def)) > len(
-        fixed
+        if node.op.startswith(fills) and "File" not in node.op  # A file may change.
     )
+    changes = ("Mutable", *fills)
+    return sum(n.op.startswith(changes) for n in graphs.all_nodes(graph_def)) > fixed
 
 
 def _is_repeatable(graph_def: GraphDef, session_token: str) -> bool:

@@ -1,8 +1,10 @@
 """How much privacy a training spends, from `dp-accounting`."""
 
+import contextlib
 import functools
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tff_xla.learning import _checks
 
@@ -68,8 +70,24 @@ def epsilon(
             dp_accounting.PoissonSampledDpEvent(cohort_size / size, event),
             rounds,
         )
-    spent = kinds[accountant]().compose(event, count)
+    with _quietly():
+        spent = kinds[accountant]().compose(event, count)
     return float(spent.get_epsilon(_checks.within("delta", delta, 0, 1)))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides the log of each Rényi order that is left out. The bound still holds."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return "Excluding this order" not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
 
 
 def _nodes(rounds: int, period: int) -> int:
@@ -143,9 +161,10 @@ def by_round(
     from dp_accounting import rdp
 
     event = dp_accounting.GaussianDpEvent(multiplier)
-    one = rdp.RdpAccountant().compose(
-        event if period else dp_accounting.PoissonSampledDpEvent(rate, event)
-    )
+    with _quietly():
+        one = rdp.RdpAccountant().compose(
+            event if period else dp_accounting.PoissonSampledDpEvent(rate, event)
+        )
 
     def spent(rounds: int) -> float:
         count = _nodes(rounds, period) if period else rounds

@@ -87,7 +87,8 @@ class LossMonitor:
         cause = _find_bad_data(self._data, cohorts) or (
             "No NaN or infinity was found in the cohort's data, so training may have "
             "diverged. Lower the learning rate, or look for a logarithm, a root or a "
-            "quotient of 0 in the loss."
+            "quotient of 0 in the loss. In a step of your own, the metrics of a client "
+            "without data are NaN."
         )
         warnings.warn(f"{subject} not finite. {cause}", RuntimeWarning, stacklevel=2)
 

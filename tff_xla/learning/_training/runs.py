@@ -250,7 +250,8 @@ class Run(Generic[T]):
             if identity.get(name) != (value := recorded.get(name)):
                 raise ValueError(
                     f"The checkpoint in {where} is of another run: its {name} is "
-                    f"{value!r}, not {identity.get(name)!r}. Use another directory."
+                    f"{_shown(value)}, not {_shown(identity.get(name))}. Use another "
+                    "directory."
                 )
         if found.round > rounds:
             raise ValueError(
@@ -278,6 +279,12 @@ class Run(Generic[T]):
                 "directory.",
                 stacklevel=3,
             )
+
+
+def _shown(setting: object) -> str:
+    """A float32 is shown as it was written: 0.1, and not 0.10000000149011612."""
+    is_narrow = isinstance(setting, float) and float(np.float32(setting)) == setting
+    return str(np.float32(setting)) if is_narrow else repr(setting)  # type: ignore[arg-type]
 
 
 def _distance(before: PyTree, after: PyTree) -> float:

@@ -25,6 +25,7 @@ OPS = ("AsString", "DeserializeSparse", "RaggedTensorFromVariant", "SparseCross"
 
 _OPAQUE = (tf.string, tf.variant)
 _SHAPES = {"Rank", "Shape", "ShapeN", "Size"}
+_MAKE_LISTS = ("TensorListFromTensor", "TensorListReserve", "TensorListScatter")
 _STATE = {"ReduceDataset": "Tstate", "ScanDataset": "Tstate"}
 
 
@@ -200,7 +201,20 @@ def _partition(
             follows = any(x in text or bodies.node_of(x) in moved for x in inputs)
             if node.op in OPS or (follows and node.op not in _SHAPES):
                 moved.add(node.name)
+    # No dataset holds a list of tensors, so one that `body` reads is made there again.
+    # A recurrent layer makes such a list of its mask.
+    read: set[str] = set()
+    for node in reversed(body.ordered()):
+        if node.name in read and _is_list_of_numbers(node):
+            moved.discard(node.name)
+        if node.name not in moved:
+            read.update(map(bodies.node_of, bodies.data_inputs(node)))
     return ahead, moved
+
+
+def _is_list_of_numbers(node: NodeDef) -> bool:
+    is_list = node.op.startswith(_MAKE_LISTS)
+    return is_list and node.attr["element_dtype"].type not in _OPAQUE
 
 
 class _Front:
