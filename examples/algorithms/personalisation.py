@@ -5,7 +5,7 @@ FedPer is from Arivazhagan et al., "Federated Learning with Personalization Laye
 """
 
 import optax
-from matplotlib import pyplot
+import pandas as pd
 
 import digits
 import ditto
@@ -13,7 +13,8 @@ import tff_xla
 from tff_xla import learning
 
 
-def compare() -> dict[str, float]:
+def compare() -> pd.DataFrame:
+    """Returns ten runs of each algorithm, since one run's accuracy jumps about."""
     (train, test), model = digits.clients(), digits.model()
     sgd, shared = optax.sgd(0.3), learning.Evaluation(model)
     own = learning.Evaluation(model, personalize=ditto.own_weights)
@@ -25,7 +26,7 @@ def compare() -> dict[str, float]:
         ),
         "Ditto": (ditto.ditto(model), own),
     }
-    last = {}
+    frames = []
     for name, (process, evaluation) in runs.items():
 
         def measure(
@@ -33,24 +34,21 @@ def compare() -> dict[str, float]:
         ) -> dict:
             return {"accuracy": by.per_client(state, test)["accuracy"].mean()}
 
-        _, history = learning.train(
-            process,
-            train,
-            rounds=30,
-            cohort_size=10,
-            evaluate=measure,
-            evaluate_every=2,
+        options = {"rounds": 30, "cohort_size": 10, "evaluate_every": 2}
+        frame = learning.sweep(
+            process, train, {}, seeds=range(10), evaluate=measure, **options
         )
-        accuracy = history.to_pandas()["eval_accuracy"].dropna()
-        accuracy.plot(
-            label=name, legend=True, grid=True, ylabel="mean accuracy of a client"
-        )
-        last[name] = accuracy.iloc[-1]
-    pyplot.savefig("personalisation.png", bbox_inches="tight")
-    return last
+        frame.insert(0, "algorithm", name)
+        frames.append(frame)
+    return pd.concat(frames)
 
 
 if __name__ == "__main__":
     tff_xla.set_sync_local_xla_execution_context()
-    for name, accuracy in compare().items():
-        print(f"{name}: {accuracy:.1%}")
+    frame = compare()
+    figure = learning.plot_sweep(frame, "eval_accuracy")
+    figure.axes[0].set(ylim=(0.7, 1), ylabel="mean accuracy of a client")
+    figure.savefig("personalisation.png")
+    last = frame[frame["round"] == frame["round"].max()]
+    for name, accuracy in last.groupby("algorithm", sort=False)["eval_accuracy"]:
+        print(f"{name}: {accuracy.mean():.1%} ± {100 * accuracy.std():.1f} points")
