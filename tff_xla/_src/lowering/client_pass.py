@@ -82,7 +82,7 @@ class ClientPass:
 
         values = [outer.shared[var] for var in shared]
         return jax.shard_map(
-            inside,
+            functools.partial(_without_empty_operands, inside),
             mesh=self._options.mesh,
             in_specs=(P(), specs[0], outer.slot_table.specs(), P()),
             out_specs=specs[1],
@@ -172,3 +172,15 @@ class ClientPass:
         if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
             return add(start, np.int32(0))
         return device.source.loop(add, start, steps, most)
+
+
+def _without_empty_operands(fn: Body, *args: PyTree) -> PyTree:
+    """Runs `fn` with empty arrays of its own, for those that it takes or closes over.
+
+    XLA's compiler in jaxlib 0.11 crashes on a `shard_map` that reads an empty operand.
+    """
+    traced, consts = jaxprs.trace(fn, *args)
+    consts, args = jax.tree.map(
+        lambda x: x if jnp.size(x) else jnp.zeros_like(x), (consts, args)
+    )
+    return traced(consts, *args)
