@@ -95,7 +95,7 @@ def test_a_partition_and_a_dict_of_columns():
         ("user", ["a", "b", "c", None, "d"], "'user' has a missing value in row 3"),
         ("user", [1, 2, 2.5, 3, 4], "'user' has 2.5 in row 2"),
         ("age", [1, 2, 3, "n/a", 5], "'age' has a str in row 3"),
-        ("age", list("abcde"), "'age' has a value of .*string in row 0.*categorical"),
+        ("age", list("abcde"), "'age' has text in row 0.*categorical"),
         ("age", pd.date_range("2020", periods=5), "'age' has a value of .*timestamp"),
         ("age", [[1], [2], [3, None], [4], [5]], "'age' has a missing value in row 2"),
     ],

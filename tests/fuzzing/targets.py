@@ -169,6 +169,7 @@ def _call():
         "store": {"rows": {"length": 3, "columns": columns}},
         "drop": ["rows"],
         "count": 2,
+        "demand": None,
         "atoms": [
             np.ones((), np.float32),
             {"clients": [np.arange(2)]},

@@ -28,7 +28,7 @@ def noise(first, split):
 NOISY = {
     "noisy_sgd": optax.noisy_sgd(1.0, eta=1.0, gamma=0.0, key=0),
     "nested": lambda _: optax.MultiSteps(optax.add_noise(1.0, 0.0, key=0), 1),
-    "dpsgd": optax.contrib.dpsgd(1.0, 1.0, 2.0, key=0),
+    "dpsgd": optax.contrib.dpsgd(1.0, 1.0, 2.0, 0),
     "raw key": noise(lambda: jax.random.PRNGKey(0), jax.random.split),
     "many keys": noise(
         lambda: jax.random.split(jax.random.key(0)), lambda keys: (keys, keys[1])
@@ -72,7 +72,7 @@ def test_the_servers_noise_is_new_in_each_round():
 
 @pytest.mark.slow
 def test_dpsgd_clips_the_gradient_of_each_example():
-    optimizer = optax.contrib.dpsgd(0.1, 1.0, 0.0, key=0)
+    optimizer = optax.contrib.dpsgd(0.1, 1.0, 0.0, 0)
     process = learning.fed_avg(
         regression.model(), optimizer, batch_size=4, shuffle=False
     )

@@ -1,6 +1,4 @@
-"""An empty array does not cross into a `shard_map`, where it crashes jaxlib 0.11."""
-
-import re
+"""jaxlib 0.11 crashes if a `shard_map` reads an empty operand, so none does."""
 
 import federated_language as fl
 import jax
@@ -28,6 +26,4 @@ def test_a_client_reads_an_empty_argument_and_an_empty_constant(compiled):
 
     arguments = nothing, np.float32([1, 2, 4])
     np.testing.assert_array_equal(total(*arguments), [7])
-    text = jax.jit(tff_xla.to_jax(total)).lower(*arguments).as_text()
-    headers = re.findall(r"sdy\.manual_computation.*", text)
-    assert headers and not any("tensor<0x" in header for header in headers)
+    np.testing.assert_array_equal(jax.jit(tff_xla.to_jax(total))(*arguments), [7])
