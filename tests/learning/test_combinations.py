@@ -51,7 +51,9 @@ def test_a_states_rounds_are_not_charged_in_silence_nor_its_pass_reshuffled():
 
 
 def test_a_state_of_another_algorithm_is_named():
-    process = learning.scaffold(model(), optax.sgd(0.1), batch_size=1, population_size=8)
+    process = learning.scaffold(
+        model(), optax.sgd(0.1), batch_size=1, population_size=8
+    )
     with pytest.raises(ValueError, match="of another algorithm"):
         train(process, rounds=1, state=fed_avg().initialize())
 
