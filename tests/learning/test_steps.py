@@ -117,7 +117,7 @@ def test_local_weights_stay_with_each_client_and_measure_it():
     for cohort in regression.COHORTS:
         state, new = process.next(state, population[cohort])[0], {}
         for i in cohort:
-            v = np.append(w, biases[i])
+            v = np.append(w, np.float64(biases[i]))
             for x, y in batches(i):
                 v = v - 0.1 * gradient(v, np.c_[x, np.ones(len(y))], y)
             new[i], biases[i] = v[:3], v[3]
