@@ -247,8 +247,10 @@ def test_a_long_chain_of_slices():
 
 
 def test_a_checkpoint_that_reads_a_reference():
+    constant = {"grad": False} if jax.__version_info__ >= (0, 12, 2) else {}
+
     def gradient(x):
-        ones = jax.new_ref(jnp.ones(4))
+        ones = jax.new_ref(jnp.ones(4), **constant)
         return jax.grad(
             jax.checkpoint(lambda x: ((x @ x) ** 2).sum() * ones[...].sum())
         )(x)
