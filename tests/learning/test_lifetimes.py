@@ -72,6 +72,36 @@ def test_a_process_keeps_what_its_optimizers_close_over():
     assert step(process) == -4
 
 
+def test_each_kind_of_step_keeps_what_it_closes_over():
+    rate = 2.0
+    model, one = linear(), {"batch_size": 4}
+
+    def optimizer(round):
+        return optax.sgd(rate)
+
+    def train(client):
+        return client.train(optax.sgd(rate))
+
+    def scaled(state, update, extra):
+        return rate * update, None
+
+    alone = {"population": [ROWS], "buffer_size": 1, "concurrency": 1}
+    sgd = optax.sgd(1.0)
+    processes = [
+        learning.algorithm(model, train, scaled, **one),
+        learning.fed_prox(model, optimizer, optimizer, mu=0.0, **one),
+        learning.scaffold(model, optimizer, optimizer, population_size=1, **one),
+        learning.fed_buff(
+            model, optimizer, sgd, staleness_weight=lambda _: rate, **alone, **one
+        ),
+    ]
+    tuning = learning.Evaluation(model, personalize=train)
+    rate = 5.0
+    for process in processes:
+        assert process.next(process.initialize(), {0: ROWS})[0].params == -4
+    assert tuning(model, [ROWS], train=[ROWS])["loss"] == -2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("api", ["plain", "nnx"])
 def test_a_dropped_process_frees_its_model(api):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike
 from tff_xla.learning._algorithms import local_weights
@@ -95,8 +96,8 @@ def algorithm(
     if update_bytes is not None:
         update_bytes = _checks.count("update_bytes", update_bytes)
     parts = Algorithm(
-        client_step,
-        server_step,
+        tff_xla.capture(client_step),  # They are traced again later.
+        None if server_step is None else tff_xla.capture(server_step),
         batching,
         settings,
         shared,
