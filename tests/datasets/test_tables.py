@@ -260,5 +260,7 @@ def test_a_split_takes_a_tuple_of_examples_by_example():
     rows = np.arange(24.0).reshape(8, 3)
     _, test = data.train_test_split(tff_xla.Population([(*rows,), (*rows[:4],)]), 0.25)
     assert [np.shape(test.client(i)) for i in (0, 1)] == [(2, 3), (1, 3)]
+    _, test = data.train_test_split(tff_xla.Population([(rows, rows[:, 0]), ()]), 0.25)
+    assert [x.shape for x in test.client(0)] == [(2, 3), (2,)]
     with pytest.warns(UserWarning, match="put them in a list"):
         data.train_test_split(tff_xla.Population([(*rows,)]))

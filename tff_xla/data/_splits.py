@@ -97,7 +97,7 @@ def _are_tuples_of_examples(population: Population) -> bool:
     for client in map(population.client, population.ids):
         if type(client) is not tuple:
             return False
-        lengths.add(len(client))
+        lengths |= {len(client)} - {0}  # An empty client tells nothing.
         members = (jax.tree.leaves(member, _is_column) for member in client)
         forms |= {tuple(map(_length, leaves)) for leaves in members}
     if len(lengths) > 1 or any(None in form for form in forms):
