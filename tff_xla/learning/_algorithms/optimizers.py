@@ -16,7 +16,7 @@ from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import PyTree, holds, is_key
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
-_INJECTED = optax.InjectHyperparamsState, optax.InjectStatefulHyperparamsState
+_INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
 
 
 class Optimizer(Protocol):
@@ -88,7 +88,7 @@ def _with_own_hyperparams(optimizer: Optimizer) -> Optimizer:
         return old._replace(hyperparams=new.hyperparams, inner_state=inner)
 
     def update(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
-        if any(map(injects, jax.tree.leaves(state, injects))):
+        if holds(state, _INJECTED):
             state = jax.tree.map(
                 renewed, state, optimizer.init(params), is_leaf=injects
             )

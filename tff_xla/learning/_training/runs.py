@@ -138,7 +138,7 @@ class Run(Generic[T]):
             raise ValueError(
                 f"`sampler` gave a mask of {len(flags)} for {self._population}."
             )
-        return list(itertools.compress(self._population.ids, flags))
+        return self._population[flags].ids
 
     def continued(self, state: T, delta: float | None) -> T:
         """Returns a state from elsewhere, with this run's seed."""
