@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import federated_language as fl
 import jax
 import numpy as np
 
 import tff_xla
+from tff_xla._src.batching import control_flow, while_loops
 
 
 def mesh(devices, start=0):
@@ -38,6 +40,16 @@ WAYS = {
     "chunks": lambda: compiled(1, 3),
     "stepwise": stepwise,
 }
+
+
+@contextlib.contextmanager
+def as_if_heavy():
+    """Gives the smallest code in a chunk the forms that are meant for large models."""
+    with (
+        mock.patch.multiple(while_loops, _BUSY=0, _WORTH_SHARING=0),
+        mock.patch.object(control_flow, "_WORTH_SKIPPING", 0),
+    ):
+        yield
 
 
 @contextlib.contextmanager

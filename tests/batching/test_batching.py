@@ -1,5 +1,7 @@
 """A chunk gives each client what its jaxpr gives it alone."""
 
+import contextlib
+
 import hypothesis
 import jax
 import jax.numpy as jnp
@@ -8,9 +10,9 @@ import pytest
 from hypothesis import strategies as st
 from jax import lax
 
+from tests import ways
 from tests.padding import oracle
 from tff_xla._src import batching, jaxprs
-from tff_xla._src.batching import control_flow
 
 RNG = np.random.default_rng(0)
 COUNTS = np.array([3, 0, 9, 1, 1, 4, 0, 2, 7, 1, 1, 2, 0, 1, 5, 1, 2, 1], np.int32)
@@ -69,6 +71,13 @@ def shared_loop_in_a_branch(w, n):
     )
 
 
+def own_steps_in_an_untaken_loop(w, n):
+    def endless():
+        return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0], s[1] + n), (w[0], w))
+
+    return lax.cond(n < 0, lambda: endless()[1], lambda: w)
+
+
 def scan_of_switches(w, n):
     def step(total, x):
         ways = [lambda: total + x, lambda: total * 2, lambda: total - halved(n + 1)]
@@ -118,6 +127,7 @@ PROGRAMS = [
     untaken_shared_loop,
     loop_after_its_end,
     shared_loop_in_a_branch,
+    own_steps_in_an_untaken_loop,
     scan_of_switches,
     vmapped_loop,
     pytest.param(key_in_the_carry, marks=pytest.mark.slow),
@@ -130,25 +140,34 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("accelerator", oracle.marking([False, True], {False}))
 @pytest.mark.parametrize("fn", PROGRAMS)
-def test_each_client_gets_its_own_result(fn, accelerator, monkeypatch):
-    if accelerator:  # As if each step were heavy.
-        monkeypatch.setattr(control_flow, "_BUSY", 0)
-        monkeypatch.setattr(control_flow, "_WORTH_SKIPPING", 0)
+def test_each_client_gets_its_own_result(fn, accelerator):
     active = np.arange(len(COUNTS)) % 7 > 0 if accelerator else None
-    compare(fn, SHARED, COUNTS, accelerator, active)
+    with ways.as_if_heavy() if accelerator else contextlib.nullcontext():
+        compare(fn, SHARED, COUNTS, accelerator, active)
 
 
 def test_no_loop_runs_for_a_spare_row():
     compare(lambda _, n: halved(n), SHARED, COUNTS, False, COUNTS > 0)
 
 
-def test_heavy_loops_go_on_in_smaller_chunks(monkeypatch):
+def test_heavy_loops_go_on_in_smaller_chunks():
     def doubled(w, n):
         return lax.fori_loop(0, n, lambda _, w: 2 * w, w)
 
     light = compare(doubled, SHARED, COUNTS, True).count("while")
-    monkeypatch.setattr(control_flow, "_BUSY", 0)
-    assert compare(doubled, SHARED, COUNTS, True).count("while") > light
+    with ways.as_if_heavy():
+        assert compare(doubled, SHARED, COUNTS, True).count("while") > light
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_a_heavy_loop_takes_its_first_step_on_shared_weights(steps):
+    def moved(shared, n):
+        return lax.fori_loop(0, shared[0], lambda i, w: w @ w * n + i, shared[1])
+
+    shared = np.int32(steps), np.int32([[1, -1], [0, 1]])
+    assert compare(moved, shared, COUNTS, True).count("dot_general") == 1
+    with ways.as_if_heavy():
+        assert compare(moved, shared, COUNTS, True).count("dot_general") == 2
 
 
 def compare_convolution(x, kernel, **options):

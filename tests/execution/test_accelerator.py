@@ -11,6 +11,7 @@ import sys
 
 import federated_language as fl
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -45,6 +46,19 @@ def create(monkeypatch):
 def forced(create):
     with fl.framework.get_context_stack().install(create()):
         yield
+
+
+@pytest.fixture
+def texts(monkeypatch):
+    """Collects the optimized HLO of each program that is compiled."""
+    found, original = [], executable.Executable._compile
+
+    def noting(self, traced):
+        original(self, traced)
+        found.append(self.programs[-1].as_text())
+
+    monkeypatch.setattr(executable.Executable, "_compile", noting)
+    return found
 
 
 class Lowered(BaseException):
@@ -119,6 +133,40 @@ def test_poisson_cohorts_compile_three_times_at_most(forced):
     assert len(compilations) <= 3
     want = programs.numpy_fed_avg(WEIGHTS, [clients[i] for i in ids])
     programs.assert_close(got, want)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_clients_of_one_length_take_steps_that_xla_can_count(create, devices, texts):
+    """Their last batches differ, and some slots or devices have no client."""
+    clients = programs.make_clients([9, 12, 10, 11, 9, 12, 10])
+    population, fed_avg = tff_xla.Population(clients), programs.make_fed_avg()
+    with fl.framework.get_context_stack().install(create(devices)):
+        for ids in ([6, 1, 2, 3, 4], [0, 5]):
+            want = programs.numpy_fed_avg(WEIGHTS, [clients[i] for i in ids])
+            programs.assert_close(fed_avg(WEIGHTS, population[ids]), want)
+    assert len(texts) == 1 and '"known_trip_count":{"n":"3"}' in texts[0]
+
+
+def test_a_recurrent_layer_and_its_labels_leave_no_sum_or_scatter_in_loops(
+    forced, texts
+):
+    rng = np.random.default_rng(0)
+    start = rng.normal(size=(8, 8)).astype(np.float32) / 4
+    clients = list(rng.normal(size=(3, 5, 2, 8)).astype(np.float32))
+
+    def gradient(xs):
+        def loss(w):
+            h, _ = jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)
+            return jnp.take_along_axis(h, xs[0].argmax(1, keepdims=True), 1).sum()
+
+        return jax.grad(loss)(start)
+
+    got = programs.on_each(gradient, fl.TensorType(np.float32, [5, 2, 8]))(clients)
+    np.testing.assert_allclose(list(got), list(map(gradient, clients)), atol=1e-5)
+    [text] = texts
+    loops = [line for line in text.splitlines() if " while(" in line]
+    assert loops and not any("f32[3,8,8]" in line for line in loops)
+    assert "scatter-add" not in text
 
 
 def test_a_device_need_not_tell_its_memory(create, monkeypatch):

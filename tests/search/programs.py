@@ -20,6 +20,7 @@ from hypothesis import strategies as st
 
 KINDS = {
     "jax": "tests.search.jax_programs",
+    "accelerator": "tests.search.jax_programs.for_accelerators",
     "kernels": "tests.search.jax_programs.for_kernels",
     "tensorflow": "tests.search.tensorflow_programs",
 }
@@ -33,7 +34,8 @@ class Settings:
     feed: str = "lists"  # Or "population", or "to_jax".
     jax_first: bool = False  # Whether JAX starts before a context can set its flags.
     accelerator: bool = False  # Whether a CPU takes an accelerator's path.
-    # "everywhere" gives the CPU kernels even the smallest operations; "off" none.
+    # "everywhere" gives the CPU kernels even the smallest operations, and an
+    # accelerator its forms for heavy code; "off" gives the kernels none.
     kernels: str = "default"
 
 

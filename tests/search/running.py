@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import tff_xla
+from tests import ways
 from tests.kernels import cases
 from tests.search import comparison
 from tff_xla._src import kernels
@@ -74,7 +75,11 @@ def compiled(module, settings):
 
 @contextlib.contextmanager
 def _everywhere():
-    with cases.everywhere(), mock.patch.object(invocation, "_join_from", lambda _: 2):
+    with (
+        cases.everywhere(),
+        ways.as_if_heavy(),
+        mock.patch.object(invocation, "_join_from", lambda _: 2),
+    ):
         yield
 
 

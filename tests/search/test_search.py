@@ -27,7 +27,10 @@ def draw(kind, number):
     "kind",
     [
         "jax",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("kernels", "tensorflow")),
+        *(
+            pytest.param(k, marks=pytest.mark.slow)
+            for k in ("accelerator", "kernels", "tensorflow")
+        ),
     ],
 )
 def test_programs_agree_with_their_oracle(kind, judge):

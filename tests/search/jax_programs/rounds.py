@@ -75,7 +75,7 @@ def source(choices, settings):
     return _SOURCE.format(
         integer="int64" if settings.x64 else "int32",
         fields=", ".join(f'"{name}": {_FIELDS[name]}' for name in fields),
-        calls=_calls(draft, fields),
+        calls=_calls(draft, fields, settings),
         leaves=draft.lines,
         compiled="\n        ".join(writer.compiled),
         eager="\n    ".join(writer.eager),
@@ -185,7 +185,7 @@ class _Round:
         return leaf, outputs
 
 
-def _calls(draft, fields):
+def _calls(draft, fields, settings):
     """Later calls have new values, and mostly the same sizes, which reuses more."""
     choices = draft.choices
     most = choices.pick([3, 3, 4] if draft.small else [3, 5, 7, 25, 70])
@@ -193,15 +193,17 @@ def _calls(draft, fields):
     if draft.small and len({"x", "y", "table", "batches"} & set(fields)) > 1:
         sizes = sizes[:2] if draft.least else sizes[:3]
 
+    length = choices.one_length(settings) and choices.number(1, 3)
+
     def shapes():
-        made = {"m": (), "numbers": (choices.number(0, 5),)}
+        made = {"m": (), "numbers": (length or choices.number(0, 5),)}
         made["x"] = made["y"] = (choices.pick(sizes),)
         if "y" in fields and choices.chance(60):
             made["y"] = (choices.pick(sizes),)
         if "table" in fields:
             made["table"] = (choices.pick(sizes), choices.pick(sizes))
         if "batches" in fields:
-            count = choices.number(0, 3)
+            count = length or choices.number(0, 3)
             made["batches"] = [(choices.pick(sizes),) for _ in range(count)]
         return made
 

@@ -114,6 +114,8 @@ class _Model:
 
     def recur(self):
         """A recurrent layer along the first axis after the batch."""
+        if self._choices.chance(50):  # Wide enough for its gradient to leave the scan.
+            self.dense(8)
         square = [self.shape[-1]] * 2
         step = f"c @ {self._weight(*square)} + x"
         step = f"jax.nn.relu({step}) % 3" if self._whole else f"jnp.tanh({step})"
@@ -263,8 +265,10 @@ def source(choices, settings):
         long = choices.number(0, 1)
         return (rows[long], [5, 2][long]) if None in example else (rows[long],)
 
+    lengths = [2] if choices.one_length(settings) else [2, 1, 0]
+
     def client():
-        return [sizes() for _ in range(choices.pick([2, 1, 0]))]
+        return [sizes() for _ in range(choices.pick(lengths))]
 
     fixed = tuple(n for n in example if n)
     dtype = "np.int32" if kind == "text" else "FLOAT"

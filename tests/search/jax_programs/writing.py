@@ -46,6 +46,12 @@ class Choices:
             written += more
         return written
 
+    def one_length(self, settings):
+        """Whether all clients' sequences have one length, where that has a form."""
+        return (
+            settings.accelerator and settings.feed == "population" and self.chance(60)
+        )
+
     def clients(self, write):
         """Returns `write()` for each client; at times for more than eight."""
         return self.several(write, 80, 6) * self.weighted({1: 8, 2: 1, 3: 1})

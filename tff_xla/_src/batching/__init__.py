@@ -3,7 +3,7 @@
 `jax.vmap` alone would not do. It runs the loops of a branch that a client does not
 take, which may never end, it changes the numbers that `rbg` keys give, and it goes on
 working for clients that have finished. So `vmap` here gives JAX only the code between
-the loops and branches, and `control_flow` rebuilds those.
+the loops and branches, which `control_flow` and `while_loops` rebuild.
 
 Read `values` first, then `api`.
 """

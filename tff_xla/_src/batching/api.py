@@ -8,14 +8,20 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src import compat, jaxprs
-from tff_xla._src.batching import analysis, control_flow, convolutions, values
+from tff_xla._src.batching import (
+    analysis,
+    control_flow,
+    convolutions,
+    values,
+    while_loops,
+)
 from tff_xla._src.batching.values import Batched, Chunk, Value
 from tff_xla._src.types import Arrays, Jaxpr
 
 _CONTROL_FLOW = {
     "cond": control_flow.cond,
     "scan": control_flow.scan,
-    "while": control_flow.while_loop,
+    "while": while_loops.while_loop,
 }
 
 
@@ -30,7 +36,8 @@ def vmap(
 ) -> Arrays:
     """Returns each result of `jaxpr` with a row for each row of the `batched` args.
 
-    The results of rows that are not `active` mean nothing. No loop runs for them.
+    The results of rows that are not `active` mean nothing. No loop runs for them. At
+    least one row must be active.
     """
     given = [Batched(x) if flag else x for x, flag in zip(args, batched, strict=True)]
     size = next(len(x.rows) for x in given if isinstance(x, Batched))

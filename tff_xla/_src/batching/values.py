@@ -30,9 +30,11 @@ class Chunk:
     active: jax.Array | None  # Those that would run it alone too; `None` for all.
     accelerator: bool  # Whether to use the forms that are faster on one.
     in_loop: bool = False
+    may_be_idle: bool = False  # Whether no client at all may be active.
 
     def only(self, active: jax.Array) -> "Chunk":
-        return dataclasses.replace(self, size=len(active), active=active)
+        size = len(active)
+        return dataclasses.replace(self, size=size, active=active, may_be_idle=True)
 
     def rows(self, value: Value) -> jax.Array:
         """Returns a row for each client, also of a value that they share."""

@@ -15,4 +15,5 @@ instruction set and under AddressSanitizer. `make` builds the C++ again.
 
 from tff_xla._src.kernels.interpreter import evaluate, takes
 from tff_xla._src.kernels.library import cores, status
+from tff_xla._src.kernels.scans import evaluate as with_scans_rearranged
 from tff_xla._src.kernels.splits import split_or_repaired

@@ -3,6 +3,7 @@
 In each step, the gradient of such a layer adds a product of a few rows to a whole
 matrix, and multiplies by the transposed weights. Here the factors are stacked instead,
 for one long product after the loop, and the weights are transposed once, before it.
+This needs none of our kernels, so it also serves an accelerator.
 """
 
 import dataclasses
@@ -34,6 +35,15 @@ class _Sum:
         for eqn, output in self.moves:
             total = jaxprs.bind(eqn, [total])[output]
         return total
+
+
+def evaluate(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
+    """A rule for `jaxprs.interpret` that only rearranges scans, at any depth."""
+    if eqn.primitive.name == "scan" and (faster := rearranged(eqn)):
+        return faster(*args)
+    if all(inner.primitive.name != "scan" for inner in jaxprs.nested(eqn)):
+        return jaxprs.bind(eqn, args)
+    return jaxprs.descend(eqn, args, functools.partial(jaxprs.interpret, rule=evaluate))
 
 
 def rearranged(eqn: core.JaxprEqn) -> Callable[..., Arrays] | None:

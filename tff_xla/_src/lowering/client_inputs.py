@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from tff_xla._src import padding, sequences
@@ -49,6 +50,8 @@ class RaggedInput:
     axes: Axes = dataclasses.field(metadata=_STATIC)  # Of a tensor.
     # Whether each device has all of the columns, and not only its own clients' part.
     replicated: bool = dataclasses.field(metadata=_STATIC)
+    # Whether each length is the `capacity`. A chunk's clients then step together.
+    full: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def specs(self) -> "RaggedInput":
         by_slot = jax.tree.map(lambda _: P(AXIS), self)
@@ -61,9 +64,9 @@ class RaggedInput:
         start = columns.row(self.starts, slot)
         if self.lengths is None:
             return _fit(self.columns[0].read(start), self.axes)
-        length = columns.row(self.lengths, slot)
+        length = self.capacity if self.full else columns.row(self.lengths, slot)
         # In a chunk, a client that has finished goes on with its last element.
-        last = jnp.maximum(length - 1, 0)
+        last = jnp.maximum(length - 1, np.int32(0))
 
         def element(i: jax.Array) -> PyTree:
             index = start + jnp.minimum(i, last)

@@ -19,7 +19,7 @@ from tff_xla._src.lowering.client_inputs import StackedInput
 from tff_xla._src.lowering.local_calls import Env
 from tff_xla._src.lowering.options import AXIS, Options
 from tff_xla._src.lowering.program_primitive import Body
-from tff_xla._src.types import Array, PyTree
+from tff_xla._src.types import Array, Arrays, PyTree
 
 
 class ClientPass:
@@ -110,6 +110,10 @@ class ClientPass:
             code_of_client = functools.partial(self._client, device, inputs)
             client, consts = jaxprs.trace(code_of_client, np.int32(0))
         client = client.pruned()
+        accelerator = not options.on_cpu and len(options.mesh.axis_names) == 1
+        if accelerator and not options.differentiable:
+            client, consts = _rewritten(client, consts, kernels.with_scans_rearranged)
+            client, consts = _rewritten(client, consts, rewrites.on_accelerator)
         count, store = device.slot_table.counts[0], accumulators.Store(device)
         self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
         rule = rewrites.evaluate if tuned else jaxprs.bind
@@ -141,15 +145,9 @@ class ClientPass:
         def run_chunk(slots: jax.Array, real: jax.Array) -> PyTree:
             if options.differentiable:  # Each call is a primitive that batches itself.
                 return jax.vmap(run)(slots)
-            jaxpr, own = client.jaxpr, consts
-            accelerator = not options.on_cpu and len(options.mesh.axis_names) == 1
-            if tuned or accelerator:
-                rewrite = rule if tuned else rewrites.on_accelerator
-                rewriting = functools.partial(client, consts, rule=rewrite)
-                rewritten, own = jaxprs.trace(rewriting, np.int32(0))
-                jaxpr = rewritten.jaxpr
+            code, own = _rewritten(client, consts, rule) if tuned else (client, consts)
             results = batching.vmap(
-                jaxpr, own, [slots], [True], active=real, accelerator=accelerator
+                code.jaxpr, own, [slots], [True], active=real, accelerator=accelerator
             )
             return jax.tree.unflatten(jax.tree.structure(client.out_shape), results)
 
@@ -172,6 +170,12 @@ class ClientPass:
         if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
             return add(start, np.int32(0))
         return device.source.loop(add, start, steps, most)
+
+
+def _rewritten(
+    client: jaxprs.Traced, consts: Arrays, rule: jaxprs.Rule
+) -> tuple[jaxprs.Traced, Arrays]:
+    return jaxprs.trace(functools.partial(client, consts, rule=rule), np.int32(0))
 
 
 def _without_empty_operands(fn: Body, *args: PyTree) -> PyTree:

@@ -14,7 +14,7 @@ padding and differentiation, so it sees fixed shapes and needs no derivative. Re
                return None
            return lax.associative_scan(lax.add, x, reverse, axis)
 
-   It applies only on a CPU, unless it is also in `max_pool.FOR_ACCELERATORS`.
+   It applies only on a CPU, unless it is also in `accelerators.RULES`.
 
 2. Add a test to `tests/rewrites/test_rewrites.py`. `compare` checks the values and the
    gradients for arguments of these shapes, and returns the primitives that are left:
@@ -31,10 +31,7 @@ padding and differentiation, so it sees fixed shapes and needs no derivative. Re
 4. Keep it only if `python -m benchmarks` shows that it is faster.
 """
 
-import functools
-
 from tff_xla._src.rewrites import convolutions, dot_general, max_pool, scatters
+from tff_xla._src.rewrites.accelerators import on_accelerator
 from tff_xla._src.rewrites.repairs import repaired
 from tff_xla._src.rewrites.table import evaluate
-
-on_accelerator = functools.partial(evaluate, rules=max_pool.FOR_ACCELERATORS)

@@ -35,7 +35,7 @@ def _members(tiles: jax.Array) -> Arrays:
 
 
 @table.rule("reduce_window_max")
-def _maximum(x: jax.Array, **params: Any) -> jax.Array | None:
+def maximum(x: jax.Array, **params: Any) -> jax.Array | None:
     dilations = {*params["base_dilation"], *params["window_dilation"]}
     if dilations != {1} or (tiles := _tiles(x, params)) is None:
         return None
@@ -43,7 +43,7 @@ def _maximum(x: jax.Array, **params: Any) -> jax.Array | None:
 
 
 @table.rule("select_and_scatter_add")
-def _gradient(
+def gradient(
     g: jax.Array, x: jax.Array, *, store: Any = table.laid_out, **params: Any
 ) -> jax.Array | None:
     """All of the gradient goes to the first maximum, with XLA's own comparisons."""
@@ -67,10 +67,3 @@ def _gradient(
     spread = store(spread).reshape(covered)
     rest = [(0, n - c, 0) for n, c in zip(x.shape, covered, strict=True)]
     return lax.pad(spread, zero, rest)
-
-
-# A GPU fuses these with their neighbours, which it cannot do with a scatter.
-FOR_ACCELERATORS: dict[str, table.Rule] = {
-    "reduce_window_max": _maximum,
-    "select_and_scatter_add": functools.partial(_gradient, store=lambda x: x),
-}

@@ -12,7 +12,7 @@ from tff_xla._src.types import ArrayLike
 
 
 @table.rule("scatter-add")
-def _scatter_add(
+def scatter_add(
     x: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any
 ) -> jax.Array | None:
     if indices.dtype.kind != "i" or indices.dtype.itemsize < 4 or x.dtype == bool:
