@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import itertools
 import os
 import pathlib
 import signal
@@ -50,7 +51,8 @@ def stages(machine: Record, folder: pathlib.Path) -> list[Stage]:
     tests += [f"-n{processes}", *_TESTS]
     search = ["-m", "tests.search", "--keep-going"]
     search += ["--programs=5" if small else "--minutes=0.5"]
-    searches = [[*search, f"--seed={i}"] for i in range(max(processes // 2, 1))]
+    kinds = zip(range(max(processes // 2, 1)), itertools.cycle(["accelerator", "jax"]))
+    searches = [[*search, kind, f"--seed={seed}"] for seed, kind in kinds]
     timing = ["-m", "benchmarks", "--no-chart", f"--out={folder / 'benchmark'}"]
     if small:
         tests += ["-k", "test_chunks or poisson or (test_corpus and fed_avg_cnn)"]

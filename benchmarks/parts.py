@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 
 from benchmarks.deep_workloads import DEEP
+from benchmarks.forms import SWITCHES
 from benchmarks.systems import SYSTEMS, System, applies
 from benchmarks.trials import Arena, Record
 from benchmarks.workloads import CIFAR10, OVER_SQL, WORKLOADS, Workload
@@ -126,4 +128,27 @@ def rewrites(arena: Arena, args: Namespace) -> Iterator[Record]:
         yield _paired(arena, systems, workload.scaled(args.scale), args.rounds)
 
 
-PARTS = {p.__name__: p for p in (rounds, clients, devices, calls, cache, rewrites)}
+def forms(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """On an accelerator: without each of its forms in turn, and with bfloat16."""
+    if arena.machine["platform"] == "cpu" and not arena.machine["forced"]:
+        print(
+            "The part `forms` needs an accelerator, and is left out.", file=sys.stderr
+        )
+        return
+    ours = dataclasses.replace(SYSTEMS["population"], title="all")
+    bfloat16 = {"JAX_DEFAULT_MATMUL_PRECISION": "BF16_BF16_F32"}
+    systems = {"all": ours} | {
+        name: System(f"without {name}", "forms:fed_avg", options={"without": name})
+        for name in SWITCHES
+    }
+    systems["bfloat16"] = dataclasses.replace(
+        ours, title="all, in bfloat16", variables=bfloat16
+    )
+    for workload in _workloads(args, CIFAR10.name, *WORKLOADS):
+        if applies(ours, workload):
+            yield _paired(arena, systems, workload, args.rounds)
+
+
+PARTS = {
+    p.__name__: p for p in (rounds, clients, devices, calls, cache, rewrites, forms)
+}

@@ -192,6 +192,12 @@ def _rewrites(trial: Record) -> Cells:
         yield key, _costs(entry) | cells
 
 
+def _forms(trial: Record) -> Cells:
+    entries = finished(trial)
+    for key, entry in entries.items():
+        yield key, _costs(entry) | {"Time over all": _ratio(entry, entries.get("all"))}
+
+
 def _versions(trials: list[Record]) -> list[Row]:
     versions: dict[str, set[str]] = {}
     for entry in (e for trial in trials for e in finished(trial).values()):
@@ -210,4 +216,5 @@ _PARTS = {
     "calls": ("A cached call", "Computation", _calls),
     "cache": ("The persistent compilation cache", "System", _cache),
     "rewrites": ("The CPU rewrites and kernels", "Rewrites", _rewrites),
+    "forms": ("The forms for an accelerator", "Forms", _forms),
 }

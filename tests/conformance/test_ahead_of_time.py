@@ -1,6 +1,7 @@
 """Compiles the corpus for an H100 without one, given the extra `cuda12` or `cuda13`."""
 
 import dataclasses
+import functools
 import importlib.util
 import warnings
 
@@ -37,32 +38,29 @@ gpu_device_info {
 """
 
 
-class Compiled(BaseException):
-    """Ends a call at its first program, which cannot run here."""
-
-
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("name", replay.SAMPLE)
-def test_the_first_program_compiles_for_two_gpus(name, monkeypatch):
+def test_each_program_compiles_for_gpus_too(name, count, monkeypatch):
     monkeypatch.setenv("TFF_XLA_FORCE_ACCELERATOR", "1")
     cards = topologies.get_topology_desc(
-        "", "cuda", target_config=H100, topology="1x1x2"
+        "", "cuda", target_config=H100, topology=f"1x1x{count}"
     )
     mesh = jax.sharding.Mesh(np.array(cards.devices), ("clients",))
-    original = executable.Executable.__init__
+    original, texts = executable.Executable.__init__, []
 
-    def for_the_cards(self, plan, where, inputs):
+    def for_both(self, plan, where, inputs):
+        """The cards are not there to run theirs, so the CPUs go on with the case."""
         options = dataclasses.replace(where.options, mesh=mesh)
         original(self, plan, dataclasses.replace(where, options=options), inputs)
-        raise Compiled(self.programs[0].as_text())
+        texts.extend(program.as_text() for program in self.programs)
+        original(self, plan, where, inputs)
 
-    def create(count):
-        return tff_xla.create_sync_local_xla_execution_context(count, mesh=ways.mesh(2))
-
-    monkeypatch.setattr(executable.Executable, "__init__", for_the_cards)
-    try:
-        with warnings.catch_warnings(action="ignore", category=tff_xla.FallbackWarning):
-            replay.replay(name, create)
-    except Compiled as compiled:
-        assert "is_scheduled=true" in compiled.args[0]
-    else:
+    create = functools.partial(
+        tff_xla.create_sync_local_xla_execution_context, mesh=ways.mesh(count)
+    )
+    monkeypatch.setattr(executable.Executable, "__init__", for_both)
+    with warnings.catch_warnings(action="ignore", category=tff_xla.FallbackWarning):
+        replay.replay(name, create)
+    if not texts:
         pytest.skip("It has no program.")
+    assert all("is_scheduled=true" in text for text in texts)

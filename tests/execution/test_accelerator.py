@@ -1,6 +1,7 @@
 """What a GPU or a TPU needs. Without one, a CPU takes its path."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import pathlib
@@ -16,8 +17,8 @@ import numpy as np
 import pytest
 
 import tff_xla
-from benchmarks import accelerator, compiled
-from benchmarks.workloads import WORKLOADS
+from benchmarks import accelerator, compiled, forms
+from benchmarks.workloads import CIFAR10, WORKLOADS
 from tests import programs, ways
 from tests.conformance import replay
 from tests.programs import WEIGHTS, at_clients
@@ -167,6 +168,30 @@ def test_a_recurrent_layer_and_its_labels_leave_no_sum_or_scatter_in_loops(
     loops = [line for line in text.splitlines() if " while(" in line]
     assert loops and not any("f32[3,8,8]" in line for line in loops)
     assert "scatter-add" not in text
+
+
+@pytest.mark.slow
+def test_each_switch_of_the_benchmark_changes_a_program(create, monkeypatch):
+    def stop(self, traced):
+        raise Lowered(traced.lower().as_text())
+
+    def text(workload):
+        with (
+            fl.framework.get_context_stack().install(create()),
+            pytest.raises(Lowered) as lowered,
+        ):
+            step = compiled.from_population(workload)
+            step(workload.weights(), workload.cohort_ids(0))
+        return lowered.value.args[0]
+
+    monkeypatch.setattr(executable.Executable, "_compile", stop)
+    small = dataclasses.replace(CIFAR10, population=12, cohort=12)
+    where = {"scans": "lstm", "smaller chunks": "mlp", "light loops": "logreg"}
+    for form, switch in forms.SWITCHES.items():
+        workload = WORKLOADS[where[form]].scaled(0.3) if form in where else small
+        usual = text(workload)
+        with switch:
+            assert text(workload) != usual, form
 
 
 def test_a_device_need_not_tell_its_memory(create, monkeypatch):

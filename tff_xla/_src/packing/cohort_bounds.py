@@ -6,6 +6,7 @@ lack it. The choice depends on the cohort alone, never on earlier calls.
 """
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -23,7 +24,6 @@ class CohortBounds:
 
     def __init__(self, data: HostData, columns: tuple[Column, ...]) -> None:
         self._counts, self._longest = data.counts, int(data.counts.max())
-        self.one_length = bool(data.counts.min() == self._longest)
         self._sizes: dict[Dim, tuple[np.ndarray, np.ndarray]] = {}
         filled = data.counts > 0
         starts, lasts = data.starts[filled], (data.starts + data.counts - 1)[filled]
@@ -39,6 +39,11 @@ class CohortBounds:
                     largest[filled] = np.maximum.reduceat(sizes, starts)
                     least[filled] = np.minimum.reduceat(inner, starts)
                     self._sizes[dim] = largest, least
+
+    @functools.cached_property
+    def one_length(self) -> bool:
+        """Whether all the population's sequences are equally long."""
+        return bool(self._counts.min() == self._longest)
 
     def capacity(self, clients: np.ndarray) -> int:
         """Returns a bound on the lengths of these clients' sequences."""
