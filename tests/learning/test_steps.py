@@ -89,6 +89,7 @@ def trained(client):
         (lambda c: learning.Report(extra=1.0), None, "server_step"),
         (lambda c: c.train(optax.sgd(1), adjust=lambda *_: None), None, "adjust"),
         (lambda c: c.train(optax.sgd(1), steps="budget"), None, "no value 'budget'"),
+        (lambda c: c.train(optax.sgd(1), epochs=c.round / 2), None, "round this one"),
         (trained, lambda state, update, extra: update, r"\(update, shared\)"),
         (trained, lambda state, update, extra: (update, 1.0), "`shared`"),
     ],
