@@ -47,7 +47,7 @@ def fed_avg(
     return round_
 
 
-def fed_avg_of(workload: Workload) -> Callable[[Any, Any], Any]:
+def fed_avg_of(workload: Workload) -> Any:
     text = isinstance(workload, TextWorkload)
     return fed_avg(
         workload.weights(),
@@ -58,9 +58,12 @@ def fed_avg_of(workload: Workload) -> Callable[[Any, Any], Any]:
     )
 
 
+def population_of(workload: Workload) -> tff_xla.Population:
+    return tff_xla.Population(map(workload.batches, workload.each_client()))
+
+
 def from_population(workload: Workload) -> Round:
-    run = fed_avg_of(workload)
-    population = tff_xla.Population(map(workload.batches, workload.each_client()))
+    run, population = fed_avg_of(workload), population_of(workload)
     return lambda weights, ids: run(weights, population[ids])
 
 

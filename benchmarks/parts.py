@@ -149,6 +149,21 @@ def forms(arena: Arena, args: Namespace) -> Iterator[Record]:
             yield _paired(arena, systems, workload, args.rounds)
 
 
+def scan(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Ten rounds as ten calls, and as one call that scans over `to_jax`."""
+    systems = {
+        key: System(title, "scanned:fed_avg", options={"rounds": 10, "scan": one})
+        for key, title, one in (
+            ("calls", "ten calls", False),
+            ("scan", "one call", True),
+        )
+    }
+    for workload in _workloads(args, *WORKLOADS):
+        if applies(SYSTEMS["population"], workload):
+            yield _paired(arena, systems, workload, args.rounds)
+
+
 PARTS = {
-    p.__name__: p for p in (rounds, clients, devices, calls, cache, rewrites, forms)
+    p.__name__: p
+    for p in (rounds, clients, devices, calls, cache, rewrites, forms, scan)
 }

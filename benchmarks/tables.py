@@ -1,5 +1,6 @@
 """The results as Markdown."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -192,10 +193,11 @@ def _rewrites(trial: Record) -> Cells:
         yield key, _costs(entry) | cells
 
 
-def _forms(trial: Record) -> Cells:
+def _over(reference: str, trial: Record) -> Cells:
     entries = finished(trial)
+    column = f"Time over {trial['entries'][reference]['title']}"
     for key, entry in entries.items():
-        yield key, _costs(entry) | {"Time over all": _ratio(entry, entries.get("all"))}
+        yield key, _costs(entry) | {column: _ratio(entry, entries.get(reference))}
 
 
 def _versions(trials: list[Record]) -> list[Row]:
@@ -216,5 +218,6 @@ _PARTS = {
     "calls": ("A cached call", "Computation", _calls),
     "cache": ("The persistent compilation cache", "System", _cache),
     "rewrites": ("The CPU rewrites and kernels", "Rewrites", _rewrites),
-    "forms": ("The forms for an accelerator", "Forms", _forms),
+    "forms": ("The forms for an accelerator", "Forms", functools.partial(_over, "all")),
+    "scan": ("Ten rounds, timed as one", "In", functools.partial(_over, "calls")),
 }

@@ -59,6 +59,15 @@ def test_a_run_agrees_and_writes_its_files(tmp_path):
     assert set(psutil.Process().children()) <= set(before)
 
 
+@pytest.mark.slow
+def test_ten_rounds_in_one_call_agree_with_ten_calls(tmp_path):
+    options = ["--workloads=logreg", "--scale=0.01", "--rounds=1", "--no-chart"]
+    main([*options, "--parts", "scan", "--out", str(tmp_path / "run")])
+    (record,) = json.loads((tmp_path / "run.json").read_text())
+    assert record["entries"]["scan"]["difference"] < 1e-4
+    assert "Time over ten calls" in (tmp_path / "run.md").read_text("utf-8")
+
+
 def test_systems_that_cannot_run_are_reported():
     systems = {
         "absent": System("Absent", "peers.absent:fed_avg"),

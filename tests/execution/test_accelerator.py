@@ -24,6 +24,7 @@ from tests.conformance import replay
 from tests.programs import WEIGHTS, at_clients
 from tff_xla._src.execution import executable
 
+SMALL_CIFAR10 = dataclasses.replace(CIFAR10, population=24, cohort=24)
 WIDE = re.compile(r"tensor<(?:\d+x)*(?:u?i64|f64)>")
 # These are where 64 bits are the most tempting, so they are not left to the slow tests.
 QUICK = re.compile("weighted_mean_int|secure|aggregate_with_lambdas")
@@ -100,10 +101,10 @@ def test_intrinsics_have_no_64_bits(name, create, lines):
     assert lines(replay.replay, name, functools.partial(create, 2)) == []
 
 
-@pytest.mark.parametrize("name", ["logreg", "cnn"])
+@pytest.mark.parametrize("name", ["logreg", "cnn", "cifar10"])
 @pytest.mark.slow
 def test_training_has_no_64_bits(name, create, lines):
-    workload = WORKLOADS[name].scaled(0.4)
+    workload = SMALL_CIFAR10 if name == "cifar10" else WORKLOADS[name].scaled(0.4)
     with fl.framework.get_context_stack().install(create(2)):
         step = compiled.from_population(workload)
         assert lines(step, workload.weights(), workload.cohort_ids(0)) == []
@@ -185,10 +186,11 @@ def test_each_switch_of_the_benchmark_changes_a_program(create, monkeypatch):
         return lowered.value.args[0]
 
     monkeypatch.setattr(executable.Executable, "_compile", stop)
-    small = dataclasses.replace(CIFAR10, population=12, cohort=12)
     where = {"scans": "lstm", "smaller chunks": "mlp", "light loops": "logreg"}
     for form, switch in forms.SWITCHES.items():
-        workload = WORKLOADS[where[form]].scaled(0.3) if form in where else small
+        workload = (
+            WORKLOADS[where[form]].scaled(0.3) if form in where else SMALL_CIFAR10
+        )
         usual = text(workload)
         with switch:
             assert text(workload) != usual, form
