@@ -149,6 +149,42 @@ def test_clients_of_one_length_take_steps_that_xla_can_count(create, devices, te
     assert len(texts) == 1 and '"known_trip_count":{"n":"3"}' in texts[0]
 
 
+def test_a_huge_repeat_of_one_length(forced):
+    total = programs.on_each(
+        lambda s: s.repeat(10**9).take(5).reduce(0, jnp.add), fl.SequenceType(np.int32)
+    )
+    assert list(total(tff_xla.Population([[1, 2, 3], [4, 5, 6]]))) == [9, 24]
+
+
+def test_a_checkpointed_scan_stays_small_where_memory_is_short(create, monkeypatch):
+    rng = np.random.default_rng(0)
+    start = [rng.normal(size=s).astype(np.float32) / 20 for s in [(8, 256), (256, 8)]]
+    clients = list(rng.normal(size=(3, 100, 2, 8)).astype(np.float32))
+
+    def gradient(xs):
+        def loss(w):
+            cell = jax.checkpoint(lambda h, x: (jnp.tanh(h @ w[0]) @ w[1] + x, None))
+            return jax.lax.scan(cell, xs[0], xs)[0].sum()
+
+        return jax.grad(loss)(start)
+
+    stacked, original = [], executable.Executable._compile
+
+    def noting(self, traced):
+        stacked.append(bool(re.search(r"f32\[100,(\d,)?2,256\]", str(traced.jaxpr))))
+        original(self, traced)
+
+    monkeypatch.setattr(executable.Executable, "_compile", noting)
+    for limit in (2**30, 2**20):
+        stats = {"bytes_limit": limit}
+        monkeypatch.setattr(jax.Device, "memory_stats", lambda _, stats=stats: stats)
+        with fl.framework.get_context_stack().install(create()):
+            run = programs.on_each(gradient, fl.TensorType(np.float32, [100, 2, 8]))
+            for got, xs in zip(run(clients), clients, strict=True):
+                np.testing.assert_allclose(got[0], gradient(xs)[0], atol=1e-5)
+    assert stacked == [True, False]
+
+
 def test_a_recurrent_layer_and_its_labels_leave_no_sum_or_scatter_in_loops(
     forced, texts
 ):

@@ -202,6 +202,10 @@ def test_picking_one_entry_of_each_row(shape, mode):
     assert "scatter-add" not in compare(pick, shape)
 
 
+def test_one_entry_of_a_table_is_left_to_a_scatter():
+    assert "scatter-add" in compare(lambda x: x.at[np.array([2])].add(1), (5,))
+
+
 @pytest.mark.parametrize("index", [-3, 2, 9])
 @pytest.mark.parametrize("mode", ["clip", "fill"])
 def test_picking_one_window(index, mode):

@@ -55,6 +55,41 @@ def test_methods(every_way, fn, reference):
     programs.assert_close(got, list(map(reference, CLIENTS)))
 
 
+def test_a_huge_repeat_stands_for_an_endless_one(every_way):
+    def steps(s):
+        endless = s.repeat(10**9)
+        traced = s.repeat(s.length.astype(np.uint32) * np.uint32(500_000_000))
+        batches = endless.map(jnp.negative).batch(2).map(jnp.sum).batch(2)
+        return (
+            endless.take(5),
+            s.repeat(1e12).take(2),
+            traced.take(2),
+            jax.jit(lambda n: endless.take(n).reduce(0, jnp.add))(3),
+            batches.take(2),
+            s.repeat(1.5),
+            [endless.length, endless.batch(10).length],
+        )
+
+    def want(xs):
+        many, length = xs * 8, min(len(xs) * 10**9, 2**31 - 1)
+        sums = [-pair.sum() for pair in batched(many[:8], 2)]
+        lengths = [length, -(-length // 10)]
+        half = many[: len(xs) * 3 // 2]
+        return (
+            many[:5],
+            many[:2],
+            many[:2],
+            sum(many[:3]),
+            batched(sums, 2),
+            half,
+            lengths,
+        )
+
+    got = programs.on_each(steps, INTEGERS)(CLIENTS)
+    for own, xs in zip(got, CLIENTS, strict=True):
+        np.testing.assert_equal(jax.tree.map(np.asarray, own), want(xs))
+
+
 @pytest.mark.slow
 def test_shuffle_depends_on_the_key_and_the_length_alone():
     shuffle = programs.on_each(lambda s: s.shuffle(jax.random.key(5)), INTEGERS)

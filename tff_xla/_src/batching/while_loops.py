@@ -31,13 +31,13 @@ def while_loop(
     test_consts, body_consts, carry = jaxprs.while_operands(eqn, args)
     flags, uneven = analysis.of_while(eqn, values.flags_of(args))
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    tuned = chunk.accelerator and not chunk.in_loop
-    loop = _Loop(test, body, run, test_consts, body_consts, tuned)
+    outermost = chunk.accelerator and not chunk.in_loop
+    loop = _Loop(test, body, run, test_consts, body_consts, outermost)
     if not uneven and jaxprs.predicate_shape(eqn) == ():
         return loop.together(chunk, carry, flags)
     inner = dataclasses.replace(chunk, in_loop=True)
     state = loop.goes_on(inner, carry), chunk.matching(carry, [True] * len(carry))
-    carry = loop.apart(inner, state, _sizes(chunk.size, body) if tuned else [])
+    carry = loop.apart(inner, state, _sizes(chunk.size, body) if outermost else [])
     # A result that is the same for all is right in any active client's row.
     row = 0 if chunk.active is None else lax.argmax(chunk.active, 0, np.int32)
     pairs = zip(carry, flags, strict=True)
@@ -79,7 +79,7 @@ class _Loop:
     run: Run
     test_consts: list[Value]
     body_consts: list[Value]
-    tuned: bool  # Whether it is an outermost loop on an accelerator.
+    outermost: bool  # On an accelerator. Only such a loop gets the faster forms.
 
     def together(
         self, chunk: Chunk, carry: list[Value], flags: list[bool]
@@ -99,7 +99,7 @@ class _Loop:
         def copied(carry: list[Value]) -> list[Value]:
             return chunk.matching(carry, flags)
 
-        if self.tuned and _shares_first_step(self.body, carry, flags, chunk.size):
+        if self.outermost and _shares_first_step(self.body, carry, flags, chunk.size):
             carry = lax.cond(test(carry), body, copied, carry)
         return lax.while_loop(test, body, copied(carry))
 
@@ -121,7 +121,7 @@ class _Loop:
 
     def steps(self, chunk: Chunk, state: State) -> State:
         """A GPU waits for the host at each test, so light steps go several to one."""
-        if not (self.tuned and _is_light(self.body, chunk.size)):
+        if not (self.outermost and _is_light(self.body, chunk.size)):
             return self.step(chunk, state)
         return lax.scan(
             lambda s, _: (self.step(chunk, s), None), state, length=_STEPS, unroll=True

@@ -39,15 +39,20 @@ class _Sum:
 
 def evaluate(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
     """A rule for `jaxprs.interpret` that only rearranges scans, at any depth."""
-    if eqn.primitive.name == "scan" and (faster := rearranged(eqn)):
+    if eqn.primitive.name == "scan" and (faster := rearranged(eqn, evaluate)):
         return faster(*args)
     if all(inner.primitive.name != "scan" for inner in jaxprs.nested(eqn)):
         return jaxprs.bind(eqn, args)
     return jaxprs.descend(eqn, args, functools.partial(jaxprs.interpret, rule=evaluate))
 
 
-def rearranged(eqn: core.JaxprEqn) -> Callable[..., Arrays] | None:
-    """Returns a function that does what a `scan` does, if there is a faster one."""
+def rearranged(
+    eqn: core.JaxprEqn, rule: jaxprs.Rule = jaxprs.bind
+) -> Callable[..., Arrays] | None:
+    """Returns a function that does what a `scan` does, if there is a faster one.
+
+    `rule` evaluates the equations that stay in the body.
+    """
     graph = Graph(eqn.params["jaxpr"], [None] * len(eqn.invars))
     consts, carries, _ = jaxprs.scan_operands(eqn, graph.inputs)
     length, results = eqn.params["length"], graph.result.inputs
@@ -56,7 +61,7 @@ def rearranged(eqn: core.JaxprEqn) -> Callable[..., Arrays] | None:
     turned = [node for node in graph.nodes if _is_transposed(node, consts)]
     if length < 2 or not (sums or turned):
         return None
-    return functools.partial(_scan, eqn, graph, sums, turned)
+    return functools.partial(_scan, eqn, graph, sums, turned, rule)
 
 
 def _sum(carry: Value, result: Value, length: int) -> _Sum | None:
@@ -89,6 +94,7 @@ def _scan(
     graph: Graph,
     sums: dict[int, _Sum],
     turned: list[Node],
+    rule: jaxprs.Rule,
     *args: jax.Array,
 ) -> Arrays:
     consts, initial, scanned = jaxprs.scan_operands(eqn, args)
@@ -107,7 +113,7 @@ def _scan(
         given = [*consts, *map(carried.get, range(len(initial))), *xs]
         for value, array in zip(graph.inputs, given, strict=True):
             value.array = array
-        outputs = graph.evaluate(jaxprs.bind)
+        outputs = graph.evaluate(rule)
         return outputs[: len(kept)], outputs[len(kept) :]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}

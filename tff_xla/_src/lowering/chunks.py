@@ -80,6 +80,16 @@ def size(client: Jaxpr, slots: int, options: Options) -> int:
     return math.ceil(slots / count)  # Chunks of one size leave the fewest rows spare.
 
 
+def has_room(faster: Jaxpr, client: Jaxpr, slots: int, options: Options) -> bool:
+    """Tells whether a faster form of `client` is worth the memory that it takes.
+
+    It is not if it undoes what `jax.checkpoint` saves, and chunks would shrink a lot.
+    """
+    needed = batching.peak_bytes(faster, [True])
+    fits = needed * min(slots, options.largest_chunk) <= options.memory
+    return fits or needed <= 2 * batching.peak_bytes(client, [True])
+
+
 def _bytes_touched(jaxpr: Jaxpr) -> int:
     avals: Any = (var.aval for eqn in jaxprs.walk(jaxpr) for var in eqn.outvars)
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in avals)

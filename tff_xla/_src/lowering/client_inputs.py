@@ -51,7 +51,7 @@ class RaggedInput:
     # Whether each device has all of the columns, and not only its own clients' part.
     replicated: bool = dataclasses.field(metadata=_STATIC)
     # Whether each length is the `capacity`. A chunk's clients then step together.
-    full: bool = dataclasses.field(default=False, metadata=_STATIC)
+    one_length: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     def specs(self) -> "RaggedInput":
         by_slot = jax.tree.map(lambda _: P(AXIS), self)
@@ -64,7 +64,7 @@ class RaggedInput:
         start = columns.row(self.starts, slot)
         if self.lengths is None:
             return _fit(self.columns[0].read(start), self.axes)
-        length = self.capacity if self.full else columns.row(self.lengths, slot)
+        length = self.capacity if self.one_length else columns.row(self.lengths, slot)
         # In a chunk, a client that has finished goes on with its last element.
         last = jnp.maximum(length - 1, np.int32(0))
 

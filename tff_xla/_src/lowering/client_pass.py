@@ -110,9 +110,11 @@ class ClientPass:
             code_of_client = functools.partial(self._client, device, inputs)
             client, consts = jaxprs.trace(code_of_client, np.int32(0))
         client = client.pruned()
-        accelerator = not options.on_cpu and len(options.mesh.axis_names) == 1
+        accelerator = options.accelerator_forms
         if accelerator and not options.differentiable:
-            client, consts = _rewritten(client, consts, kernels.with_scans_rearranged)
+            faster = _rewritten(client, consts, kernels.with_scans_rearranged)
+            if chunks.has_room(faster[0].jaxpr, client.jaxpr, slots, options):
+                client, consts = faster
             client, consts = _rewritten(client, consts, rewrites.on_accelerator)
         count, store = device.slot_table.counts[0], accumulators.Store(device)
         self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)

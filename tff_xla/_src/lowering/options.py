@@ -25,6 +25,11 @@ class Options:
         return self.on_cpu and len(self.mesh.axis_names) == 1
 
     @property
+    def accelerator_forms(self) -> bool:
+        """They too are only for a mesh with one axis."""
+        return not self.on_cpu and len(self.mesh.axis_names) == 1
+
+    @property
     def calls_kernels(self) -> bool:
         """Our kernels have no derivatives either."""
         return self.kernels and self.rewrites and not self.differentiable

@@ -101,8 +101,10 @@ class InputBuilder:
             renamed = resident.renamed[key] = _renamed(own, name)
         lengths = self._assignment.by_slot(slots, value.lengths)
         capacity = resident.bounds.capacity(value.clients)
-        full = resident.bounds.one_length and not self._devices.options.on_cpu
-        return RaggedInput(renamed, starts, lengths, capacity, (), True, full)
+        same = resident.bounds.one_length and not self._devices.options.on_cpu
+        return RaggedInput(
+            renamed, starts, lengths, capacity, (), replicated=True, one_length=same
+        )
 
     def _moved(self, data: DeviceData, name: str, slots: int) -> StackedInput:
         """Passes on what is on the devices, reordered if it lies in other slots."""

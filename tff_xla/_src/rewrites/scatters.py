@@ -44,6 +44,8 @@ def _one_for_each_row(
     x: jax.Array, indices: jax.Array, updates: jax.Array, params: dict[str, Any]
 ) -> jax.Array | None:
     """The gradient of picking a label's logit. Unlike a scatter, a comparison fuses."""
+    if x.ndim == 1:  # It may be a large table, which a scatter updates in place.
+        return None
     rows, last = tuple(range(x.ndim - 1)), (x.ndim - 1,)
     by_row = lax.ScatterDimensionNumbers((), last, last, rows, rows)
     if params["dimension_numbers"] != by_row or updates.shape != (*x.shape[:-1], 1):

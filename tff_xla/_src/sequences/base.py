@@ -12,6 +12,7 @@ import numpy as np
 from tff_xla._src.types import Array, PyTree
 
 Count = int | np.integer | Array  # A scalar, which may be traced.
+LONGEST = 2**31 - 1  # A length is an int32.
 
 
 class Sequence(abc.ABC):
@@ -76,7 +77,8 @@ class Sequence(abc.ABC):
             n: How many times; at least 0. It may be a traced integer.
 
         Returns:
-            A sequence that is `n` times as long.
+            A sequence that is `n` times as long, but ends after 2**31 - 1 elements.
+            With a huge `n`, `take` may follow it as it would an endless one.
         """
 
     @abc.abstractmethod

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -67,15 +68,17 @@ class Indexed(base.Sequence):
 
     def repeat(self, n: base.Count) -> "Indexed":
         effects.check(n >= 0, base.NEGATIVE_REPEAT)
-        known = self.capacity is not None and not isinstance(n, jax.core.Tracer)
-        capacity = self.capacity * max(int(n), 0) if known else None
-        period = jnp.maximum(self.length, 1)
-        return Indexed(self._count * n, capacity, lambda i: self.element(i % period))
+        period, capacity = jnp.maximum(self.length, 1), None
+        if not isinstance(n, jax.core.Tracer):
+            n = min(max(np.asarray(n).item(), 0), base.LONGEST)
+            capacity = None if self.capacity is None else self.capacity * math.ceil(n)
+        count = _saturated(self._count, n)
+        return Indexed(count, capacity, lambda i: self.element(i % period))
 
     def take(self, n: base.Count) -> "Indexed":
         capacity = self.capacity
         if not isinstance(n, jax.core.Tracer) and n >= 0:
-            n = min(int(n), 2**31 - 1)
+            n = min(int(n), base.LONGEST)
             capacity = n if capacity is None else jax.core.min_dim(capacity, n)
             if isinstance(self._count, int):
                 return Indexed(min(self._count, n), capacity, self.element)
@@ -94,7 +97,7 @@ class Indexed(base.Sequence):
             )
 
         capacity = None if self.capacity is None else (self.capacity + size - 1) // size
-        return Indexed((self._count + size - 1) // size, capacity, element)
+        return Indexed((self._count - 1) // size + 1, capacity, element)
 
     def _batch_sizes(self, size: int) -> tuple[int, ...]:
         """Returns the sizes that batches can have, if that is not all up to `size`."""
@@ -114,6 +117,20 @@ class Indexed(base.Sequence):
         # The rows past the end repeat the last, so no code runs on garbage.
         offsets = jnp.minimum(jnp.arange(size, dtype=np.int32), rows - 1)
         return jax.vmap(lambda j: traced(consts, first + j))(offsets)
+
+
+def _saturated(count: int | jax.Array, times: Any) -> base.Count:
+    """Returns their product, or the longest length if that is less."""
+    if isinstance(count, int) and not isinstance(times, jax.core.Tracer):
+        return min(int(count * times), base.LONGEST)
+    count, longest = jnp.asarray(count, np.int32), np.int32(base.LONGEST)
+    if isinstance(times, int):
+        times = np.int32(times)
+    elif jnp.issubdtype(jnp.result_type(times), jnp.integer):
+        most = min(jnp.iinfo(times.dtype).max, base.LONGEST)
+        times = jnp.minimum(times, times.dtype.type(most)).astype(np.int32)
+    fits = times <= longest // jnp.maximum(count, np.int32(1))
+    return jnp.where(fits, (count * times).astype(np.int32), longest)
 
 
 def _shuffled(key: jax.Array, length: jax.Array, capacity: Any) -> jax.Array:

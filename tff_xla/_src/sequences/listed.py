@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from tff_xla._src import errors, structures
 from tff_xla._src.padding import Padded
 from tff_xla._src.sequences import base, columns, indexed
 from tff_xla._src.types import Array, PyTree
+
+_MOST_LISTED = 2**16  # A longer repeat may stand for an endless one.
 
 
 class Listed(base.Sequence):
@@ -48,7 +51,11 @@ class Listed(base.Sequence):
             return self.indexed().repeat(n) if self.elements else self
         if n < 0:
             raise ValueError(base.NEGATIVE_REPEAT)
-        return Listed(self.elements * int(n))
+        times = np.asarray(n).item()
+        count = int(len(self.elements) * times)
+        if count > _MOST_LISTED and times == int(times):
+            return _Repeated(self, min(int(times), base.LONGEST))
+        return Listed(itertools.islice(itertools.cycle(self.elements), count))
 
     def take(self, n: base.Count) -> base.Sequence:
         if isinstance(n, jax.core.Tracer):
@@ -71,6 +78,48 @@ class Listed(base.Sequence):
         return indexed.Indexed(
             count, count, lambda i: jax.tree.map(lambda x: columns.row(x, i), table)
         )
+
+
+@dataclasses.dataclass(eq=False)
+class _Repeated(Listed):
+    """Puts `map` and `batch` off, so that a later `take` lists only what it needs."""
+
+    source: Listed
+    times: int
+    then: Callable[[base.Sequence], Any] = lambda sequence: sequence
+    rows: int = 1  # How many of the source's elements make one of these.
+
+    @functools.cached_property
+    def elements(self) -> list[PyTree]:  # type: ignore[override]
+        return self._listed(self.times).elements
+
+    @property
+    def length(self) -> jax.Array:
+        count = min(len(self.source.elements) * self.times, base.LONGEST)
+        return jnp.asarray(-(-count // self.rows), np.int32)
+
+    def map(self, fn: Callable[[PyTree], PyTree]) -> Listed:
+        return dataclasses.replace(self, then=lambda s: self.then(s).map(fn))
+
+    def restructure(self, fn: Callable[[PyTree], PyTree]) -> Listed:
+        return dataclasses.replace(self, then=lambda s: self.then(s).restructure(fn))
+
+    def batch(self, size: int) -> Listed:
+        rows = self.rows * base.batch_size(size)
+        return _Repeated(
+            self.source, self.times, lambda s: self.then(s).batch(size), rows
+        )
+
+    def take(self, n: base.Count) -> base.Sequence:
+        if isinstance(n, jax.core.Tracer):
+            return self.then(self.source.indexed().repeat(self.times)).take(n)
+        if n < 0:
+            return self
+        needed = -(-int(n) * self.rows // len(self.source.elements))
+        return self._listed(min(needed, self.times)).take(n)
+
+    def _listed(self, times: int) -> Listed:
+        return self.then(Listed(self.source.elements * times))
 
 
 def _pad_and_stack(arrays: Sequence[Array], dims: columns.Dims) -> jax.Array | Padded:
