@@ -8,6 +8,9 @@ from tests.search.programs import Program, settings
 
 _SETTINGS = settings(
     accelerator=st.just(True),
+    # Some forms need a chunk of many clients, and code that counts as heavy.
+    devices=st.sampled_from([1, 1, 1, 2, 8]),
+    kernels=st.sampled_from(["everywhere", "everywhere", "everywhere", "default"]),
     chunk_size=st.sampled_from([None, None, None, 3]),
     feed=st.sampled_from(["population", "population", "lists", "to_jax"]),
 )

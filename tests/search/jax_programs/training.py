@@ -265,11 +265,14 @@ def source(choices, settings):
         long = choices.number(0, 1)
         return (rows[long], [5, 2][long]) if None in example else (rows[long],)
 
-    lengths = [2] if choices.one_length(settings) else [2, 1, 0]
+    lengths = [choices.pick([2, 1])] if choices.one_length(settings) else [2, 1, 0]
 
     def client():
         return [sizes() for _ in range(choices.pick(lengths))]
 
+    clients = [[sizes() for _ in range(lengths[0])], *choices.several(client, 60, 4)]
+    if settings.accelerator and kind != "heavy":
+        clients *= choices.pick([1, 3])  # Several can then move to a smaller chunk.
     fixed = tuple(n for n in example if n)
     dtype = "np.int32" if kind == "text" else "FLOAT"
     differentiated = settings.feed == "to_jax" and choices.chance(60)
@@ -284,7 +287,7 @@ def source(choices, settings):
         example="rng.integers(0, 5, sizes, np.int32)"
         if kind == "text"
         else f"numbers(sizes + {fixed})",
-        sizes=[[sizes(), sizes()], *choices.several(client, 60, 4)],
+        sizes=clients,
         loss=lines,
         update="(w - jnp.round(g)) % 5 - 2" if whole else "w - 0.05 * g",
     )
