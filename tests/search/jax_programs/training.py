@@ -114,13 +114,12 @@ class _Model:
 
     def recur(self):
         """A recurrent layer along the first axis after the batch."""
-        if self._choices.chance(50):  # Wide enough for its gradient to leave the scan.
-            self.dense(8)
         square = [self.shape[-1]] * 2
         step = f"c @ {self._weight(*square)} + x"
         step = f"jax.nn.relu({step}) % 3" if self._whole else f"jnp.tanh({step})"
         self._lines.add(
             f"cell = lambda c, x: [{step}] * 2",
+            *["cell = jax.checkpoint(cell)"] * self._choices.chance(30),
             "h = lax.scan(cell, h[:, 0], h.swapaxes(0, 1))[1].swapaxes(0, 1)",
         )
 
@@ -221,6 +220,9 @@ def _layers(choices, kind, model):
             model.dense(example[0])
     elif kind == "heavy":
         model.convolve(plain=True)
+    elif kind == "steps":
+        model.dense(8)  # Wide enough for the weights' gradient to leave the scan.
+        model.recur()
     else:
         layers = [
             model.pool,
@@ -244,6 +246,7 @@ def _layers(choices, kind, model):
 _EXAMPLES = {
     "rows": [(3,), (130,)],
     "signals": [(6, 2), (None, 2), (6, 16), (9, 9)],
+    "steps": [(3, 2), (None, 2)],
     "images": [(4, 4, 2), (5, 4, 1), (4, 4, 16)],
     "heavy": [(16, 16, 16)],  # Enough work for a short batch to get a bucket.
 }
@@ -251,7 +254,7 @@ _EXAMPLES = {
 
 def source(choices, settings):
     kind = choices.weighted(
-        {"rows": 4, "text": 4, "signals": 4, "images": 7, "heavy": 1}
+        {"rows": 4, "text": 4, "signals": 4, "steps": 3, "images": 7, "heavy": 1}
     )
     whole, lines = kind != "heavy" and choices.chance(60), Lines()
     model = _Model(choices, whole, lines)
