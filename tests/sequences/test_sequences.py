@@ -62,7 +62,7 @@ def test_a_huge_repeat_stands_for_an_endless_one(every_way):
         batches = endless.map(jnp.negative).batch(2).map(jnp.sum).batch(2)
         return (
             endless.take(5),
-            s.repeat(1e12).take(2),
+            s.repeat(np.inf).take(2),
             traced.take(2),
             jax.jit(lambda n: endless.take(n).reduce(0, jnp.add))(3),
             batches.take(2),

@@ -51,10 +51,10 @@ class Listed(base.Sequence):
             return self.indexed().repeat(n) if self.elements else self
         if n < 0:
             raise ValueError(base.NEGATIVE_REPEAT)
-        times = np.asarray(n).item()
+        times = min(np.asarray(n).item(), base.LONGEST)
         count = int(len(self.elements) * times)
         if count > _MOST_LISTED and times == int(times):
-            return _Repeated(self, min(int(times), base.LONGEST))
+            return _Repeated(self, int(times))
         return Listed(itertools.islice(itertools.cycle(self.elements), count))
 
     def take(self, n: base.Count) -> base.Sequence:
