@@ -183,21 +183,15 @@ def _cache(trial: Record) -> Cells:
         yield key, _start(entry) | {"Files added to the cache": str(entry["new_files"])}
 
 
-def _rewrites(trial: Record) -> Cells:
+def _over(titles: dict[str, str], trial: Record) -> Cells:
+    """Compares each entry with those whose keys are in `titles`."""
     entries = finished(trial)
     for key, entry in entries.items():
         cells = {
-            "Time over off": _ratio(entry, entries.get("off")),
-            "Time over rewrites alone": _ratio(entry, entries.get("rewrites")),
+            f"Time over {title}": _ratio(entry, entries.get(other))
+            for other, title in titles.items()
         }
         yield key, _costs(entry) | cells
-
-
-def _over(reference: str, trial: Record) -> Cells:
-    entries = finished(trial)
-    column = f"Time over {trial['entries'][reference]['title']}"
-    for key, entry in entries.items():
-        yield key, _costs(entry) | {column: _ratio(entry, entries.get(reference))}
 
 
 def _versions(trials: list[Record]) -> list[Row]:
@@ -217,7 +211,19 @@ _PARTS = {
     "devices": ("More devices", "Devices", _devices),
     "calls": ("A cached call", "Computation", _calls),
     "cache": ("The persistent compilation cache", "System", _cache),
-    "rewrites": ("The CPU rewrites and kernels", "Rewrites", _rewrites),
-    "forms": ("The forms for an accelerator", "Forms", functools.partial(_over, "all")),
-    "scan": ("Ten rounds, timed as one", "In", functools.partial(_over, "calls")),
+    "rewrites": (
+        "The CPU rewrites and kernels",
+        "Rewrites",
+        functools.partial(_over, {"off": "off", "rewrites": "rewrites alone"}),
+    ),
+    "forms": (
+        "The forms for an accelerator",
+        "Forms",
+        functools.partial(_over, {"all": "all"}),
+    ),
+    "scan": (
+        "Ten rounds, timed as one",
+        "In",
+        functools.partial(_over, {"calls": "ten calls"}),
+    ),
 }
