@@ -112,10 +112,7 @@ class ClientPass:
         client = client.pruned()
         accelerator = options.accelerator_forms
         if accelerator and not options.differentiable:
-            faster = _rewritten(client, consts, kernels.with_scans_rearranged)
-            if chunks.has_room(faster[0].jaxpr, client.jaxpr, slots, options):
-                client, consts = faster
-            client, consts = _rewritten(client, consts, rewrites.on_accelerator)
+            client, consts = _for_accelerator(client, consts, slots, options)
         count, store = device.slot_table.counts[0], accumulators.Store(device)
         self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
         rule = rewrites.evaluate if tuned else jaxprs.bind
@@ -172,6 +169,16 @@ class ClientPass:
         if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
             return add(start, np.int32(0))
         return device.source.loop(add, start, steps, most)
+
+
+def _for_accelerator(
+    client: jaxprs.Traced, consts: Arrays, slots: int, options: Options
+) -> tuple[jaxprs.Traced, Arrays]:
+    if any(eqn.primitive.name == "scan" for eqn in jaxprs.walk(client.jaxpr)):
+        faster = _rewritten(client, consts, kernels.with_scans_rearranged)
+        if chunks.has_room(faster[0].jaxpr, client.jaxpr, slots, options):
+            client, consts = faster
+    return _rewritten(client, consts, rewrites.on_accelerator)
 
 
 def _rewritten(
