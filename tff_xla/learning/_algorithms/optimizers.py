@@ -1,6 +1,5 @@
 """Fits optax's optimizers to federated use: their closures, keys and gradients."""
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,12 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-import tff_xla
 from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import PyTree, holds, is_key
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
-_INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
 
 
 class Optimizer(Protocol):
@@ -53,48 +50,6 @@ def made(
             f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {given!r}."
         )
     return given
-
-
-def for_server(
-    given: OptimizerLike, values: Mapping[str, Any], params: PyTree
-) -> Callable[[Mapping[str, Any], jax.Array], Optimizer]:
-    """Returns a function of the values and the round, with Python variables fixed."""
-    optimizer = made("server_optimizer", given, values, jnp.int32(0))
-    if takes_examples(jax.eval_shape(optimizer.init, params)):
-        raise ValueError(
-            "`server_optimizer` needs a gradient for each example, as `optax.contrib."
-            "dpsgd` does, but the server has only their aggregate. Make it the client "
-            "optimizer, or use `aggregator=learning.private_mean(...)`."
-        )
-    if callable(given):
-        make = functools.partial(made, "server_optimizer", tff_xla.capture(given))
-        return lambda values, round: _with_own_hyperparams(make(values, round))
-    fixed = optax.GradientTransformation(
-        tff_xla.capture(given.init), tff_xla.capture(given.update)
-    )
-    return lambda values, round: fixed
-
-
-def _with_own_hyperparams(optimizer: Optimizer) -> Optimizer:
-    """`inject_hyperparams` would keep the first round's, which its state holds."""
-
-    def injects(node: PyTree) -> bool:
-        return isinstance(node, _INJECTED)
-
-    def renewed(old: PyTree, new: PyTree) -> PyTree:
-        if not injects(old):
-            return old
-        inner = jax.tree.map(renewed, old.inner_state, new.inner_state, is_leaf=injects)
-        return old._replace(hyperparams=new.hyperparams, inner_state=inner)
-
-    def update(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
-        if holds(state, _INJECTED):
-            state = jax.tree.map(
-                renewed, state, optimizer.init(params), is_leaf=injects
-            )
-        return optimizer.update(grads, state, params)
-
-    return optax.GradientTransformation(optimizer.init, update)
 
 
 def takes_examples(state: PyTree) -> bool:

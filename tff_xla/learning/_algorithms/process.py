@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators, mechanisms, traffic
-from tff_xla.learning._algorithms import lifetimes, optimizers, sampling, steps
+from tff_xla.learning._algorithms import lifetimes, optimizers, sampling, server, steps
 from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.state import State  # Pickles name it in this module.
 from tff_xla.learning._data import ClientStore, client_ids
@@ -61,7 +61,8 @@ class Process:
         if not jax.tree.leaves(model.params):
             raise ValueError("The model has no weights to train.")
         self._model, self._algorithm, self._values = model, algorithm, algorithm.values
-        self._steps = steps.Steps(model, algorithm, optimizer)
+        self._steps = steps.Steps(model, algorithm)
+        self._server = server.Server(model, algorithm, self._steps, optimizer)
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
         self._owner = lifetimes.Owner()
@@ -226,7 +227,7 @@ class Process:
             seed=jnp.uint32(0),
             params=params,
             model_state=model_state,
-            optimizer=self._steps.optimizer(values, round).init(aggregated),
+            optimizer=self._server.optimizer(values, round).init(aggregated),
             aggregator=self._start_aggregator(promoted(aggregated)),
             shared=self._algorithm.shared,
             clients=None,
@@ -254,7 +255,7 @@ class Process:
         def metrics(own: Metrics, *values: jax.Array) -> Metrics:
             return aggregators.joined(own, dict(zip(measured, values, strict=True)))
 
-        server_step = self._owner.weakly(self._steps.server_step)
+        server_step = self._owner.weakly(self._server.step)
         state, own = apply(server_step, state, values, aggregator, update, sums)
         return state, apply(metrics, own, *measured.values()), sent.kept
 

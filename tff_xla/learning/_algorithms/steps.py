@@ -1,4 +1,4 @@
-"""The two local computations of a round: around a client's step, and the server's."""
+"""The local computation around a client's step. `server.py` has the other end."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._algorithms import local_weights, optimizers
+from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._algorithms.batching import Batching, Totals
 from tff_xla.learning._algorithms.client import Client, Message, Report, Trainer
-from tff_xla.learning._algorithms.state import State
-from tff_xla.learning._algorithms.values import Values, named_by
+from tff_xla.learning._algorithms.values import Values
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, promoted
 from tff_xla.learning._models.model import Model, Weights
 
@@ -48,16 +46,11 @@ class Sent(NamedTuple):
 
 
 class Steps:
-    """Runs an algorithm's steps, and checks what they return."""
+    """Runs an algorithm's step at a client, and checks what it returns."""
 
-    def __init__(
-        self, model: Model, algorithm: Algorithm, optimizer: optimizers.OptimizerLike
-    ) -> None:
+    def __init__(self, model: Model, algorithm: Algorithm) -> None:
         self._trainer, self._algorithm = Trainer(model, algorithm.batching), algorithm
         self._local = local_weights.unstored(algorithm.client_state)[0]
-        self.optimizer = optimizers.for_server(
-            optimizer, algorithm.values.common, self.aggregated(model.params)
-        )
 
     def check_counts(self, values: Values) -> None:
         """Checks the values that the step, once traced, takes for epochs or steps."""
@@ -153,53 +146,9 @@ class Steps:
         )  # Counts flags.
         return report._replace(**fields, metrics=metrics, extra=extra)
 
-    def server_step(
-        self,
-        state: State,
-        values: PyTree,
-        aggregator: PyTree,
-        update: PyTree,
-        sums: PyTree,
-    ) -> tuple[State, Metrics]:
-        """Returns the next state. `sums` are those of the clients' `summands`."""
-        totals, extra, changes, weight = sums
-        shared, metrics = state.shared, totals.means()
-        if step := self._algorithm.server_step:
-            result = step(state, update, extra, **named_by(step, values))
-            if type(result) is not tuple or len(result) not in (2, 3):
-                raise TypeError(
-                    "A `server_step` returns `(update, shared)`, or those and a dict "
-                    "of metrics."
-                )
-            update = _checks.conformed("the server's update", result[0], update)
-            shared = _checks.conformed("the new `shared`", result[1], shared)
-            metrics = aggregators.joined(metrics, dict(*result[2:]))
-
-        def averaged(old: jax.Array, change: jax.Array) -> jax.Array:
-            change = change / jnp.where(weight > 0, weight, 1)
-            if old.dtype == bool:
-                return old + change > 0.5
-            if jnp.issubdtype(old.dtype, jnp.integer):
-                change = jnp.round(change).astype(old.dtype)
-            return (old + change).astype(old.dtype)
-
-        params = self.aggregated(state.params)
-        grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
-        delta, optimizer = self.optimizer(values, state.round).update(
-            grads, state.optimizer, params
-        )
-        model_state = jax.tree.map(averaged, self.averaged(state.model_state), changes)
-        new = state._replace(
-            round=state.round + 1,
-            params=local_weights.restored(
-                state.params, optax.apply_updates(params, delta)
-            ),
-            model_state=local_weights.restored(state.model_state, model_state),
-            optimizer=optimizer,
-            aggregator=aggregator,
-            shared=shared,
-        )
-        return new, metrics
+    def metrics(self, totals: Totals) -> Metrics:
+        """Returns a round's metrics, from the sum of the clients' totals."""
+        return totals.means()
 
 
 def summands(sent: Sent) -> PyTree:
