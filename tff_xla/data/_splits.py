@@ -9,7 +9,6 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.types import PyTree
-from tff_xla.data import _tables
 
 
 def train_test_split(
@@ -76,7 +75,8 @@ def train_test_split(
         members = {client: load(client) for client in ids}
         return of_clients(members) if by_column and ids else Population(members)
 
-    train, held = (_tables.share_classes(population, part(x)) for x in (False, True))
+    train, held = part(False), part(True)
+    train._classes = held._classes = population._classes
     return train, held
 
 

@@ -1,7 +1,6 @@
 """From a table with a row for each example to a population."""
 
 import warnings
-import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from tff_xla._src.types import PyTree
 from tff_xla.data import _libraries, _masks, _row_labels
 
 Classes = dict[Hashable, tuple[Any, ...]]
-
-_classes = weakref.WeakKeyDictionary[Population, Classes]()
 
 
 def from_table(
@@ -102,15 +99,15 @@ def from_table(
     for (key, (rows, _)), arrays in zip(read.items(), _alike(converted), strict=True):
         examples = _examples(arrays, features, label)
         populations[key] = Population.from_columns(examples, rows)
-        _classes[populations[key]] = known
+        populations[key]._classes = known
     return populations if isinstance(table, Mapping) else populations[None]
 
 
-def classes(population: Population) -> Classes:
+def classes(population: object) -> Classes:
     """Tells what the codes in a population from `from_table` stand for.
 
     Args:
-        population: That population, or a part of it from `train_test_split`.
+        population: That population, a cohort of it, or a part from `train_test_split`.
 
     Returns:
         For the name of each column that has codes, its values in their order.
@@ -121,13 +118,7 @@ def classes(population: Population) -> Classes:
         >>> data.classes(data.from_table(frame, client="user"))
         {'pet': ('cat', 'dog')}
     """
-    return dict(_classes.get(population, {}))
-
-
-def share_classes(source: Population, part: Population) -> Population:
-    """Returns `part`, which now has the classes of `source`."""
-    _classes[part] = classes(source)
-    return part
+    return dict(getattr(population, "_classes", {}))
 
 
 def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Hashable]:

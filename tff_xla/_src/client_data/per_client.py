@@ -58,7 +58,11 @@ class Joined(Sequence[np.ndarray]):
     def stacked(self) -> np.ndarray:
         """Returns a view with a row for each array, if they all have one shape."""
         shape = [int(self.sizes[0]), *self._rows.shape[1:]] if self._rank else []
-        return self._rows[: self._ends[-1]].reshape(len(self), *shape)
+        return self.end_to_end().reshape(len(self), *shape)
+
+    def end_to_end(self) -> np.ndarray:
+        """Returns a view of the arrays, joined along their first axes."""
+        return self._rows[: self._ends[-1]]
 
     def measure(self) -> Measured:
         """As `columns.measure` of the arrays' shapes."""

@@ -12,12 +12,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tff_xla._src import structures
-from tff_xla._src.client_data import bulk_convert, compact, host_copies, lazy_clients
+from tff_xla._src.client_data import (
+    bulk_convert,
+    checksums,
+    compact,
+    host_copies,
+    lazy_clients,
+)
 from tff_xla._src.client_data.per_client import CohortView, HostData, PerClient
 from tff_xla._src.structures import foreign
 from tff_xla._src.types import PyTree
 
 Id = TypeVar("Id", bound=Hashable)
+
+_SAMPLED = 8  # How many clients of `from_function` a checksum loads.
 
 
 class Population:
@@ -58,6 +66,8 @@ class Population:
         self._by_type: dict[fl.Type, list[HostData]] = {}
         self._lock = threading.Lock()
         self._load: Callable[[Hashable], object] | None = None
+        # For each column of codes, what they stand for. `tff_xla.data` fills it in.
+        self._classes: Mapping[Hashable, tuple[Any, ...]] = {}
 
     @classmethod
     def from_function(
@@ -135,6 +145,13 @@ class Population:
         if isinstance(self._data, compact.Compact):
             return self._data.member(index)
         return host_copies.take(self._data[index])
+
+    def _checksum(self) -> str:
+        """Hashes the clients' data; of `from_function`, those of a few clients."""
+        if self._load is None:
+            return checksums.of_clients(self._data)
+        spread = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED), dtype=int)
+        return checksums.of_clients(self._load(self._ids[i]) for i in spread)
 
     @property
     def ids(self) -> tuple[Any, ...]:
@@ -226,6 +243,10 @@ class Cohort:
     def ids(self) -> tuple[Any, ...]:
         """The ids of the clients, in the order of the results."""
         return tuple(self._population.ids[index] for index in self._indices)
+
+    @property
+    def _classes(self) -> Mapping[Hashable, tuple[Any, ...]]:
+        return self._population._classes
 
     def __len__(self) -> int:
         return len(self._indices)
