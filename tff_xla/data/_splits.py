@@ -9,6 +9,7 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.types import PyTree
+from tff_xla.data import _schemas
 
 
 def train_test_split(
@@ -76,7 +77,7 @@ def train_test_split(
         return of_clients(members) if by_column and ids else Population(members)
 
     train, held = part(False), part(True)
-    train._classes = held._classes = population._classes
+    train._schema = held._schema = _schemas.of(population)
     return train, held
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.types import PyTree
-from tff_xla.data import _libraries, _masks, _row_labels
+from tff_xla.data import _libraries, _masks, _row_labels, _schemas
 
 Classes = dict[Hashable, tuple[Any, ...]]
 
@@ -95,11 +95,14 @@ def from_table(
         }
         for _, columns in read.values()
     ]
+    is_dict = features is None and label is None
+    path = "" if label is None else "[0]"
+    schema = _schemas.Schema(known, {} if is_dict else {path: tuple(listed)})
     populations = {}
     for (key, (rows, _)), arrays in zip(read.items(), _alike(converted), strict=True):
         examples = _examples(arrays, features, label)
         populations[key] = Population.from_columns(examples, rows)
-        populations[key]._classes = known
+        populations[key]._schema = schema
     return populations if isinstance(table, Mapping) else populations[None]
 
 
@@ -118,7 +121,7 @@ def classes(population: object) -> Classes:
         >>> data.classes(data.from_table(frame, client="user"))
         {'pet': ('cat', 'dog')}
     """
-    return dict(getattr(population, "_classes", {}))
+    return dict(_schemas.of(population).classes)
 
 
 def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Hashable]:

@@ -66,8 +66,7 @@ class Population:
         self._by_type: dict[fl.Type, list[HostData]] = {}
         self._lock = threading.Lock()
         self._load: Callable[[Hashable], object] | None = None
-        # For each column of codes, what they stand for. `tff_xla.data` fills it in.
-        self._classes: Mapping[Hashable, tuple[Any, ...]] = {}
+        self._schema: Any = None  # `tff_xla.data` notes here what codes stand for.
 
     @classmethod
     def from_function(
@@ -243,10 +242,6 @@ class Cohort:
     def ids(self) -> tuple[Any, ...]:
         """The ids of the clients, in the order of the results."""
         return tuple(self._population.ids[index] for index in self._indices)
-
-    @property
-    def _classes(self) -> Mapping[Hashable, tuple[Any, ...]]:
-        return self._population._classes
 
     def __len__(self) -> int:
         return len(self._indices)

@@ -143,6 +143,7 @@ class Evaluation:
             clients' data, and the hashes of their ids.
         """
         (cohort, ids), state = identify(cohort), self._as_state(state)
+        self._model._check_schema(cohort)
         frozen = self._model._frozen_on_devices()
         weights = Weights(state.params, state.model_state, frozen)
         return weights, (state.seed, state.round), cohort, tags(ids)

@@ -179,6 +179,7 @@ class Process:
             own values. If there are values that all share, those come last.
         """
         cohort, ids = client_ids.identify(cohort)
+        self._model._check_schema(cohort)
         store = state.clients
         if (store is None) != (self._algorithm.client_state is None):
             raise ValueError(

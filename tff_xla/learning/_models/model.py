@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import tff_xla
-from tff_xla.data import Masked
+from tff_xla.data import Masked, _schemas
 from tff_xla.learning._data import splits
 from tff_xla.learning._federated import Metrics, PyTree, T
 from tff_xla.learning._models import equinox_state, finiteness, metric_axes
@@ -86,6 +86,13 @@ class Model:
         self.params, self.state = jax.tree.map(jnp.array, (params, state))
         self.frozen = jax.tree.map(jnp.asarray, frozen)
         self._batch = batch_type(batch)
+        self._schema = _schemas.of_columns(batch)
+        self._check_schema(batch)
+
+    def _check_schema(self, clients: object) -> None:
+        """Refuses clients whose codes or features differ from the other data's."""
+        known = getattr(self, "_schema", _schemas.Schema())  # Old pickles have none.
+        self._schema = known.merged(clients, self._batch)
 
     def _data_type(self, batched: bool) -> finiteness.DataType:
         """Returns the type of a client's batches, or of its single examples."""
