@@ -19,6 +19,7 @@ from tff_xla._src.contexts.sync_context import (
 from tff_xla._src.errors import FallbackWarning
 from tff_xla._src.execution.deferred_checks import deferred_checks
 from tff_xla._src.explain import explain
+from tff_xla._src.frontends.fingerprints import fingerprint
 from tff_xla._src.frontends.jax import capture, computation
 from tff_xla._src.structures import type_of
 from tff_xla._src.to_jax import pack, to_jax
@@ -34,6 +35,7 @@ __all__ = [
     "deferred_checks",
     "explain",
     "federated_stack",
+    "fingerprint",
     "load",
     "native",
     "pack",

@@ -8,6 +8,7 @@ so that a JAX without one still runs the programs that do not need it.
 import functools
 import gc
 import operator
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -263,6 +264,22 @@ def _expanded(operation: Any, avals: tuple[object, ...]) -> Jaxpr:
         return operation.expand(*jax.tree.unflatten(operation.in_tree, args))
 
     return jax.make_jaxpr(expand)(*avals)
+
+
+@_private
+def has_users_rule(eqn: core.JaxprEqn) -> bool:
+    """Tells whether a custom derivative was written outside of JAX and tff_xla."""
+    rule = eqn.params.get("jvp_jaxpr_fun") or eqn.params["bwd"]
+    # The rule that `defjvps` makes is JAX's own, so the function counts too.
+    infos = rule.debug_info, opened(eqn.params["call_jaxpr"])[0].debug_info
+    known = (*jax.__path__, os.path.dirname(__file__))
+    return not all((info.func_filename or "").startswith(known) for info in infos)
+
+
+@_private
+def key_data(keys: Any) -> jax.Array:
+    """As `jax.random.key_data`, which compiles, and gives a tracer while tracing."""
+    return keys._base_array
 
 
 def is_ordered(eqn: core.JaxprEqn) -> bool:

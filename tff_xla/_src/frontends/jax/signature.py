@@ -16,6 +16,8 @@ import numpy as np
 
 from tff_xla._src import errors, jaxprs, sequences, structures
 from tff_xla._src.frontends.jax import closures, conversions, environment
+from tff_xla._src.jaxprs.fingerprints import Hasher
+from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.types import PyTree
 
@@ -141,6 +143,35 @@ def _trial(
     literals = [v.val for eqn in eqns for v in eqn.invars if hasattr(v, "val")]
     draws_bits = any(eqn.primitive.name == "random_bits" for eqn in eqns)
     return Trial(results[0], draws_bits, any(map(_is_long, [*consts, *literals])))
+
+
+def add_to(hasher: Hasher, local_comp: LocalComputation) -> None:
+    """Hashes a trace of a local computation, at the first sizes that it accepts."""
+    types = structures.flat_types(local_comp.signature.parameter)
+
+    def arrays(value: PyTree, zero: jax.Array) -> PyTree:
+        if isinstance(value, sequences.Indexed):
+            return value.length, value.element(zero)
+        if isinstance(value, sequences.Listed):
+            return [[arrays(x, zero) for x in element] for element in value.elements]
+        return hasher.constant(value) if structures.is_text(value) else value
+
+    def run(size: int, length: int | None, zero: jax.Array) -> PyTree:
+        values = [_sample(t, zero, lambda _: size, length) for t in types]
+        return [arrays(x, zero) for x in local_comp.function(values)]
+
+    failures = []
+    for size in 257, 2, *_SPARE_SIZES:
+        for length in None, 2:
+            try:
+                with jax.enable_x64(True), jax.disable_jit(False):
+                    fn = functools.partial(run, size, length)
+                    traced, consts = jaxprs.trace(fn, np.int32(0))
+            except Exception as error:
+                failures.append(error)
+            else:
+                return hasher.jaxpr(traced.jaxpr, consts)
+    raise failures[0]
 
 
 def _is_long(constant: object) -> bool:
