@@ -79,14 +79,6 @@ def test_keras_dropout_and_batch_norm():
     assert_drops_half_and_keeps_statistics(learning.from_keras(net, loss, ONES))
 
 
-def test_keras_constraints_warn():
-    keras = pytest.importorskip("keras")
-    dense = keras.layers.Dense(1, kernel_constraint="non_neg", name="head")
-    net = keras.Sequential([keras.Input([500]), dense])
-    with pytest.warns(UserWarning, match="head/kernel.*are not applied"):
-        learning.from_keras(net, lambda net, x: net(x), ONES)
-
-
 class Net(eqx.Module):
     dropout: eqx.nn.Dropout
     norm: eqx.nn.BatchNorm

@@ -214,7 +214,7 @@ def test_complex_weights_descend_and_are_clipped_by_their_modulus():
 
 
 @pytest.mark.parametrize(
-    "optimizers", [[optax.sgd], [0.1], [lambda _: 0.1], [optax.sgd(1), optax.adam]]
+    "optimizers", [[optax.sgd], [0.1], [lambda: 0.1], [optax.sgd(1), optax.adam]]
 )
 def test_what_is_not_an_optimizer_is_refused(optimizers):
     with pytest.raises(TypeError, match="_optimizer` must be an optimizer"):

@@ -9,7 +9,7 @@ from tff_xla.learning._aggregators.aggregators import AggregatorLike, is_finite,
 from tff_xla.learning._algorithms.client import Client, Report
 from tff_xla.learning._algorithms.custom import REPLACE, algorithm
 from tff_xla.learning._algorithms.local_weights import Filter
-from tff_xla.learning._algorithms.optimizers import OptimizerLike, made
+from tff_xla.learning._algorithms.optimizers import OptimizerLike, made, with_term
 from tff_xla.learning._algorithms.process import Process
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.values import Given, look_up
@@ -39,8 +39,9 @@ def fed_avg(
         model: What to train.
         client_optimizer: An optax optimizer. It starts afresh on each client in each
             round, with new keys if it has any. For a schedule over rounds, pass a
-            function from the `round`, from 0 on, to an optimizer. Such a function
-            also gets those of `values` that it has parameters for.
+            function that returns an optimizer. Its parameter named `round` gets the
+            round, from 0 on, and those named after `values` get these. An optimizer
+            that reads the loss, such as `optax.lbfgs`, gets that of the batch.
         server_optimizer: Its gradient is the aggregate of the clients' changes,
             negated. The default, `optax.sgd(1.0)`, takes over the clients' weights.
             With momentum this is FedAvgM; with Adam, FedAdam; and so on. It may be
@@ -135,12 +136,15 @@ def fed_prox(
     def client_step(client: Client) -> Report:
         strength = look_up(mu, client.values)
 
-        def pulled_back(grads: PyTree, params: PyTree, *_: object) -> PyTree:
-            return jax.tree.map(
-                lambda g, w, s: g + strength * (w - s), grads, params, client.params
-            )
+        def term(params: PyTree, _: PyTree) -> jax.Array:
+            away = promoted(difference(params, client.params))
+            return strength / 2 * optax.tree.norm(away, squared=True)
 
-        return client.train(client_optimizer, adjust=pulled_back)
+        def slope(params: PyTree) -> PyTree:
+            return jax.tree.map(lambda w, s: strength * (w - s), params, client.params)
+
+        inner = made("client_optimizer", client_optimizer, client.values, client.round)
+        return client.train(with_term(inner, term, slope))
 
     return algorithm(
         model,
@@ -207,9 +211,13 @@ def scaffold(
     def client_step(client: Client) -> Report:
         variate = client.state
         inner = made("client_optimizer", client_optimizer, client.values, client.round)
-        report = client.train(
-            optax.chain(_corrected(difference(client.shared, variate)), inner)
-        )
+        drift = difference(client.shared, variate)
+
+        def term(params: PyTree, start: PyTree) -> jax.Array:
+            return jnp.real(optax.tree.vdot(drift, difference(params, start)))
+
+        corrected = with_term(inner, term, lambda _: drift)
+        report = client.train(optax.chain(_summed(drift), corrected))
         steps = jnp.maximum(report.steps, 1)
         gradient = jax.tree.map(lambda total: total / steps, report.optimizer_state[0])
         # A client that has no data, or has diverged, keeps its variate.
@@ -239,18 +247,18 @@ def scaffold(
     )
 
 
-def _corrected(drift: PyTree) -> optax.GradientTransformation:
-    """Adds `drift` to each gradient, and keeps the sum of them as they were."""
+def _summed(like: PyTree) -> optax.GradientTransformation:
+    """Keeps the sum of the gradients in its state, and passes them on."""
 
     def update(grads: PyTree, total: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         # Some optimizers take a gradient for each example.
         total = jax.tree.map(
             lambda t, g: t + (g.mean(0) if g.ndim > t.ndim else g), total, grads
         )
-        return jax.tree.map(lambda g, d: (g + d).astype(g.dtype), grads, drift), total
+        return grads, total
 
     return optax.GradientTransformation(
-        lambda _: jax.tree.map(jnp.zeros_like, drift), update
+        lambda _: jax.tree.map(jnp.zeros_like, like), update
     )
 
 

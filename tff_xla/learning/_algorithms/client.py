@@ -21,10 +21,13 @@ from tff_xla.learning._federated import (
     difference,
     promoted,
 )
-from tff_xla.learning._models import metric_axes
+from tff_xla.learning._models import loss_scaling, metric_axes, written_weights
 from tff_xla.learning._models.model import Model, Weights
 
 Adjust = Callable[[PyTree, PyTree, PyTree, jax.Array], PyTree]
+
+# What is folded into a client's key. `Batching.reduce` splits off the streams 0 and 1.
+_EVALUATION, _OPTIMIZER, _USER, _SECOND_PASS = 2, 3, 4, 5
 
 
 class Report(NamedTuple):
@@ -98,7 +101,7 @@ class Trainer:
             return totals.add(Totals.of(metrics, layouts, batch))
 
         return once.reduce(
-            data, jax.random.fold_in(key, 2), Totals.zero(layouts), step
+            data, jax.random.fold_in(key, _EVALUATION), Totals.zero(layouts), step
         )[0]
 
 
@@ -148,9 +151,7 @@ class Client:
         self._trainer, self._model, self._data = trainer, trainer.model, data
         self.round, self._weights, self.shared, self.values = message
         self.params, self.state = message.weights.params, state
-        # `reduce` splits a key into the streams 0 and 1. Evaluation takes 2, and an
-        # optimizer 3. From 5 on, they are for the second pass over the data, and later.
-        self._key, self.key, self._passes = key, jax.random.fold_in(key, 4), 0
+        self._key, self.key, self._passes = key, jax.random.fold_in(key, _USER), 0
         self._measured = []
         return self
 
@@ -203,7 +204,9 @@ class Client:
         Returns:
             The gradient, a pytree like `params`.
         """
-        return jax.tree.map(jnp.conj, jax.grad(self.loss)(params, batch, key))
+        weights = self._weights._replace(params=params)
+        key = self.key if key is None else key
+        return _gradient(self._model, weights, batch, key)[0]
 
     def train(
         self,
@@ -237,19 +240,28 @@ class Client:
             weights = Weights(params, state, self._weights.frozen)
             if optimizers.takes_examples(opt_state):
                 grads, own = _example_gradients(self._trainer, weights, batch, key)
+                params = written_weights.without_data(self._model, weights, "DP-SGD")
+                objective = None  # The loss would reach the weights without noise.
             else:
-                grads, (metrics, state) = _gradient(self._model, weights, batch, key)
+                grads, value, metrics, (params, state, _) = _gradient(
+                    self._model, weights, batch, key
+                )
                 own = Totals.of(metrics, layouts, batch)
+                objective = _objective(self._model, weights, batch, key, value, grads)
             if adjust is not None:
                 grads = _checks.conformed(
                     "what `adjust` returns", adjust(grads, params, batch, key), grads
                 )
-            delta, opt_state = tx.update(grads, opt_state, params)
-            return optax.apply_updates(params, delta), state, opt_state, totals.add(own)
+            delta, opt_state = optimizers.update(
+                tx, grads, opt_state, params, objective
+            )
+            params = self._model._constrained(optax.apply_updates(params, delta))
+            return params, state, opt_state, totals.add(own)
 
         first, state, _ = self._start(start)
         data, key = self.data if data is None else data, self._next_key()
-        opt_state = optimizers.start(tx, first, jax.random.fold_in(key, 3))
+        salt = jax.random.fold_in(key, _OPTIMIZER)
+        opt_state = optimizers.start(tx, first, salt, self.key)
         initial = first, state, opt_state, Totals.zero(layouts)
         batching = self._passes_of(epochs, steps)
         (last, state, opt_state, totals), taken = batching.reduce(
@@ -276,12 +288,12 @@ class Client:
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             total, state, totals = carry
             current = weights._replace(state=state)
-            grads, (metrics, state) = _gradient(self._model, current, batch, key)
+            grads, _, metrics, after = _gradient(self._model, current, batch, key)
             own = Totals.of(metrics, layouts, batch)
             total = jax.tree.map(
                 lambda t, g: t + g * own.examples, total, promoted(grads)
             )
-            return total, state, totals.add(own)
+            return total, after.state, totals.add(own)
 
         zeros = jax.tree.map(jnp.zeros_like, promoted(weights.params))
         start = zeros, weights.state, Totals.zero(layouts)
@@ -367,21 +379,44 @@ class Client:
 
     def _next_key(self) -> jax.Array:
         self._passes += 1
-        return (
-            jax.random.fold_in(self._key, 3 + self._passes)
-            if self._passes > 1
-            else self._key
-        )
+        if self._passes == 1:
+            return self._key
+        return jax.random.fold_in(self._key, _SECOND_PASS + self._passes - 2)
 
 
-def _gradient(model: Model, weights: Weights, batch: PyTree, key: jax.Array) -> PyTree:
-    """Returns the gradient, with the unreduced metrics and the new state beside it."""
+def _gradient(
+    model: Model, weights: Weights, batch: PyTree, key: jax.Array
+) -> tuple[PyTree, jax.Array, Metrics, Weights]:
+    """Returns the gradient, and then what `Model._forward` does."""
 
     def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
         return model._forward(weights._replace(params=params), batch, key, True)
 
-    grads, rest = jax.grad(loss, has_aux=True)(weights.params)
-    return jax.tree.map(jnp.conj, grads), rest  # Complex weights descend along this.
+    if model._scales_loss:
+        (value, rest), grads = loss_scaling.value_and_grad(loss, weights.params)
+    else:
+        (value, rest), grads = jax.value_and_grad(loss, has_aux=True)(weights.params)
+    grads = jax.tree.map(jnp.conj, grads)  # Complex weights descend along this.
+    return grads, value, rest[0], rest[1]
+
+
+def _objective(
+    model: Model,
+    weights: Weights,
+    batch: PyTree,
+    key: jax.Array,
+    value: jax.Array,
+    grads: PyTree,
+) -> optimizers.Objective:
+    """Returns the loss on a batch, with the same dropout at any other weights."""
+
+    def value_fn(params: PyTree) -> jax.Array:
+        return model._forward(weights._replace(params=params), batch, key, True)[0]
+
+    def grad_fn(params: PyTree, _: jax.Array) -> PyTree:
+        return _gradient(model, weights._replace(params=params), batch, key)[0]
+
+    return optimizers.Objective(value, grads, value_fn, grad_fn)
 
 
 def _example_gradients(
@@ -396,7 +431,7 @@ def _example_gradients(
 
     def one(example: PyTree, place: jax.Array) -> tuple[PyTree, Totals]:
         alone = jax.tree.map(lambda x: x[None], example)
-        grads, (metrics, _) = _gradient(
+        grads, _, metrics, _ = _gradient(
             trainer.model, weights, alone, jax.random.fold_in(key, place)
         )
         return grads, Totals.of(metrics, trainer.layouts(training=True), alone)

@@ -1,9 +1,8 @@
 """Fits optax's optimizers to federated use: their closures, keys and gradients."""
 
 import inspect
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import PyTree, holds, is_key
 
 _DRAWS = frozenset({"random_bits", "random_gamma", "threefry2x32"})  # JAX primitives.
+_NO_OPTIMIZER = "`{}` must be an optimizer, such as `optax.sgd(0.1)`, got {!r}."
 
 
 class Optimizer(Protocol):
@@ -27,28 +27,85 @@ class Optimizer(Protocol):
 OptimizerLike = Optimizer | Callable[..., Optimizer]
 
 
+class Objective(NamedTuple):
+    """What a step minimises, under the names by which optax's optimizers ask for it."""
+
+    value: jax.Array
+    grad: PyTree
+    value_fn: Callable[[PyTree], jax.Array]
+    grad_fn: Callable[[PyTree, jax.Array], PyTree]  # It also gets the number of a step.
+
+
+def update(
+    optimizer: Optimizer,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    objective: Objective | None,
+) -> tuple[PyTree, PyTree]:
+    """Calls `optimizer.update`, with as much of the objective as it takes."""
+    offered = {} if objective is None else objective._asdict()
+    # A line search refuses these two, so they go only to the optimizers that need them.
+    if not holds(state, optax.contrib.SAMState):
+        offered.pop("grad_fn", None)
+    if objective is not None and holds(state, optax.contrib.HutchinsonState):
+        offered["obj_fn"] = objective.value_fn
+    parameters = inspect.signature(optimizer.update).parameters.values()
+    if not any(x.kind is x.VAR_KEYWORD for x in parameters):
+        offered = {
+            x.name: offered[x.name] for x in [*parameters][3:] if x.name in offered
+        }
+    return optimizer.update(grads, state, params, **offered)
+
+
+def with_term(
+    optimizer: Optimizer,
+    term: Callable[[PyTree, PyTree], jax.Array],
+    slope: Callable[[PyTree], PyTree],
+) -> Optimizer:
+    """Makes an optimizer minimise the loss plus a term, whose gradient is `slope`.
+
+    `term` gets the weights at which to take it, and those at the start of the step.
+    """
+
+    def plus_slope(grads: PyTree, params: PyTree) -> PyTree:
+        return jax.tree.map(lambda g, s: (g + s).astype(g.dtype), grads, slope(params))
+
+    def step(grads: PyTree, state: PyTree, params: PyTree, **loss: Any) -> PyTree:
+        objective = None
+        if loss:
+            objective = Objective(
+                loss["value"] + term(params, params),
+                plus_slope(loss["grad"], params),
+                lambda w: loss["value_fn"](w) + term(w, params),
+                lambda w, i: plus_slope(loss["grad_fn"](w, i), w),
+            )
+        return update(optimizer, plus_slope(grads, params), state, params, objective)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, step)
+
+
 def made(
     name: str, given: Any, values: Mapping[str, Any], round: jax.Array
 ) -> Optimizer:
     """Returns the optimizer that the argument `name` stands for in a round."""
     if callable(given):
-        parameters = inspect.signature(given).parameters
-        first, named = next(iter(parameters), None), named_by(given, values)
-        if first in named or first is None:
-            given = given(**named_by(given, {**values, "round": round}))
-        elif first == "learning_rate":  # `optax.sgd` would take the round for that.
-            pass
-        elif values and first != "round":
+        signature, offered = inspect.signature(given), {**values, "round": round}
+        call = signature.bind_partial()
+        call.arguments.update(named_by(given, offered))
+        call.apply_defaults()
+        missing = [x for x in signature.parameters if x not in call.arguments]
+        if missing == ["learning_rate"] and not values:  # Such as a bare `optax.sgd`.
+            raise TypeError(_NO_OPTIMIZER.format(name, given))
+        if missing:
             raise ValueError(
-                f"`{name}` takes {first!r}, which is not `round` or one of the values "
-                f"that it can see: {[*values]}."
+                f"`{name}` takes {missing[0]!r}, which is not `round` or one of the "
+                f"values that it can see: {[*values]}. Pass an optimizer, such as "
+                "`optax.sgd(0.1)`, or a function whose parameters have those names."
             )
-        else:
-            given = given(round, **named)
+        given = given(*call.args, **call.kwargs)
     if not (hasattr(given, "init") and hasattr(given, "update")):
-        raise TypeError(
-            f"`{name}` must be an optimizer, such as `optax.sgd(0.1)`, got {given!r}."
-        )
+        raise TypeError(_NO_OPTIMIZER.format(name, given))
     return given
 
 
@@ -57,12 +114,15 @@ def takes_examples(state: PyTree) -> bool:
     return holds(state, optax.contrib.DifferentiallyPrivateAggregateState)
 
 
-def start(optimizer: Optimizer, params: PyTree, key: jax.Array) -> PyTree:
+def start(
+    optimizer: Optimizer, params: PyTree, key: jax.Array, client_key: jax.Array
+) -> PyTree:
     """Returns a client's first optimizer state, with `key` mixed into its keys.
 
     Without that, an optimizer that adds noise would add the same on every client and in
     every round. Plain integers can look like a key, so an update is traced to see
-    whether any random numbers really depend on them.
+    whether any random numbers really depend on them. An optimizer may also draw from
+    `client_key`, which differs between clients already.
     """
     state = optimizer.init(params)
     leaves, tree = jax.tree.flatten(state)
@@ -72,20 +132,25 @@ def start(optimizer: Optimizer, params: PyTree, key: jax.Array) -> PyTree:
         new = dict(zip(places, keys, strict=True))
         return jax.tree.unflatten(tree, [new.get(i, x) for i, x in enumerate(leaves)])
 
-    def update(keys: list[jax.Array]) -> None:
-        grads = params
+    def trial(keys: list[jax.Array]) -> None:
         if takes_examples(state):
-            grads = jax.tree.map(lambda w: w[None], params)
-        optimizer.update(grads, with_keys(keys), params)
+            grads, objective = jax.tree.map(lambda w: w[None], params), None
+        else:  # A loss of its own, since the model's dropout would count as a draw.
+            grads, zero = params, jnp.zeros(())
+            objective = Objective(zero, grads, lambda _: zero, lambda w, _: w)
+        update(optimizer, grads, with_keys(keys), params, objective)
 
     keys = [leaves[i] for i in places]
-    keyed = _draws(jax.make_jaxpr(update)(keys).jaxpr)
-    if not all(keyed):
-        warnings.warn(
+    closed = jax.make_jaxpr(trial)(keys)
+    constants = zip(closed.jaxpr.constvars, closed.consts, strict=True)
+    own = [var for var, x in constants if x is client_key]
+    keyed = _draws(closed.jaxpr, closed.jaxpr.invars)
+    if not all(_draws(closed.jaxpr, [*closed.jaxpr.invars, *own])):
+        raise ValueError(
             "`client_optimizer` draws random numbers from a key that is not in its "
-            "state, so all clients get the same ones. Keep the key in the state, as "
-            "`optax.add_noise` does.",
-            stacklevel=1,
+            "state, so all clients would get the same ones. Keep the key in the state, "
+            "as `optax.add_noise` does. If they should be the same, draw them outside "
+            "of its `update`."
         )
     if not any(keyed):
         return state
@@ -109,9 +174,9 @@ def _salted(keys: jax.Array, salt: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(keys, salt[0]), salt[1])
 
 
-def _draws(jaxpr: core.Jaxpr) -> list[bool]:
-    """Tells, for each equation that draws, whether the jaxpr's arguments reach it."""
-    reached, found = set(map(id, jaxpr.invars)), []
+def _draws(jaxpr: core.Jaxpr, sources: Sequence[core.Var]) -> list[bool]:
+    """Tells, for each equation that draws, whether one of `sources` reaches it."""
+    reached, found = set(map(id, sources)), []
     for eqn in jaxpr.eqns:
         is_reached = not reached.isdisjoint(map(id, eqn.invars))
         if is_reached:

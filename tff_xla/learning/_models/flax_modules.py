@@ -5,14 +5,23 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 import tff_xla
 from tff_xla.learning._federated import PyTree, is_key
-from tff_xla.learning._models.model import Loss, LossResult, Model, call, with_metrics
+from tff_xla.learning._models import written_weights
+from tff_xla.learning._models.model import (
+    Loss,
+    LossResult,
+    Model,
+    batch_type,
+    call,
+    sample_batch,
+    with_metrics,
+)
 
 if TYPE_CHECKING:
     from flax import linen, nnx
@@ -60,6 +69,12 @@ def from_linen(
     state = core.unfreeze(dict(variables))
     if "params" not in state:
         raise ValueError("`variables` has no `params`; pass all that `init` returned.")
+    if "_overwrite_with_gradient" in state:
+        raise ValueError(
+            "Flax overwrites the collection `_overwrite_with_gradient` with its "
+            "gradients, as in float8 training, which an optax optimizer does not. "
+            "Compute in bfloat16 instead."
+        )
     flat = traverse_util.flatten_dict(state.pop("params"))
     params = {path: x for path, x in flat.items() if trainable(path)}
     frozen = {path: x for path, x in flat.items() if path not in params}
@@ -149,9 +164,11 @@ def from_nnx(
         module: The module. Variables that are not parameters are the model's state.
         loss: `loss(module, batch)`, as for `Model`. The module is in training or in
             evaluation mode, and has fresh keys. It may also take `key` and `training`.
-            A layer that is in evaluation mode now stays so in training.
+            A layer that is in evaluation mode now stays so in training. What a layer
+            writes into a parameter is kept, as in Flax.
         batch: As for `Model`.
-        trainable: A filter, such as `nnx.LoRAParam`. Other parameters are frozen.
+        trainable: A filter, such as `nnx.LoRAParam`. Other parameters are frozen, or
+            are part of the model's state if a layer writes them.
 
     Returns:
         A `Model` whose `params` are a dict of the trainable parameters.
@@ -163,7 +180,7 @@ def from_nnx(
         >>> sorted(model.params)
         ['bias', 'kernel']
     """
-    from flax import nnx
+    from flax import nnx, traverse_util
 
     loss = tff_xla.capture(loss)
     chosen = nnx.All(trainable or nnx.Param, nnx.Not(nnx.BatchStat))
@@ -184,6 +201,39 @@ def from_nnx(
             stacklevel=2,
         )
 
+    def run(
+        weights: tuple[PyTree, ...], batch: PyTree, key: jax.Array, training: bool
+    ) -> tuple[tuple[PyTree, ...], LossResult]:
+        net_key, key = jax.random.split(key)
+        merged = nnx.merge(graph, _reseeded(streams, net_key), *weights)
+        _train(merged) if training else merged.eval()
+        result = call(loss, merged, batch, key=key, training=training)
+        # What the call has sown is left out.
+        after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
+        return jax.tree.map_with_path(lambda path, _: after[path[1:]], weights), result
+
+    written: set[written_weights.Path] = set()
+    # A module may be fit for evaluation alone. Training would raise the error again.
+    with contextlib.suppress(Exception):
+        found = written_weights.paths(
+            lambda weights, batch, key: run(weights, batch, key, True)[0],
+            (params, frozen, state),
+            sample_batch(batch_type(batch)),
+            jax.random.key(0),
+        )
+        written = {path[1:] for path in found}
+
+    def is_written(keys: tuple[str | int, ...]) -> bool:
+        return tuple(map(jax.tree_util.DictKey, keys)) in written
+
+    flat = traverse_util.flatten_dict(frozen)
+    if moved := {keys: x for keys, x in flat.items() if is_written(keys)}:
+        state = traverse_util.unflatten_dict(traverse_util.flatten_dict(state) | moved)
+        frozen = traverse_util.unflatten_dict(
+            {keys: x for keys, x in flat.items() if keys not in moved}
+        )
+    writes = any(path in written for path, _ in jax.tree.leaves_with_path(params))
+
     def forward(
         params: PyTree,
         batch: PyTree,
@@ -191,17 +241,16 @@ def from_nnx(
         training: bool,
         state: PyTree,
         frozen: PyTree,
-    ) -> LossResult:
-        net_key, key = jax.random.split(key)
-        merged = nnx.merge(graph, _reseeded(streams, net_key), params, frozen, state)
-        _train(merged) if training else merged.eval()
-        result = call(loss, merged, batch, key=key, training=training)
-        # What the call has sown is left out.
-        after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
-        state = jax.tree.map_with_path(lambda path, _: after[path], state)
-        return *with_metrics(result), state
+    ) -> Any:
+        (new, _, state), result = run((params, frozen, state), batch, key, training)
+        if not writes:
+            return *with_metrics(result), state
+        new = jax.tree.map(lambda x, old: x.astype(old.dtype), new, params)
+        return *with_metrics(result), state, new
 
-    return Model(forward, params, batch, state=state, frozen=frozen)
+    model = Model(forward, params, batch, state=state, frozen=frozen)
+    model._writes_params = writes
+    return model
 
 
 def _modes(module: nnx.Module) -> list[tuple[nnx.Module, str, bool]]:

@@ -1,7 +1,5 @@
 """Models from Keras 3. Keras is optional, so it is imported only when used."""
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,12 +8,14 @@ import jax.numpy as jnp
 import tff_xla
 from tff_xla.data import Masked
 from tff_xla.learning._federated import PyTree
+from tff_xla.learning._models import keras_losses
 from tff_xla.learning._models.model import (
     Loss,
     LossResult,
     Model,
     batch_type,
     call,
+    sample_batch,
     with_metrics,
 )
 
@@ -25,14 +25,16 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
 
     Layers with `trainable=False` are frozen, batch norm's statistics are the model's
     state, and dropout gets fresh keys. The layers' own losses, such as those of
-    regularizers, are added to the loss.
+    regularizers, are added to the loss. Constraints are applied after each step, and
+    the loss is scaled if a layer computes in float16.
 
     Args:
         model: A model that has been built. Set `KERAS_BACKEND=jax` before importing
             Keras.
         loss: `loss(model, batch)`, as for `Model`. It gets a function that calls the
             model in training or in evaluation mode. It may also take `key` and
-            `training`. For examples `(x, y)`, it can also be a `keras.losses.Loss`.
+            `training`. For examples `(x, y)` or `(x, y, sample_weight)`, it can also
+            be a `keras.losses.Loss`.
         batch: As for `Model`.
 
     Returns:
@@ -58,19 +60,23 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
         raise ValueError(
             "The model has no weights yet. Call it on a batch, or build it."
         )
-    user_loss = tff_xla.capture(
-        _of_pairs(loss) if isinstance(loss, keras.losses.Loss) else loss
-    )
+    if isinstance(loss, keras.losses.Loss):
+        loss = keras_losses.of_batches(loss, model)
+    elif not callable(loss):
+        raise TypeError(
+            "`loss` must be a `keras.losses.Loss` or a function `loss(model, batch)`, "
+            f"got {loss!r}."
+        )
+    user_loss = tff_xla.capture(loss)
     trained, others = (
         list(model.trainable_variables),
         list(model.non_trainable_variables),
     )
-    if constrained := [x.path for x in trained if x.constraint is not None]:
-        warnings.warn(
-            f"The constraints of {constrained} are not applied, since Keras leaves "
-            "that to its own optimizers. Chain a projection after the client's "
-            "optimizer, such as `optax.keep_params_nonnegative()`.",
-            stacklevel=2,
+    if overwritten := [x.path for x in trained if x.overwrite_with_gradient]:
+        raise ValueError(
+            f"Keras overwrites {overwritten} with their gradients, as in float8 "
+            "training, which an optax optimizer does not. Use a policy such as "
+            "`mixed_bfloat16`."
         )
     seeds = [x for x in others if x.name == "seed_generator_state"]
     stored = {
@@ -113,20 +119,22 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
         return value, metrics, {name: changed.get(name, x) for name, x in state.items()}
 
     params, rest = [x.value for x in trained], {k: x.value for k, x in stored.items()}
-    sample = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(
-            [2, *(8 if n is None else n for n in x.shape[1:])], x.dtype
-        ),
-        batch_type(batch),
-    )
+    sample = sample_batch(batch_type(batch))
     # What a training step does not change is frozen, and so is never sent.
     changes = jax.eval_shape(
         lambda x: run(params, rest, x, jax.random.key(0), True)[2], sample
     )
     state = {name: x for name, x in rest.items() if name in changes}
     frozen = {name: x for name, x in rest.items() if name not in changes}
-    return Model(forward, params, batch, state=state, frozen=frozen)
-
-
-def _of_pairs(keras_loss: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda net, batch: keras_loss(batch[1], net(batch[0]))
+    result = Model(forward, params, batch, state=state, frozen=frozen)
+    result._scales_loss = any(
+        layer.compute_dtype == "float16" for layer in model._flatten_layers()
+    )
+    if any(constraints := [x.constraint for x in trained]):
+        result._constraint = tff_xla.capture(
+            lambda params: [
+                x if constraint is None else constraint(x).astype(x.dtype)
+                for constraint, x in zip(constraints, params, strict=True)
+            ]
+        )
+    return result

@@ -69,6 +69,11 @@ class Model:
         (3,)
     """
 
+    # An adapter sets these to train as its library does. Older pickles lack them.
+    _constraint: Callable[[PyTree], PyTree] | None = None
+    _scales_loss = False
+    _writes_params = False  # If so, the loss returns the new `params` last.
+
     # Users' pickles hold the names of these attributes.
     def __init__(
         self,
@@ -105,8 +110,8 @@ class Model:
 
     def _forward(
         self, weights: Weights, batch: PyTree, key: jax.Array, training: bool
-    ) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
-        """Returns the loss, with the unreduced metrics and the new state beside it."""
+    ) -> tuple[jax.Array, tuple[Metrics, Weights]]:
+        """Returns the loss, the unreduced metrics, and the new `params` and `state`."""
 
         def run(
             state: PyTree, params: PyTree, frozen: PyTree, batch: PyTree, key: jax.Array
@@ -114,12 +119,20 @@ class Model:
             # The loss may change its state in place, as Equinox does. Give it a copy.
             copy = jax.tree.map(lambda x: x, state)
             more = {"key": key, "training": training, "state": copy, "frozen": frozen}
-            return _normalized(call(self._loss, params, batch, **more), state)
+            result: Any = call(self._loss, params, batch, **more)
+            if self._writes_params:
+                result, params = result[:-1], result[-1]
+            loss, (metrics, state) = _normalized(result, state)
+            return loss, (metrics, Weights(params, state, None))
 
         rest = weights.params, weights.frozen, batch, key
         if equinox_state.has_state(weights.state):
             return equinox_state.call(run, weights.state, self.state, *rest)
         return run(weights.state, *rest)
+
+    def _constrained(self, params: PyTree) -> PyTree:
+        """Returns the parameters as they must be after an optimizer's step."""
+        return params if self._constraint is None else self._constraint(params)
 
     def _metric_layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
         """Returns, for each metric, which of its axes are averaged."""
@@ -223,6 +236,16 @@ def batch_type(batch: PyTree) -> PyTree:
         )
 
     return jax.tree.map(varying, types, is_leaf=lambda part: isinstance(part, Masked))
+
+
+def sample_batch(types: PyTree) -> PyTree:
+    """Returns the shapes of some batch of a `batch_type`, for a trial of a loss."""
+
+    def sample(column: fl.TensorType) -> jax.ShapeDtypeStruct:
+        rest = (8 if size is None else size for size in column.shape[1:])
+        return jax.ShapeDtypeStruct([2, *rest], column.dtype)
+
+    return jax.tree.map(sample, types)
 
 
 def _tensor_type(column: Any) -> fl.TensorType:
