@@ -171,12 +171,79 @@ def test_text_in_a_leaf_file(tmp_path):
         ("", "cut short"),
         (leaf(ann=ANN)[:-9], "cut short"),
         ("[1, 2]", "not in LEAF's format"),
-        (leaf(ann=ANN | {"y": [1]}), r"count \[2, 1, 1\]"),
+        (leaf(ann=ANN | {"y": [1]}), r"count \[2, 1\]"),
         (leaf(ann=ANN | {"y": [1, None]}), "Example 1 of `y` of the user 'ann'"),
         (leaf(ann=ANN | {"y": ["1", "0"]}), "strings such as '1'"),
+        (leaf(ann=ANN | {"y": ["?", "0"]}), "strings such as '0'"),
+        (leaf(ann=ANN | {"y": ["f", "F"]}), "differs from 'f' only in case"),
+        (
+            leaf(ann=ANN, bo=ANN | {"y": ["?", "?"]}),
+            "Example 0 of `y` of the user 'bo'",
+        ),
+        (leaf(ann=ANN | {"x": ["17.jpg", "42.jpg"]}), "name of a file.*preprocess"),
+        (leaf(ann=ANN | {"x": ["0.5", "1"]}), "number that was read as text"),
+        (leaf(ann=ANN, bo={"x": [3], "y": [1]}), "Example 0 of `x` of the user 'bo'"),
+        (
+            leaf(ann=ANN, bo={"x": [[0, 1], [2, 2**24 + 1]], "y": [0, 1]}),
+            "Example 1 of `x` of the user 'bo' .* has 16777217.*would round",
+        ),
     ],
 )
 def test_a_bad_leaf_file_is_named(tmp_path, text, match):
     (path := tmp_path / "a.json").write_text(text)
     with pytest.raises(ValueError, match=match):
         data.from_leaf(path)
+
+
+def test_leafs_shakespeare_test_split_is_read(tmp_path):
+    """LEAF leaves out 79 test examples that overlap training, but counts them."""
+    text = "to be or not to be " * 5
+    user = {"x": [text[i : i + 80] for i in range(3)], "y": list(text[80:83])}
+    content = {"users": ["ann"], "num_samples": [3 + 79], "user_data": {"ann": user}}
+    (tmp_path / "all_data_test_8.json").write_text(json.dumps(content))
+    x, y = data.from_leaf(tmp_path).client("ann")
+    assert ["".join(map(chr, row)) for row in x] == user["x"]
+    assert list(map(chr, y)) == user["y"]
+
+
+def test_a_random_preprocess_is_refused(tmp_path):
+    rng = np.random.default_rng(0)
+    (path := tmp_path / "a.json").write_text(leaf(ann=ANN))
+    with pytest.raises(ValueError, match="`preprocess` gives other results"):
+        data.from_leaf(path, preprocess=lambda x, y: (x + rng.normal(size=2), y))
+    in_place = data.from_leaf(path, preprocess=lambda x, y: (x.pop(), y))
+    assert in_place.client("ann")[0].tolist() == [1, 3]
+    with pytest.raises(ValueError, match="`preprocess` gives other results"):
+        data.from_tff(
+            database(tmp_path, "cifar100"),
+            "test",
+            preprocess=lambda x: x["image"] * rng.random(),
+        )
+
+
+def test_celeba_has_the_shapes_and_dtypes_that_tff_gives(tmp_path):
+    def field(number, body):
+        size, length = len(body), b""
+        while size > 127:
+            length, size = length + bytes([size & 127 | 128]), size >> 7
+        return bytes([number << 3 | 2]) + length + bytes([size]) + body
+
+    image = np.arange(84 * 84 * 3) % 101
+    features = {"image": image.tolist(), "smiling": [1], "young": [0], "own": [3]}
+    entries = (
+        field(1, field(1, name.encode()) + field(2, field(3, field(1, bytes(x)))))
+        for name, x in features.items()
+    )
+    path = database(tmp_path, "cifar100")
+    with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+        query = "UPDATE examples SET serialized_example_proto = ?"
+        connection.execute(query, [field(1, b"".join(entries))])
+    client = data.from_tff(path, "test").client("b1")
+    want = {
+        "image": image.reshape(84, 84, 3),
+        "smiling": True,
+        "young": False,
+        "own": 3,
+    }
+    for name, x in want.items():
+        np.testing.assert_array_equal(client[name], np.array([x]), strict=True)

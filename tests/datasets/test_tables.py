@@ -240,11 +240,111 @@ def test_a_dataset_whose_stored_values_would_mislead_is_refused():
         data.from_table(pets, client="u", label="y")
 
 
-def test_rounded_integers_and_misspelt_classes_warn():
-    with pytest.warns(UserWarning, match="'b' has integers that float32 must round"):
-        data.from_table(SMALL.assign(b=1_700_000_001), client="u", label="y")
-    with pytest.warns(UserWarning, match=r"has \['Y'\], which are no columns"):
+def test_integers_are_never_rounded():
+    table = SMALL.assign(b=[1, 2**30, 1_700_000_001])
+    for read in (
+        lambda x: data.from_table(x, client="u", label="y"),
+        lambda x: learning.population((x[["a", "b"]], x.y), x.u),
+        lambda x: tff_xla.Population.from_columns((x[["a", "b"]], x.y), {2: [2]}),
+    ):
+        with pytest.raises(ValueError, match="'b' has the integer 1700000001 in row 2"):
+            read(table)
+        assert read(table.assign(b=2**30)).client(2)[0].tolist() == [[3, 2**30]]
+    model = learning.Model(lambda w, x: x @ w, np.ones(2), np.ones((1, 2)))
+    with pytest.raises(ValueError, match="'b' has the integer 1700000001 in row 2"):
+        learning.Evaluation(model)(model.params, {0: table[["a", "b"]]})
+    decimals = pa.table(table).set_column(
+        2, "b", pa.array(table.b.tolist(), pa.decimal128(38))
+    )
+    assert data.from_table(decimals, client="u").client(2)["b"] == [1_700_000_001]
+
+
+def test_a_misspelt_name_in_classes_is_refused():
+    with pytest.raises(ValueError, match="has 'Y', which is no column, and lacks 'y'"):
         data.from_table(SMALL.assign(y="c"), client="u", classes={"Y": ["d", "c"]})
+
+
+READERS = {"pandas": pd.read_csv, "polars": pl.read_csv}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize(
+    ("column", "cells", "match"),
+    [
+        ("y", "9.5|120.0|?|30.25", r"'y' has '\?' in row 2.*not a number"),
+        ("y", "0|1|1|-", "'y' has '-' in row 3"),
+        ("y", '9|3|"4,5"|2', "'y' has '4,5' in row 2.*read as text"),
+        ("y", "$9.50|$12|$3|$4", r"'y' has '\$9.50' in row 0"),
+        ("x", "1.5|2.5|3.5|#DIV/0!", "'x' has '#DIV/0!' in row 3"),
+        ("y", "hard|easy|hard |hard", "'y' has 'hard ' in row 2.*from 'hard'"),
+        ("y", "Hard|easy|hard|hard", "'y' has 'Hard' in row 0.*from 'hard'"),
+        ("y", "hard|easy|?|hard", r"'y' has '\?' in row 2.*missing"),
+        ("x", "a/1.jpg|a/2.jpg|3.PNG|4.png", "'x' has 'a/1.jpg'.*name of a file"),
+        ("u", "ann|bob|ann|Ann", "'u' has 'Ann' in row 3.*from 'ann'"),
+        ("u", "1.0|2.0|9007199254740993.0|3.0", "'u' has .* in row 2.*rounded id"),
+    ],
+)
+def test_an_ambiguous_cell_is_named(reader, column, cells, match):
+    columns = {"u": "aabb", "x": "1234", "y": "0101", column: cells.split("|")}
+    text = "\n".join(map(",".join, [columns, *zip(*columns.values(), strict=True)]))
+    table = READERS[reader](io.StringIO(text))
+    for label in "y", None:
+        if label or "missing" not in match:
+            with pytest.raises(ValueError, match=match):
+                data.from_table(table, client="u", label=label)
+
+
+@pytest.mark.parametrize(
+    "labels", [["0", "1", "0"], ["1", "many", "few"], ["sci.med", "None", "NA"]]
+)
+def test_strings_that_are_plainly_classes_get_codes(labels):
+    clients = data.from_table(SMALL.assign(y=labels), client={0: [0, 1, 2]}, label="y")
+    assert clients.client(0)[1].tolist() == pd.Categorical(labels).codes.tolist()
+
+
+def test_listed_classes_are_taken_as_they_are():
+    classes = {"y": ["a", "A", "10"]}
+    table = SMALL.assign(y=["A", "10", "a"])
+    clients = data.from_table(table, client="u", label="y", classes=classes)
+    assert clients.client(1)[1].tolist() == [1, 2]
+    with pytest.raises(ValueError, match="such as 'a', have another type"):
+        data.from_table(SMALL, client="u", label="y", classes=classes)
+
+
+def test_an_error_names_the_table_and_the_index_label():
+    tables = {"train": SMALL.assign(y="dog"), "test": SMALL.assign(y="Dog")[2:]}
+    with pytest.raises(
+        ValueError, match=r"table 'test' has 'Dog' in row 0.*label is 2"
+    ):
+        data.from_table(tables, client="u", label="y")
+    with pytest.raises(ValueError, match="'a' has a str in row 0"):
+        data.from_table(SMALL.assign(a=["?", 1, 2.5]), client="u", label="y")
+    posts = pd.DataFrame({"u": 0, "text": [f"post {i}" for i in range(30)]})
+    with pytest.raises(ValueError, match="free text"):
+        data.from_table(posts, client="u")
+
+
+def test_the_class_labels_of_a_dataset_are_its_classes():
+    dataset = datasets.Dataset.from_pandas(SMALL.assign(y=[0, -1, 1]))
+    dataset = dataset.cast_column("y", datasets.ClassLabel(names=["dog", "cat"]))
+    clients = data.from_table(dataset, client="u", label="y")
+    assert data.classes(clients) == {"y": ("dog", "cat")}
+    classes = {"y": ["ant", "cat", "dog"]}
+    clients = data.from_table(dataset, client="u", label="y", classes=classes)
+    assert [clients.client(i)[1].tolist() for i in (1, 2)] == [[2, -1], [1]]
+
+
+def test_a_mask_with_ids_for_its_index_picks_those_ids():
+    users = pd.Series(["ann", "bob", "eve", "eve"])
+    clients, mask = learning.population(np.ones(4), users), users.value_counts() >= 2
+    assert clients[mask].ids == clients[dict(mask)].ids == ("eve",)
+    assert clients[pd.Series([True, False, False])].ids == ("ann",)
+    with pytest.raises(ValueError, match="only one of the two has 'joe'"):
+        clients[mask.rename({"bob": "joe"})]
+    numbered, mask = tff_xla.Population({1: [], 0: []}), pd.Series([True, False])
+    assert numbered[mask.rename_axis("user")].ids == (0,)
+    with pytest.raises(ValueError, match="of ids or of positions"):
+        numbered[mask]
 
 
 def test_lists_have_a_mask_in_all_tables_if_in_any():
@@ -262,5 +362,7 @@ def test_a_split_takes_a_tuple_of_examples_by_example():
     assert [np.shape(test.client(i)) for i in (0, 1)] == [(2, 3), (1, 3)]
     _, test = data.train_test_split(tff_xla.Population([(rows, rows[:, 0]), ()]), 0.25)
     assert [x.shape for x in test.client(0)] == [(2, 3), (2,)]
-    with pytest.warns(UserWarning, match="put them in a list"):
+    with pytest.raises(ValueError, match="or examples in a list"):
         data.train_test_split(tff_xla.Population([(*rows,)]))
+    three = tff_xla.Population([(rows, rows[:, 0], rows[:, 1])])
+    assert len(data.train_test_split(three, 0.25)[1].client(0)[2]) == 2

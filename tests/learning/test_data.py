@@ -1,5 +1,8 @@
 """Populations from arrays, the splits, and the client store."""
 
+import pickle
+import tracemalloc
+
 import federated_language as fl
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 
 import tff_xla
 from tff_xla import learning
+from tff_xla.learning._data.checksums import checksum
 
 LABELS = np.random.default_rng(0).permutation(np.arange(4000) % 10)
 
@@ -111,6 +115,28 @@ def test_a_store_keeps_its_own_copies_and_its_types():
         store["ann"]
 
 
+def test_every_store_of_a_run_agrees_with_a_dict():
+    rng, history = np.random.default_rng(0), [(learning.ClientStore(-1), {})]
+    every = [*range(0, 600 * 1024, 1024), *map(str, range(600))]
+    for step in range(40):
+        store, want = history[-rng.integers(1, min(len(history), 3) + 1)]
+        new = {every[i]: step for i in rng.choice(len(every), 150, replace=False)}
+        history.append((store.updated(new, new.values()), want | new))
+    for store, want in history:
+        for same in store, pickle.loads(pickle.dumps(store)):
+            assert same.ids == tuple(want)
+            assert same.stacked(every).tolist() == [want.get(i, -1) for i in every]
+
+
+def test_an_update_of_a_store_allocates_what_its_cohort_needs():
+    store = learning.ClientStore(0).updated(range(20_000), [1] * 20_000)
+    tracemalloc.start()
+    store.updated([5, 20_001], [2, 2])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000  # Less than a byte for each client.
+
+
 def frame(index):
     columns = {"u": 0, "v": 0, "y": [1, 2, 3, 4], "id": list("abab")}
     return pd.DataFrame(columns).set_axis(index)
@@ -148,23 +174,27 @@ def test_labels_that_do_not_tell_the_rows_are_refused():
         held(twice, twice.groupby("id").groups)
     with pytest.raises(ValueError, match="label 0, which is not in the data's index"):
         held(data[:3], data.groupby("id").groups)
-    with pytest.raises(ValueError, match="different indexes"), pytest.warns():
+    with pytest.raises(ValueError, match="different indexes"):
         learning.population((data.y, twice.y), data.groupby("id").groups)
     for index in list("wxyz"), [0, 1, 2, 9], [0, 1, 2, -1]:
-        with pytest.raises(ValueError, match="not positions among 4"):
+        with pytest.raises(ValueError, match="the data have no index"):
             learning.population(np.zeros(4), frame(index).groupby("id").groups)
 
 
-def test_rows_that_may_be_meant_otherwise_are_warned_of():
+def test_rows_that_may_be_meant_otherwise_are_refused():
     data = frame([3, 2, 1, 0])
     groups = data.groupby("id").groups
-    with pytest.warns(UserWarning, match="the data have no index"):
+    with pytest.raises(ValueError, match="the data have no index"):
         learning.population(data.y.to_numpy(), groups)
-    with pytest.warns(UserWarning, match="also index labels of other rows"):
+    with pytest.raises(ValueError, match="positions, or index labels of other rows"):
         held(data, {client: list(labels) for client, labels in groups.items()})
     for clients in data.id.sort_index(), {"a": data.id.sort_index() == "a"}:
-        with pytest.warns(UserWarning, match="paired by position"):
+        with pytest.raises(ValueError, match="is 3 in one and 0 in another"):
             held(data, clients)
+    with pytest.raises(ValueError, match="not positions among 4"):
+        held(data, {0: np.array([4])})
+    with pytest.raises(ValueError, match="ids has 'a ' in row 3"):
+        held(data, ["a", "b", "a", "a "])
     assert held(frame(list("wxyz")), {0: ["z", "w"]}) == {0: [4, 1]}
 
 
@@ -200,12 +230,47 @@ def test_a_random_data_set_is_read_in_each_round_and_another_is_not():
     assert few.reads == many.reads
 
 
-def test_a_random_data_set_that_is_read_once_is_warned_of():
-    with pytest.warns(UserWarning, match="every round has the same draws"):
-        first, second, _ = rounds_of([Dataset(1), iter([{"x": np.ones(2), "y": 5}])])
-    assert first == second and first[1] == [(1, 1, 5)]
-    with pytest.warns(UserWarning, match="a population reads it once"):
+@pytest.mark.parametrize(
+    "make",
+    [
+        iter,
+        tff_xla.Population,
+        lambda x: tff_xla.Population.from_function(x.__getitem__, [0, 1]),
+    ],
+)
+def test_no_form_of_population_freezes_a_random_data_set(make):
+    first, second, _ = rounds_of(make([Dataset(1), iter([{"x": np.ones(2), "y": 5}])]))
+    assert first[0] != second[0] and first[1] == second[1] == [(1, 1, 5)]
+
+
+def test_a_split_by_client_keeps_the_draws_random():
+    clients = tff_xla.Population([Dataset(1), Dataset(1)])
+    train, _ = tff_xla.data.train_test_split(clients, 0.5, by="client")
+    assert contents(train) != contents(train)
+    assert checksum(train) == checksum(train)
+
+
+def test_a_split_by_example_takes_a_shuffled_data_set():
+    class Shuffled:
+        rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            return iter(self.rng.permutation(10))
+
+    train, test = tff_xla.data.train_test_split(tff_xla.Population([Shuffled()]))
+    assert sorted(train.client(0) + test.client(0)) == list(range(10))
+
+
+def test_what_would_keep_one_draw_is_refused():
+    with pytest.raises(ValueError, match="would be read once"):
         learning.population(NoisyRows(1), [0, 1])
+    with pytest.raises(ValueError, match="beside one that can be read only once"):
+        tff_xla.Population([(NoisyRows(1), iter([0, 1]))])
+    with pytest.raises(ValueError, match="a split would keep one draw"):
+        tff_xla.data.train_test_split(tff_xla.Population([Dataset(1)]))
+    rows = Dataset(1)
+    with pytest.raises(ValueError, match="`load` gives other results"):
+        rounds_of(tff_xla.Population.from_function(lambda i: [rows[i]], [0]))
 
 
 class NoisyRows(Dataset):

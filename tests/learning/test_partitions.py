@@ -37,3 +37,43 @@ def test_test_data_have_the_mix_of_the_training_data():
     for client, rows in split.items():
         want = np.bincount(LABELS[rows], minlength=6) / 2
         assert abs(np.bincount(held[test[client]], minlength=6) - want).max() < 1
+
+
+NORMAL = np.random.default_rng(0).normal(size=600)
+
+
+@pytest.mark.parametrize(
+    ("labels", "match"),
+    [
+        (NORMAL, "600 different values.*continuous"),
+        (NORMAL.round(1), "continuous"),
+        ((NORMAL * 50).astype(int), "continuous"),
+        (np.where(np.arange(600) == 7, np.nan, LABELS), "missing value in row 7"),
+        (["cat"] * 599 + ["Cat"], "'Cat' in row 599"),
+    ],
+)
+def test_labels_that_are_no_classes_are_refused(labels, match):
+    with pytest.raises(ValueError, match=match):
+        learning.split_dirichlet(labels, 10, 0.1)
+    with pytest.raises(ValueError, match=match):
+        learning.split_like(learning.split_iid(600, 10), labels, labels)
+
+
+@pytest.mark.parametrize("labels", [LABELS / 2, np.arange(600) % 200, LABELS * 100])
+def test_a_small_alpha_gives_each_class_to_one_client(labels):
+    split = learning.split_dirichlet(labels, 10, 1e-9)
+    assert sum(len(set(labels[rows])) for rows in split.values()) == len(set(labels))
+
+
+def test_shards_of_a_continuous_target_are_its_quantiles():
+    split = learning.split_shards(NORMAL, 6, 1)
+    ranges = sorted((NORMAL[x].min(), NORMAL[x].max()) for x in split.values())
+    assert np.ravel(ranges).tolist() == sorted(np.ravel(ranges))
+
+
+def test_test_labels_that_are_written_another_way_are_refused():
+    split = {0: [0], 1: [1]}
+    with pytest.raises(ValueError, match=r"has 0 in row 0.*such as 'cat'"):
+        learning.split_like(split, ["cat", "dog"], [0, 1])
+    with pytest.raises(ValueError, match=r"has 'Dog' in row 2.*from 'dog'"):
+        learning.split_like(split, ["cat", "dog"], ["cat", "cat", "Dog"])

@@ -1,6 +1,9 @@
 """Turns one column of a table into numbers, or says which row is at fault."""
 
+import collections
+import functools
 import io
+import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -9,14 +12,21 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute, types
 
-from tff_xla.data import _masks
+from tff_xla.data import _masks, _spellings
 
 
 class Column:
-    """A named column, as an Arrow array or as a list of arrays and images."""
+    """A named column, as an Arrow array or as a list of arrays and images.
 
-    def __init__(self, name: Any, given: Any) -> None:
-        self.name, self.cells = name, None
+    Args:
+        name: Its name in the table.
+        given: Its values, from pandas or Arrow.
+        table: The table's key, if several are read.
+    """
+
+    def __init__(self, name: Any, given: Any, table: Any = None) -> None:
+        self.name, self.cells, self._table = name, None, table
+        self._index = given.index if hasattr(given, "iloc") else None
         if (
             getattr(given, "dtype", None) is np.dtype(object)
             and len(given)
@@ -29,9 +39,7 @@ class Column:
                 pa.array(given, from_pandas=True) if hasattr(given, "iloc") else given
             )
         except (pa.ArrowException, OverflowError):
-            kinds = [type(x) for x in given]
-            row = next((i for i, kind in enumerate(kinds) if kind is not kinds[0]), 0)
-            self.refuse(row, f"a {kinds[row].__name__}", "Give the column one type.")
+            self._refuse_mixed(given)
         self.array = (
             array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
         )
@@ -39,10 +47,43 @@ class Column:
 
     def refuse(self, row: int, what: str, remedy: str) -> NoReturn:
         """Raises the error for a row."""
+        table = "" if self._table is None else f" of the table {self._table!r}"
+        label = row if self._index is None else self._index[row : row + 1].tolist()[0]
+        where = "" if label == row else f" (its index label is {label!r})"
         raise ValueError(
-            f"The column {self.name!r} has {what} in row {row}, counting from 0. "
-            f"{remedy}"
+            f"The column {self.name!r}{table} has {what} in row {row}, counting from "
+            f"0{where}. {remedy}"
         ) from None
+
+    def _refuse_mixed(self, given: Any) -> NoReturn:
+        """Names the first cell of the rarest type, in a column that Arrow refused."""
+        if given.isna().any():
+            self._missing(_first(given.isna()))
+        cells = given.tolist()
+        kinds = [float if isinstance(x, numbers.Real) else type(x) for x in cells]
+        counts = collections.Counter(kinds)
+        row = kinds.index(min(counts, key=lambda kind: (counts[kind], kind is float)))
+        if len(counts) == 1 and kinds[0] is float:
+            row = int(np.argmax(np.abs(np.array(cells, object))))
+        self.refuse(
+            row,
+            f"a {type(cells[row]).__name__}",
+            f"It is {cells[row]!r:.60}. Give the column one type, of at most 64 bits.",
+        )
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """How many rows have each string; empty if the column is not of strings."""
+        if self.cells is not None or not _is_text((array := _plain(self.array)).type):
+            return {}
+        texts, counts = compute.value_counts(array).flatten()
+        return dict(zip(texts.to_pylist(), counts.to_pylist(), strict=True))
+
+    def check(self, fault: _spellings.Fault | None, otherwise: str = "") -> None:
+        """Raises the error for a fault, if its string is in this column."""
+        if fault and fault.text in self.counts:
+            row = _first(compute.equal(_plain(self.array), fault.text))
+            self.refuse(row, repr(fault.text), f"{fault.cause}. {otherwise}".strip())
 
     @property
     def is_categorical(self) -> bool:
@@ -62,15 +103,36 @@ class Column:
     def codes(self, classes: Sequence[Any]) -> np.ndarray:
         """Returns each row's position in `classes`."""
         values = _plain(self.array)
-        found = compute.index_in(values, pa.array(classes, values.type))
+        try:
+            found = compute.index_in(values, pa.array(classes, values.type))
+        except pa.ArrowException:
+            remedy = f"Its classes, such as {classes[0]!r}, have another type."
+            self.refuse(0, repr(values[0].as_py()), remedy)
         if found.null_count:
             row = _first(found.is_null())
             self.refuse(row, repr(values[row].as_py()), "It is not among `classes`.")
         return found.to_numpy()
 
+    def recoded(self, names: Sequence[str], classes: Sequence[str]) -> np.ndarray:
+        """Returns the positions in `classes` of the `names` that it has codes for."""
+        stored, places = (
+            self._flat(self.array, None),
+            {x: i for i, x in enumerate(classes)},
+        )
+        codes = np.array([places.get(name, -1) for name in names])[stored]
+        if (odd := (codes < 0) & (stored >= 0)).any():
+            name = names[stored[_first(odd)]]
+            self.refuse(_first(odd), repr(name), "It is not among `classes`.")
+        return np.where(stored < 0, stored, codes)  # Hugging Face's -1 is no class.
+
     def ids(self) -> np.ndarray | tuple[np.ndarray, list[Any]]:
         """Returns integer ids, or the rank of each row's id and the sorted ids."""
         if (names := self.names()) is not None:
+            self.check(
+                _spellings.missing(self.counts) or _spellings.twins(self.counts),
+                "If it is a client of its own, pass `client` a mapping from each id to "
+                "its rows.",
+            )
             return self.codes(names := sorted(names)), names
         array = None if self.cells else _plain(self.array)
         if array is None or not (
@@ -82,12 +144,19 @@ class Column:
         values = array.to_numpy(zero_copy_only=False)
         if values.dtype.kind == "f" and (odd := ~(values % 1 == 0)).any():
             self.refuse(_first(odd), str(values[_first(odd)]), "An id is no fraction.")
+        if values.dtype.kind == "f" and (odd := np.spacing(abs(values)) > 1).any():
+            remedy = "A float that large may be a rounded id. Read the ids as integers."
+            self.refuse(_first(odd), str(values[_first(odd)]), remedy)
         return values if values.dtype.kind in "iu" else values.astype(np.int64)
 
     def numbers(self, length: int | None) -> np.ndarray | _masks.Masked:
         """Returns an array with the table's rows, padded if they differ."""
         if self.cells is not None:
             return self._stacked(self.cells, length)
+        self.check(
+            _spellings.numbers(self.counts) or _spellings.file_names(self.counts),
+            "If the column holds categories, list them in `classes`.",
+        )
         array = _plain(self.array)
         if isinstance(array, pa.FixedShapeTensorArray):
             self._flat(
@@ -121,7 +190,13 @@ class Column:
             values = self._flat(array.flatten(), np.repeat(rows, sizes))
             return values.reshape(len(array), sizes.max(initial=0), *values.shape[1:])
         if types.is_decimal(array.type):
-            array = array.cast(pa.float64())
+            is_whole, exact, array = (
+                not array.type.scale,
+                array,
+                array.cast(pa.float64()),
+            )
+            if is_whole and 2**24 < np.abs(array).max(initial=0) < 2**63:
+                array = exact.cast(pa.int64())  # A float32 would round it.
         kind = array.type
         if not (
             types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)

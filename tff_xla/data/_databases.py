@@ -12,7 +12,7 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.types import PyTree
-from tff_xla.data import _examples, _splits
+from tff_xla.data import _examples, _randomness, _splits
 
 Preprocess = Callable[[dict[str, np.ndarray]], PyTree]
 
@@ -37,9 +37,9 @@ def from_tff(
         split: Its name, such as `"train"` or `"digits_only_test"`.
         preprocess: Takes a dict of one client's columns, and returns the columns to
             keep: an array, or a tuple or a dict of them. Text is `bytes`, which has to
-            be made numbers here before it can be trained on.
+            be made numbers here before it can be trained on. It must not be random.
         lazy: Whether a client is read only when it runs. By default it is, if the file
-            is larger than a quarter of the machine's memory.
+            or its arrays would take over a quarter of the machine's memory.
 
     Returns:
         A `tff_xla.Population` with sorted ids. Unless `preprocess` changes them, its
@@ -63,24 +63,38 @@ def from_tff(
             raise ValueError(
                 f"{file} has no split {split!r}, only {sorted(x for (x,) in names)}."
             )
+        query = "SELECT TOTAL(num_examples) FROM client_metadata WHERE split_name = ?"
+        [(count,)] = database.execute(query, [split])
 
-    def columns(client: object, records: list[bytes]) -> PyTree:
+    def parsed(client: object, records: list[bytes]) -> dict[str, np.ndarray]:
         try:
-            parsed = _examples.columns(records)
+            return _examples.columns(records)
         except ValueError as error:
             raise ValueError(f"For the client {client!r} of {file}, {error}.") from None
-        return preprocess(parsed) if preprocess else parsed
 
-    def load(client: object) -> PyTree:
+    def columns(client: object, records: list[bytes]) -> PyTree:
+        return (preprocess or dict)(parsed(client, records))
+
+    def records_of(client: object) -> list[bytes]:
         with opened(file) as database:
             rows = database.execute(
                 f"{_RECORDS} AND client_id = ? ORDER BY rowid", [split, client]
             )
-            records = [record for _, record in rows]
+            return [record for _, record in rows]
+
+    def load(client: object) -> PyTree:
+        records = records_of(client)
         return _as_client(columns(client, records)) if records else []
 
+    size = file.stat().st_size
+    if first := records_of(ids[0]):
+        if preprocess:
+            _randomness.require_fixed("preprocess", lambda: columns(ids[0], first))
+        # A pixel of CelebA is one or two bytes in the file, and eight in an array.
+        example = sum(x.nbytes for x in parsed(ids[0], first[:1]).values())
+        size = max(size, example * count)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if file.stat().st_size > memory / 4 if lazy is None else lazy:
+    if size > memory / 4 if lazy is None else lazy:
         return Population.from_function(load, ids)
     members: dict[object, PyTree] = dict.fromkeys(ids, ())
     with opened(file) as database:

@@ -20,7 +20,20 @@ _MESSAGES = {
 }
 _DTYPES = {"bytes": object, "floats": np.float32, "integers": np.int64}
 # The messages hold flat lists. These are the shapes that TFF's loaders give them.
-_SHAPES = {("pixels", 784): (28, 28), ("image", 3072): (32, 32, 3)}
+_SHAPES = {
+    ("pixels", 784): (28, 28),
+    ("image", 3072): (32, 32, 3),
+    ("image", 21168): (84, 84, 3),
+}
+# CelebA's attributes, which are stored as integers and read as Booleans.
+_ATTRIBUTES = """
+    arched_eyebrows attractive bags_under_eyes bald bangs big_lips big_nose black_hair
+    blond_hair blurry brown_hair bushy_eyebrows chubby double_chin eyeglasses
+    five_o_clock_shadow goatee gray_hair heavy_makeup high_cheekbones male
+    mouth_slightly_open mustache narrow_eyes no_beard oval_face pale_skin pointy_nose
+    receding_hairline rosy_cheeks sideburns smiling straight_hair wavy_hair
+    wearing_earrings wearing_hat wearing_lipstick wearing_necklace wearing_necktie young
+"""
 
 
 @functools.cache
@@ -50,6 +63,9 @@ def columns(records: Sequence[bytes]) -> dict[str, np.ndarray]:
         found["label"] = found["label"].astype(np.int32)
     if found.keys() == {"coarse_label", "image", "label"}:
         found["image"] = found["image"].astype(np.uint8)
+    if "image" in found and found["image"].shape[1:] == (84, 84, 3):
+        for name in found.keys() & _ATTRIBUTES.split():
+            found[name] = found[name].astype(bool)
     return found
 
 

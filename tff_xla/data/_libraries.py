@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from typing import Any
 
 
-def plain(tables: list[Any]) -> list[Any]:
-    """Returns each as a pandas or an Arrow table."""
+def plain(tables: list[Any]) -> tuple[list[Any], dict[Hashable, tuple[str, ...]]]:
+    """Returns each as a pandas or an Arrow table, and what stored codes stand for."""
     import pyarrow as pa
 
     if not tables:
@@ -24,7 +24,7 @@ def plain(tables: list[Any]) -> list[Any]:
                 )
             table = pa.table(table)
         found.append(table)
-    return found
+    return found, {name: tuple(x) for name, x in class_labels.items()}
 
 
 def _check_dataset(dataset: Any, class_labels: dict[str, list[str]]) -> None:

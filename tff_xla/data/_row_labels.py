@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
@@ -19,58 +20,46 @@ def positions(
 ) -> dict[Hashable, np.ndarray]:
     """Returns the positions of each client's rows, among the `count` of `columns`."""
     indexes, every = _indexes(columns), np.arange(count)
-    ambiguities: set[str] = set()
+    lookups = list(map(_Lookup, indexes))
 
     def find(client: Hashable, rows: Any) -> np.ndarray:
         if _are_labels(rows):
-            if indexes:
-                return _look_up(client, rows, indexes)
-            if np.asarray(rows).dtype.kind not in "iu" or np.min(rows) < 0:
-                raise IndexError
-            ambiguities.add(
-                "The clients' rows are index labels, but the data have no index. They "
-                "are the right rows only if their frame had the index 0, 1, 2 and so "
-                "on, in the order of the data. Pass the frame's own columns, or "
-                "positions, as `groupby(...).indices` gives them."
+            return _look_up(client, rows, lookups)
+        if isinstance(rows, list) and any(x.could_mean_others(rows) for x in lookups):
+            raise ValueError(
+                f"The rows of the client {client!r} could be positions, or index "
+                "labels of other rows. Pass positions as a NumPy array, or labels as a "
+                "`pandas.Index`."
             )
-        elif isinstance(rows, list) and any(_could_be_labels(rows, i) for i in indexes):
-            ambiguities.add(
-                "Lists of integers are read as positions, but these are also index "
-                "labels of other rows. Pass labels as a `pandas.Index`, and positions "
-                "as a NumPy array."
-            )
-        return every[rows,]  # This also reads masks and slices.
-
-    found = {}
-    for client, rows in clients.items():
+        if hasattr(rows, "iloc") and rows.dtype.kind == "b":
+            for index in indexes:
+                _require_same_order(index, rows.index)
         try:
-            found[client] = find(client, rows)
-        except _NoSuchRowsError:
-            raise
+            return every[rows,]  # This also reads masks and slices.
         except IndexError as error:
             raise _NoSuchRowsError(
                 f"The rows of the client {client!r} are not positions among {count} "
                 "examples. Index labels need a `pandas.Index`, and data that have that "
                 f"index. {_REMEDY}"
             ) from error
-    for message in ambiguities:
-        warnings.warn(message, stacklevel=3)
-    return found
+
+    return {client: find(client, rows) for client, rows in clients.items()}
 
 
-def warn_if_reordered(columns: Sequence[object]) -> None:
-    """Warns of columns that pandas would pair otherwise than by position."""
-    indexes = _indexes(columns)
-    if any(
-        len(a) == len(b) and a.isin(b).all()
-        for i, a in enumerate(indexes)
-        for b in indexes[:i]
-    ):
-        warnings.warn(
-            "Columns, ids and masks are paired by position, but these have the same "
-            "index labels in different orders. Align them with `.loc[frame.index]`, "
-            "or drop an index with `.to_numpy()`.",
-            stacklevel=3,
+def require_one_order(columns: Sequence[object]) -> None:
+    """Refuses columns that pandas would pair otherwise than by position."""
+    for pair in itertools.combinations(_indexes(columns), 2):
+        _require_same_order(*pair)
+
+
+def _require_same_order(a: pd.Index, b: pd.Index) -> None:
+    if len(a) == len(b) and not a.equals(b) and a.isin(b).all():
+        row = int(np.argmax(a != b))
+        raise ValueError(
+            "The columns, ids or masks have the same index labels in different orders: "
+            f"row {row}, counting from 0, is {a.tolist()[row]!r} in one and "
+            f"{b.tolist()[row]!r} in another. Pair them by label with "
+            "`.loc[frame.index]`, or by position with `.to_numpy()`."
         )
 
 
@@ -95,36 +84,63 @@ def _are_labels(rows: Any) -> bool:
     return np.asarray(rows).dtype.kind in "OSUMm"
 
 
-def _could_be_labels(rows: list[object], index: pd.Index) -> bool:
-    if not (index.dtype.kind == np.asarray(rows).dtype.kind == "i"):
-        return False
-    found = index.get_indexer_for(rows)
-    return bool((found >= 0).all()) and set(found) != set(rows)
-
-
-def _look_up(client: Hashable, labels: pd.Index, indexes: list[pd.Index]) -> np.ndarray:
+def _look_up(client: Hashable, labels: Any, lookups: list[_Lookup]) -> np.ndarray:
     import pandas as pd
 
-    index, *others = indexes
-    if others:
+    if not lookups:
+        raise _NoSuchRowsError(
+            f"The rows of the client {client!r} are index labels, but the data have no "
+            f"index. {_REMEDY} Or pass the frame's own columns."
+        )
+    if len(lookups) > 1:
         raise ValueError(
             "The clients' rows are index labels, but the columns have different "
             f"indexes. Give them one, or pass positions. {_REMEDY}"
         )
+    [lookup] = lookups
     labels = labels if isinstance(labels, pd.Index) else pd.Index(labels)
-    found = index.get_indexer_for(labels if index.is_unique else labels.unique())
-    if (found < 0).any():
-        missing = labels[~labels.isin(index)].tolist()[0]
+    if (found := lookup.rows(labels)) is None:
+        missing = labels[~labels.isin(lookup.index)].tolist()[0]
         raise _NoSuchRowsError(
             f"The client {client!r} has the label {missing!r}, which is not in the "
             "data's index. Group the frame that the data come from."
         )
-    if index.is_unique:
-        return found
     # A label that repeats is clear only if the client holds all of its rows.
-    if not index[found := np.sort(found)].equals(labels):
+    if not lookup.index.is_unique and not lookup.index[found].equals(labels):
         raise ValueError(
             f"The data's index repeats labels, so those of the client {client!r} do "
             f"not tell its rows. {_REMEDY}"
         )
     return found
+
+
+class _Lookup:
+    """Finds labels in an index. pandas would scan all of one that repeats labels."""
+
+    def __init__(self, index: pd.Index) -> None:
+        self.index = index
+
+    def rows(self, labels: Any) -> np.ndarray | None:
+        """Returns the rows that have these labels, or `None` if one is missing."""
+        if self.index.is_unique:
+            found = self.index.get_indexer(labels)
+            return None if (found < 0).any() else found
+        unique, rows = self._by_label
+        found = np.unique(unique.get_indexer(labels))
+        return (
+            None if found[0] < 0 else np.sort(np.concatenate([rows[i] for i in found]))
+        )
+
+    def could_mean_others(self, rows: list[Any]) -> bool:
+        """Tells whether positions are also the labels of other rows."""
+        if not (self.index.dtype.kind == np.asarray(rows).dtype.kind == "i"):
+            return False
+        found = self.rows(rows)
+        return found is not None and set(found) != set(rows)
+
+    @functools.cached_property
+    def _by_label(self) -> tuple[pd.Index, list[np.ndarray]]:
+        unique = self.index.unique()
+        codes = unique.get_indexer(self.index)
+        order = np.argsort(codes, kind="stable")
+        return unique, np.split(order, np.cumsum(np.bincount(codes)))

@@ -1,6 +1,5 @@
 """Splits a population into a training part and a test part."""
 
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Literal
 
@@ -8,8 +7,9 @@ import jax
 import numpy as np
 
 from tff_xla import Population
+from tff_xla._src.client_data import random_data
 from tff_xla._src.types import PyTree
-from tff_xla.data import _schemas
+from tff_xla.data import _randomness, _schemas
 
 
 def train_test_split(
@@ -59,9 +59,11 @@ def train_test_split(
 
     def part(is_test: bool) -> Population:
         def load(client: Hashable) -> PyTree:
-            whole = population.client(client)
+            whole = population._kept(places[client])
             if by == "client":
-                return whole
+                return whole.client if isinstance(whole, random_data.Source) else whole
+            if isinstance(whole, random_data.Source):
+                whole = _randomness.fixed_examples(client, whole)
             whole = list(whole) if are_examples else whole
             return _rows(
                 whole,
@@ -94,22 +96,26 @@ def of_clients(members: Mapping[Hashable, PyTree]) -> Population:
 
 def _are_tuples_of_examples(population: Population) -> bool:
     """Tells those from tuples of columns, which have one length for all the clients."""
-    lengths, forms = set(), set()
+    lengths, forms, kinds = set(), set(), set()
     for client in map(population.client, population.ids):
         if type(client) is not tuple:
             return False
         lengths |= {len(client)} - {0}  # An empty client tells nothing.
-        members = (jax.tree.leaves(member, _is_column) for member in client)
+        members = [jax.tree.leaves(member, _is_column) for member in client]
+        kinds |= {tuple(map(_kind, leaves)) for leaves in members}
         forms |= {tuple(map(_length, leaves)) for leaves in members}
     if len(lengths) > 1 or any(None in form for form in forms):
         return True
-    if len(forms) == 1 and lengths - {1, 2}:
-        warnings.warn(
-            "Each client is a tuple of like arrays, which are taken for its columns. "
-            "If they are its examples, put them in a list.",
-            stacklevel=3,
+    if len(forms) == 1 and lengths - {1, 2} and len(kinds) == 1:
+        raise ValueError(
+            "Each client is a tuple of like arrays, which could be its columns or its "
+            "examples. Put columns in a dict, or examples in a list."
         )
     return False
+
+
+def _kind(value: PyTree) -> object:
+    return getattr(value, "dtype", None), getattr(value, "shape", None)
 
 
 def _length(value: PyTree) -> int | None:

@@ -1,15 +1,15 @@
 """From a table with a row for each example to a population."""
 
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from tff_xla import Population
+from tff_xla._src.client_data import rounding
 from tff_xla._src.types import PyTree
-from tff_xla.data import _libraries, _masks, _row_labels, _schemas
+from tff_xla.data import _classes, _libraries, _masks, _row_labels, _schemas
 
 Classes = dict[Hashable, tuple[Any, ...]]
 
@@ -26,7 +26,8 @@ def from_table(
     """Divides the rows of a table among clients, in the table's order.
 
     Labels that are strings become their positions among the sorted strings, and so do
-    categorical strings. A column of lists that differ in length is a `Masked`.
+    categorical strings. A column of lists that differ in length is a `Masked`. What
+    is ambiguous is an error that names the column and the row.
 
     Args:
         table: A table of pandas, Polars or Arrow, or a Hugging Face dataset. It can
@@ -59,43 +60,47 @@ def from_table(
     given = table if isinstance(table, Mapping) else {None: table}
     if isinstance(client, Mapping) and len(given) > 1:
         raise ValueError("A partition is of one table. Read each, and pass `classes`.")
-    tables = dict(zip(given, _libraries.plain(list(given.values())), strict=True))
+    plain, stored = _libraries.plain(list(given.values()))
+    tables = dict(zip(given, plain, strict=True))
     own = [] if isinstance(client, Mapping) else [client]
     listed = _listed(features, list(tables.values()), [*own, label])
     read = {}
     for key, x in tables.items():
-        columns = _columns(x, own, listed, label)
+        columns = _columns(key, x, own, listed, label)
         if isinstance(client, Mapping):
             read[key] = _row_labels.positions(client, [x], len(x)), columns
         else:
-            read[key] = _grouped(x, client), columns
+            read[key] = _grouped(key, x, client), columns
+    is_dict = features is None and label is None
+    wanted = next(iter(read.values()))[1]
     known: Classes = {name: tuple(values) for name, values in (classes or {}).items()}
-    for name in next(iter(read.values()))[1]:
+    present = [name for x in plain for name in _libraries.names(x)]
+    odd = [name for name in known if name not in present]
+    for name in wanted:
         same = [columns[name] for _, columns in read.values()]
-        has_codes = (
-            name == label
-            or (features is None and label is None)
-            or any(x.is_categorical for x in same)
-        )
-        if has_codes and name not in known:
-            names = [x.names() for x in same]
-            if any(x is not None for x in names):
-                known[name] = tuple(sorted({text for x in names for text in x or ()}))
-    present = [name for x in tables.values() for name in _libraries.names(x)]
-    odd = [name for name in classes or () if name not in present]
-    if odd and (new := [name for name in known if name not in (classes or ())]):
-        warnings.warn(
-            f"`classes` has {odd}, which are no columns, so {new} get sorted codes.",
-            stacklevel=2,
-        )
+        has_codes = name == label or is_dict or any(x.is_categorical for x in same)
+        if name in known or not has_codes:
+            continue
+        if (inferred := _classes.inferred(same, name == label)) is not None:
+            if odd:
+                raise ValueError(
+                    f"`classes` has {odd[0]!r}, which is no column, and lacks "
+                    f"{name!r}. Correct the name, or leave it out."
+                )
+            known[name] = inferred
+
+    def numbers(name: Hashable, column: Any) -> PyTree:
+        if name not in known:
+            return column.numbers(length)
+        if name in stored and isinstance(known[name][0], str):
+            return column.recoded(stored[name], known[name])
+        return column.codes(known[name])
+
     converted = [
-        {
-            name: column.codes(known[name]) if name in known else column.numbers(length)
-            for name, column in columns.items()
-        }
+        {name: numbers(name, column) for name, column in columns.items()}
         for _, columns in read.values()
     ]
-    is_dict = features is None and label is None
+    known = {name: x for name, x in stored.items() if name in wanted} | known
     path = "" if label is None else "[0]"
     schema = _schemas.Schema(known, {} if is_dict else {path: tuple(listed)})
     populations = {}
@@ -124,6 +129,12 @@ def classes(population: object) -> Classes:
     return dict(_schemas.of(population).classes)
 
 
+def require_exact_matrices(columns: Iterable[object]) -> None:
+    """Refuses a data frame whose integers would be rounded in one array with floats."""
+    for column in columns:
+        rounding.require_exact_matrix(column)
+
+
 def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Hashable]:
     """Returns the names of the features, in one order for all the tables."""
     if features is not None:
@@ -143,7 +154,11 @@ def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Ha
 
 
 def _columns(
-    table: Any, own: list[Any], features: list[Hashable], label: Hashable | None
+    key: Any,
+    table: Any,
+    own: list[Any],
+    features: list[Hashable],
+    label: Hashable | None,
 ) -> dict[Hashable, Any]:
     """Returns the columns of an example. `own` has the name of that of ids, if any."""
     from tff_xla.data._columns import Column
@@ -159,7 +174,7 @@ def _columns(
             raise ValueError(f"The table needs one column {name!r}, but has {present}.")
     if not len(table) or not features:
         raise ValueError("The table has no rows, or no column for an example.")
-    return {name: Column(name, table[name]) for name in wanted}
+    return {name: Column(name, table[name], key) for name in wanted}
 
 
 def _alike(tables: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
@@ -172,19 +187,17 @@ def _alike(tables: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
     return tables
 
 
-def _grouped(table: Any, client: Hashable) -> dict[Hashable, np.ndarray]:
+def _grouped(key: Any, table: Any, client: Hashable) -> dict[Hashable, np.ndarray]:
     from tff_xla.data._columns import Column
 
-    ids = Column(client, table[client]).ids()
+    ids = Column(client, table[client], key).ids()
     numbers, names = ids if isinstance(ids, tuple) else (ids, None)
     order = np.argsort(numbers, kind="stable")
     ordered = numbers[order]
     starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
     keys = ordered[starts].tolist()
     bounds = zip(keys, starts.tolist(), [*starts[1:].tolist(), len(order)], strict=True)
-    return {
-        names[key] if names else key: order[start:end] for key, start, end in bounds
-    }
+    return {names[i] if names else i: order[start:end] for i, start, end in bounds}
 
 
 class _Stack:
@@ -224,17 +237,5 @@ def _examples(
                 )
         width = sum(x[0].size for x in inputs.values())
         stacked = _Stack(list(inputs.values()), (len(first), width))
-        if stacked.dtype.kind == "f":
-            _warn_of_rounding(inputs, stacked.dtype)
+        rounding.require_exact(inputs.items(), stacked.dtype)
     return stacked if label is None else (stacked, alone(arrays[label]))
-
-
-def _warn_of_rounding(columns: dict[Any, np.ndarray], dtype: np.dtype) -> None:
-    exact = 2 ** (np.finfo(dtype).nmant + 1)
-    for name, x in columns.items():
-        if x.dtype.kind in "iu" and x.size and max(int(x.max()), -int(x.min())) > exact:
-            warnings.warn(
-                f"The column {name!r} has integers that {dtype} must round, as it is "
-                "stacked with floats. Shift or scale it, or convert it yourself.",
-                stacklevel=4,
-            )

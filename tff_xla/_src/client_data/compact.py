@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from tff_xla._src import structures
-from tff_xla._src.client_data import bulk_convert
+from tff_xla._src.client_data import bulk_convert, rounding
 from tff_xla._src.client_data.per_client import HostData, Joined
 from tff_xla._src.structures import foreign
 from tff_xla._src.types import PyTree
@@ -164,6 +164,7 @@ def _columns(value: PyTree, element: fl.Type) -> list[np.ndarray]:
         return [column for pair in pairs for column in _columns(*pair)]
     shape = element.shape if isinstance(element, fl.TensorType) else None
     if shape is not None and not is_tree and not structures.has_text(element):
+        rounding.require_exact_matrix(value, element.dtype)
         column = fl.TensorType(element.dtype, [None, *shape])
         return [np.asarray(structures.to_tensor(value, column))]
     raise structures.MismatchError(element, structures.describe(value))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,9 @@ from tff_xla._src.client_data import (
     compact,
     host_copies,
     lazy_clients,
+    masks,
+    random_data,
+    rounding,
 )
 from tff_xla._src.client_data.per_client import CohortView, HostData, PerClient
 from tff_xla._src.structures import foreign
@@ -32,8 +36,12 @@ class Population:
     """The data of all the clients, packed once and kept on the devices.
 
     `population[ids]` is a cohort, to pass wherever a value at the clients is wanted. A
-    slice or a boolean mask also picks one. The population itself stands for all of its
-    clients. The data are copied, so later changes to them have no effect.
+    slice or a boolean mask also picks one; a mask whose index has the ids is matched by
+    those. The population itself stands for all of its clients.
+
+    The data are copied, so later changes to them have no effect. But data sets that
+    give other elements each time, as with a shuffle or an augmentation, are read anew
+    for each call.
 
     Args:
         clients: A list of the clients' data, or a mapping from ids to them. A client's
@@ -60,12 +68,21 @@ class Population:
                 "`Population(dict(list(frame.groupby(column))))`."
             )
         members = clients.values() if isinstance(clients, Mapping) else clients
-        self._data = compact.store(map(host_copies.take, foreign.in_one_order(members)))
+        with_datasets: dict[int, object] = {}
+
+        def copied(position: int, member: object) -> object:
+            if random_data.datasets_in(member):
+                with_datasets[position] = member
+            return host_copies.take(member)
+
+        numbered = enumerate(foreign.in_one_order(members))
+        self._data = compact.store(itertools.starmap(copied, numbered))
+        self._sources = random_data.sources(with_datasets)
         self._positional = not isinstance(clients, Mapping)
         self._ids = tuple(range(len(self._data)) if self._positional else clients)
         self._by_type: dict[fl.Type, list[HostData]] = {}
         self._lock = threading.Lock()
-        self._load: Callable[[Hashable], object] | None = None
+        self._load: Any = None  # The cached function of `from_function`.
         self._schema: Any = None  # `tff_xla.data` notes here what codes stand for.
 
     @classmethod
@@ -76,7 +93,7 @@ class Population:
 
         Args:
             load: Returns the data of the client with an id. It must always give the
-                same data for the same id.
+                same data for the same id, or else a data set that draws them itself.
             ids: The ids of all the clients.
             cache_size: How many of the clients that it used last each host keeps.
 
@@ -84,9 +101,13 @@ class Population:
             A population, of which each host loads only the clients that it runs.
         """
         population = cls(dict.fromkeys(ids, 0))
-        cached = functools.lru_cache(cache_size)
-        population._load = cached(lambda i: host_copies.take(load(i)))
+        population._load = functools.lru_cache(cache_size)(random_data.keeping(load))
         return population
+
+    @classmethod
+    def _of_one_draw(cls, clients: Mapping[Any, object]) -> "Population":
+        """Returns a population for a single call, which reads its data sets once."""
+        return cls({key: host_copies.take(x) for key, x in clients.items()})
 
     @classmethod
     def from_columns(
@@ -102,6 +123,8 @@ class Population:
         Returns:
             A population that holds one copy of those rows.
         """
+        for column in jax.tree.leaves(columns, lambda x: type(x) is list):
+            rounding.require_exact_matrix(column)
         columns = jax.tree.map(
             lambda x: (
                 x
@@ -139,18 +162,26 @@ class Population:
             A copy, in the form in which it was given: a list of elements, or columns.
         """
         [index] = self[[id]]._indices
+        return host_copies.take(random_data.draw(self._kept(index)))
+
+    def _kept(self, index: int) -> object:
+        """Returns a client's data, which may not be changed, or else its source."""
         if self._load is not None:
-            return host_copies.take(self._load(self._ids[index]))
+            return self._load(self._ids[index])
+        if index in self._sources:
+            return self._sources[index]
         if isinstance(self._data, compact.Compact):
             return self._data.member(index)
-        return host_copies.take(self._data[index])
+        return self._data[index]
 
     def _checksum(self) -> str:
         """Hashes the clients' data; of `from_function`, those of a few clients."""
         if self._load is None:
-            return checksums.of_clients(self._data)
+            return "random" if self._sources else checksums.of_clients(self._data)
         spread = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED), dtype=int)
-        return checksums.of_clients(self._load(self._ids[i]) for i in spread)
+        loaded = list(map(self._kept, spread))
+        is_random = any(isinstance(x, random_data.Source) for x in loaded)
+        return "random" if is_random else checksums.of_clients(loaded)
 
     @property
     def ids(self) -> tuple[Any, ...]:
@@ -181,6 +212,8 @@ class Population:
             raise TypeError(f"A cohort needs a list of ids: `population[[{ids!r}]]`.")
         if self._positional and _are_positions(ids, len(self)):
             return Cohort(self, np.array(ids, np.intp))
+        if masks.has_keys(ids):
+            return Cohort(self, masks.by_keys(ids, self._index))
         ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if ids and isinstance(ids[0], bool | np.bool_):
             return Cohort(self, np.arange(len(self))[np.array(ids)])
@@ -200,22 +233,25 @@ class Population:
         """Returns the flat values of all clients, converted once for each type."""
         with self._lock:
             if member not in self._by_type:
-                self._by_type[member] = self._split(member)
+                self._by_type[member] = _split(self._data, self._ids, member)
             return self._by_type[member]
 
-    def _split(self, member: fl.Type) -> list[HostData]:
-        members = self._data
-        if isinstance(members, compact.Compact):
-            if values := members.flat_values(member):
-                return values
-            members = members.members()
-        split = functools.partial(
-            bulk_convert.split, members, member, bulk_convert.by_id(self._ids)
-        )
-        if any(type(x) is tuple for x in members):  # It may list elements, or columns.
-            with contextlib.suppress(structures.MismatchError):
-                return split()
-        return compact.by_column(members, member) or split()
+
+def _split(
+    members: compact.Compact | list[PyTree], ids: Sequence[Hashable], member: fl.Type
+) -> list[HostData]:
+    """Returns the flat values of these clients, for members of a type."""
+    if isinstance(members, compact.Compact):
+        if values := members.flat_values(member):
+            return values
+        members = members.members()
+    split = functools.partial(
+        bulk_convert.split, members, member, bulk_convert.by_id(ids)
+    )
+    if any(type(x) is tuple for x in members):  # It may list elements, or columns.
+        with contextlib.suppress(structures.MismatchError):
+            return split()
+    return compact.by_column(members, member) or split()
 
 
 def _are_positions(ids: object, count: int) -> bool:
@@ -256,8 +292,11 @@ class Cohort:
 
     def _flat_values_as(self, member: fl.Type) -> Sequence[PerClient]:
         """Returns the flat values of the cohort, for members of this type."""
-        if (load := self._population._load) is not None:
+        population = self._population
+        if population._load is not None:
+            load = random_data.for_one_call(population._load)
             return lazy_clients.flat_values(load, self.ids, member)
-        return [
-            CohortView(x, self._indices) for x in self._population._converted(member)
-        ]
+        if population._sources:
+            drawn = (random_data.draw(population._kept(i)) for i in self._indices)
+            return _split(compact.store(drawn), self.ids, member)
+        return [CohortView(x, self._indices) for x in population._converted(member)]

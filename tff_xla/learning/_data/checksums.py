@@ -11,7 +11,8 @@ def checksum(population: tff_xla.Population) -> str:
     """Returns a hash of the ids and the examples, which is the same on every machine.
 
     It covers every example, in order. Of a population from `from_function` it covers
-    all the ids, and the examples of eight evenly spaced clients.
+    all the ids, and the examples of eight evenly spaced clients. Of one with random
+    data sets it covers only the ids.
     """
     both = hashlib.sha256(f"{len(population)} {population._checksum()}".encode())
     with contextlib.suppress(TypeError):  # A process of one's own may take any ids.

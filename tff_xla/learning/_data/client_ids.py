@@ -55,7 +55,7 @@ def tags(ids: Sequence[Hashable]) -> np.ndarray:
 def identify(cohort: CohortLike) -> tuple[CohortLike, Sequence[Hashable]]:
     """Returns the clients' data and their ids. In a list, those are the positions."""
     if isinstance(cohort, Mapping):
-        cohort = tff_xla.Population(cohort)
+        cohort = tff_xla.Population._of_one_draw(cohort)
     if hasattr(cohort, "ids"):
         return cohort, cohort.ids
     cohort = list(cohort)

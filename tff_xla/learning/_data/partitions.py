@@ -1,12 +1,16 @@
 """Ways to assign the examples of a data set to clients, as papers do."""
 
+import collections
+import heapq
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_xla.data import _spellings
 from tff_xla.learning import _checks
+from tff_xla.learning._data import targets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -64,7 +68,7 @@ def split_dirichlet(
     Each class is divided in proportions that are drawn from a Dirichlet distribution.
 
     Args:
-        labels: The class of each example.
+        labels: The class of each example. Bin a continuous target first.
         num_clients: How many clients to make.
         alpha: The distribution's concentration; positive. With a large one the clients
             are alike. With a small one each has few classes, and some may be empty.
@@ -82,25 +86,17 @@ def split_dirichlet(
         >>> list(split), sum(map(len, split.values()))
         ([0, 1, 2], 100)
     """
-    rng, classes = np.random.default_rng(seed), _classes(labels)
+    targets.require_classes(labels := targets.column(labels))
+    rng, classes = np.random.default_rng(seed), targets.codes(labels)
     num_clients = _checks.count("num_clients", num_clients)
     alphas = np.full(num_clients, _checks.positive("alpha", alpha))
     owners = np.zeros(len(classes), int)
-    for label in np.unique(classes):
-        rows = np.flatnonzero(classes == label)
+    for rows in targets.groups(classes, 0):
         owners[rows] = rng.choice(num_clients, len(rows), p=rng.dirichlet(alphas))
-    sizes = np.bincount(owners, minlength=num_clients)
     _spare(len(owners), num_clients, min_size)
-    while sizes[small := sizes.argmin()] < min_size:
-        rows = np.flatnonzero(owners == (large := sizes.argmax()))
-        rows = rows[classes[rows] == classes[rng.choice(rows)]]
-        rows = rng.permutation(rows)[
-            : min(min_size - sizes[small], sizes[large] - min_size)
-        ]
-        owners[rows] = small
-        sizes[[small, large]] += len(rows), -len(rows)
-    ends = np.cumsum(sizes)
-    return dict(enumerate(np.split(np.argsort(owners, kind="stable"), ends[:-1])))
+    held = targets.groups(owners, num_clients)
+    _top_up(held, classes, min_size, rng)
+    return dict(enumerate(held))
 
 
 def split_shards(
@@ -129,7 +125,7 @@ def split_shards(
     """
     num_clients = _checks.count("num_clients", num_clients)
     count = num_clients * _checks.count("shards_per_client", shards_per_client)
-    shards = np.array_split(np.argsort(_classes(labels), kind="stable"), count)
+    shards = np.array_split(np.argsort(targets.column(labels), kind="stable"), count)
     chosen = np.random.default_rng(seed).permutation(count).reshape(num_clients, -1)
     return dict(enumerate(np.concatenate([shards[i] for i in row]) for row in chosen))
 
@@ -159,12 +155,16 @@ def split_like(
         >>> [len(rows) for rows in test.values()]
         [2, 3]
     """
-    rng, count = np.random.default_rng(seed), len(_classes(labels))
-    classes = _classes(np.concatenate([np.ravel(labels), np.ravel(test_labels)]))
+    targets.require_classes(labels := targets.column(labels))
+    test_labels = targets.column(test_labels, "test_labels")
+    _require_same_classes(labels, test_labels)
+    rng, count = np.random.default_rng(seed), len(labels)
+    classes = targets.codes(np.concatenate([labels, test_labels]))
     counts = _counts(split, classes[:count], classes.max() + 1)
-    owners = np.full(len(_classes(test_labels)), -1)
+    by_class = targets.groups(classes[count:], counts.shape[1])
+    owners = np.full(len(test_labels), -1)
     for label in np.flatnonzero(counts.sum(0)):
-        rows = rng.permutation(np.flatnonzero(classes[count:] == label))
+        rows = rng.permutation(by_class[label])
         # Evenly spaced places give each client its share, to within one example.
         places = (
             (np.arange(len(rows)) + rng.random())
@@ -172,10 +172,8 @@ def split_like(
             / max(len(rows), 1)
         )
         owners[rows] = np.searchsorted(np.cumsum(counts[:, label]), places, "right")
-    ends = np.cumsum(np.bincount(owners + 1, minlength=len(split) + 1))
-    return dict(
-        zip(split, np.split(np.argsort(owners, kind="stable"), ends)[1:-1], strict=True)
-    )
+    _, *held = targets.groups(owners + 1, len(split) + 1)
+    return dict(zip(split, held, strict=True))
 
 
 def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
@@ -196,8 +194,8 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     """
     from matplotlib import pyplot
 
-    names = np.unique(np.asarray(labels))
-    counts = _counts(split, _classes(labels), len(names)).T
+    names = np.unique(labels := targets.column(labels))
+    counts = _counts(split, targets.codes(labels), len(names)).T
     figure, axes = pyplot.subplots(figsize=(8, 3.5), layout="tight")
     image = axes.imshow(counts, "Blues", aspect="auto", interpolation="nearest", vmin=0)
     figure.colorbar(image, label="examples")
@@ -230,12 +228,42 @@ def _spare(examples: int, clients: int, min_size: int) -> int:
     return spare
 
 
-def _classes(labels: ArrayLike) -> np.ndarray:
-    """Numbers the labels from 0 on, whatever their type."""
-    labels = np.asarray(labels)
-    if labels.ndim == 0 or labels.size != len(labels):
-        raise ValueError(
-            f"Expected one label for each example, got the shape {labels.shape}. For "
-            "one-hot labels, pass their `argmax`."
+def _top_up(
+    held: list[np.ndarray], classes: np.ndarray, min_size: int, rng: np.random.Generator
+) -> None:
+    """Moves rows from the largest client to the smallest, until each has `min_size`."""
+    short = sorted((len(x), i) for i, x in enumerate(held) if len(x) < min_size)
+    long = sorted((-len(x), i) for i, x in enumerate(held) if len(x) > min_size)
+    while short:
+        (_, small), (_, large) = heapq.heappop(short), heapq.heappop(long)
+        rows = held[large]
+        alike = np.flatnonzero(classes[rows] == classes[rng.choice(rows)])
+        count = min(min_size - len(held[small]), len(rows) - min_size)
+        moved = rng.permutation(alike)[:count]
+        held[small] = np.sort(np.r_[held[small], rows[moved]])
+        held[large] = np.delete(rows, moved)
+        if len(held[small]) < min_size:
+            heapq.heappush(short, (len(held[small]), small))
+        heapq.heappush(long, (-len(held[large]), large))
+
+
+def _require_same_classes(labels: np.ndarray, test_labels: np.ndarray) -> None:
+    """Refuses test labels that would be left out for being written another way."""
+    known = dict.fromkeys(np.unique(labels).tolist(), len(test_labels) + 1)
+    given = test_labels.tolist()
+    new = collections.Counter(label for label in given if label not in known)
+    are_text = labels.dtype.kind == test_labels.dtype.kind == "U"
+    if are_text and (fault := _spellings.twins(known | new)):
+        label, cause = fault.text, f"{fault.cause}."
+    elif 2 * new.total() > len(given):
+        label = next(iter(new))
+        cause = (
+            "Like most of them, it is not among the training labels, such as "
+            f"{next(iter(known), None)!r}. Give both the same classes."
         )
-    return np.unique(labels.ravel(), return_inverse=True)[1]
+    else:
+        return
+    raise ValueError(
+        f"`test_labels` has {label!r} in row {given.index(label)}, counting from 0. "
+        f"{cause}"
+    )

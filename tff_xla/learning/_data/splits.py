@@ -1,6 +1,6 @@
 """From arrays of examples to a `Population`."""
 
-import warnings
+import collections
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 import tff_xla
-from tff_xla.data import _row_labels
-from tff_xla.learning._data import client_ids, random_datasets
+from tff_xla.data import _randomness, _row_labels, _schemas, _spellings, _tables
+from tff_xla.learning._data import client_ids
 
 # Pickles name these in this module.
 from tff_xla.learning._data.partitions import split_dirichlet, split_iid, split_shards  # noqa: F401
@@ -28,8 +28,8 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
         data: An array with a row for each example, or a tuple or a dict of those.
         clients: A column with the client's id for each example, or a mapping from
             each id to its rows, as the `split_` functions return. The ids of a column
-            are sorted. Rows are positions, or index labels in a `pandas.Index`, so
-            both `indices` and `groups` of a `groupby` will do.
+            are sorted. Rows are positions, as in the `indices` of a `groupby`. For data
+            that have an index, they can be labels in a `pandas.Index`, as in `groups`.
 
     Returns:
         A `tff_xla.Population` in which each client is a sequence of single examples.
@@ -42,16 +42,10 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
         (0, 1)
     """
     given, tree = columns(data)
+    _randomness.require_fixed_columns(data)
+    _tables.require_exact_matrices(given)
     parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
-    if random_datasets.any_random(random_datasets.datasets_in(data)):
-        warnings.warn(
-            "This data set is random, but a population reads it once, so every round "
-            "has the same draws. Give `train` a data set for each client instead, or "
-            "augment in the loss, with its `key`.",
-            stacklevel=2,
-        )
-    beside = clients.values() if isinstance(clients, Mapping) else [clients]
-    _row_labels.warn_if_reordered([*given, *beside])
+    _row_labels.require_one_order([*given, clients])
     lengths = [len(part) for part in parts]
     if not isinstance(clients, Mapping):
         clients, count = _grouped(clients)
@@ -63,11 +57,14 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
         )
     split = _row_labels.positions(clients, given, lengths[0])
     if (arrays := _as_arrays(parts)) is not None:
-        return tff_xla.Population.from_columns(tree.unflatten(arrays), split)
-    examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
-    return tff_xla.Population(
-        {client: [examples[i] for i in rows] for client, rows in split.items()}
-    )
+        result = tff_xla.Population.from_columns(tree.unflatten(arrays), split)
+    else:
+        examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
+        result = tff_xla.Population(
+            {client: [examples[i] for i in rows] for client, rows in split.items()}
+        )
+    result._schema = _schemas.of_columns(data)
+    return result
 
 
 def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
@@ -82,6 +79,13 @@ def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
         codes, ids = np.asarray(owners), None
     else:
         listed = client_ids.listed(owners)
+        texts = collections.Counter(x for x in listed if isinstance(x, str))
+        if fault := _spellings.missing(texts) or _spellings.twins(texts):
+            raise ValueError(
+                f"The column of ids has {fault.text!r} in row "
+                f"{listed.index(fault.text)}, counting from 0. {fault.cause}. If it is "
+                "a client of its own, pass a mapping from each id to its rows."
+            )
         ids = sorted(set(listed), key=lambda client: (type(client).__name__, client))
         codes = np.fromiter(map({x: i for i, x in enumerate(ids)}.get, listed), np.intp)
     order = np.argsort(codes, kind="stable")

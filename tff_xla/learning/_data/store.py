@@ -1,14 +1,14 @@
 """`ClientStore`, which keeps a state for each client between rounds."""
 
-import copy
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_xla.learning._data import client_ids
+from tff_xla.learning._data import client_ids, persistent_maps
 from tff_xla.learning._federated import PyTree
 
 
@@ -28,11 +28,22 @@ class ClientStore:
         ([0, 1], ('ann',))
     """
 
-    # Users' pickles hold the names of these attributes.
     def __init__(self, initial: PyTree) -> None:
         leaves, self._tree = jax.tree.flatten(initial)
         self._initial = [_read_only(x, jnp.result_type(x)) for x in leaves]
-        self._states: dict[Hashable, list[np.ndarray]] = {}
+        # For each id, its place in the order of first updates, and its leaves.
+        self._entries: persistent_maps.Node = {}
+        self._count = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Users' pickles hold these names. They hold a dict, since hashes do not last.
+        states = {i: persistent_maps.get(self._entries, i)[1] for i in self.ids}
+        return {"_tree": self._tree, "_initial": self._initial, "_states": states}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._tree, self._initial = state["_tree"], state["_initial"]
+        entries = {i: (n, x) for n, (i, x) in enumerate(state["_states"].items())}
+        self._entries, self._count = persistent_maps.updated({}, entries), len(entries)
 
     @property
     def initial(self) -> PyTree:
@@ -42,10 +53,13 @@ class ClientStore:
     @property
     def ids(self) -> tuple[Hashable, ...]:
         """The clients that have been updated."""
-        return tuple(self._states)
+        ids: list[Hashable] = [None] * self._count
+        for client, (place, _) in persistent_maps.items(self._entries):
+            ids[place] = client
+        return tuple(ids)
 
     def __repr__(self) -> str:
-        return f"<ClientStore of {len(self._states)} clients>"
+        return f"<ClientStore of {self._count} clients>"
 
     def __getitem__(self, ids: Iterable[object]) -> list[PyTree]:
         """Returns the states of a list of ids, to pass as a value at the clients."""
@@ -83,15 +97,19 @@ class ClientStore:
                 f"Expected one state for each client, got {len(states)} for "
                 f"{len(ids)} ids, of which {len(set(ids))} differ."
             )
-        store = copy.copy(self)
-        store._states = self._states | {
-            client: self._leaves(client, state)
-            for client, state in zip(ids, states, strict=True)
-        }
+        entries, count = {}, self._count
+        for client, state in zip(ids, states, strict=True):
+            known = persistent_maps.get(self._entries, client)
+            entries[client] = known[0] if known else count, self._leaves(client, state)
+            count += not known
+        store = object.__new__(type(self))
+        store._tree, store._initial, store._count = self._tree, self._initial, count
+        store._entries = persistent_maps.updated(self._entries, entries)
         return store
 
     def _find(self, ids: Iterable[object]) -> list[list[np.ndarray]]:
-        return [self._states.get(i, self._initial) for i in client_ids.listed(ids)]
+        found = (persistent_maps.get(self._entries, i) for i in client_ids.listed(ids))
+        return [entry[1] if entry else self._initial for entry in found]
 
     def _leaves(self, client: Hashable, state: PyTree) -> list[np.ndarray]:
         """Returns copies in the dtypes of `initial`. Only floats may be rounded."""

@@ -1,0 +1,52 @@
+"""Decides what the codes of a column of strings stand for."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tff_xla.data import _spellings
+
+if TYPE_CHECKING:  # It imports Arrow, which `import tff_xla.data` does not need.
+    from tff_xla.data._columns import Column
+
+_FEW = 20  # So many different strings are classes, even if none repeats.
+
+
+def inferred(columns: Sequence[Column], is_label: bool) -> tuple[str, ...] | None:
+    """Returns the sorted strings of one column of each table, or `None` for numbers.
+
+    It raises if the strings may not be what they seem: the names of different classes.
+    """
+    names = [x.names() for x in columns]
+    if all(x is None for x in names):
+        return None
+    classes = tuple(sorted({text for x in names for text in x or ()}))
+    counts = collections.Counter[str]()
+    for column in columns:
+        counts.update(column.counts)
+    fault = None
+    are_own_codes = classes == tuple(map(str, range(len(classes))))
+    if not are_own_codes and not any(x.is_categorical for x in columns):
+        fault = (
+            _spellings.numbers(counts)
+            or _spellings.file_names(counts)
+            or _free_text(counts, is_label)
+        )
+    fault = fault or _spellings.missing(counts, is_label) or _spellings.twins(counts)
+    for column in columns:
+        column.check(
+            fault, "If the strings are classes as they are, list them in `classes`."
+        )
+    return classes
+
+
+def _free_text(
+    counts: collections.Counter[str], is_label: bool
+) -> _spellings.Fault | None:
+    are_unique = len(counts) > max(_FEW, 0.9 * counts.total())
+    if are_unique and (is_label or 2 * sum(" " in x for x in counts) > len(counts)):
+        cause = "Hardly any string repeats, as in free text. Tokenise or convert it"
+        return _spellings.Fault(next(iter(counts)), cause)
+    return None

@@ -1,0 +1,51 @@
+"""Refuses random augmentation where only one draw of it would be kept."""
+
+from collections.abc import Callable
+
+from tff_xla import Population
+from tff_xla._src.client_data import checksums, random_data
+from tff_xla._src.types import PyTree
+
+_REMEDY = (
+    "Augment in the loss, with its `key`, or give each client a data set, which is "
+    "read anew in each round."
+)
+
+
+def require_fixed_columns(columns: PyTree) -> None:
+    """Refuses a column that is a random data set."""
+    if random_data.any_random(random_data.datasets_in(columns)):
+        raise ValueError(
+            "This data set is random, but would be read once, so every round would "
+            f"have the same draws. {_REMEDY} To keep one draw, pass it as an array."
+        )
+
+
+def require_fixed(name: str, make: Callable[[], PyTree]) -> None:
+    """Refuses a user's function, which `make` calls on the same data each time."""
+    if random_data.varies(make):
+        raise ValueError(
+            f"`{name}` gives other results each time, but one draw of them would be "
+            f"kept. {_REMEDY} To keep one draw, seed it from the function's arguments."
+        )
+
+
+def require_fixed_loads(population: Population) -> None:
+    """Refuses a population from `from_function` whose function draws arrays."""
+    if population._load is None or not len(population):
+        return
+    load, first = population._load.__wrapped__, population.ids[0]
+    if not isinstance(population._load(first), random_data.Source):
+        require_fixed("load", lambda: load(first))
+
+
+def fixed_examples(client: object, source: random_data.Source) -> PyTree:
+    """Returns a shuffled client's examples in a fixed order; refuses other draws."""
+    first, second = (random_data.in_fixed_order(random_data.draw(source)) for _ in "12")
+    if checksums.of_clients([first]) != checksums.of_clients([second]):
+        raise ValueError(
+            f"The examples of the client {client!r} are random, and a split would keep "
+            "one draw of them. Split the data before you augment them, or split with "
+            '`by="client"`.'
+        )
+    return first

@@ -1,0 +1,51 @@
+"""A mapping whose updates leave it as it is, and cost only as much as they hold.
+
+It is a hash trie with path copying (Bagwell, 2001): an update copies the few small
+nodes on the way to its keys, and shares all the others.
+"""
+
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
+
+# A dict holds the items; a list has a child for each value of five bits of a hash.
+Node: TypeAlias = dict[Hashable, Any] | list["Node"]
+
+_BITS, _WIDTH, _DEEPEST = 5, 32, 12
+
+
+def get(node: Node, key: Hashable) -> Any:
+    """Returns the value of `key`, or `None`."""
+    depth = 0
+    while isinstance(node, list):
+        node, depth = node[_slot(key, depth)], depth + 1
+    return node.get(key)
+
+
+def updated(node: Node, new: dict[Hashable, Any], depth: int = 0) -> Node:
+    """Returns a mapping with the items of both, in which those of `new` win."""
+    if isinstance(node, dict):
+        new = node | new
+        if len(new) <= _WIDTH or depth == _DEEPEST:
+            return new
+        node = [{}] * _WIDTH
+    groups: dict[int, dict[Hashable, Any]] = {}
+    for key, value in new.items():
+        groups.setdefault(_slot(key, depth), {})[key] = value
+    children = node.copy()
+    for slot, group in groups.items():
+        children[slot] = updated(node[slot], group, depth + 1)
+    return children
+
+
+def items(node: Node) -> Iterator[tuple[Hashable, Any]]:
+    """Yields the items, in an order that differs from one Python run to the next."""
+    if isinstance(node, dict):
+        yield from node.items()
+    else:
+        for child in node:
+            yield from items(child)
+
+
+def _slot(key: Hashable, depth: int) -> int:
+    # An integer is its own hash; that of a tuple spreads round numbers too.
+    return (hash((key,)) >> _BITS * depth) % _WIDTH
