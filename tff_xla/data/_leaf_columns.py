@@ -48,7 +48,7 @@ class Column:
         alike = len({x.shape for x in rows}) == 1
         self.parts.append(part := np.stack(rows) if alike else rows)
         flat = part if alike else np.concatenate([x.ravel() for x in rows])
-        if not self._rounded and np.any(abs(flat) >= 2**24):
+        if not self._rounded and np.any(np.abs(flat) >= 2**24):
             self._find_rounded(examples)
 
     def features(self) -> PyTree:

@@ -65,7 +65,7 @@ def of_columns(columns: PyTree) -> Schema:
     return Schema(features=frames)
 
 
-def _by_path(tree: PyTree) -> dict[str, object]:
+def _by_path(tree: PyTree) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree, lambda node: type(node) is list)
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 

@@ -86,7 +86,7 @@ class _Column:
             self.add([path, leaf])
 
     def _add_values(self, array: np.ndarray) -> str:
-        dtype, name = _stored_as(array.dtype, jax.config.jax_enable_x64)
+        dtype, name = _stored_as(array.dtype, jax.dtypes.canonicalize_dtype(float))
         step = max(_CHUNK * len(array) // max(array.size, 1), 1)
         with np.errstate(over="ignore"):
             for start in range(0, len(array), step):
@@ -101,12 +101,12 @@ class _Column:
 
 
 @functools.cache
-def _stored_as(dtype: np.dtype, x64: bool) -> tuple[np.dtype, str]:
+def _stored_as(dtype: np.dtype, widest: np.dtype) -> tuple[np.dtype, str]:
     """Gives one dtype to the 32-bit and 64-bit forms that JAX reads alike."""
     if dtype.kind in "iu" and dtype.itemsize >= 4:
         dtype = np.dtype("<i8")
     elif dtype.kind == "f" and dtype.itemsize == 8:
-        dtype = np.dtype("<f8" if x64 else "<f4")
+        dtype = np.dtype(widest)
     return dtype, dtype.name
 
 

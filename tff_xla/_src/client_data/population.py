@@ -164,7 +164,7 @@ class Population:
         [index] = self[[id]]._indices
         return host_copies.take(random_data.draw(self._kept(index)))
 
-    def _kept(self, index: int) -> object:
+    def _kept(self, index: int) -> PyTree:
         """Returns a client's data, which may not be changed, or else its source."""
         if self._load is not None:
             return self._load(self._ids[index])
