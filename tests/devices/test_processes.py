@@ -100,3 +100,16 @@ assert os.environ.get("XLA_FLAGS", "") == before[0].get("XLA_FLAGS", "")
 print(jax.device_count())
 """
     assert run_together(["-c", code]) == [f"{len(os.sched_getaffinity(0))}\n"]
+
+
+def test_xla_flags_may_name_a_file(tmp_path):
+    (file := tmp_path / "flags").write_text("--xla_force_host_platform_device_count=37")
+    code = f"""
+import os, jax, tff_xla
+os.environ["XLA_FLAGS"] = {str(file)!r}
+context = tff_xla.create_sync_local_xla_execution_context()
+assert os.environ["XLA_FLAGS"] == {str(file)!r}
+assert not context.devices.split_at_collectives  # Our own flags apply too.
+print(len(jax.devices("cpu")))
+"""
+    assert run_together(["-c", code]) == ["37\n"]

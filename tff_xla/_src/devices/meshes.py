@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import pathlib
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -77,8 +78,7 @@ def choose(mesh: Mesh | None, chunk_size: int | None) -> Devices:
     given, auto = mesh, (jax.sharding.AxisType.Auto,) * len(mesh.axis_names)
     mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=auto)
     device = mesh.local_devices[0]
-    flags = os.environ.get("XLA_FLAGS", "")
-    long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in flags
+    long_timeout = _started_with_flags or _COLLECTIVE_TIMEOUT in _users_flags()
     split = device.platform == "cpu" and mesh.size > 1 and not long_timeout
     if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
         options = dataclasses.replace(
@@ -100,13 +100,25 @@ def _by_host(device: Any) -> tuple[int, int]:
     return device.process_index, device.id
 
 
+def _users_flags() -> str:
+    """Reads `XLA_FLAGS` as XLA does: unless it starts with a flag, it names a file."""
+    value = os.environ.get("XLA_FLAGS", "").strip()
+    if not value or value.startswith("--"):
+        return value
+    try:
+        return pathlib.Path(value).read_text()
+    except OSError as error:
+        error.add_note("`XLA_FLAGS` must start with `--`, or name a file of flags.")
+        raise
+
+
 def _start_jax() -> None:
     """Gives each core a CPU device, unless the user has chosen or JAX has started."""
     global _started_with_flags
     with _starting:
         if compat.backends_have_started():
             return
-        flags = os.environ.get("XLA_FLAGS", "")
+        given, flags = os.environ.get("XLA_FLAGS", ""), _users_flags()
         if jax.config.values["jax_num_cpu_devices"] < 0 and "device_count" not in flags:
             jax.config.update("jax_num_cpu_devices", kernels.cores())
         if not compat.is_tested():  # A flag that XLA does not know aborts the process.
@@ -116,7 +128,7 @@ def _start_jax() -> None:
         try:
             jax.devices()
         finally:
-            os.environ["XLA_FLAGS"] = flags
+            os.environ["XLA_FLAGS"] = given
         _started_with_flags = True
 
 
