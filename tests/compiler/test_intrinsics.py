@@ -206,3 +206,43 @@ def test_bad_contexts_are_refused():
     for size in (0, 2.5):
         with pytest.raises(ValueError, match="chunk_size"):
             create(chunk_size=size)
+
+
+WEIGHTS_OF_ALL = np.arange(1, 101, dtype=np.float32)
+
+
+def five_rows(rows):
+    a, b, c, d, e = rows
+    return a - b + c * d - e
+
+
+def ten_rows(rows):
+    assert len(rows) == 10
+    return rows[::3]
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (lambda rows: np.eye(5, dtype="f")[::-1] @ rows, (5,)),
+        (lambda rows: np.eye(5, dtype="f")[::-1] @ rows, (5, 3)),
+        (lambda rows: jnp.average(rows, 0, WEIGHTS_OF_ALL), (100, 2)),
+        (lambda rows: rows.reshape(-1, 5).mean(1), (15,)),
+        (lambda rows: jnp.append(rows * np.arange(7, dtype="f"), rows), (7,)),
+        (five_rows, (5,)),
+        (ten_rows, (10,)),
+    ],
+)
+def test_a_stack_has_the_size_of_the_real_cohort(fn, shape, compiled):
+    member = fl.TensorType(np.float32, [None] * (len(shape) - 1))
+
+    @fl.federated_computation(fl.FederatedType(member, fl.CLIENTS))
+    def run(values):
+        return fl.federated_map(
+            tff_xla.computation(fn), tff_xla.federated_stack(values)
+        )
+
+    values = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    np.testing.assert_allclose(run(list(values)), fn(values), rtol=1e-6)
+    with pytest.raises((TypeError, ValueError, AssertionError)):
+        run(list(values[:4]))

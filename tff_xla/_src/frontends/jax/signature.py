@@ -7,7 +7,7 @@ result is unknown if it differs between traces.
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import federated_language as fl
 import jax
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, jaxprs, sequences, structures
-from tff_xla._src.frontends.jax import closures, conversions, environment
+from tff_xla._src.frontends.jax import closures, conversions, environment, needed_sizes
 from tff_xla._src.jaxprs.fingerprints import Hasher
 from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.sequences import FlatValue
@@ -95,6 +95,8 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
                 trials.append(_trial(body, parameter, x64, sizes, len(trials) + 1))
         except Exception as error:
             failures.append(error)
+    if varies and len(trials) < 2 and failures:
+        trials += _at_needed_sizes(body, parameter, x64, failures[0])
     if not trials:
         if varies:
             failures[0].add_note(
@@ -108,6 +110,31 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
         with contextlib.suppress(TypeError):  # As where a size of 1 is squeezed away.
             result = conversions.join(result, trial.result)
     return dataclasses.replace(trials[0], result=result)
+
+
+def _at_needed_sizes(
+    body: Body, parameter: fl.Type | None, x64: bool, failure: Exception
+) -> list[Trial]:
+    """Traces at the first size that the failure suggests and the code accepts."""
+
+    def attempt(sizes: Sizes) -> list[Trial]:
+        for length in None, 2:
+            try:
+                return [_trial(body, parameter, x64, sizes, length)]
+            except errors.NotCompilableError:
+                continue
+            except Exception:
+                break
+        return []
+
+    def near(size: int) -> list[Trial]:
+        """The others show which of the result's sizes vary."""
+        rows = attempt(lambda tensor, axis: 13 if axis else size)
+        if not (found := attempt(_all(size)) + rows):
+            return []
+        return found + attempt(_all(size + 1)) + attempt(_all(2 * size))
+
+    return next(filter(None, map(near, needed_sizes.suggested_by(failure))), [])
 
 
 def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
@@ -160,8 +187,12 @@ def add_to(hasher: Hasher, local_comp: LocalComputation) -> None:
         values = [_sample(t, zero, lambda _: size, length) for t in types]
         return [arrays(x, zero) for x in local_comp.function(values)]
 
-    failures = []
-    for size in 257, 2, *_SPARE_SIZES:
+    def sizes() -> Iterator[int]:
+        yield from (257, 2, *_SPARE_SIZES)
+        yield from needed_sizes.suggested_by(failures[0])
+
+    failures: list[Exception] = []
+    for size in sizes():
         for length in None, 2:
             try:
                 with jax.enable_x64(True), jax.disable_jit(False):
