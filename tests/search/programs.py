@@ -34,8 +34,8 @@ class Settings:
     feed: str = "lists"  # Or "population", or "to_jax".
     jax_first: bool = False  # Whether JAX starts before a context can set its flags.
     accelerator: bool = False  # Whether a CPU takes an accelerator's path.
-    # "everywhere" gives the CPU kernels even the smallest operations, and an
-    # accelerator its forms for heavy code; "off" gives the kernels none.
+    # "everywhere" gives the CPU kernels even the smallest operations, and small code
+    # and data the forms that are meant for large ones; "off" gives the kernels none.
     kernels: str = "default"
 
 

@@ -14,7 +14,10 @@ from tests import ways
 from tests.kernels import cases
 from tests.search import comparison
 from tff_xla._src import kernels
+from tff_xla._src.compiler import reductions
 from tff_xla._src.execution import invocation
+from tff_xla._src.lowering import short_clients
+from tff_xla._src.sequences import indexed
 
 
 def start(jax_first):
@@ -79,6 +82,13 @@ def _everywhere():
         cases.everywhere(),
         ways.as_if_heavy(),
         mock.patch.object(invocation, "_join_from", lambda _: 2),
+        mock.patch.object(reductions, "block_size", lambda _: 2),
+        mock.patch.object(indexed, "LEAST_CAPACITY", 1),
+        mock.patch.multiple(
+            short_clients,
+            capacities=lambda capacity, _: (2,) * (capacity > 2),
+            _matters=lambda *_: True,
+        ),
     ):
         yield
 

@@ -250,3 +250,14 @@ def test_len_of_large_shuffled_batches(compiled, lengths, epochs):
     run = programs.on_each(total, fl.SequenceType(np.float32))
     got = run([np.ones(n, np.float32) for n in lengths])
     programs.assert_close(got, [2 * -(-n * epochs // 128) for n in lengths])
+
+
+@pytest.mark.parametrize("size", [10**9, 2**31, 2**63 - 1])
+def test_a_batch_size_beyond_every_client_means_one_batch(size, compiled):
+    def squares(xs):
+        rows = xs.map(lambda x: jnp.full(784, x))
+        return rows.batch(size).reduce(0, lambda total, x: total + x[:, 0].sum() ** 2)
+
+    run, clients = programs.on_each(squares, INTEGERS), [*CLIENTS, [1] * 300]
+    assert list(run(clients)) == [sum(xs) ** 2 for xs in clients]
+    assert tff_xla.explain(run, clients).memory < 10**8

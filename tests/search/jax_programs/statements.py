@@ -240,5 +240,6 @@ def _shuffle(scope):
     totals = [
         "reduce(a, lambda t, e: t + e**3)",
         "batch(3).reduce(a, lambda t, e: t + (e**3).sum() + e.size**2)",
+        "batch(10**9).reduce(a, lambda t, e: t + (e**3).sum() + e.size**2)",
     ]
     draft.lines.add(f"a = {shuffled}.{draft.choices.pick(totals)}")

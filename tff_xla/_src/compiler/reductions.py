@@ -7,6 +7,16 @@ from tff_xla._src import structures
 from tff_xla._src.types import DType
 
 OPS = {"sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
+_LARGE = 2**16  # Elements.
+
+
+def block_size(elements: int) -> int:
+    """Returns how many terms a sum takes in a row, before it sets their total aside.
+
+    Its error is that of so many terms, however many clients there are. The total is a
+    second copy of the sum, which a large model is spared in cohorts of usual sizes.
+    """
+    return 2**8 if elements < _LARGE else 2**13
 
 
 def identity(kind: str, dtype: DType) -> np.ndarray:

@@ -5,6 +5,7 @@ This is the fallback for what XLA cannot express, the way a call runs under
 """
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -109,8 +110,16 @@ def _reduce(kind: str, var: Var, value: PlanValue, count: int) -> np.ndarray:
     if kind == "stack":
         dtype = structures.dtype_of(var.type)
         return np.stack(arrays) if arrays else np.zeros((0, *shape), dtype)
-    total = np.full(shape, reductions.identity(kind, var.type.dtype))
+    identity = reductions.identity(kind, var.type.dtype)
+
+    def fold(terms: list[np.ndarray]) -> np.ndarray:
+        if len(terms) > reductions.block_size(math.prod(shape)):
+            half = len(terms) // 2
+            terms = [fold(terms[:half]), fold(terms[half:])]
+        total = np.full(shape, identity)
+        for term in terms:
+            _OPS[kind](total, term.astype(total.dtype), out=total)
+        return total
+
     with np.errstate(all="ignore"):
-        for array in arrays:
-            _OPS[kind](total, array.astype(total.dtype), out=total)
-        return total.astype(var.type.dtype)
+        return fold(arrays).astype(var.type.dtype)

@@ -4,6 +4,7 @@ Read `lower_plan` first. It alternates the server's work with a `client_pass` fo
 stage. In a pass, each device reads its clients from `client_inputs`, runs them singly
 or in `chunks`, and folds their results into `accumulators`. Every local computation is
 called through `local_calls`, and a check that fails comes out as one of `error_codes`.
+`short_clients` spares most clients the cost of a few long ones.
 Only `to_jax` needs `derivatives` and `program_primitive`.
 
 Between local computations, a flat value has the form that `sequences.pytrees` gives

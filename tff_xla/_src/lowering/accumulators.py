@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src import errors
+from tff_xla._src import errors, sequences
 from tff_xla._src.compiler import reductions
 from tff_xla._src.compiler.plan import Aggregate, Aggregation, Reduce
 from tff_xla._src.local_computation import LocalComputation
@@ -62,6 +62,18 @@ class Accumulator(abc.ABC):
 
         return self.device.source.loop(add, state, real.sum(dtype=np.int32), len(real))
 
+    def start_totals(self, state: PyTree) -> PyTree:
+        """Returns what `end_block` starts from, or `None` if it needs no blocks."""
+        return None
+
+    def end_block(self, totals: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        """Moves what it can from the state into the totals, and returns both."""
+        return totals, state
+
+    def with_totals(self, totals: PyTree, state: PyTree) -> PyTree:
+        """Returns the state after the last block."""
+        return state
+
     @abc.abstractmethod
     def combine(self, state: PyTree) -> Combined:
         """Returns the result over all devices, by collectives."""
@@ -109,6 +121,19 @@ class Elementwise(Accumulator):
             return getattr(jnp, self.step.kind)(x, axis=0)
 
         return self.add(state, list(map(fold, rows)), at)
+
+    def start_totals(self, state: PyTree) -> PyTree:
+        rounds = any(jnp.issubdtype(x.dtype, jnp.inexact) for x in state)
+        return state if rounds and self.step.kind == "sum" else None
+
+    def end_block(self, totals: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        if totals is None:
+            return totals, state
+        sums = list(map(sequences.two_sum, totals, state))
+        return [total for total, _ in sums], [lost for _, lost in sums]
+
+    def with_totals(self, totals: PyTree, state: PyTree) -> PyTree:
+        return state if totals is None else totals
 
     def combine(self, state: PyTree) -> Combined:
         if (kind := self.step.kind) == "sum":

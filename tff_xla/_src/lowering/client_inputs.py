@@ -52,6 +52,15 @@ class RaggedInput:
     replicated: bool = dataclasses.field(metadata=_STATIC)
     # Whether each length is the `capacity`. A chunk's clients then step together.
     one_length: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # Those that suffice for most clients, the largest first; see `short_clients`.
+    smaller_capacities: tuple[int, ...] = dataclasses.field(
+        default=(), metadata=_STATIC
+    )
+
+    def smaller(self) -> "RaggedInput":
+        """Returns it for the clients that fit the next capacity."""
+        capacity, *rest = self.smaller_capacities
+        return dataclasses.replace(self, capacity=capacity, smaller_capacities=(*rest,))
 
     def specs(self) -> "RaggedInput":
         by_slot = jax.tree.map(lambda _: P(AXIS), self)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,19 @@ from jax.sharding import PartitionSpec as P
 
 from tff_xla._src import batching, jaxprs, kernels, padding, rewrites
 from tff_xla._src.compiler import plan as plans
+from tff_xla._src.compiler import reductions
 from tff_xla._src.compiler.plan import Aggregate, Var
 from tff_xla._src.compiler.stages import Stage
-from tff_xla._src.lowering import accumulators, chunks, error_codes, local_calls
+from tff_xla._src.lowering import (
+    accumulators,
+    chunks,
+    error_codes,
+    local_calls,
+    short_clients,
+)
 from tff_xla._src.lowering.accumulators import Device
 from tff_xla._src.lowering.client_inputs import StackedInput
-from tff_xla._src.lowering.local_calls import Env
+from tff_xla._src.lowering.local_calls import EffectSource, Env
 from tff_xla._src.lowering.options import AXIS, Options
 from tff_xla._src.lowering.program_primitive import Body
 from tff_xla._src.types import Array, Arrays, PyTree
@@ -106,9 +114,14 @@ class ClientPass:
         # Code that is worth compiling for several sizes is too large for a CPU to run
         # in chunks, unless the user asks for them.
         looped = tuned and chunks.prefers_loop(options)
+        # However often a client is traced, it draws the same unseeded numbers.
+        stream = itertools.repeat(next(device.source.streams))
+        source = dataclasses.replace(device.source, streams=stream)
+        code = functools.partial(
+            self._client, dataclasses.replace(device, source=source)
+        )
         with padding.bucketed(looped, kernels.takes if options.kernels else None):
-            code_of_client = functools.partial(self._client, device, inputs)
-            client, consts = jaxprs.trace(code_of_client, np.int32(0))
+            client, consts = short_clients.trace(code, inputs)
         client = client.pruned()
         accelerator = options.accelerator_forms
         if accelerator and not options.differentiable:
@@ -168,7 +181,39 @@ class ClientPass:
         steps, most = (count + chunk - 1) // np.int32(chunk), -(-slots // chunk)
         if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
             return add(start, np.int32(0))
-        return device.source.loop(add, start, steps, most)
+        each = [accumulators.of(step, device) for step in self._stage.aggregations]
+        return _in_blocks(device.source, each, add, start, steps, most)
+
+
+def _in_blocks(
+    source: EffectSource,
+    each: list[accumulators.Accumulator],
+    add: Body,
+    start: PyTree,
+    steps: Array,
+    most: int,
+) -> PyTree:
+    """As `source.loop`, but sums do not drift. One block gives the same bits."""
+    totals = [a.start_totals(state) for a, state in zip(each, start[0], strict=True)]
+    elements = sum(x.size for x in jax.tree.leaves(totals))
+    if not elements or most <= (size := reductions.block_size(elements)):
+        return source.loop(add, start, steps, most)
+
+    def add_block(both: PyTree, number: Array) -> PyTree:
+        totals, carry = both
+        first = number * size
+        length = jnp.minimum(steps - first, size)
+        states, *rest = source.loop(lambda x, i: add(x, first + i), carry, length, size)
+        ended = [a.end_block(*x) for a, *x in zip(each, totals, states, strict=True)]
+        return [x for x, _ in ended], ([x for _, x in ended], *rest)
+
+    blocks = (steps + size - 1) // np.int32(size)
+    totals, (states, *rest) = source.loop(
+        add_block, (totals, start), blocks, -(-most // size)
+    )
+    return [
+        a.with_totals(*x) for a, *x in zip(each, totals, states, strict=True)
+    ], *rest
 
 
 def _for_accelerator(

@@ -24,6 +24,7 @@ class CohortBounds:
 
     def __init__(self, data: HostData, columns: tuple[Column, ...]) -> None:
         self._counts, self._longest = data.counts, int(data.counts.max())
+        self.mean = float(data.counts.mean())  # Of the lengths.
         self._sizes: dict[Dim, tuple[np.ndarray, np.ndarray]] = {}
         filled = data.counts > 0
         starts, lasts = data.starts[filled], (data.starts + data.counts - 1)[filled]

@@ -13,7 +13,7 @@ from tff_xla._src.client_data import per_client
 from tff_xla._src.client_data.per_client import CohortView, DeviceData, HostData
 from tff_xla._src.compiler.plan import Var
 from tff_xla._src.devices import meshes, multihost
-from tff_xla._src.lowering import RaggedInput, StackedInput
+from tff_xla._src.lowering import RaggedInput, StackedInput, short_clients
 from tff_xla._src.packing import buffers, cohort_bounds
 from tff_xla._src.packing.assignments import Assignment
 from tff_xla._src.sequences import columns, pytrees
@@ -55,11 +55,11 @@ class InputBuilder:
         one = HostData.of(var.type, [value])
         layout = buffers.Layout(one, None, columns.Dims(name))
 
-        def make(_: int, longest: int, *sizes: int) -> RaggedInput:
-            packed = layout.pack(*sizes)
-            return RaggedInput(packed, layout.starts, one.lengths, longest, (), True)
+        def make(_: int, room: int, *sizes: int) -> RaggedInput:
+            packed, capacity = layout.pack(*sizes), _capacity(one, room)
+            return RaggedInput(packed, layout.starts, one.lengths, capacity, (), True)
 
-        return Request([len(value.elements), *layout.needs()], make)
+        return Request([_room(one), *layout.needs()], make)
 
     def _copied(self, value: HostData, name: str) -> Request:
         """Packs the clients for this call alone."""
@@ -71,17 +71,20 @@ class InputBuilder:
         layout = buffers.Layout(value, groups, dims)
         local = [jax.process_index() in p for p in multihost.owners(self._devices.mesh)]
 
-        def make(slots: int, longest: int, *sizes: int) -> RaggedInput:
+        def make(slots: int, room: int, *sizes: int) -> RaggedInput:
+            capacity = _capacity(value, room)
+            mean = value.counts.mean()
             return RaggedInput(
                 layout.pack(*sizes, wanted=local),
                 self._assignment.by_slot(slots, layout.starts),
                 self._assignment.by_slot(slots, value.lengths) if is_sequence else None,
-                longest,
+                capacity,
                 () if is_sequence else layout.axes[0],
                 replicated=whole,
+                smaller_capacities=short_clients.capacities(capacity, mean),
             )
 
-        return Request([int(value.counts.max()), *layout.needs()], make)
+        return Request([_room(value), *layout.needs()], make)
 
     def _pointers(
         self, value: CohortView, resident: buffers.Resident, name: str, slots: int
@@ -103,7 +106,14 @@ class InputBuilder:
         capacity = resident.bounds.capacity(value.clients)
         same = resident.bounds.one_length and not self._devices.options.on_cpu
         return RaggedInput(
-            renamed, starts, lengths, capacity, (), replicated=True, one_length=same
+            renamed,
+            starts,
+            lengths,
+            capacity,
+            (),
+            replicated=True,
+            one_length=same,
+            smaller_capacities=short_clients.capacities(capacity, resident.bounds.mean),
         )
 
     def _moved(self, data: DeviceData, name: str, slots: int) -> StackedInput:
@@ -131,6 +141,23 @@ class InputBuilder:
             lambda x: x if x.size else np.zeros(x.shape, x.dtype), value
         )
         return StackedInput(value, axes)
+
+
+def _room(value: HostData) -> int:
+    return min(int(value.counts.max()), sequences.LEAST_CAPACITY)
+
+
+def _capacity(value: HostData, room: int) -> int:
+    """Returns a bound on the lengths. `room` may be left over from an earlier call.
+
+    A large capacity can become a batch's bound, so it depends on this call alone.
+    """
+    capacity, longest = sequences.LEAST_CAPACITY, value.counts.max()
+    if longest <= capacity:
+        return min(room, capacity)
+    while capacity < longest:
+        capacity *= 4
+    return capacity
 
 
 def _by_slot(mesh: Mesh) -> NamedSharding:

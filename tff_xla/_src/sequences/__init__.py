@@ -4,11 +4,11 @@ Read `base` first: its `Sequence` has the methods that users call. Compiled code
 `Indexed`, which is a length and a function from an index to an element, and stepwise
 code gets a `Listed`. `loops` is the loop behind `reduce`, `columns` packs the elements
 of many sequences into one buffer, and `pytrees` lets a sequence pass through `jit` and
-JAX's loops.
+JAX's loops. `sums` keeps long sums from drifting.
 """
 
 from tff_xla._src.sequences.base import FlatValue, Sequence
-from tff_xla._src.sequences.indexed import Indexed
+from tff_xla._src.sequences.indexed import LEAST_CAPACITY, Indexed
 from tff_xla._src.sequences.listed import Listed
 from tff_xla._src.sequences.loops import fold
 from tff_xla._src.sequences.pytrees import (
@@ -17,3 +17,4 @@ from tff_xla._src.sequences.pytrees import (
     close,
     tabulate,
 )
+from tff_xla._src.sequences.sums import two_sum

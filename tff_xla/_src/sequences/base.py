@@ -135,7 +135,7 @@ def batch_size(size: int) -> int:
     """Validates the argument of `batch`."""
     if operator.index(size) < 1:
         raise ValueError(f"`batch` needs a size of at least 1, got {size}.")
-    return operator.index(size)
+    return min(operator.index(size), LONGEST)
 
 
 NEGATIVE_REPEAT = "`repeat` needs a count of at least 0."

@@ -18,6 +18,8 @@ Element = Callable[[Any], PyTree]  # It takes an int32 scalar.
 
 _serial = itertools.count()  # The last batches of two sequences may differ in size.
 _WORTH_BRANCHING = 256  # Elements.
+# Capacities up to this one depend on earlier calls, so they must not bound a batch.
+LEAST_CAPACITY = 256
 
 
 class Indexed(base.Sequence):
@@ -87,6 +89,12 @@ class Indexed(base.Sequence):
 
     def batch(self, size: int) -> "Indexed":
         size = base.batch_size(size)
+        if self.capacity is not None:  # A larger size means one batch, as this does.
+            size = min(size, max(padding.padded_size(self.capacity), LEAST_CAPACITY))
+        return self.batch_at_bound(size)
+
+    def batch_at_bound(self, size: int) -> "Indexed":
+        """As `batch`, in arrays of `size` rows however short the sequence is."""
         dim = padding.Dim(f"batch/{next(_serial)}", size, only=self._batch_sizes(size))
 
         def element(i: jax.Array) -> PyTree:

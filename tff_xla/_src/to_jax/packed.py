@@ -11,7 +11,7 @@ import numpy as np
 
 from tff_xla._src import padding, structures
 from tff_xla._src.client_data.per_client import HostData
-from tff_xla._src.lowering import RaggedInput
+from tff_xla._src.lowering import RaggedInput, short_clients
 from tff_xla._src.packing import buffers
 from tff_xla._src.sequences import columns, pytrees
 from tff_xla._src.to_jax import dtypes
@@ -124,7 +124,16 @@ def of_lists(value: HostData, dims: columns.Dims) -> PackedValue:
         return own[0].rows[: len(value)]
     axes = layout.axes[0] if value.lengths is None else ()
     capacity = columns.bucket(int(value.counts.max()))
-    return RaggedInput(tuple(own), layout.starts, value.lengths, capacity, axes, True)
+    smaller = short_clients.capacities(capacity, value.counts.mean())
+    return RaggedInput(
+        tuple(own),
+        layout.starts,
+        value.lengths,
+        capacity,
+        axes,
+        replicated=True,
+        smaller_capacities=smaller,
+    )
 
 
 def _joined(arrays: Sequence[Array], column: columns.Column) -> Array:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import federated_language as fl
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import errors, sequences, structures
@@ -64,8 +63,18 @@ def _reduce(builder: Builder, type_spec: fl.Type, argument: Value) -> Value:
 @intrinsic("sequence_sum")
 def _sum(builder: Builder, type_spec: fl.Type, sequence: Value) -> Value:
     def code(xs: sequences.Sequence) -> Flat:
-        zero = tuple(map(arithmetic.zeros, structures.flat_types(type_spec.result)))
-        return xs.reduce(zero, lambda total, x: tuple(map(jnp.add, total, x)))
+        types = structures.flat_types(type_spec.result)
+        zeros = [
+            arithmetic.zeros(t).astype(structures.accumulation_dtype(t.dtype))
+            for t in types
+        ]
+
+        def add(sums: list[tuple[Array, Array]], element: Sequence[Array]) -> object:
+            pairs = zip(sums, element, strict=True)
+            return [sequences.two_sum(total, lost + x) for (total, lost), x in pairs]
+
+        sums = xs.reduce([(zero, zero) for zero in zeros], add)
+        return [x.astype(t.dtype) for (x, _), t in zip(sums, types, strict=True)]
 
     return builder.apply("sequence_sum", code, sequence, type_spec.result)
 

@@ -297,7 +297,7 @@ def batch(source: Indexed, size: int, drop_remainder: bool) -> Indexed:
     def full(x: Padded) -> jax.Array | Padded:
         return wrap(x.data, x.sizes, (None, *x.dims[1:]))
 
-    batches = source.batch(size)
+    batches = source.batch_at_bound(size)
     capacity = None if source.capacity is None else source.capacity // size
     return Indexed(
         (source.count or source.length) // size,
