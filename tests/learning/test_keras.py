@@ -72,10 +72,10 @@ def test_a_client_trains_and_evaluates_as_keras_does(case):
     net = make()
     model = learning.from_keras(net, loss, columns)
     net.compile(keras.optimizers.SGD(0.1), [loss] * len(net.outputs))
-    measured = learning.Evaluation(model, batch_size=3)(model.params, alone(columns))
-    if case != "a weighted mean":
-        expected = net.test_on_batch(*columns, return_dict=True)["loss"]
-        assert float(measured["loss"]) == pytest.approx(expected, 1e-5)
+    measured = learning.Evaluation(model)(model.params, alone(columns))
+    expected = net.test_on_batch(*columns, return_dict=True)["loss"]
+    assert float(measured["loss"]) == pytest.approx(expected, 1e-5)
+    assert measured["examples"] == 7
     for rows in slice(4), slice(4, 7):
         net.train_on_batch(*jax.tree.map(lambda x, rows=rows: x[rows], columns))
     for ours, theirs in zip(one_round(model, columns), net.get_weights(), strict=True):

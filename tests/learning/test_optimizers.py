@@ -198,6 +198,24 @@ def test_sam_and_sophia_get_their_functions():
     assert state.params == pytest.approx(float(w), 1e-4)
 
 
+def scaled_by_the_loss(grads, state, params, *, value):
+    return -grads / value, state
+
+
+@pytest.mark.parametrize(
+    "optimizer, expected",
+    [
+        (optax.GradientTransformationExtraArgs(lambda _: (), scaled_by_the_loss), 0.5),
+        (optax.contrib.sam(optax.sgd(1.0), optax.sgd(0.25)), -1.0),
+        (optax.sgd(0.25)._replace(update=jax.jit(optax.sgd(0.25).update)), 1.0),
+    ],
+    ids=["only the value", "nothing", "under jit"],
+)
+def test_a_part_of_a_chain_gets_only_what_it_takes(optimizer, expected):
+    process = learning.fed_avg(quadratic(), optax.chain(optimizer), batch_size=1)
+    assert process.next(process.initialize(), [[4.0]])[0].params == expected
+
+
 def test_an_optimizer_may_draw_from_the_clients_key():
     def step(client):
         return client.train(noise(lambda: 0, lambda n: (n, client.key)))

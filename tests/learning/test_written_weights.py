@@ -86,6 +86,16 @@ def test_dpsgd_keeps_what_is_written_unless_it_comes_from_the_data():
         fed_avg(learning.from_nnx(Centred(), loss, (X, Y)), dpsgd)
 
 
+@pytest.mark.slow
+def test_fed_sgd_steps_from_the_written_weights():
+    def fed_sgd(model):
+        return learning.fed_sgd(model, optax.sgd(0.5), batch_size=10)
+
+    assert_trains_as_in_flax(spectral, fed_sgd, 10, rounds=3)
+    with pytest.raises(ValueError, match="which `fed_sgd` cannot keep"):
+        fed_sgd(learning.from_nnx(Centred(), loss, (X, Y)))
+
+
 def test_layers_under_a_transformation_stay_frozen():
     @nnx.vmap(out_axes=1)
     def stack(key):

@@ -240,7 +240,9 @@ class Client:
             weights = Weights(params, state, self._weights.frozen)
             if optimizers.takes_examples(opt_state):
                 grads, own = _example_gradients(self._trainer, weights, batch, key)
-                params = written_weights.without_data(self._model, weights, "DP-SGD")
+                params = written_weights.without_data(
+                    self._model, params, state, "DP-SGD"
+                )
                 objective = None  # The loss would reach the weights without noise.
             else:
                 grads, value, metrics, (params, state, _) = _gradient(

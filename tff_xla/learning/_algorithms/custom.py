@@ -104,5 +104,6 @@ def algorithm(
         client_state,
         Values(values),
         update_bytes,
+        sends_gradients=client_step is Client.full_gradient,
     )
     return Process(model, parts, server_optimizer, aggregator)

@@ -1,6 +1,7 @@
 """Fits optax's optimizers to federated use: their closures, keys and gradients."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -43,19 +44,31 @@ def update(
     params: PyTree,
     objective: Objective | None,
 ) -> tuple[PyTree, PyTree]:
-    """Calls `optimizer.update`, with as much of the objective as it takes."""
-    offered = {} if objective is None else objective._asdict()
+    """Calls `optimizer.update`, with as much of the objective as it takes.
+
+    A signature does not tell how much that is: `optax.chain` takes any keyword, and
+    passes it on to parts that may not. So a keyword that is refused is left out.
+    """
+    offered = {} if objective is None else _keywords(objective, state)
+    while True:
+        try:
+            return optimizer.update(grads, state, params, **offered)
+        except TypeError as error:
+            refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if refused is None or offered.pop(refused[1], None) is None:
+                raise
+
+
+def _keywords(objective: Objective, state: PyTree) -> dict[str, Any]:
+    # A `Partial` can be an argument of an `update` that is under `jax.jit`.
+    value_fn = jax.tree_util.Partial(objective.value_fn)
+    offered = {"value": objective.value, "grad": objective.grad, "value_fn": value_fn}
     # A line search refuses these two, so they go only to the optimizers that need them.
-    if not holds(state, optax.contrib.SAMState):
-        offered.pop("grad_fn", None)
-    if objective is not None and holds(state, optax.contrib.HutchinsonState):
-        offered["obj_fn"] = objective.value_fn
-    parameters = inspect.signature(optimizer.update).parameters.values()
-    if not any(x.kind is x.VAR_KEYWORD for x in parameters):
-        offered = {
-            x.name: offered[x.name] for x in [*parameters][3:] if x.name in offered
-        }
-    return optimizer.update(grads, state, params, **offered)
+    if holds(state, optax.contrib.SAMState):
+        offered["grad_fn"] = jax.tree_util.Partial(objective.grad_fn)
+    if holds(state, optax.contrib.HutchinsonState):
+        offered["obj_fn"] = value_fn
+    return offered
 
 
 def with_term(

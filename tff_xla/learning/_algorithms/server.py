@@ -17,6 +17,7 @@ from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.steps import Algorithm, Steps
 from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import Metrics, PyTree, holds
+from tff_xla.learning._models import written_weights
 from tff_xla.learning._models.model import Model
 
 _INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
@@ -63,6 +64,11 @@ class Server:
                 change = jnp.round(change).astype(old.dtype)
             return (old + change).astype(old.dtype)
 
+        if self._algorithm.sends_gradients:
+            written = written_weights.without_data(
+                self._model, state.params, state.model_state, "`fed_sgd`"
+            )
+            state = state._replace(params=written)
         params = self._steps.aggregated(state.params)
         grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
         delta, optimizer = self.optimizer(values, state.round).update(

@@ -31,6 +31,7 @@ class Algorithm:
     client_state: PyTree  # and that at each client, with its local weights.
     values: Values
     update_bytes: int | None
+    sends_gradients: bool = False  # If so, the only step is that of the server.
 
 
 class Sent(NamedTuple):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from tff_xla.data import Masked
 from tff_xla.learning._federated import PyTree
 
 
@@ -30,9 +30,10 @@ def of_batches(loss: Any, model: Any) -> Callable[..., Any]:
             weights = _by_output(weights, outputs, names, "sample weights")
         else:
             weights = (jax.tree.leaves(weights) or [None]) * len(flat)
-        if len(flat) == 1:
-            return _unreduced(loss, targets[0], flat[0], weights[0])
-        return sum(map(loss, targets, flat, weights))
+        each = [_unreduced(loss, *x) for x in zip(targets, flat, weights, strict=True)]
+        if len({x.shape for x in each}) == 1:
+            return sum(each)
+        return sum(x.mean() for x in each)
 
     return batch_loss
 
@@ -59,8 +60,12 @@ def _by_output(
 
 def _unreduced(
     loss: Any, y: jax.Array, output: jax.Array, weights: jax.Array | None
-) -> jax.Array | Masked:
-    """Returns what the loss is the mean of, which does not depend on the batches."""
+) -> jax.Array:
+    """Returns the loss of each example, or with a mask the ratio of two sums.
+
+    Keras reduces these in a way that hides the sums, which exact metrics need. A
+    `Masked` would not do: it weights a client by its tokens, and not by its examples.
+    """
     # Keras has no public way to read the mask of an array.
     from keras.src.backend.common.masking import get_keras_mask
 
@@ -82,4 +87,4 @@ def _unreduced(
         return values
     if any(mask.shape != values.shape for mask in masks):
         return loss(y, output, weights)
-    return Masked(values, masks[0] & masks[-1])
+    return values.sum() / jnp.maximum((masks[0] & masks[-1]).sum(), 1)

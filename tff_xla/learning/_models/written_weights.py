@@ -37,23 +37,25 @@ def _origins(jaxpr: core.Jaxpr) -> list[int | None]:
     return [known.get(id(x)) for x in jaxpr.outvars]
 
 
-def without_data(model: Model, weights: Weights, user: str) -> PyTree:
+def without_data(model: Model, params: PyTree, state: PyTree, user: str) -> PyTree:
     """Returns the parameters as a call leaves them, for a `user` that has no batch."""
     if not model._writes_params:
-        return weights.params
+        return params
 
-    def written(batch: PyTree, key: jax.Array) -> PyTree:
-        return model._forward(weights, batch, key, True)[1][1].params
+    def written(frozen: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
+        _, (_, new) = model._forward(Weights(params, state, frozen), batch, key, True)
+        return new.params
 
-    batches = jax.tree.map(
-        lambda x: jnp.zeros((1, *x.shape), x.dtype), sample_batch(model._batch)
+    unknown = jax.tree.map(
+        lambda x: jnp.zeros((1, *x.shape), x.dtype),
+        (model.frozen, sample_batch(model._batch)),
     )
     keys = jax.random.split(jax.random.key(0), 1)
     try:  # With `out_axes=None`, `vmap` refuses a result that its arguments reach.
-        return jax.vmap(written, out_axes=None)(batches, keys)
+        return jax.vmap(written, out_axes=None)(*unknown, keys)
     except ValueError as error:
         raise ValueError(
-            "The module writes a parameter with values from the batch or from a key, "
-            f"which {user} cannot keep. Use `fed_avg` with a plain optimizer, or make "
-            "that parameter an `nnx.Variable` of another type."
+            "The module writes a parameter with values from the batch, a key or a "
+            f"frozen weight, which {user} cannot keep. Use `fed_avg` with a plain "
+            "optimizer."
         ) from error
