@@ -31,6 +31,7 @@ nav:
       - bridge.md
       - data.md
       - learning.md
+      - models.md
       - algorithms.md
       - privacy.md
       - guide.md
