@@ -96,6 +96,12 @@ def test_dpsgd_is_refused_at_the_server_and_with_state():
         learning.fed_avg(model, NOISY["dpsgd"], batch_size=2)
 
 
+def test_dpsgd_does_not_show_the_loss():
+    private = optax.contrib.differentially_private_aggregate(1.0, 1.0, 0)
+    with pytest.raises(ValueError, match="bypass the noise"):
+        learning.fed_avg(flat(), optax.chain(private, optax.polyak_sgd()), batch_size=2)
+
+
 READERS = {
     "polyak": optax.polyak_sgd(),
     "lbfgs": optax.lbfgs(),

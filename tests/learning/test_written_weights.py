@@ -44,6 +44,17 @@ class Clipped(nnx.Module):
         return self.head(x)
 
 
+class Doubled(nnx.Param):
+    def get_value(self, **options):
+        return 2 * super().get_value(**options)
+
+
+def doubled():
+    net = linear()
+    net.kernel = Doubled(net.kernel[...])
+    return net
+
+
 def loss(net, batch):
     return ((net(batch[0]) - batch[1]) ** 2).mean()
 
@@ -94,6 +105,26 @@ def test_fed_sgd_steps_from_the_written_weights():
     assert_trains_as_in_flax(spectral, fed_sgd, 10, rounds=3)
     with pytest.raises(ValueError, match="which `fed_sgd` cannot keep"):
         fed_sgd(learning.from_nnx(Centred(), loss, (X, Y)))
+
+
+def test_a_parameter_that_is_read_as_another_value_trains_as_in_flax():
+    assert_trains_as_in_flax(doubled, fed_avg, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
+@pytest.mark.parametrize("pops", [False, True])
+def test_what_was_sown_before_the_model_was_made_is_not_in_the_loss(pops):
+    def sown_loss(net, x):
+        net.sow(nnx.Intermediate, "outputs", net(x))
+        sown = (nnx.pop if pops else nnx.state)(net, nnx.Intermediate)
+        return sum(jax.tree.leaves(sown)) ** 2
+
+    net = linear()
+    net.sow(nnx.Intermediate, "outputs", jnp.full(4, 100.0))
+    model = learning.from_nnx(net, sown_loss, X)
+    process = learning.fed_sgd(model, optax.sgd(0.1), batch_size=10)
+    _, measured = process.next(process.initialize(), [X])
+    assert measured["loss"] == pytest.approx(float(jnp.mean(net(X) ** 2)), 1e-5)
 
 
 def test_layers_under_a_transformation_stay_frozen():

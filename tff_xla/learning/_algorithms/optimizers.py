@@ -55,6 +55,12 @@ def update(
             return optimizer.update(grads, state, params, **offered)
         except TypeError as error:
             refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+            if takes_examples(state) and "required keyword-only" in str(error):
+                raise ValueError(
+                    "`client_optimizer` is private, as `optax.contrib.dpsgd` is, but a "
+                    "part of it reads the loss, which would bypass the noise. Chain "
+                    "one that needs only gradients, such as `optax.sgd(0.1)`."
+                ) from error
             if refused is None or offered.pop(refused[1], None) is None:
                 raise
 

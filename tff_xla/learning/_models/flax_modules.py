@@ -191,7 +191,7 @@ def from_nnx(
         return chosen(path, x) and (isinstance(x, nnx.Param) or not chosen(path, other))
 
     graph, *parts = nnx.split(module, nnx.RngState, is_trained, nnx.Param, ...)
-    streams, params, frozen, state = map(nnx.to_pure_dict, parts)
+    streams, params, frozen, state = map(_arrays, parts)
     streams = jax.eval_shape(lambda: streams)
     if {evaluates for _, _, evaluates in _modes(module)} == {True}:
         warnings.warn(
@@ -206,11 +206,12 @@ def from_nnx(
     ) -> tuple[tuple[PyTree, ...], LossResult]:
         net_key, key = jax.random.split(key)
         merged = nnx.merge(graph, _reseeded(streams, net_key), *weights)
+        nnx.pop(merged, _is_sown)  # What was sown before the model was made is stale.
         _train(merged) if training else merged.eval()
         result = call(loss, merged, batch, key=key, training=training)
-        # What the call has sown is left out.
-        after = dict(jax.tree.leaves_with_path(nnx.to_pure_dict(nnx.state(merged))))
-        return jax.tree.map_with_path(lambda path, _: after[path[1:]], weights), result
+        nnx.pop(merged, _is_sown)
+        after = dict(jax.tree.leaves_with_path(_arrays(nnx.state(merged))))
+        return jax.tree.map_with_path(lambda p, x: after.get(p[1:], x), weights), result
 
     written: set[written_weights.Path] = set()
     # A module may be fit for evaluation alone. Training would raise the error again.
@@ -251,6 +252,19 @@ def from_nnx(
     model = Model(forward, params, batch, state=state, frozen=frozen)
     model._writes_params = writes
     return model
+
+
+def _arrays(state: nnx.State) -> PyTree:
+    """Returns the stored arrays as a dict. `get_value` may give others."""
+    from flax import nnx
+
+    return nnx.to_pure_dict(nnx.as_pure(state))
+
+
+def _is_sown(path: tuple[str | int, ...], x: object) -> bool:
+    from flax import nnx
+
+    return isinstance(x, nnx.Intermediate) and type(x.get_raw_value()) is tuple
 
 
 def _modes(module: nnx.Module) -> list[tuple[nnx.Module, str, bool]]:
