@@ -9,13 +9,15 @@ import zipfile
 import nbformat
 import pytest
 
+from tests import importable
 from tests.notebooks import test_notebooks
 from tests.notebooks.test_notebooks import NAMES, ROOT
 
-# From `googlecolab/backend-info` of 2026-08-19.
+# From `googlecolab/backend-info` of 2026-08-19; the last line's are from a later one.
 COLAB = """jax==0.7.2 jaxlib==0.7.2 flax==0.11.2 optax==0.2.8 numpy==2.1.3 scipy==1.16.3
     pandas==2.2.3 protobuf==5.29.6 orbax-checkpoint==0.12.4 absl-py==1.4.0
-    matplotlib==3.10.0 scikit-learn==1.6.1 pip ipykernel nbclient"""
+    matplotlib==3.10.0 scikit-learn==1.6.1 pip ipykernel nbclient
+    keras==3.13.2 pydantic==2.14.1 pyarrow==23.0.1"""
 IMPORTED = "import matplotlib, numpy, pandas"  # Colab's kernel has them at its start.
 UNCHANGED = """
 for module in matplotlib, numpy, pandas:
@@ -23,10 +25,8 @@ for module in matplotlib, numpy, pandas:
 """
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    """A folder with the environment, and an archive such as a user would upload."""
-    home = tmp_path_factory.mktemp("colab")
+def prepare(home):
+    """Gives a folder the environment, and an archive such as a user would upload."""
     uv, python = (
         pathlib.Path(sys.executable).with_name("uv"),
         os.environ.get("COLAB_PYTHON", "python3.13"),
@@ -44,6 +44,23 @@ def home(tmp_path_factory):
             if (ROOT / name).is_file():
                 archive.write(ROOT / name, name)
     return home
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return prepare(tmp_path_factory.mktemp("colab"))
+
+
+def test_an_install_breaks_no_import(tmp_path):
+    """A notebook's own install has more requirements, which can hide a bad pin."""
+    environment = prepare(tmp_path) / "env"
+    before = importable.modules(environment)
+    assert {"flax", "keras", "pydantic"} <= before
+    pip = environment / "bin/python", "-I", "-m", "pip"
+    install = *pip, "install", "-q", "--no-compile", "tff_xla.zip[learning,data]"
+    subprocess.run(install, cwd=tmp_path, check=True)
+    wanted = before | {"dp_accounting", "tff_xla.data", "tff_xla.learning"}
+    assert importable.modules(environment, wanted) == wanted
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Builds both distributions, and uses them as installed outside the checkout.
 
-Only they are installed; what they depend on comes from the tests' own environment.
+In most tests, what they depend on comes from the tests' own environment.
 """
 
 import email
@@ -17,6 +17,8 @@ import venv
 import zipfile
 
 import pytest
+
+from tests import importable
 
 ROOT = pathlib.Path(__file__).parents[2]
 PACKAGES = {"tff_xla": ".", "tff_xla_bridge": "bridge"}
@@ -161,3 +163,16 @@ def test_mypy_sees_the_types(home):
         hidden.rename(site / "dependencies.pth")
     errors = re.findall(r"^user.py:(\d): error: .*\[(.*)\]$", report, re.M)
     assert errors == [("2", "arg-type"), ("3", "arg-type")], report
+
+
+def test_an_install_beside_torch_breaks_no_import(built, tmp_path):
+    venv.create(environment := tmp_path / "env", symlinks=True)
+    # With pip, as users install: uv resolves the same requirements to other releases.
+    pip = sys.executable, "-m", "pip", "--python", environment
+    run(*pip, "install", "--no-compile", "torch==2.13.0", cwd=tmp_path)
+    before = importable.modules(environment)
+    assert "torch" in before
+    [wheel] = built.glob("tff_xla-*.whl")
+    run(*pip, "install", "--no-compile", f"{wheel}[learning,data]", cwd=tmp_path)
+    wanted = before | {"dp_accounting", "tff_xla.data", "tff_xla.learning"}
+    assert importable.modules(environment, wanted) == wanted
