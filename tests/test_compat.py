@@ -276,3 +276,13 @@ class TestOnANewerJax:
         monkeypatch.delattr(jax, "shard_map")
         with pytest.raises(AttributeError, match=f"tested with JAX {compat.TESTED}"):
             computation([2, 3])
+
+
+def test_lower_on_cpu():
+    primitive = compat.define_primitive("doubled", lambda x, *, other: x)
+    usual = compat.lower_fun(lambda x, *, other: 2 * x, multiple_results=False)
+    compat.mlir.register_lowering(primitive, usual, platform="cpu")
+    compat.lower_on_cpu(primitive, lambda x, *, other: jnp.negative if other else None)
+    with jax.default_device(jax.devices("cpu")[0]):
+        got = jax.jit(lambda x: [primitive.bind(x, other=b) for b in (False, True)])(X)
+    np.testing.assert_array_equal(got, [2 * X, -X])

@@ -3,6 +3,7 @@
 Dwork and Roth, "The Algorithmic Foundations of Differential Privacy", 2014, appendix A.
 """
 
+import secrets
 from typing import Any
 
 import federated_language as fl
@@ -47,4 +48,6 @@ if __name__ == "__main__":
     clients = [list(rng.binomial(7, 0.4, n)) for n in rng.integers(1, 6, 2000)]
     once = {"rounds": 1, "cohort_size": 2000, "population_size": 2000}
     multiplier = learning.noise_multiplier(epsilon=1.0, delta=1e-6, **once)
-    print("With ε = 1:", np.round(private_histogram(8, 3.0, multiplier)(clients, 0)))
+    seed = secrets.randbits(32)  # Whoever knows it can take the noise off again.
+    counts = private_histogram(8, 3.0, multiplier)(clients, seed)
+    print("With ε = 1:", np.round(counts))

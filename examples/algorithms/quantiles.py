@@ -36,11 +36,16 @@ def quantiles(
             fl.federated_map(count, (numbers, fl.federated_broadcast(limits)))
         )
 
+    def reached(limits: np.ndarray) -> np.ndarray:
+        below, total = counts(clients, limits)
+        return np.asarray(below) >= np.array(shares) * int(total)
+
     lows, highs = np.full(len(shares), low), np.full(len(shares), high)
+    if reached(lows - (high - low) / 2**rounds).any() or not reached(highs).all():
+        raise ValueError("Each quantile must lie between `low` and `high`.")
     for _ in range(rounds):
         middles = (lows + highs) / 2
-        below, total = counts(clients, middles)
-        enough = np.asarray(below) >= np.array(shares) * int(total)
+        enough = reached(middles)
         lows, highs = np.where(enough, lows, middles), np.where(enough, middles, highs)
     return highs
 

@@ -71,6 +71,8 @@ def train(index):
     report["programs"] = error_of(lambda: scaled([1, 2]))
     report["cohorts"] = error_of(lambda: fed_avg(WEIGHTS, lazy[[index, 5]]))
     report["models"] = error_of(lambda: fed_avg(WEIGHTS | {"b": index}, packed))
+    own = WEIGHTS | {"b": jnp.float32(index)}
+    report["own seeds"] = error_of(lambda: fed_avg(own, packed))
 
     def broken(i):
         return CLIENTS[i] if i else open("/no such folder/client 0")

@@ -263,6 +263,8 @@ def test_quantiles():
     got = importlib.import_module("quantiles").quantiles(clients, shares, 0, 1)
     want = np.quantile(np.concatenate(clients), shares, method="inverted_cdf")
     np.testing.assert_allclose(got, want, atol=1e-6)
+    with pytest.raises(ValueError, match="between `low` and `high`"):
+        importlib.import_module("quantiles").quantiles(clients, shares, 0, want[1])
 
 
 def test_private_histogram():

@@ -280,3 +280,27 @@ def test_an_index_out_of_range_in_a_slice_of_a_slice(fn, compiled):
     got = programs.on_each(lambda client: fn(*client), member)(clients)
     for result, client in zip(got, clients, strict=True):
         np.testing.assert_array_equal(result, fn(*map(jnp.asarray, client)))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.filterwarnings("ignore::tff_xla.FallbackWarning")
+def test_negative_padding_in_code_that_runs_stepwise(wrap, compiled):
+    x = RNG.integers(-2, 3, (2, 9, 9, 16)).astype(np.float32)
+    kernel = RNG.integers(-2, 3, (2, 2, 16, 16)).astype(np.float32)
+
+    @wrap
+    def convolve(x):
+        numbers = "NHWC", "HWIO", "NHWC"
+        return lax.conv_general_dilated(
+            x, kernel, (1, 1), [(-1, 1)] * 2, dimension_numbers=numbers
+        )
+
+    def joined(xs):  # A state that grows is not compiled.
+        return xs.reduce(x[:0, 1:, 1:], lambda s, x: jnp.concatenate([s, convolve(x)]))
+
+    padded = np.pad(x[:, 1:, 1:], [(0, 0), (0, 1), (0, 1), (0, 0)])
+    want = sum(
+        padded[:, i : i + 8, j : j + 8] @ kernel[i, j] for i, j in np.ndindex(2, 2)
+    )
+    run = tff_xla.computation(joined, fl.SequenceType(tff_xla.type_of(x)))
+    np.testing.assert_array_equal(run([x]), want)

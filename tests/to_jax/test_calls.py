@@ -238,6 +238,17 @@ def test_an_exported_check_spoils_the_result_and_says_so():
     assert call(np.array([3, 11])) == np.iinfo(np.int32).max
 
 
+def test_an_export_whose_failure_would_look_like_an_answer_is_refused():
+    @fl.federated_computation(at_clients(np.int32))
+    def any_positive(x):
+        return fl.federated_map(tff_xla.computation(lambda n: n > 0), secure_sum(x))
+
+    function = jax.jit(tff_xla.to_jax(any_positive))
+    assert function(np.arange(2))
+    with pytest.raises(NotImplementedError, match="Return a float too"):
+        jax.export.export(function)(np.arange(2))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn])
 def test_an_operation_that_jax_expands_late(wrap):

@@ -65,6 +65,11 @@ def clamps_merged_slices() -> bool:
     return jax.__version_info__ >= (0, 12, 1)
 
 
+def crops_convolutions() -> bool:
+    """Tells whether XLA is known to convolve rightly with negative padding on a CPU."""
+    return jax.__version_info__ >= (0, 12, 1)
+
+
 def multiplies_bfloat16() -> bool:
     """Tells whether XLA uses a CPU's instructions for bfloat16."""
     return jax.__version_info__ >= (0, 12)
@@ -306,6 +311,21 @@ def convert(x: ArrayLike, dtype: DType, weak_type: bool) -> jax.Array:
     return core.primitives.convert_element_type_p.bind(
         x, new_dtype=np.dtype(dtype), weak_type=weak_type, sharding=None
     )
+
+
+@_private
+def lower_on_cpu(primitive: core.Primitive, choose: Callable[..., Rule | None]) -> None:
+    """Lowers it as the function that `choose(*avals, **params)` returns, if any."""
+    from jax._src.interpreters import mlir as private
+
+    usual: Any = private._platform_specific_lowerings["cpu"][primitive].rule
+
+    def rule(context: Any, *args: object, **params: object) -> Any:
+        if (fn := choose(*context.avals_in, **params)) is None:
+            return usual(context, *args, **params)
+        return lower_fun(fn, multiple_results=False)(context, *args)
+
+    mlir.register_lowering(primitive, rule, platform="cpu")
 
 
 # Primitives of our own.

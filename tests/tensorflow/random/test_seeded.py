@@ -133,3 +133,27 @@ def test_verify_follows_the_turns():
     program = on_clients(draw)
     draws = [x for _ in range(2) for x in tff_xla.verify(program, [0] * 3)]
     np.testing.assert_array_equal(draws, session(draw, 6))
+
+
+def test_a_function_from_to_jax_never_repeats_the_numbers(compiled):
+    local_comp = graphs.leaf(draw, np.int32)
+    function = tff_xla.to_jax(local_comp)
+    assert [function(0) for _ in range(3)] == session(draw, 3)
+    with pytest.raises(TypeError, match="takes_key=True"):
+        jax.jit(function)(0)
+    keyed = tff_xla.to_jax(local_comp, takes_key=True)
+    keys = jax.vmap(jax.random.key)(np.array([0, 1, 0]))
+    a, b, again = jax.lax.map(lambda key: keyed(key, 0), keys).tolist()
+    assert a == again != b
+
+
+def test_seeded_first_weights_that_are_overwritten_need_no_key(compiled):
+    def train(x):
+        with tf.init_scope():
+            weight = tf.compat.v1.Variable(draw(), use_resource=True)
+        with tf.control_dependencies([weight.initializer]):
+            assigned = weight.assign(x)
+        with tf.control_dependencies([assigned]):
+            return Dataset.range(3).reduce(0, lambda s, _: s + weight.read_value())
+
+    assert jax.jit(tff_xla.to_jax(graphs.leaf(train, np.int32)))(5) == 15

@@ -40,17 +40,22 @@ def has_effects(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive in PRIMITIVES for eqn in jaxprs.walk(jaxpr))
 
 
-def find_draws(fn: Callable[[], PyTree]) -> tuple[Callable[[], PyTree], bool]:
-    """Returns `fn` traced, and whether its result needs fresh bits or the clock."""
+def find_draws(
+    fn: Callable[[], PyTree], *, seeded: bool = False
+) -> tuple[Callable[[], PyTree], bool]:
+    """Returns `fn` traced, and whether its result needs fresh bits or the clock.
+
+    With `seeded`, a seeded generator that advances from call to call also counts.
+    """
+    sources = {fresh_bits_p, now_p, *[turn_p] * seeded}
+
+    def draws(jaxpr: Jaxpr) -> bool:
+        return any(eqn.primitive in sources for eqn in jaxprs.walk(jaxpr))
+
     traced, consts = jaxprs.trace(fn)
-    jaxpr = traced.jaxpr
-    if _draws(jaxpr):  # Keras draws initial weights, only to overwrite them.
-        jaxpr = traced.pruned().jaxpr
-    return functools.partial(traced, consts), _draws(jaxpr)
-
-
-def _draws(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive in (fresh_bits_p, now_p) for eqn in jaxprs.walk(jaxpr))
+    # Keras draws initial weights, only to overwrite them.
+    needed = draws(traced.jaxpr) and draws(traced.pruned().jaxpr)
+    return functools.partial(traced, consts), needed
 
 
 def _raise_unless(ok: ArrayLike, *, message: str) -> Arrays:

@@ -127,12 +127,14 @@ def _has_64_bits(jaxpr: Any) -> bool:
     return any(str(dtype) in _WIDE for dtype in dtypes)
 
 
-def on_mesh(array: T, mesh: jax.sharding.Mesh) -> T | jax.Array:
+def on_mesh(array: T, mesh: jax.sharding.Mesh) -> T | Array:
     """Gives every client's device a shared array. Sharding over other axes is kept."""
     if not isinstance(array, jax.Array):
         return array
     if (target := _target(array.sharding, mesh)) is None:
         return array
+    if mesh.is_multi_process and array.is_fully_addressable and not any(target.spec):
+        return np.asarray(array)  # Each host has made its own, so they are compared.
     with meshes.exclusive(mesh):
         return multihost.place(array, target)
 

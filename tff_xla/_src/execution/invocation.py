@@ -49,7 +49,7 @@ class Program:
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
         self.runner = Runner(self.plan, devices, _WarnOnce())
-        self._tally = effects.turns.Tally()
+        self.tally = effects.turns.Tally()
 
     def __call__(
         self, argument: object, default_num_clients: int, inspect: Inspect | None = None
@@ -75,7 +75,7 @@ class Program:
     def run(self, values: Values, count: int, inspect: Inspect | None = None) -> Values:
         """Returns the flat values of the result, given those of the argument."""
         env = dict(zip(self.plan.inputs, values, strict=True))
-        with jax.enable_x64(True), self._mesh_scope(), self._tally.call(count):
+        with jax.enable_x64(True), self._mesh_scope(), self.tally.call(count):
             if debug_nans.wanted():
                 made = debug_nans.run(self.runner, env, count)
             else:

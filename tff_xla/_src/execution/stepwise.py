@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tff_xla._src import effects, errors, padding, sequences, structures
+from tff_xla._src import effects, errors, padding, rewrites, sequences, structures
 from tff_xla._src.client_data import pending, per_client
 from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.compiler import reductions
@@ -76,6 +76,7 @@ def _on_client(client: int, local_comp: LocalComputation, values: Values) -> Val
 
 def call(local_comp: LocalComputation, values: Values) -> Values:
     """Runs a local computation once, on concrete values."""
+    rewrites.repair_eager_convolutions()
     try:
         return list(map(_concrete, local_comp.function(list(map(local, values)))))
     except errors.NotCompilableError as error:

@@ -124,7 +124,7 @@ class EffectScope:
         def pure(state: effects.State, inputs: list[PyTree]) -> PyTree:
             fn: Body = functools.partial(pytrees.expand, body, inputs)
             if drawing is not None:
-                fn, draws = effects.find_draws(fn)
+                fn, draws = effects.find_draws(fn, seeded=True)
                 drawing.extend([name] * draws)
             return effects.discharge(fn, state, failures, self._rule)
 

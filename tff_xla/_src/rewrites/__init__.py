@@ -33,5 +33,5 @@ padding and differentiation, so it sees fixed shapes and needs no derivative. Re
 
 from tff_xla._src.rewrites import convolutions, dot_general, max_pool, scatters
 from tff_xla._src.rewrites.accelerators import on_accelerator
-from tff_xla._src.rewrites.repairs import repaired
+from tff_xla._src.rewrites.repairs import repair_eager_convolutions, repaired
 from tff_xla._src.rewrites.table import evaluate

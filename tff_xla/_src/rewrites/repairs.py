@@ -8,8 +8,9 @@ clamped. A gather or a scatter at one index is such a slice to XLA, and so is ea
 of a client's data: an index that is out of range would reach another client's.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,11 +21,13 @@ from jax.extend import core
 from tff_xla._src import compat, jaxprs
 from tff_xla._src.types import Arrays, Jaxpr
 
+_CONVOLUTION = core.primitives.conv_general_dilated_p
+
 
 def repaired(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
     """Evaluates an equation. It is a rule for `jaxprs.interpret`."""
-    if _crops(eqn):
-        return _cropped_first(eqn, *args)
+    if _crops(eqn) and (convolve := _cropping(*args, **eqn.params)):
+        return [convolve(*args)]
     if _slices_once(eqn):
         return jaxprs.bind(eqn, _kept_apart(eqn, *args))
     if any(_crops(inner) or _slices_once(inner) for inner in jaxprs.nested(eqn)):
@@ -41,17 +44,35 @@ def _crops(eqn: core.JaxprEqn) -> bool:
     return convolves and bool(np.min(eqn.params["padding"], initial=0) < 0)
 
 
-def _cropped_first(eqn: core.JaxprEqn, x: jax.Array, kernel: jax.Array) -> Arrays:
-    params = eqn.params
+def _cropping(x: Any, kernel: Any, **params: Any) -> Callable[..., jax.Array] | None:
+    """Returns a convolution that crops its input first, if this one needs that."""
     space = params["dimension_numbers"].lhs_spec[2:]
     each = zip(space, params["padding"], params["lhs_dilation"], strict=True)
     vanishes = any((x.shape[a] - 1) * step + sum(ends) < 0 for a, ends, step in each)
     if vanishes or not (x.size and kernel.size):
-        return jaxprs.bind(eqn, [x, kernel])
-    # Without the barrier, XLA may fold the padding into the convolution again.
-    x = lax.optimization_barrier(jaxprs.bordered(x, params, space))
+        return None
     plain = {"padding": ((0, 0),) * len(space), "lhs_dilation": (1,) * len(space)}
-    return jaxprs.bind(eqn, [x, kernel], **plain)
+
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        # Without the barrier, XLA may fold the padding into the convolution again.
+        x = lax.optimization_barrier(jaxprs.bordered(x, params, space))
+        return _CONVOLUTION.bind(x, kernel, **params | plain)
+
+    return convolve
+
+
+@functools.cache
+def repair_eager_convolutions() -> None:
+    """Code that runs stepwise has no jaxpr, so JAX's own lowering must crop for it."""
+
+    def choose(x: Any, kernel: Any, **params: Any) -> Callable[..., jax.Array] | None:
+        ends = [end for both in params["padding"] for end in both]
+        known = not any(map(jax.export.is_symbolic_dim, [*ends, *x.shape]))
+        crops = known and min(ends, default=0) < 0
+        return _cropping(x, kernel, **params) if crops else None
+
+    if not compat.crops_convolutions():
+        compat.lower_on_cpu(_CONVOLUTION, choose)
 
 
 def _slices_once(eqn: core.JaxprEqn) -> bool:

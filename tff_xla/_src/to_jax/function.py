@@ -38,7 +38,7 @@ def to_jax(
         mesh: The devices. By default, those of the context in which the function is
             called or traced; without a context, one device.
         takes_key: Whether the function's first argument is a PRNG key. Under a trace,
-            a computation needs it for unseeded random numbers.
+            a computation needs it if it draws new random numbers in each call.
 
     Returns:
         A function that takes what the computation takes, with or without tracers, and
@@ -59,7 +59,7 @@ def to_jax(
             return _call(mesh, None, *dry_run.capture(computation, args, kwargs))
 
     def keyed(key: jax.Array, /, *args: object, **kwargs: object) -> PyTree:
-        entropy = jax.random.bits(key, (4,), np.uint32)
+        entropy = jax.random.bits(key, (6,), np.uint32)
         with _noting_version():
             return _call(mesh, entropy, *dry_run.capture(computation, args, kwargs))
 
@@ -96,7 +96,7 @@ def _call(
         )
     values = _flat_values(source.plan, reader)
     # The last operand is the entropy. It is filled in only if the program reads it.
-    flat, tree = jax.tree.flatten((list(values.values()), np.zeros(4, np.uint32)))
+    flat, tree = jax.tree.flatten((list(values.values()), np.zeros(6, np.uint32)))
 
     def make() -> _Traced:
         outputs = traced_plan.outputs(source.plan, signature.result)
@@ -106,17 +106,22 @@ def _call(
     layout = tree, count, jax.enable_x64.value, *((x.shape, x.dtype) for x in flat)
     traced = _kept.setdefault(source, caches.LRUCache(_LAYOUTS)).get(layout, make)
     if traced.drawing:
-        flat[-1] = packer.entropy()[:4] if entropy is None else entropy
+        flat[-1] = _next_entropy(source, count) if entropy is None else entropy
     results, code = traced.function(*map(_unsharded, flat))
     if traced.drawing and entropy is None and dtypes.is_traced(results):
         raise TypeError(
-            f"{traced.drawing[0]} draws unseeded random numbers or reads the clock, "
-            "and a trace would repeat them for ever. Use `to_jax(computation, "
+            f"{traced.drawing[0]} draws new random numbers or reads the clock in each "
+            "call, and a trace would repeat them for ever. Use `to_jax(computation, "
             "takes_key=True)`, and pass a new PRNG key first in each call."
         )
     if code is not None:
         results = runtime_check.guarded(results, code, traced.check, options.mesh)
     return _built(iter(results), signature.result)
+
+
+def _next_entropy(program: invocation.Program, count: int) -> Array:
+    with program.tally.call(count):
+        return packer.entropy()
 
 
 def _flat_values(plan: plans.Plan, reader: TracedReader) -> dict[plans.Var, PyTree]:

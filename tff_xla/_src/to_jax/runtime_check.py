@@ -17,7 +17,8 @@ Check = Callable[[list[Array]], None]  # Raises the first failure among error co
 
 def guarded(results: PyTree, code: Array, check: Check, mesh: Mesh) -> PyTree:
     """Returns `results` once `check` has passed the error code."""
-    ok = _guard_p.bind(code, check=check, mesh=mesh)
+    shows = any(map(_shows_failure, jax.tree.leaves(results)))
+    ok = _guard_p.bind(code, check=check, mesh=mesh, shows=shows)
     if not isinstance(ok, jax.core.Tracer):
         return results
 
@@ -32,7 +33,14 @@ def guarded(results: PyTree, code: Array, check: Check, mesh: Mesh) -> PyTree:
     return jax.tree.map(spoiled_unless_ok, results)
 
 
-def _run(codes: Array, *, check: Check, mesh: Mesh) -> np.ndarray:
+def _shows_failure(x: jax.Array) -> bool:
+    """`False` and 255 are ordinary values; NaN and 2**31 - 1 are not."""
+    return bool(x.size) and (
+        jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize >= 4
+    )
+
+
+def _run(codes: Array, *, check: Check, **_: object) -> np.ndarray:
     check(np.asarray(codes).reshape(-1, 2).tolist())
     return np.ones(codes.shape[:-1], bool)
 
@@ -42,9 +50,20 @@ def _passed(codes: jax.Array) -> jax.Array:
 
 
 def _lower(
-    context: compat.LoweringContext, codes: object, *, check: Check, mesh: Mesh
+    context: compat.LoweringContext,
+    codes: object,
+    *,
+    check: Check,
+    mesh: Mesh,
+    shows: bool,
 ) -> object:
     if compat.is_for_export(context):
+        if not shows:
+            raise NotImplementedError(
+                "The computation has checks, and an exported program cannot raise. A "
+                "failure would look like an answer, since all the results are Booleans "
+                "or small integers. Return a float too, which a failure makes NaN."
+            )
         warnings.warn(
             "The computation has checks, and an exported program cannot raise. If one "
             "fails, its results are NaN, the largest integer or False.",
@@ -56,7 +75,7 @@ def _lower(
     @jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     def on_each(codes: jax.Array) -> jax.Array:
         passed = _passed(codes)
-        report = functools.partial(_run, check=check, mesh=mesh)
+        report = functools.partial(_run, check=check)
         shape = jax.ShapeDtypeStruct(passed.shape, bool)
         fail = functools.partial(jax.pure_callback, report, shape, codes)
         return jax.lax.cond(passed.all(), lambda: passed, fail)
