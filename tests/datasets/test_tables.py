@@ -276,8 +276,11 @@ READERS = {"pandas": pd.read_csv, "polars": pl.read_csv}
         ("y", '9|3|"4,5"|2', "'y' has '4,5' in row 2.*read as text"),
         ("y", "$9.50|$12|$3|$4", r"'y' has '\$9.50' in row 0"),
         ("x", "1.5|2.5|3.5|#DIV/0!", "'x' has '#DIV/0!' in row 3"),
+        ("y", "1|0|1|one", "'y' has 'one' in row 3"),
         ("y", "hard|easy|hard |hard", "'y' has 'hard ' in row 2.*from 'hard'"),
         ("y", "Hard|easy|hard|hard", "'y' has 'Hard' in row 0.*from 'hard'"),
+        ("y", "hard|easy|hard.|hard", "'y' has 'hard.' in row 2"),
+        ("y", "hard|easy|hard|\uff48ard\u200b", "in row 3.*from 'hard'"),
         ("y", "hard|easy|?|hard", r"'y' has '\?' in row 2.*missing"),
         ("x", "a/1.jpg|a/2.jpg|3.PNG|4.png", "'x' has 'a/1.jpg'.*name of a file"),
         ("u", "ann|bob|ann|Ann", "'u' has 'Ann' in row 3.*from 'ann'"),
@@ -292,6 +295,13 @@ def test_an_ambiguous_cell_is_named(reader, column, cells, match):
         if label or "missing" not in match:
             with pytest.raises(ValueError, match=match):
                 data.from_table(table, client="u", label=label)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_the_row_numbers_in_a_file_are_no_feature(reader):
+    table = READERS[reader](io.StringIO(SMALL.to_csv()))
+    with pytest.raises(ValueError, match="row numbers"):
+        data.from_table(table, client="u", label="y")
 
 
 @pytest.mark.parametrize(
@@ -319,6 +329,8 @@ def test_an_error_names_the_table_and_the_index_label():
         data.from_table(tables, client="u", label="y")
     with pytest.raises(ValueError, match="'a' has a str in row 0"):
         data.from_table(SMALL.assign(a=["?", 1, 2.5]), client="u", label="y")
+    with pytest.raises(ValueError, match="'a' has '-' in row 1"):
+        data.from_table(SMALL.assign(a=["True", "-", "False"]), client="u", label="y")
     posts = pd.DataFrame({"u": 0, "text": [f"post {i}" for i in range(30)]})
     with pytest.raises(ValueError, match="free text"):
         data.from_table(posts, client="u")

@@ -65,9 +65,10 @@ class Column:
         row = kinds.index(min(counts, key=lambda kind: (counts[kind], kind is float)))
         if len(counts) == 1 and kinds[0] is float:
             row = int(np.argmax(np.abs(np.array(cells, object))))
+        kind = type(cells[row]).__name__
         self.refuse(
             row,
-            f"a {type(cells[row]).__name__}",
+            f"an {kind}" if kind == "int" else f"a {kind}",
             f"It is {cells[row]!r:.60}. Give the column one type, of at most 64 bits.",
         )
 
@@ -154,7 +155,9 @@ class Column:
         if self.cells is not None:
             return self._stacked(self.cells, length)
         self.check(
-            _spellings.numbers(self.counts) or _spellings.file_names(self.counts),
+            _spellings.numbers(self.counts)
+            or _spellings.booleans(self.counts)
+            or _spellings.file_names(self.counts),
             "If the column holds categories, list them in `classes`.",
         )
         array = _plain(self.array)

@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
+import federated_language as fl
 import jax
 
 from tff_xla import Population
+from tff_xla._src.client_data import compact
 from tff_xla._src.structures import foreign
 from tff_xla._src.types import PyTree
 
@@ -53,6 +55,25 @@ def of(clients: object) -> Schema:
         first = next((x for x in members if type(x) is not list), None)
         population._schema = of_columns(first)
     return population._schema
+
+
+def widened(batch: PyTree, clients: object) -> PyTree | None:
+    """Returns the types of `batch` with floats where only `clients` have fractions.
+
+    A file's column of whole numbers is read as integers, though another file may have
+    a 4.5 in it. The result is `None` if the types fit as they are.
+    """
+    data = getattr(getattr(clients, "_population", clients), "_data", None)
+    if not isinstance(data, compact.Compact) or not data.leaves:
+        return None
+    columns, types = _by_path(data.tree.unflatten(data.leaves)), _by_path(batch)
+    floats = {
+        path: fl.TensorType(jax.dtypes.canonicalize_dtype(float), x.shape)
+        for path, x in types.items()
+        if x.dtype.kind in "iu" and getattr(columns.get(path), "has_fractions", False)
+    }
+    tree = jax.tree.structure(batch)
+    return tree.unflatten((types | floats).values()) if floats else None
 
 
 def of_columns(columns: PyTree) -> Schema:

@@ -43,6 +43,15 @@ def numbers(counts: Counts) -> Fault | None:
     return Fault(text, "It is a number that was read as text. Convert the column")
 
 
+def booleans(counts: Counts) -> Fault | None:
+    """Finds what keeps a column of mostly Booleans from having been read as such."""
+    alike = {text for text in counts if text.casefold() in ("true", "false")}
+    odd = [text for text in counts if text not in alike]
+    if not odd or not _are_most(alike, counts):
+        return None
+    return Fault(odd[0], "It is not a Boolean, as the others are. Mend or drop it")
+
+
 def file_names(counts: Counts) -> Fault | None:
     """Finds the first of a column that mostly has the names of files."""
     names = [text for text in counts if _FILE.fullmatch(text)]
@@ -52,14 +61,16 @@ def file_names(counts: Counts) -> Fault | None:
 
 
 def twins(counts: Counts) -> Fault | None:
-    """Finds the rarer of two strings that differ only in case or in spaces."""
+    """Finds the rarer of two strings that a reader would take for one word."""
     seen: dict[str, str] = {}
     for text in counts:
-        key = " ".join(unicodedata.normalize("NFC", text).casefold().split())
-        if (other := seen.setdefault(key, text)) != text:
+        if (other := seen.setdefault(_word(text), text)) != text:
             rare, usual = sorted([text, other], key=counts.__getitem__)
-            cause = f"It differs from {usual!r} only in case, spaces or encoding"
-            return Fault(rare, f"{cause}. Spell them alike")
+            return Fault(
+                rare,
+                f"It differs from {usual!a} only in case, spaces, encoding or a final "
+                "period. Spell them alike",
+            )
     return None
 
 
@@ -71,6 +82,13 @@ def missing(counts: Counts, markers: bool = False) -> Fault | None:
                 text, "It looks like a missing value. Fill it, or drop the row"
             )
     return None
+
+
+def _word(text: str) -> str:
+    word = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if not word.isprintable():
+        word = "".join(filter(str.isprintable, word))
+    return word.removesuffix(".") if word.strip(".") else word
 
 
 def _are_most(some: set[str], counts: Counts) -> bool:

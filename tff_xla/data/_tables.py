@@ -64,6 +64,8 @@ def from_table(
     tables = dict(zip(given, plain, strict=True))
     own = [] if isinstance(client, Mapping) else [client]
     listed = _listed(features, list(tables.values()), [*own, label])
+    if features is None and label is not None:
+        _require_names(listed)
     read = {}
     for key, x in tables.items():
         columns = _columns(key, x, own, listed, label)
@@ -151,6 +153,16 @@ def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Ha
     if odd := [x for names in rest for x in set(names) ^ set(first)]:
         raise ValueError(f"Not all tables have the column {odd[0]!r}. Pass `features`.")
     return first
+
+
+def _require_names(features: list[Hashable]) -> None:
+    """Refuses what pandas and Polars call a column of a CSV file that has no header."""
+    for name in features:
+        if name == "" or str(name).startswith("Unnamed: "):
+            raise ValueError(
+                f"The column {name!r} has no name of its own, like the row numbers "
+                "that `to_csv` writes. Drop it, or list it in `features`."
+            )
 
 
 def _columns(

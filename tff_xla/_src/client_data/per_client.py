@@ -64,6 +64,15 @@ class Joined(Sequence[np.ndarray]):
         """Returns a view of the arrays, joined along their first axes."""
         return self._rows[: self._ends[-1]]
 
+    @functools.cached_property
+    def has_fractions(self) -> bool:
+        """Whether any value is not a whole number."""
+        if self._rows.dtype.kind != "f":
+            return False
+        values = self.end_to_end().reshape(-1)
+        chunks = np.array_split(values, len(values) // 2**20 + 1)
+        return any((x != np.floor(x)).any() for x in chunks)
+
     def measure(self) -> Measured:
         """As `columns.measure` of the arrays' shapes."""
         first = self.sizes if np.ptp(self.sizes) else int(self.sizes[0])

@@ -29,7 +29,10 @@ def column(labels: ArrayLike, name: str = "labels") -> np.ndarray:
         array = np.array(array.tolist())
     if array.dtype.kind == "U":
         texts = array.tolist()
-        if fault := _spellings.twins(collections.Counter(texts)):
+        counts = collections.Counter(texts)
+        if fault := _spellings.missing(counts, markers=True) or _spellings.twins(
+            counts
+        ):
             raise ValueError(
                 f"`{name}` has {fault.text!r} in row {texts.index(fault.text)}, "
                 f"counting from 0. {fault.cause}, or pass a code for each class."
