@@ -135,22 +135,13 @@ def test_each_metric_is_a_mean_over_its_own_places(batch_size, masked, per_examp
         np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
-def test_plain_weights_of_a_model_with_state_warn():
-    def loss(w, x, state):
-        return (w - x + state) ** 2, {}, x.mean()
-
-    evaluation = learning.Evaluation(learning.Model(loss, 0.0, [0.0], state=0.0))
-    with pytest.warns(UserWarning, match="initial state"):
-        assert evaluation(3.0, [[1.0]])["loss"] == 4
-
-
-def test_ids_of_another_type_than_in_training_warn():
+def test_ids_of_another_type_than_in_training_are_refused():
     two = learning.Model(lambda w, x: (sum(w) - x) ** 2, (0.0, 0.0), [0.0])
     process = learning.fed_avg(
         two, optax.sgd(0.1), batch_size=1, local=lambda path: path == ("1",)
     )
     state, _ = train(process, rounds=1)
-    with pytest.warns(UserWarning, match="'3' is measured as a new one"):
+    with pytest.raises(ValueError, match="'3' has no weights or state"):
         learning.Evaluation(two)(state, tff_xla.Population({"3": CLIENTS[3]}))
 
 

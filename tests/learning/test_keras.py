@@ -72,7 +72,7 @@ def test_a_client_trains_and_evaluates_as_keras_does(case):
     net = make()
     model = learning.from_keras(net, loss, columns)
     net.compile(keras.optimizers.SGD(0.1), [loss] * len(net.outputs))
-    measured = learning.Evaluation(model)(model.params, alone(columns))
+    measured = learning.Evaluation(model, batch_size=3)(model.params, alone(columns))
     expected = net.test_on_batch(*columns, return_dict=True)["loss"]
     assert float(measured["loss"]) == pytest.approx(expected, 1e-5)
     assert measured["examples"] == 7
@@ -111,3 +111,15 @@ def test_keras_mixed_float16_keeps_its_gradients(target):
 def test_what_keras_would_train_otherwise_is_refused(make, batch, error, message):
     with pytest.raises(error, match=message):
         learning.from_keras(make(), MSE, batch)
+
+
+def test_metric_objects_are_over_all_the_examples_whatever_they_saw_before():
+    net, y = dense(activation="sigmoid"), np.float32(Y > 0)
+    metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Recall(name="recall")]
+    want = [float(metric(y, net(X))) for metric in metrics]
+    for metric in metrics:
+        metric.update_state(1 - y, net(X))
+    model = learning.from_keras(net, MSE, (X, y), metrics=metrics)
+    clients = learning.population((X, y), [0, 0, 0, 1, 1, 1, 1])
+    measured = learning.Evaluation(model, batch_size=2)(model, clients)
+    assert [measured["auc"], measured["recall"]] == pytest.approx(want, 1e-5)

@@ -1,57 +1,18 @@
-"""How a client goes through its data, and the sums of its metrics."""
+"""How a client goes through its data."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tff_xla.learning import _checks
-from tff_xla.learning._federated import Dataset, Metrics, PyTree, T
-from tff_xla.learning._models import metric_axes
+from tff_xla.learning._federated import Dataset, PyTree, T
+from tff_xla.learning._metrics.measures import size_of
 
 Count = int | str | jax.Array  # A string is the name of a value.
-
-
-class Totals(NamedTuple):
-    """Sums of metrics over examples, which add up over batches and over clients."""
-
-    examples: jax.Array  # Or tokens, if the loss has a mask.
-    sums: Metrics
-    counts: Metrics  # For each sum: one may be over tokens, and another over examples.
-
-    @classmethod
-    def zero(cls, layouts: dict[str, metric_axes.Layout]) -> "Totals":
-        sums = {k: jnp.zeros(metric_axes.reported_shape(x)) for k, x in layouts.items()}
-        return cls(jnp.int32(0), sums, dict.fromkeys(sums, jnp.int32(0)))
-
-    @classmethod
-    def of(
-        cls, metrics: PyTree, layouts: dict[str, metric_axes.Layout], batch: PyTree
-    ) -> "Totals":
-        """Returns those of one batch, from the metrics that a model gave for it."""
-        masked, rows = metrics.get("examples", {}), size_of(batch)
-        examples = masked.get("loss", rows)
-        counts = {
-            name: masked.get(name, rows if None in layout else examples)
-            for name, layout in layouts.items()
-        }
-        means = metric_axes.means(metrics, layouts)
-        return cls(examples, {k: x * counts[k] for k, x in means.items()}, counts)
-
-    def add(self, other: "Totals") -> "Totals":
-        """Returns the totals of both."""
-        return jax.tree.map(jnp.add, self, other)
-
-    def means(self) -> Metrics:
-        """Returns the metrics, which are NaN if there were no examples."""
-        means = {  # The maximum keeps derivatives finite.
-            name: jnp.where(count > 0, self.sums[name] / jnp.maximum(count, 1), jnp.nan)
-            for name, count in self.counts.items()
-        }
-        return means | {"examples": self.examples}
 
 
 @dataclasses.dataclass
@@ -124,8 +85,3 @@ class Batching:
         if self.epochs == 1:
             return epoch(0, start)
         return jax.lax.fori_loop(0, self.epochs, epoch, start)
-
-
-def size_of(batch: PyTree) -> jax.Array:
-    """Returns the number of examples in a batch, which may be short."""
-    return jnp.asarray(jax.tree.leaves(batch)[0].shape[0], np.int32)

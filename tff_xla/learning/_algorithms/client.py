@@ -1,6 +1,7 @@
 """What a client's step gets, and what it returns. All of it is plain JAX."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from tff_xla.learning import _checks
 from tff_xla.learning._algorithms import optimizers
-from tff_xla.learning._algorithms.batching import Batching, Count, Totals
+from tff_xla.learning._algorithms.batching import Batching, Count
 from tff_xla.learning._algorithms.values import look_up
 from tff_xla.learning._federated import (
     Dataset,
@@ -21,7 +22,9 @@ from tff_xla.learning._federated import (
     difference,
     promoted,
 )
-from tff_xla.learning._models import loss_scaling, metric_axes, written_weights
+from tff_xla.learning._metrics import Formula, Measures, Totals
+from tff_xla.learning._metrics.totals import Parts
+from tff_xla.learning._models import loss_scaling, written_weights
 from tff_xla.learning._models.model import Model, Weights
 
 Adjust = Callable[[PyTree, PyTree, PyTree, jax.Array], PyTree]
@@ -42,7 +45,8 @@ class Report(NamedTuple):
         state: What the client keeps for its next round. `None` keeps what it had.
         extra: Any pytree. The server's step gets the sum of these over the clients.
         metrics: A dict of arrays of any shape. The round reports their means over the
-            clients, weighted by `examples`.
+            clients, weighted by `examples`. One that comes unchanged from `train` or
+            `evaluate` is computed from the sums over all the clients' examples.
         examples: How many examples the metrics stand for; by default all the client's.
         model_state: Batch norm's statistics and the like; by default unchanged.
         params: The weights after training. This and the next two are not sent.
@@ -86,23 +90,34 @@ class Trainer:
     def __init__(self, model: Model, batching: Batching, trains: bool = True) -> None:
         self.model, self.batching = model, batching
         self.counted_by: set[str] = set()  # The values that are epochs or steps.
-        self._layouts = {trains: model._metric_layouts(training=trains)}
+        self._measures = {trains: model._measures(training=trains)}
 
-    def layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
-        """Returns which axes of each metric are averaged."""
-        return self._layouts.get(training) or self.model._metric_layouts(training)
+    def measures(self, training: bool) -> Measures:
+        """Returns how the metrics of batches add up."""
+        if training not in self._measures:
+            self._measures[training] = self.model._measures(training)
+        return self._measures[training]
 
     def evaluate(self, weights: Weights, data: Dataset, key: jax.Array) -> Totals:
         """Returns the sums of the metrics over a client's data."""
-        layouts, once = self.layouts(training=False), Batching(self.batching.batch_size)
+        measures, once = self.measures(False), Batching(self.batching.batch_size)
 
         def step(totals: Totals, batch: PyTree, key: jax.Array) -> Totals:
-            _, (metrics, _) = self.model._forward(weights, batch, key, False)
-            return totals.add(Totals.of(metrics, layouts, batch))
+            forward = functools.partial(
+                self.model._forward, weights, key=key, training=False
+            )
+            return totals.add(measures.run(forward, batch)[1][0])
 
-        return once.reduce(
-            data, jax.random.fold_in(key, _EVALUATION), Totals.zero(layouts), step
-        )[0]
+        key = jax.random.fold_in(key, _EVALUATION)
+        return once.reduce(data, key, measures.zero(), step)[0]
+
+
+class Measured(NamedTuple):
+    """Metrics that a client's step was given, and what they were computed from."""
+
+    metrics: Metrics
+    measures: Measures
+    totals: Totals
 
 
 class Client:
@@ -161,7 +176,7 @@ class Client:
     _weights: Weights
     _key: jax.Array
     _passes: int
-    _measured: list[Totals]
+    _measured: list[Measured]
 
     @property
     def data(self) -> Dataset:
@@ -233,7 +248,7 @@ class Client:
             A `Report`, whose update is `client.params` minus the trained weights.
         """
         tx = optimizers.made("client_optimizer", optimizer, self.values, self.round)
-        layouts = self._trainer.layouts(training=True)
+        measures = self._trainer.measures(training=True)
 
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             params, state, opt_state, totals = carry
@@ -245,10 +260,9 @@ class Client:
                 )
                 objective = None  # The loss would reach the weights without noise.
             else:
-                grads, value, metrics, (params, state, _) = _gradient(
-                    self._model, weights, batch, key
+                grads, value, own, (params, state, _) = _gradient(
+                    self._model, weights, batch, key, measures
                 )
-                own = Totals.of(metrics, layouts, batch)
                 objective = _objective(self._model, weights, batch, key, value, grads)
             if adjust is not None:
                 grads = _checks.conformed(
@@ -264,7 +278,7 @@ class Client:
         data, key = self.data if data is None else data, self._next_key()
         salt = jax.random.fold_in(key, _OPTIMIZER)
         opt_state = optimizers.start(tx, first, salt, self.key)
-        initial = first, state, opt_state, Totals.zero(layouts)
+        initial = first, state, opt_state, measures.zero()
         batching = self._passes_of(epochs, steps)
         (last, state, opt_state, totals), taken = batching.reduce(
             data, key, initial, step
@@ -285,23 +299,22 @@ class Client:
         Returns:
             A `Report`, whose update is the gradient.
         """
-        layouts, weights = self._trainer.layouts(training=True), self._start(params)
+        measures, weights = self._trainer.measures(training=True), self._start(params)
 
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             total, state, totals = carry
             current = weights._replace(state=state)
-            grads, _, metrics, after = _gradient(self._model, current, batch, key)
-            own = Totals.of(metrics, layouts, batch)
-            total = jax.tree.map(
-                lambda t, g: t + g * own.examples, total, promoted(grads)
-            )
+            grads, _, own, after = _gradient(self._model, current, batch, key, measures)
+            size = own.examples.astype(float)
+            total = jax.tree.map(lambda t, g: t + g * size, total, promoted(grads))
             return total, after.state, totals.add(own)
 
         zeros = jax.tree.map(jnp.zeros_like, promoted(weights.params))
-        start = zeros, weights.state, Totals.zero(layouts)
+        start = zeros, weights.state, measures.zero()
         once = Batching(self._trainer.batching.batch_size)
         total, state, totals = once.reduce(self.data, self._next_key(), start, step)[0]
-        update = jax.tree.map(lambda t: t / jnp.maximum(totals.examples, 1), total)
+        size = jnp.maximum(totals.examples, 1).astype(float)
+        update = jax.tree.map(lambda t: t / size, total)
         return self._report(update, totals.examples, state, totals)
 
     def evaluate(self, params: PyTree = None) -> Metrics:
@@ -311,11 +324,10 @@ class Client:
             params: The weights, or a `Report`; by default `client.params`.
 
         Returns:
-            A dict of the mean `loss` and the model's metrics, and `examples`.
+            A dict of the `loss` and the model's metrics, and `examples`.
         """
         totals = self._trainer.evaluate(self._start(params), self.data, self._key)
-        self._measured.append(totals)
-        return totals.means()
+        return self._metrics(totals, training=False)
 
     def reduce(
         self,
@@ -342,15 +354,32 @@ class Client:
     def _report(
         self, update: PyTree, size: jax.Array, state: PyTree, totals: Totals
     ) -> Report:
-        self._measured.append(totals)
-        metrics = totals.means()
+        metrics = self._metrics(totals, training=True)
         examples = metrics.pop("examples")
         return Report(update, size.astype(float), None, None, metrics, examples, state)
 
-    def _counts(self, report: Report) -> Metrics:
-        """Returns what the model's metrics in a report are means over, if known."""
-        found = (x.counts for x in self._measured if x.examples is report.examples)
-        return next(found, {})
+    def _metrics(self, totals: Totals, training: bool) -> Metrics:
+        measures = self._trainer.measures(training)
+        metrics = {k: x.astype(float) for k, x in measures.values(totals).items()}
+        count = float if measures.counts_tokens else jnp.int32
+        metrics["examples"] = totals.examples.astype(count)
+        self._measured.append(Measured(metrics, measures, totals))
+        return dict(metrics)
+
+    def _examples(self, examples: Any) -> Any:
+        """Returns a count in full, if it is one that the step was given."""
+        known = (x for x in self._measured if x.metrics["examples"] is examples)
+        return next((x.totals.examples for x in known), examples)
+
+    def _origin(self, metric: Any, examples: Any) -> tuple[Formula, Parts] | None:
+        """Returns what a reported metric was computed from, if it is the model's."""
+        for metrics, measures, totals in self._measured:
+            for name, formula in measures.formulas.items():
+                # A step that reports its own `examples` chooses the weights of means.
+                reweighted = formula.is_mean and metrics["examples"] is not examples
+                if metrics[name] is metric and not reweighted:
+                    return formula, totals.parts(name)
+        return None
 
     def _start(self, start: PyTree) -> Weights:
         weights = self._weights
@@ -387,12 +416,18 @@ class Client:
 
 
 def _gradient(
-    model: Model, weights: Weights, batch: PyTree, key: jax.Array
-) -> tuple[PyTree, jax.Array, Metrics, Weights]:
-    """Returns the gradient, and then what `Model._forward` does."""
+    model: Model,
+    weights: Weights,
+    batch: PyTree,
+    key: jax.Array,
+    measures: Measures | None = None,
+) -> tuple[PyTree, jax.Array, Any, Weights]:
+    """Returns the gradient, the loss, any `Totals`, and the new weights."""
 
     def loss(params: PyTree) -> tuple[jax.Array, PyTree]:
-        return model._forward(weights._replace(params=params), batch, key, True)
+        at = weights._replace(params=params)
+        forward = functools.partial(model._forward, at, key=key, training=True)
+        return measures.run(forward, batch) if measures else forward(batch)
 
     if model._scales_loss:
         (value, rest), grads = loss_scaling.value_and_grad(loss, weights.params)
@@ -433,10 +468,11 @@ def _example_gradients(
 
     def one(example: PyTree, place: jax.Array) -> tuple[PyTree, Totals]:
         alone = jax.tree.map(lambda x: x[None], example)
-        grads, _, metrics, _ = _gradient(
-            trainer.model, weights, alone, jax.random.fold_in(key, place)
+        own_key, measures = jax.random.fold_in(key, place), trainer.measures(True)
+        grads, _, totals, _ = _gradient(
+            trainer.model, weights, alone, own_key, measures
         )
-        return grads, Totals.of(metrics, trainer.layouts(training=True), alone)
+        return grads, totals
 
     grads, totals = jax.vmap(one)(batch, jnp.arange(jax.tree.leaves(batch)[0].shape[0]))
-    return grads, jax.tree.map(lambda x: x.sum(0, dtype=x.dtype), totals)
+    return grads, totals.unstacked()

@@ -1,20 +1,17 @@
 """`Evaluation`, which measures a model on clients without training it."""
 
 import functools
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import federated_language as fl
 import jax
-import jax.numpy as jnp
 import numpy as np
 from federated_language import Value
 
 import tff_xla
-from tff_xla.learning import _checks
-from tff_xla.learning._algorithms import lifetimes, local_weights
-from tff_xla.learning._algorithms.batching import Batching, Totals
+from tff_xla.learning._algorithms import lifetimes, local_weights, measured, results
+from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client, Message, Trainer
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._data.client_ids import CohortLike, identify, tags
@@ -29,7 +26,8 @@ if TYPE_CHECKING:
 class Evaluation:
     """Measures weights on clients. The loss gets `training=False`.
 
-    If the state has `local` weights, each client is measured with its own.
+    A metric is that of all the examples together, whatever the batches and the
+    clients. If the state has `local` weights, each client is measured with its own.
 
     Args:
         model: The model that is being trained.
@@ -69,19 +67,12 @@ class Evaluation:
             fl.FederatedType(self._data.type_spec, fl.CLIENTS),
             fl.FederatedType(fl.TensorType(np.uint32, [2]), fl.CLIENTS),
         )
-        evaluate = self._owner.weakly(self._trainer.evaluate)
-
-        def build(combine: Callable[[Value], Value]) -> fl.Computation:
-            # `clock` is the seed and the round.
-            def run(weights: Value, clock: Value, data: Value, tags: Value) -> Value:
-                keys = round_keys(clock[0], clock[1], tags).clients
-                totals = apply(evaluate, fl.federated_broadcast(weights), data, keys)
-                return combine(totals)
-
-            return self._owner.attach(fl.federated_computation(run, *self._types))
-
-        self.round, self._each = build(_overall), build(_for_each)
-        self._personal: dict[object, fl.Computation] = {}
+        self._overall = results.Overall(self._trainer)
+        self._by_client = results.ByClient(self._trainer)
+        self._by_example = results.ByExample(self._trainer)
+        self._as_state = measured.Reader(model)
+        self._rounds: dict[object, fl.Computation] = {}
+        self.round = self._rounds[self._overall] = self._shared_round(self._overall)
 
     def __call__(
         self,
@@ -99,10 +90,14 @@ class Evaluation:
             train: For `personalize`, the clients' training data, by the same ids.
 
         Returns:
-            The means of the loss and of its metrics over all the examples, and the
-            number of `examples`.
+            The loss and its metrics over all the examples, and the number of
+            `examples`.
+
+        Raises:
+            ValueError: If a metric, such as a median, is no function of sums over the
+                examples, and they are in several batches. Use `per_example`.
         """
-        return self._measure(_overall, state, identify(cohort)[0], train)
+        return self._measure(self._overall, state, cohort, train)
 
     def per_client(
         self,
@@ -121,13 +116,29 @@ class Evaluation:
         Returns:
             A data frame with a row for each client's id, and a column for each metric.
         """
-        import pandas as pd
+        return self._measure(self._by_client, state, cohort, train)
 
-        cohort, ids = identify(cohort)
-        metrics = jax.device_get(self._measure(_for_each, state, cohort, train))
-        columns = {name: list(x) if x.ndim > 1 else x for name, x in metrics.items()}
-        index = pd.Index(list(ids), name="client", tupleize_cols=False)
-        return pd.DataFrame(columns, index)
+    def per_example(
+        self,
+        state: State | Model | PyTree,
+        cohort: CohortLike,
+        *,
+        train: CohortLike | None = None,
+    ) -> "pd.DataFrame":
+        """Measures each example, for a median, an exact AUC or a look at the errors.
+
+        Args:
+            state: As for a call.
+            cohort: As for a call.
+            train: As for a call.
+
+        Returns:
+            A data frame with a row for each example, in the order of the clients and of
+            their data. Its columns are the `client`, the `loss`, and each metric that
+            has a row for each example. If the loss is `Masked`, `examples` counts each
+            one's tokens.
+        """
+        return self._measure(self._by_example, state, cohort, train)
 
     def arguments(
         self, state: State | Model | PyTree, cohort: CohortLike
@@ -148,35 +159,15 @@ class Evaluation:
         weights = Weights(state.params, state.model_state, frozen)
         return weights, (state.seed, state.round), cohort, tags(ids)
 
-    def _as_state(self, given: PyTree) -> State:
-        if hasattr(given, "params") and hasattr(given, "model_state"):
-            return given
-        model = given if isinstance(given, Model) else self._model
-        params = model.params if given is model else given
-        dtypes = (x.dtype for x in jax.tree.leaves(model.state))
-        if params is not model.params and any(
-            jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes
-        ):
-            warnings.warn(
-                "Plain weights are measured with the model's initial state, such as "
-                "batch norm's first statistics. Pass the whole `State`.",
-                stacklevel=4,
-            )
-        params = _checks.conformed("the weights", params, self._model.params)
-        return State(jnp.int32(0), jnp.uint32(0), params, model.state, *[None] * 4)
-
     def _measure(
         self,
-        combine: Callable[[Value], Value],
+        result: results.Result,
         given: PyTree,
         cohort: CohortLike,
         train: CohortLike | None,
-    ) -> Metrics:
-        state = self._as_state(given)
-        arguments, store = (
-            self.arguments(state, cohort),
-            getattr(state, "clients", None),
-        )
+    ) -> Any:
+        (cohort, ids), state = identify(cohort), self._as_state(given)
+        arguments, store = self.arguments(state, cohort), state.clients
         kept = store and store.initial
         if train is not None and not self._personalize:
             raise ValueError(
@@ -185,34 +176,45 @@ class Evaluation:
         if self._personalize or jax.tree.leaves(local_weights.unstored(kept)[0]):
             if store is not None and isinstance(cohort, list):
                 raise TypeError("Clients with weights or state of their own need ids.")
-            ids = identify(cohort)[1]
             if store is not None:
-                _warn_of_other_types(ids, store.ids)
+                _refuse_other_types(ids, store.ids)
             own = {"tag": tags(ids), "kept": store and store.stacked(ids)}
             types = (
                 tff_xla.type_of(state.shared),
                 tff_xla.type_of({"tag": tags([0])[0], "kept": kept}),
             )
-            key = combine, types, train is None
-            if key not in self._personal:
-                self._personal[key] = self._personal_round(
-                    combine, *types, train is not None
+            key = result, types, train is None
+            if key not in self._rounds:
+                self._rounds[key] = self._personal_round(
+                    result, *types, train is not None
                 )
             others = cohort if train is None else _same_clients(train, ids)
-            metrics = self._personal[key](*arguments[:3], own, state.shared, others)
+            self._model._check_schema(others)
+            found = self._rounds[key](*arguments[:3], own, state.shared, others)
         else:
-            metrics = (self.round if combine is _overall else self._each)(*arguments)
-        finiteness.check_evaluation(metrics, state.params, self._data, cohort)
-        return metrics
+            if result not in self._rounds:
+                self._rounds[result] = self._shared_round(result)
+            found = self._rounds[result](*arguments)
+        if result is not self._by_example:
+            results.require_exact(self._trainer, found)
+            finiteness.check_evaluation(found, state.params, self._data, cohort)
+        return result.on_host(found, ids)
+
+    def _shared_round(self, result: results.Result) -> fl.Computation:
+        evaluate = self._owner.weakly(result.at_client)
+
+        # `clock` is the seed and the round.
+        def run(weights: Value, clock: Value, data: Value, tags: Value) -> Value:
+            keys = round_keys(clock[0], clock[1], tags).clients
+            found = apply(evaluate, fl.federated_broadcast(weights), data, keys)
+            return result.gathered(found, self._owner)
+
+        return self._owner.attach(fl.federated_computation(run, *self._types))
 
     def _personal_round(
-        self,
-        combine: Callable[[Value], Value],
-        shared: fl.Type,
-        own: fl.Type,
-        trains: bool,
+        self, result: results.Result, shared: fl.Type, own: fl.Type, trains: bool
     ) -> fl.Computation:
-        step = functools.partial(_personally, self._trainer, self._personalize, trains)
+        step = functools.partial(_personally, result, self._personalize, trains)
         evaluate = self._owner.weakly(functools.update_wrapper(step, _personally))
 
         def run(
@@ -225,19 +227,12 @@ class Evaluation:
         ) -> Value:
             keys = round_keys(clock[0], clock[1], own.tag).clients
             message = fl.federated_broadcast(apply(_message, clock[1], weights, shared))
-            return combine(apply(evaluate, message, own, data, train, keys))
+            found = apply(evaluate, message, own, data, train, keys)
+            return result.gathered(found, self._owner)
 
         placed = fl.FederatedType(own, fl.CLIENTS), fl.FederatedType(shared, fl.SERVER)
         types = *self._types[:3], *placed, self._types[2]
         return self._owner.attach(fl.federated_computation(run, *types))
-
-
-def _overall(totals: Value) -> Value:
-    return apply(Totals.means, fl.federated_sum(totals))
-
-
-def _for_each(totals: Value) -> Value:
-    return tff_xla.federated_stack(apply(Totals.means, totals))
 
 
 def _message(round: jax.Array, weights: Weights, shared: PyTree) -> Message:
@@ -245,7 +240,7 @@ def _message(round: jax.Array, weights: Weights, shared: PyTree) -> Message:
 
 
 def _personally(
-    trainer: Trainer,
+    result: results.Result,
     personalize: Callable[[Client], PyTree] | None,
     trains: bool,
     message: Message,
@@ -253,26 +248,32 @@ def _personally(
     data: Dataset,
     train: Dataset,
     key: jax.Array,
-) -> Totals:
+) -> PyTree:
     local, state = local_weights.unstored(own["kept"])
     weights = local_weights.with_local(message.weights, local)
     if personalize:
         message = message._replace(weights=weights)
-        client = Client._of(trainer, message, train if trains else None, key, state)
+        client = Client._of(
+            result.trainer, message, train if trains else None, key, state
+        )
         if (chosen := personalize(client)) is None:
             raise ValueError("`personalize` returned `None` in place of weights.")
         weights = client._start(chosen)
-    return trainer.evaluate(weights, data, key)
+    return result.at_client(weights, data, key)
 
 
-def _warn_of_other_types(ids: PyTree, trained: PyTree) -> None:
-    new = set(ids) - set(trained)
-    texts = {str(client): client for client in trained} if new else {}
-    if twins := [client for client in new if str(client) in texts]:
-        warnings.warn(
-            f"The client {twins[0]!r} is measured as a new one, but "
-            f"{texts[str(twins[0])]!r} was trained. Give the ids one type.",
-            stacklevel=4,
+def _refuse_other_types(ids: Sequence[Hashable], trained: Sequence[Hashable]) -> None:
+    """Such a client would be taken for a new one, and get the first weights."""
+
+    def text(client: Hashable) -> str:
+        return client.decode(errors="replace") if type(client) is bytes else str(client)
+
+    new, absent = set(ids) - set(trained), set(trained) - set(ids)
+    texts = {text(client): client for client in absent} if new else {}
+    if twins := [client for client in new if text(client) in texts]:
+        raise ValueError(
+            f"The client {twins[0]!r} has no weights or state of its own, but "
+            f"{texts[text(twins[0])]!r} has. Give the ids one type."
         )
 
 

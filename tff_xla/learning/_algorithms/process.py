@@ -250,7 +250,7 @@ class Process:
             aggregator, update, measured = self._aggregator.aggregate(
                 state.aggregator, sent.update, sent.weight, other_keys
             )
-        sums = fl.federated_sum(apply(steps.summands, sent))
+        sums = steps.summed(sent)
         self._note_traffic(sent, measured_update[-1])
 
         def metrics(own: Metrics, *values: jax.Array) -> Metrics:

@@ -4,16 +4,19 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import federated_language as fl
 import jax
 import jax.numpy as jnp
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
 from tff_xla.learning._algorithms import local_weights
-from tff_xla.learning._algorithms.batching import Batching, Totals
+from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client, Message, Report, Trainer
 from tff_xla.learning._algorithms.values import Values
-from tff_xla.learning._federated import Dataset, Metrics, PyTree, promoted
+from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, promoted
+from tff_xla.learning._metrics import Formula, Totals
+from tff_xla.learning._metrics.totals import over_clients
 from tff_xla.learning._models.model import Model, Weights
 
 ServerStep = Callable[..., tuple[PyTree, ...]]
@@ -52,6 +55,9 @@ class Steps:
     def __init__(self, model: Model, algorithm: Algorithm) -> None:
         self._trainer, self._algorithm = Trainer(model, algorithm.batching), algorithm
         self._local = local_weights.unstored(algorithm.client_state)[0]
+        # Tracing the client's step shows these two.
+        self._formulas: dict[str, Formula] = {}
+        self._count_dtype: list[Any] = []
 
     def check_counts(self, values: Values) -> None:
         """Checks the values that the step, once traced, takes for epochs or steps."""
@@ -90,20 +96,30 @@ class Steps:
             self.averaged(report.model_state),
             report.weight,
         )
-        known = client._counts(returned)
-        counts = {name: known.get(name, report.examples) for name in report.metrics}
-        sums = {
-            k: jnp.where(n > 0, report.metrics[k], 0) * n for k, n in counts.items()
-        }
         return Sent(
             self.aggregated(report.update),
             report.weight,
-            Totals(report.examples, sums, counts),
+            self._totals(client, returned, report),
             report.extra,
             change,
             state_weight,
             local_weights.stored(local, report.state),
         )
+
+    def _totals(self, client: Client, returned: Report, report: Any) -> Totals:
+        examples, parts = client._examples(report.examples), {}
+        for name, value in report.metrics.items():
+            origin = client._origin(returned.metrics[name], returned.examples)
+            mean = Formula(value.shape)
+            self._formulas[name], parts[name] = origin or (
+                mean,
+                mean.weighted(value, examples),
+            )
+        # A 64-bit result would make the host wait for each round. So a count that may
+        # not fit an int32, such as one of tokens, is a float.
+        own = returned.examples is None or examples is not report.examples
+        self._count_dtype[:] = [report.examples.dtype if own else float]
+        return Totals.of(examples, parts)
 
     def _completed(
         self, report: Any, weights: Weights, state: PyTree, data: Dataset
@@ -131,7 +147,6 @@ class Steps:
         defaults = {
             "update": jax.tree.map(jnp.zeros_like, promoted(weights.params)),
             "weight": jnp.asarray(size, float),
-            "examples": jnp.asarray(size, jnp.int32),
             "state": state,
             "model_state": weights.state,
         }
@@ -141,6 +156,10 @@ class Steps:
             else _checks.conformed(f"`Report.{name}`", getattr(report, name), like)
             for name, like in defaults.items()
         }
+        fields["examples"] = jnp.asarray(
+            size if report.examples is None else report.examples
+        )
+        _checks.conformed("`Report.examples`", fields["examples"], jnp.zeros(()))
         metrics = {k: jnp.asarray(x).astype(float) for k, x in report.metrics.items()}
         extra = jax.tree.map(
             lambda x: jnp.asarray(x) + 0, report.extra
@@ -149,12 +168,29 @@ class Steps:
 
     def metrics(self, totals: Totals) -> Metrics:
         """Returns a round's metrics, from the sum of the clients' totals."""
-        return totals.means()
+        metrics = {
+            name: formula.value(name, totals.parts(name)).astype(float)
+            for name, formula in self._formulas.items()
+        }
+        return metrics | {"examples": totals.examples.astype(*self._count_dtype)}
+
+
+def summed(sent: fl.Value) -> fl.Value:
+    """Adds up what bypasses the aggregator: the totals, and then the `summands`."""
+    sums = fl.federated_sum(apply(summands, sent))
+    return fl.federated_zip((over_clients(sent.totals), sums[0], sums[1], sums[2]))
 
 
 def summands(sent: Sent) -> PyTree:
-    """Returns what bypasses the aggregator, of which the server needs the plain sum."""
-    return sent.totals, sent.extra, sent.model_state, sent.state_weight
+    """Returns that of which the server needs the plain sum."""
+    return jax.tree.map(_widened, sent.extra), sent.model_state, sent.state_weight
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    """A sum over clients would wrap or round in 8 or 16 bits."""
+    if x.dtype.itemsize >= 4:
+        return x
+    return x.astype(jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) else jnp.float32)
 
 
 def _weighted_change(

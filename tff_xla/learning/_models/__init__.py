@@ -1,8 +1,7 @@
 """Turns a user's loss and weights into what the algorithms train.
 
 Read `model.py` first. The modules named after Flax, Keras and Equinox adapt those.
-`metric_axes.py` decides how a metric is averaged, and `finiteness.py` warns of a loss
-that is no longer finite.
+`finiteness.py` warns of a loss that is no longer finite.
 """
 
 from tff_xla.learning._models.equinox_modules import from_equinox

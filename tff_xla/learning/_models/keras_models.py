@@ -1,5 +1,6 @@
 """Models from Keras 3. Keras is optional, so it is imported only when used."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import tff_xla
 from tff_xla.data import Masked
 from tff_xla.learning._federated import PyTree
-from tff_xla.learning._models import keras_losses
+from tff_xla.learning._models import keras_losses, keras_metrics
 from tff_xla.learning._models.model import (
     Loss,
     LossResult,
@@ -20,7 +21,9 @@ from tff_xla.learning._models.model import (
 )
 
 
-def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
+def from_keras(
+    model: Any, loss: Loss, batch: PyTree, *, metrics: Iterable[Any] = ()
+) -> Model:
     """Makes a `Model` of a Keras 3 model on the JAX backend, which is left as it is.
 
     Layers with `trainable=False` are frozen, batch norm's statistics are the model's
@@ -36,6 +39,8 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
             `training`. For examples `(x, y)` or `(x, y, sample_weight)`, it can also
             be a `keras.losses.Loss`.
         batch: As for `Model`.
+        metrics: `keras.metrics.Metric` objects to report beside a `keras.losses.Loss`,
+            for a model with one output. A function calls its metrics itself.
 
     Returns:
         A `Model` whose `params` are a list in the order of `model.trainable_variables`,
@@ -61,7 +66,12 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
             "The model has no weights yet. Call it on a batch, or build it."
         )
     if isinstance(loss, keras.losses.Loss):
-        loss = keras_losses.of_batches(loss, model)
+        loss = keras_metrics.beside(keras_losses.of_batches(loss, model), metrics)
+    elif metrics:
+        raise ValueError(
+            "`metrics` go with a `keras.losses.Loss`. A function returns its own, as "
+            "in `losses, {'auc': auc(y, predictions)}`."
+        )
     elif not callable(loss):
         raise TypeError(
             "`loss` must be a `keras.losses.Loss` or a function `loss(model, batch)`, "
@@ -90,7 +100,7 @@ def from_keras(model: Any, loss: Loss, batch: PyTree) -> Model:
         bits = jax.random.bits(net_key, (len(seeds), 2), jnp.uint32)
         values = [*params, *map(rest.get, stored), *bits]
         pairs = list(zip([*trained, *stored.values(), *seeds], values, strict=True))
-        with keras.StatelessScope(pairs, collect_losses=True) as scope:
+        with keras_metrics.scope(pairs) as scope:
             before = {name: scope.get_current_value(x) for name, x in stored.items()}
 
             def net(*args: Any, **kwargs: Any) -> Any:

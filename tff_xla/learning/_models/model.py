@@ -14,8 +14,9 @@ from jax.typing import ArrayLike
 import tff_xla
 from tff_xla.data import Masked, _schemas
 from tff_xla.learning._data import splits
-from tff_xla.learning._federated import Metrics, PyTree, T
-from tff_xla.learning._models import equinox_state, finiteness, metric_axes
+from tff_xla.learning._federated import PyTree, T
+from tff_xla.learning._metrics import Measures, graphs, measures
+from tff_xla.learning._models import equinox_state, finiteness
 
 _Value = ArrayLike | Masked
 _Named = Mapping[str, _Value]
@@ -45,8 +46,9 @@ class Model:
 
     Args:
         loss: `loss(params, batch)` returns the loss, or `(loss, metrics)` with a dict
-            of metrics. Each is a mean over the batch, or has a row for each example. A
-            metric keeps its other axes, unless they vary or it has the loss's shape.
+            of metrics. Each has a row for each example, or is a function of sums over
+            them. Rows are averaged; a metric keeps its other axes, unless they vary or
+            it has the loss's shape.
             The loss also gets those of `key`, `training`, `state` and `frozen` that it
             has parameters for. With `state` it returns `(loss, metrics, new_state)`.
             For a mean over tokens, the loss is a `tff_xla.data.Masked`.
@@ -110,7 +112,7 @@ class Model:
 
     def _forward(
         self, weights: Weights, batch: PyTree, key: jax.Array, training: bool
-    ) -> tuple[jax.Array, tuple[Metrics, Weights]]:
+    ) -> tuple[jax.Array, tuple[measures.Named, Weights]]:
         """Returns the loss, the unreduced metrics, and the new `params` and `state`."""
 
         def run(
@@ -134,23 +136,43 @@ class Model:
         """Returns the parameters as they must be after an optimizer's step."""
         return params if self._constraint is None else self._constraint(params)
 
-    def _metric_layouts(self, training: bool) -> dict[str, metric_axes.Layout]:
-        """Returns, for each metric, which of its axes are averaged."""
+    def _measures(self, training: bool) -> Measures:
+        """Finds how the metrics of batches add up."""
+        shapes = (column.shape[1:] for column in jax.tree.leaves(self._batch))
+        has_lengths = any(None in shape for shape in shapes)
+        return Measures(functools.partial(self._trace, training), has_lengths, training)
 
-        def trace(rows: int, varying: int) -> Metrics:
-            def sample(column: fl.TensorType) -> jax.ShapeDtypeStruct:
-                rest = (varying if size is None else size for size in column.shape[1:])
-                return jax.ShapeDtypeStruct([rows, *rest], column.dtype)
+    def _trace(
+        self, training: bool, rows: int = 2, length: int = 8
+    ) -> tuple[graphs.Jaxpr, PyTree]:
+        """Returns the jaxpr of the metrics and the new state, and their shapes."""
 
-            _, (metrics, _) = jax.eval_shape(
-                functools.partial(self._forward, training=training),
-                Weights(self.params, self.state, self.frozen),
-                jax.tree.map(sample, self._batch),
-                jax.random.key(0, impl="threefry2x32"),
-            )
-            return {name: x for name, x in metrics.items() if name != "examples"}
+        def run(state: PyTree, rest: Weights, batch: PyTree, key: jax.Array) -> PyTree:
+            weights = rest._replace(state=state)
+            _, (metrics, after) = self._forward(weights, batch, key, training)
+            return metrics, after.state
 
-        return metric_axes.layouts(trace)
+        return jax.make_jaxpr(run, return_shape=True)(
+            self.state,
+            Weights(self.params, None, self.frozen),
+            sample_batch(self._batch, rows, length),
+            jax.random.key(0, impl="threefry2x32"),
+        )
+
+    def _statistics(self) -> list[int]:
+        """Returns the leaves of the state that training writes and evaluation reads."""
+        if not (count := len(jax.tree.leaves(self.state))):
+            return []
+        trained, evaluated = (
+            graphs.flattened([self._trace(training)[0]]) for training in (True, False)
+        )
+        read = graphs.ancestors(evaluated, evaluated.outputs[:-count])
+        return [
+            i
+            for i, new in enumerate(trained.outputs[-count:])
+            if graphs.source(new) is not trained.inputs[i]
+            and evaluated.inputs[i] in read
+        ]
 
     def _frozen_on_devices(self) -> PyTree:
         """Moves the frozen weights to the context's devices, so that no round does."""
@@ -177,7 +199,7 @@ def with_metrics(result: LossResult) -> tuple[_Value, _Named]:
     return result[0], dict(result[1])
 
 
-def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[Metrics, PyTree]]:
+def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[PyTree, PyTree]]:
     """Puts what a user's loss returned into the form that `_forward` returns."""
     if state is not None:
         if not isinstance(result, tuple) or len(result) != 3:
@@ -186,33 +208,27 @@ def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[Metrics, P
         result = result[:2]
     loss, others = with_metrics(result)
     named: dict[str, Any] = {"loss": loss, **others}
-    counts = {}
     for name, x in named.items():
         if isinstance(loss, Masked) and not isinstance(x, Masked):
             places = jnp.shape(loss.mask)
             x = Masked(x, loss.mask) if jnp.shape(x)[: len(places)] == places else x
-        if isinstance(x, Masked):
-            named[name], counts[name] = _masked_mean(name, x)
-        else:
-            named[name] = jnp.asarray(x).astype(float)
-    if counts:  # How many places each masked mean stands for.
-        named["examples"] = counts
-    return jnp.mean(named["loss"]), (named, state)
+        named[name] = _masked(name, x) if isinstance(x, Masked) else _floats(x)
+    mean = measures.masked_mean if isinstance(loss, Masked) else jnp.mean
+    return mean(named["loss"]), (named, state)
 
 
-def _masked_mean(name: str, masked: Masked) -> tuple[jax.Array, jax.Array]:
-    """Returns the mean over the mask's axes, and the number of places in it."""
-    values = jnp.asarray(masked.values).astype(float)
-    mask = jnp.asarray(masked.mask, bool)
+def _floats(x: ArrayLike) -> jax.Array:
+    return jnp.asarray(x).astype(float)
+
+
+def _masked(name: str, masked: Masked) -> Masked:
+    values, mask = _floats(masked.values), jnp.asarray(masked.mask, bool)
     places = values.shape if name == "loss" else values.shape[: mask.ndim]
     if places != mask.shape:
         raise ValueError(
             f"`{name}` has the shape {values.shape}, but its mask has {mask.shape}."
         )
-    wide = jnp.expand_dims(mask, range(mask.ndim, values.ndim))
-    total = jnp.where(wide, values, 0).sum(tuple(range(mask.ndim)))
-    count = mask.sum(dtype=np.int32)
-    return total / jnp.maximum(count, 1), count
+    return Masked(values, mask)
 
 
 def batch_type(batch: PyTree) -> PyTree:
@@ -238,12 +254,12 @@ def batch_type(batch: PyTree) -> PyTree:
     return jax.tree.map(varying, types, is_leaf=lambda part: isinstance(part, Masked))
 
 
-def sample_batch(types: PyTree) -> PyTree:
+def sample_batch(types: PyTree, rows: int = 2, length: int = 8) -> PyTree:
     """Returns the shapes of some batch of a `batch_type`, for a trial of a loss."""
 
     def sample(column: fl.TensorType) -> jax.ShapeDtypeStruct:
-        rest = (8 if size is None else size for size in column.shape[1:])
-        return jax.ShapeDtypeStruct([2, *rest], column.dtype)
+        rest = (length if size is None else size for size in column.shape[1:])
+        return jax.ShapeDtypeStruct([rows, *rest], column.dtype)
 
     return jax.tree.map(sample, types)
 

@@ -1,0 +1,128 @@
+"""What an `Evaluation` gives: metrics overall, for each client or for each example."""
+
+import abc
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import tff_xla
+from tff_xla.learning._algorithms.client import Trainer
+from tff_xla.learning._algorithms.lifetimes import Owner
+from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
+from tff_xla.learning._metrics import Totals
+from tff_xla.learning._metrics.totals import over_clients
+from tff_xla.learning._models.model import Weights
+
+
+class Result(abc.ABC):
+    """The parts of an evaluation that depend on what is asked of it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+
+    def at_client(self, weights: Weights, data: Dataset, key: jax.Array) -> PyTree:
+        """Measures one client."""
+        return self.trainer.evaluate(weights, data, key)
+
+    @abc.abstractmethod
+    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+        """Returns the computation's result, given that of each client."""
+
+    @abc.abstractmethod
+    def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
+        """Returns what the user gets."""
+
+    def metrics(self, totals: Totals) -> Metrics:
+        """Returns the metrics. One that would depend on the batches is NaN."""
+        measures = self.trainer.measures(training=False)
+        values, metrics = measures.values(totals), {}
+        for name, formula in measures.formulas.items():
+            x = jnp.where(formula.is_exact(totals.parts(name)), values[name], jnp.nan)
+            metrics[name] = x if formula.whole else x.astype(float)
+        return metrics | {"examples": totals.examples.astype(np.int64)}
+
+
+class Overall(Result):
+    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+        return apply(owner.weakly(self.metrics), over_clients(found))
+
+    def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
+        return found
+
+
+class ByClient(Result):
+    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+        return tff_xla.federated_stack(apply(owner.weakly(self.metrics), found))
+
+    def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
+        return _frame(jax.device_get(found), _index(ids))
+
+
+class ByExample(Result):
+    def at_client(self, weights: Weights, data: Dataset, key: jax.Array) -> PyTree:
+        measures, model = self.trainer.measures(training=False), self.trainer.model
+        if "client" in measures.formulas:
+            raise ValueError("`per_example` has a column `client`; rename that metric.")
+
+        def measure(batch: PyTree) -> Metrics:
+            # `map` does not number the batches, so each one's data choose its key.
+            total = sum(
+                jnp.nansum(x.real, dtype=np.float32) for x in jax.tree.leaves(batch)
+            )
+            own = jax.random.fold_in(key, jnp.asarray(total).view(np.uint32))
+            forward = functools.partial(
+                model._forward, weights, key=own, training=False
+            )
+            return measures.for_each_example(forward, batch)
+
+        size = self.trainer.batching.batch_size
+        return (data if size is None else data.batch(size)).map(measure)
+
+    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+        return found
+
+    def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
+        clients = jax.device_get([list(batches) for batches in found])
+        batches = [batch for client in clients for batch in client]
+        names = batches[0] if batches else ["loss"]
+        columns = {k: np.concatenate([x[k] for x in batches] or [[]]) for k in names}
+        sizes = [sum(len(batch["loss"]) for batch in client) for client in clients]
+        ordered = {"loss": columns.pop("loss"), **columns}
+        return _frame(ordered, _index(ids).repeat(sizes)).reset_index()
+
+
+def require_exact(trainer: Trainer, metrics: Metrics) -> None:
+    """Refuses metrics that `Result.metrics` has left out."""
+    for name, formula in trainer.measures(training=False).formulas.items():
+        if not formula.inexact or not isinstance(metrics, Mapping):
+            continue
+        if isinstance(metrics[name], jax.core.Tracer):
+            continue
+        examples = np.asarray(metrics["examples"])
+        if np.isnan(np.asarray(metrics[name])[examples > 1]).any():
+            subject = "The loss" if name == "loss" else f"The metric `{name}`"
+            raise ValueError(
+                f"{subject} would depend on the batches, since {formula.inexact}. Only "
+                "a function of sums, maxima and minima over the examples can be put "
+                "together from batches. Return a row for each example in its place, "
+                "and compute it from `evaluation.per_example(state, clients)`."
+            )
+
+
+def _index(ids: Sequence[Hashable]) -> Any:
+    import pandas as pd
+
+    return pd.Index(list(ids), name="client", tupleize_cols=False)
+
+
+def _frame(arrays: Mapping[str, np.ndarray], index: Any) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(
+        {k: list(x) if x.ndim > 1 else x for k, x in arrays.items()}, index
+    )

@@ -1,0 +1,145 @@
+"""`Measures`, which turns what a loss returns for each batch into metrics."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tff_xla.data import Masked
+from tff_xla.learning._federated import Metrics, PyTree
+from tff_xla.learning._metrics import analysis, graphs, layouts, trials
+from tff_xla.learning._metrics.programs import Program
+from tff_xla.learning._metrics.totals import Parts, Totals, wide
+
+Named = Mapping[str, Any]  # Arrays of floats, or `Masked` ones. One is the `loss`.
+# Gives the loss of a batch, with its unreduced metrics and the model's new state.
+Forward = Callable[[PyTree], tuple[jax.Array, tuple[Named, PyTree]]]
+
+
+class Measures:
+    """The metrics of a model, in training or in evaluation.
+
+    Args:
+        trace: `trace(rows, length)` returns the jaxpr of `(metrics, state)` for a batch
+            of those sizes, and their shapes.
+        has_lengths: Whether a batch has axes that vary, besides that of its examples.
+        training: Whether the traces are of training.
+    """
+
+    def __init__(self, trace: trials.Trace, has_lengths: bool, training: bool) -> None:
+        self._metrics = analysis.metrics(trials.Trials(trace, has_lengths), training)
+        self.formulas = {name: x.formula for name, x in self._metrics.items()}
+        self.counts_tokens = self._metrics["loss"].masked
+
+    def zero(self) -> Totals:
+        """Returns the totals of no examples."""
+        return Totals.of(0, {name: x.zero() for name, x in self.formulas.items()})
+
+    def run(
+        self, forward: Forward, batch: PyTree
+    ) -> tuple[jax.Array, tuple[Totals, PyTree]]:
+        """Returns `forward(batch)`, with the batch's totals in place of its metrics."""
+        rows, parts = wide(size_of(batch)), {}
+        programs = {name: x.program for name, x in self.formulas.items() if x.program}
+        results: PyTree
+        if programs:
+            results, (_, (values, _)), read = graphs.run(lambda: forward(batch))
+            for name, program in programs.items():
+                parts[name] = _read(name, program, values[name], read, rows)
+        else:
+            results = forward(batch)
+        loss, (named, state) = results
+        examples = _count(named["loss"].mask) if self.counts_tokens else rows
+        for name, formula in self.formulas.items():
+            value, count = named[name], rows
+            if isinstance(value, Masked):
+                value, count = masked_mean(value), _count(value.mask)
+            elif formula.inexact and not self._metrics[name].has_rows:
+                count = examples
+            if name not in parts:
+                mean = layouts.mean(name, value, formula.layout)
+                parts[name] = formula.weighted(mean, count)
+        return loss, (Totals.of(examples, parts), state)
+
+    def values(self, totals: Totals) -> Metrics:
+        """Returns the metrics as float64."""
+        return {k: x.value(k, totals.parts(k)) for k, x in self.formulas.items()}
+
+    def for_each_example(self, forward: Forward, batch: PyTree) -> Metrics:
+        """Returns the loss and each metric that has rows, with a row for each example.
+
+        If the loss has a mask, `examples` counts the places in each one's.
+        """
+        named, found = forward(batch)[1][0], {}
+
+        def alone(example: PyTree) -> Metrics:
+            totals = self.run(forward, jax.tree.map(lambda x: x[None], example))[1][0]
+            return self.values(totals) | {"examples": totals.examples}
+
+        apart = functools.cache(lambda: jax.vmap(alone)(batch))
+        for name, metric in self._metrics.items():
+            if name != "loss" and not metric.has_rows:
+                continue
+            # The batch may have been reduced or flattened, or be one squeezed example.
+            if metric.axis is None or _is_one(batch):
+                found[name] = apart()[name].astype(float)
+            else:
+                row = functools.partial(_of_row, name, metric)
+                found[name] = jax.vmap(row, metric.axis)(named[name])
+        if self.counts_tokens:
+            axis = self._metrics["loss"].axis
+            masks = None if axis is None or _is_one(batch) else named["loss"].mask
+            counts = (
+                apart()["examples"] if masks is None else jax.vmap(_count, axis)(masks)
+            )
+            found["examples"] = counts.astype(jnp.int32)
+        return found
+
+
+def _is_one(batch: PyTree) -> bool:
+    rows = jax.tree.leaves(batch)[0].shape[0]
+    return not jax.export.is_symbolic_dim(rows) and rows == 1
+
+
+def _of_row(name: str, metric: analysis.Metric, row: Any) -> jax.Array:
+    row = jax.tree.map(lambda x: jnp.expand_dims(x, metric.axis or 0), row)
+    if isinstance(row, Masked):
+        row = jnp.where(row.mask.any(), masked_mean(row), jnp.nan)
+    return layouts.mean(name, row, metric.formula.layout)
+
+
+def _read(
+    name: str,
+    program: Program,
+    metric: graphs.Value,
+    read: Callable[[graphs.Value], Any],
+    rows: jax.Array,
+) -> Parts:
+    try:
+        found = program.find(metric)
+    except graphs.MismatchError:
+        raise ValueError(
+            f"The metric `{name}` is computed in another way for some sizes of batch, "
+            "so its sums cannot be added up. Use `jnp.where` in place of an `if`."
+        ) from None
+    arrays = {path: wide(read(value)) for path, value in found.items()}
+    return program.parts(arrays.__getitem__, rows)
+
+
+def masked_mean(masked: Masked) -> jax.Array:
+    """Returns the mean over the mask's axes, or 0 if the mask is empty."""
+    values, mask = masked
+    spread = jnp.expand_dims(mask, range(mask.ndim, values.ndim))
+    total = jnp.where(spread, values, 0).sum(tuple(range(mask.ndim)))
+    return total / jnp.maximum(mask.sum(dtype=jnp.int32), 1)
+
+
+def _count(mask: jax.Array) -> jax.Array:
+    return wide(mask.sum(dtype=jnp.int32))
+
+
+def size_of(batch: PyTree) -> jax.Array:
+    """Returns the number of examples in a batch, which may be short."""
+    return jnp.asarray(jax.tree.leaves(batch)[0].shape[0], jnp.int32)
