@@ -46,13 +46,13 @@ def without_data(model: Model, params: PyTree, state: PyTree, user: str) -> PyTr
         _, (_, new) = model._forward(Weights(params, state, frozen), batch, key, True)
         return new.params
 
-    unknown = jax.tree.map(
+    frozen, batch = jax.tree.map(
         lambda x: jnp.zeros((1, *x.shape), x.dtype),
         (model.frozen, sample_batch(model._batch)),
     )
     keys = jax.random.split(jax.random.key(0), 1)
     try:  # With `out_axes=None`, `vmap` refuses a result that its arguments reach.
-        return jax.vmap(written, out_axes=None)(*unknown, keys)
+        return jax.vmap(written, out_axes=None)(frozen, batch, keys)
     except ValueError as error:
         raise ValueError(
             "The module writes a parameter with values from the batch, a key or a "
