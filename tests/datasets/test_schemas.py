@@ -1,5 +1,7 @@
 """A model refuses clients in which a number stands for something else."""
 
+import json
+
 import numpy as np
 import optax
 import pandas as pd
@@ -57,3 +59,17 @@ def test_frames_that_are_read_by_name_may_have_any_order():
     model = learning.Model(lambda w, b: w * b["b"], 1.0, dict(TABLE.items()))
     for table in TABLE, TABLE[["y", "b", "a"]]:
         assert loss_on(model, tff_xla.Population([table])) == 2
+
+
+def test_ratings_that_are_whole_only_in_the_training_file(tmp_path):
+    def ratings(y):
+        content = {"user_data": {"ann": {"x": [[1.0], [2.0]], "y": y}}}
+        (path := tmp_path / "ratings.json").write_text(json.dumps(content))
+        return data.from_leaf(path)
+
+    train, test = ratings([4.0, 3.0]), ratings([4.5, 3.0])
+    model = learning.Model(lambda w, b: (b[0] @ w - b[1]) ** 2, np.zeros(1), train)
+    evaluation = learning.Evaluation(model)
+    assert evaluation(model, test)["loss"] == (4.5**2 + 3**2) / 2
+    assert evaluation.per_example(model, test[:])["loss"].tolist() == [4.5**2, 3**2]
+    assert evaluation.per_client(model, train)["loss"].tolist() == [(4**2 + 3**2) / 2]

@@ -73,7 +73,7 @@ def widened(batch: PyTree, clients: object) -> PyTree | None:
         if x.dtype.kind in "iu" and getattr(columns.get(path), "has_fractions", False)
     }
     tree = jax.tree.structure(batch)
-    return tree.unflatten((types | floats).values()) if floats else None
+    return jax.tree.unflatten(tree, (types | floats).values()) if floats else None
 
 
 def of_columns(columns: PyTree) -> Schema:

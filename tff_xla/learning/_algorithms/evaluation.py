@@ -1,5 +1,6 @@
 """`Evaluation`, which measures a model on clients without training it."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 from federated_language import Value
 
 import tff_xla
+from tff_xla.data import _schemas
 from tff_xla.learning._algorithms import lifetimes, local_weights, measured, results
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client, Message, Trainer
@@ -71,6 +73,7 @@ class Evaluation:
         self._by_client = results.ByClient(self._trainer)
         self._by_example = results.ByExample(self._trainer)
         self._as_state = measured.Reader(model)
+        self._batch_size, self._widened = batch_size, dict[object, Evaluation]()
         self._rounds: dict[object, fl.Computation] = {}
         self.round = self._rounds[self._overall] = self._shared_round(self._overall)
 
@@ -97,7 +100,8 @@ class Evaluation:
             ValueError: If a metric, such as a median, is no function of sums over the
                 examples, and they are in several batches. Use `per_example`.
         """
-        return self._measure(self._overall, state, cohort, train)
+        own = self._for(cohort)
+        return own._measure(own._overall, state, cohort, train)
 
     def per_client(
         self,
@@ -116,7 +120,8 @@ class Evaluation:
         Returns:
             A data frame with a row for each client's id, and a column for each metric.
         """
-        return self._measure(self._by_client, state, cohort, train)
+        own = self._for(cohort)
+        return own._measure(own._by_client, state, cohort, train)
 
     def per_example(
         self,
@@ -138,7 +143,8 @@ class Evaluation:
             has a row for each example. If the loss is `Masked`, `examples` counts each
             one's tokens.
         """
-        return self._measure(self._by_example, state, cohort, train)
+        own = self._for(cohort)
+        return own._measure(own._by_example, state, cohort, train)
 
     def arguments(
         self, state: State | Model | PyTree, cohort: CohortLike
@@ -158,6 +164,19 @@ class Evaluation:
         frozen = self._model._frozen_on_devices()
         weights = Weights(state.params, state.model_state, frozen)
         return weights, (state.seed, state.round), cohort, tags(ids)
+
+    def _for(self, cohort: CohortLike) -> "Evaluation":
+        """Returns this evaluation, or one with floats where `cohort` needs them."""
+        if (batch := _schemas.widened(self._model._batch, cohort)) is None:
+            return self
+        self._model._check_schema(cohort)
+        if (key := tuple(jax.tree.leaves(batch))) not in self._widened:
+            model = copy.copy(self._model)
+            model._batch = batch
+            self._widened[key] = Evaluation(
+                model, batch_size=self._batch_size, personalize=self._personalize
+            )
+        return self._widened[key]
 
     def _measure(
         self,
