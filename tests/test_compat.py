@@ -247,6 +247,21 @@ def test_xla_takes_every_option():
     assert traced.lower().compile(options)(X, X) == 5
 
 
+def test_file_of():
+    assert compat.file_of(jax.make_jaxpr(lambda x: x)(X)) == __file__
+
+
+def test_has_users_rule():
+    own = jax.custom_vjp(lambda x: x)
+    own.defvjp(lambda x: (x, None), lambda _, g: (g,))
+    assert compat.has_users_rule(equation("custom_vjp_call", own, X))
+    assert not compat.has_users_rule(equation("custom_jvp_call", jax.nn.relu, X))
+
+
+def test_key_data():
+    assert compat.key_data(jax.random.key(3)).tolist() == [0, 3]
+
+
 class TestOnANewerJax:
     @pytest.fixture(autouse=True)
     def newer(self, monkeypatch, compiled):

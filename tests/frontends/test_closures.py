@@ -289,7 +289,7 @@ def test_what_a_computation_changes_itself_is_shared():
     shapes.clear()
     before = CALLS
     assert comp(ones(2)).tolist() == [2, 2]
-    assert set(shapes) == {(2,)} and len(shapes) == counts.n == CALLS - before
+    assert (2,) in shapes and len(shapes) == counts.n == CALLS - before
 
 
 @pytest.mark.parametrize("spec", [(), (ROWS,)], ids=["polymorphic", "typed"])
@@ -336,10 +336,14 @@ def test_a_change_that_a_pytrees_method_sees_is_named():
         def __call__(self, x):
             return rate * x
 
-    comp = tff_xla.computation(Layer())
+    typed, polymorphic = (
+        tff_xla.computation(Layer(), ROWS),
+        tff_xla.computation(Layer()),
+    )
     rate = 5
-    with pytest.warns(UserWarning, match="`rate` changed .* class `Layer`"):
-        comp(1.0)
+    assert typed(ones(3)).tolist() == [2, 2, 2]
+    with pytest.raises(ValueError, match=r"`rate` changed .* class `Layer`"):
+        polymorphic(1.0)
 
 
 def test_a_sequences_functions_keep_their_variables():

@@ -213,7 +213,7 @@ def test_closures_keep_the_values_of_their_definition():
         comps.append(comp)
     calls = 0
     assert [comp(1) for comp in comps] == [2, 4, 6]
-    assert calls >= 3
+    assert calls == 0  # The first trace serves.
 
 
 def test_64_bit_constants_beside_float32():

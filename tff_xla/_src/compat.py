@@ -276,9 +276,15 @@ def has_users_rule(eqn: core.JaxprEqn) -> bool:
     """Tells whether a custom derivative was written outside of JAX and tff_xla."""
     rule = eqn.params.get("jvp_jaxpr_fun") or eqn.params["bwd"]
     # The rule that `defjvps` makes is JAX's own, so the function counts too.
-    infos = rule.debug_info, opened(eqn.params["call_jaxpr"])[0].debug_info
+    files = rule.debug_info.func_filename or "", file_of(eqn.params["call_jaxpr"])
     known = (*jax.__path__, os.path.dirname(__file__))
-    return not all((info.func_filename or "").startswith(known) for info in infos)
+    return not all(file.startswith(known) for file in files)
+
+
+@_private
+def file_of(jaxpr: Jaxpr) -> str:
+    """Returns the file of the function that was traced, or else an empty string."""
+    return opened(jaxpr)[0].debug_info.func_filename or ""
 
 
 @_private

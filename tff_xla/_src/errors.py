@@ -15,6 +15,10 @@ class CheckError(ValueError):
         return CheckError(f"On client {client}: {self}")
 
 
+class ChangedError(ValueError):
+    """A function must be traced again, and no longer means what it did."""
+
+
 class DisagreementError(AssertionError):
     """`verify` found that compiled code and eager code give different numbers."""
 

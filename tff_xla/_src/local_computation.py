@@ -8,6 +8,8 @@ from typing import Any
 import federated_language as fl
 from federated_language.proto import computation_pb2
 
+from tff_xla._src.jaxprs.fingerprints import Hasher
+
 _MAX_CONSTANT_BYTES = 2**32
 
 
@@ -42,6 +44,10 @@ class LocalComputation:
     # values of all the clients and their number, or `None`, and returns all results.
     elsewhere: Callable[[Sequence[Any], int | None], list[Any]] | None = None
     is_remote: bool = False  # Whether it always runs `elsewhere`, and is never traced.
+    # Of a JAX function: the hashes of its first trace, and its Python code, which
+    # `function` may replace with that trace.
+    hashed: Hasher | None = None
+    as_written: Callable[[Sequence[Any]], Sequence[Any]] | None = None
 
 
 _TYPE_URL = "tff_xla/leaf-key"

@@ -25,6 +25,7 @@ from tff_xla._src.effects import primitives
 class _Place:
     calls: int = 0  # Before this call, as are the clients.
     clients: int = 0
+    call: object = None
     step: Hashable = None
     client: int | None = None
     runs: Iterator[int] | None = None
@@ -53,13 +54,18 @@ class Tally:
         with self._lock:
             calls, clients = self._calls, self._clients
             self._calls, self._clients = (calls + 1) % 2**32, (clients + count) % 2**32
-        return _at(calls=calls, clients=clients, client=None)
+        return _at(calls=calls, clients=clients, call=object(), client=None)
 
 
 def earlier() -> tuple[int, int]:
     """Returns how many calls, and how many clients, came before this call."""
     place = _place.get()
     return place.calls, place.clients
+
+
+def this_call() -> object:
+    """Returns an object that stands for the running call, or else `None`."""
+    return _place.get().call
 
 
 def in_step(step: Hashable) -> contextlib.AbstractContextManager[None]:

@@ -7,7 +7,6 @@ import federated_language as fl
 from federated_language.proto.computation_pb2 import Computation
 
 from tff_xla._src import local_computation
-from tff_xla._src.frontends.jax import signature
 from tff_xla._src.jaxprs.fingerprints import Fingerprint, Hasher
 
 Names = collections.ChainMap[str, int]
@@ -76,7 +75,9 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
             case "xla" if local_computation.holds_key(node):
                 local_comp = local_computation.find(node)
                 hasher.words(str(local_comp.signature))
-                signature.add_to(hasher, local_comp)
+                if local_comp.hashed is None:
+                    raise TypeError(f"{local_comp.name} has no fingerprint.")
+                hasher.include(local_comp.hashed)
             case None:
                 pass
             case _:

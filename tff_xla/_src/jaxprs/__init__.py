@@ -21,6 +21,7 @@ from tff_xla._src.jaxprs.control_flow import (
 )
 from tff_xla._src.jaxprs.convolutions import bordered, shifted, window
 from tff_xla._src.jaxprs.interpreter import (
+    CUSTOM_DERIVATIVES,
     Atom,
     Env,
     Rule,
@@ -34,6 +35,7 @@ from tff_xla._src.jaxprs.interpreter import (
     last_uses,
     multiplications,
     nested,
+    pullback,
     read,
     trace,
     walk,

@@ -2,9 +2,11 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +21,6 @@ from tff_xla._src.types import Jaxpr
 # Parameters that say what an equation is called or where it runs, not what it computes.
 _INCIDENTAL = re.compile(r"name|inline|.*(mesh|sharding|layout|device)s?")
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Fingerprint(NamedTuple):
@@ -39,9 +40,12 @@ class Fingerprint(NamedTuple):
 
 
 class Hasher:
-    """Takes in jaxprs and plain values, in order."""
+    """Takes in jaxprs and plain values, in order. `printed` prints a symbolic size."""
 
-    def __init__(self) -> None:
+    def __init__(self, printed: Callable[[Any], str] = str) -> None:
+        self._printed = printed
+        # Most nested jaxprs occur many times.
+        self._inner = weakref.WeakKeyDictionary[Jaxpr, Hasher]()
         self._operations, self._values = hashlib.sha256(), hashlib.sha256()
         self._constants: set[bytes] = set()
         self._in_rule = False
@@ -53,6 +57,12 @@ class Hasher:
         return Fingerprint(
             both.hexdigest(), self._operations.hexdigest(), constants.hexdigest()
         )
+
+    def include(self, other: "Hasher") -> None:
+        """Takes in all that `other` has."""
+        self._operations.update(other._operations.digest())
+        self._values.update(other._values.digest())
+        self._constants |= other._constants
 
     def words(self, *words: object) -> None:
         """Takes in a part of the structure, as it prints."""
@@ -93,15 +103,15 @@ class Hasher:
         numbers: dict[core.Var, int] = {}
 
         def atoms(atoms: Sequence[interpreter.Atom]) -> None:
-            for x in atoms:
-                if isinstance(x, core.Literal):
-                    self.constant(x.val)
-                    self.words(_type(x.aval))
-                elif x in numbers:
-                    self.words(numbers[x])
-                else:
-                    self.words(numbers.setdefault(x, len(numbers)), _type(x.aval))
-            self.words()
+            self.words(*map(atom, atoms))
+
+        def atom(x: interpreter.Atom) -> object:
+            if isinstance(x, core.Literal):
+                self.constant(x.val)
+                return self._type(x.aval)
+            if x in numbers:
+                return numbers[x]
+            return numbers.setdefault(x, len(numbers)), self._type(x.aval)
 
         for const in own if consts is None else consts:
             self.constant(const)
@@ -117,46 +127,44 @@ class Hasher:
         self.words(name)
         if name == compat.HIGH_LEVEL:
             self.jaxpr(compat.expansion_of(eqn))
-        elif name in _CUSTOM_DERIVATIVES:
-            self.jaxpr(eqn.params["call_jaxpr"])
+        elif name in interpreter.CUSTOM_DERIVATIVES:
+            self._parameter(eqn.params["call_jaxpr"])
             # A rule often calls its own function, whose rule is then not followed.
             if not self._in_rule and compat.has_users_rule(eqn):
                 self._rule(eqn)
         else:
-            params = eqn.params.items()
-            self._parameter({k: x for k, x in params if not _INCIDENTAL.fullmatch(k)})
+            for key in sorted(eqn.params):
+                if not _INCIDENTAL.fullmatch(key):
+                    self.words(key)
+                    self._parameter(eqn.params[key])
 
     def _rule(self, eqn: core.JaxprEqn) -> None:
         """JAX keeps a custom derivative as Python code, so this traces it."""
-        avals = interpreter.avals(eqn.invars)
-        moving = [
-            i
-            for i, aval in enumerate(avals)
-            if i >= eqn.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
-        ]
-
-        def derivative(*args: jax.Array) -> object:
-            def of_moving(values: dict[int, jax.Array]) -> list[jax.Array]:
-                out = compat.bind(eqn, [values.get(i, x) for i, x in enumerate(args)])
-                return [x for x in out if jnp.issubdtype(x.dtype, jnp.inexact)]
-
-            out, pull = jax.vjp(of_moving, {i: args[i] for i in moving})
-            return pull(out)
-
         try:
-            with compat.settings_of(eqn):
-                traced, consts = interpreter.trace(derivative, *avals)
+            traced, consts = interpreter.pullback(eqn)
         except Exception:  # A rule may forbid derivatives.
             return
-        self._in_rule = True
-        self.jaxpr(traced.jaxpr, consts)
-        self._in_rule = False
+        rule = Hasher(self._printed)
+        rule._in_rule = True
+        rule.jaxpr(traced.jaxpr, consts)
+        self.include(rule)
 
     def _parameter(self, value: Any) -> None:
-        if hasattr(value, "eqns"):
-            self.jaxpr(value)
+        if _is_plain(value):
+            self.words(value)
+        elif isinstance(value, np.dtype):
+            self.words(_name(value))
+        elif hasattr(value, "eqns"):
+            if value not in self._inner:
+                inner = Hasher(self._printed)
+                inner._inner, inner._in_rule = self._inner, self._in_rule
+                inner.jaxpr(value)
+                self._inner[value] = inner
+            self.include(self._inner[value])
         elif isinstance(value, np.ndarray | jax.Array | float):
             self.constant(value)
+        elif jax.export.is_symbolic_dim(value):
+            self.words(self._printed(value))
         elif isinstance(value, bytes):
             self.data(value)
         elif isinstance(value, Mapping):
@@ -168,7 +176,7 @@ class Hasher:
             for part in value:
                 self._parameter(part)
         elif isinstance(value, jax.core.AbstractValue):
-            self.words(_type(value))
+            self.words(self._type(value))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             self._parameter([getattr(value, f.name) for f in dataclasses.fields(value)])
         elif callable(value) and not isinstance(value, enum.Enum):
@@ -176,6 +184,16 @@ class Hasher:
         else:
             self.words(_ADDRESS.sub("", str(value)))
 
+    def _type(self, aval: Any) -> list[object]:
+        shape = getattr(aval, "shape", ())
+        sizes = [n if type(n) is int else self._printed(n) for n in shape]
+        return [_name(getattr(aval, "dtype", None)), *sizes]
 
-def _type(aval: object) -> tuple[object, ...]:
-    return str(getattr(aval, "dtype", "")), *map(str, getattr(aval, "shape", ()))
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, str)
+
+
+_name = functools.cache(str)  # NumPy takes long to print a dtype.

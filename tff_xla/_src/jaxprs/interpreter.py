@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
 from tff_xla._src import compat
@@ -16,10 +17,9 @@ Atom = core.Var | core.Literal
 Env = dict[core.Var, Any]  # Each interpreter has its own kind of value.
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
+CUSTOM_DERIVATIVES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 # Primitives that only call a jaxpr, once nothing will differentiate them again.
-_CALLS = frozenset(
-    {"closed_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr", "jit", "remat2"}
-)
+_CALLS = CUSTOM_DERIVATIVES | {"closed_call", "eval_jaxpr", "jit", "remat2"}
 
 
 def interpret(
@@ -130,3 +130,27 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
     # JAX caches traces by function, and `fn` may read state that has changed.
     closed, out_shape = jax.make_jaxpr(lambda *a: fn(*a), return_shape=True)(*args)
     return Traced(closed.jaxpr, out_shape), list(closed.consts)
+
+
+def pullback(eqn: core.JaxprEqn) -> tuple[Traced, list[Any]]:
+    """Traces a custom derivative, as a function of the operands and the cotangents.
+
+    It returns a dict from the place of an operand to its cotangent.
+    """
+    inputs = avals(eqn.invars)
+    moving = [
+        i
+        for i, aval in enumerate(inputs)
+        if i >= eqn.params["num_consts"] and jnp.issubdtype(aval.dtype, jnp.inexact)
+    ]
+
+    def derivative(args: list[jax.Array], cotangents: list[jax.Array]) -> PyTree:
+        def of_moving(values: dict[int, jax.Array]) -> list[jax.Array]:
+            return compat.bind(eqn, [values.get(i, x) for i, x in enumerate(args)])
+
+        return jax.vjp(of_moving, {i: args[i] for i in moving})[1](cotangents)[0]
+
+    with compat.settings_of(eqn):
+        return trace(
+            derivative, inputs, [x.to_tangent_aval() for x in avals(eqn.outvars)]
+        )

@@ -13,7 +13,7 @@ Read `values` and `api` first. To add a rule, follow the recipe in `rules`.
 """
 
 from tff_xla._src.padding import rules  # Importing the rules registers them.
-from tff_xla._src.padding.api import call, expand
+from tff_xla._src.padding.api import call, expand, unnested
 from tff_xla._src.padding.buckets import bucketed
 from tff_xla._src.padding.symbols import padded_size
 from tff_xla._src.padding.values import Dim, Padded, is_padded

@@ -1,8 +1,9 @@
 """The entry points: they trace a function on the contents of padded arrays."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +56,16 @@ def expand(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
         return _expand(fn, args, scope)
     with symbols.borrowed_scope() as scope:
         return _expand(fn, args, scope)
+
+
+@contextlib.contextmanager
+def unnested() -> Iterator[None]:
+    """Surrounds a trace that is no part of the `expand` around it."""
+    token = _scope.set(None)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
 
 
 def _expand(fn: Callable[..., PyTree], args: PyTree, scope: symbols.Scope) -> PyTree:

@@ -88,6 +88,8 @@ def borrowed_scope() -> Iterator[Scope]:
         scope = _spare.pop()
     except IndexError:
         scope = Scope()
+    if scope.tested:  # By a custom derivative that was traced after the loan.
+        scope = Scope()
     yield scope
     if not scope.tested:  # A cached trace would not ask its question again.
         scope.restart()

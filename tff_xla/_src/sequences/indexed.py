@@ -95,7 +95,9 @@ class Indexed(base.Sequence):
 
     def batch_at_bound(self, size: int) -> "Indexed":
         """As `batch`, in arrays of `size` rows however short the sequence is."""
-        dim = padding.Dim(f"batch/{next(_serial)}", size, only=self._batch_sizes(size))
+        dim = padding.Dim(
+            f"batch/{next(_serial):09}", size, only=self._batch_sizes(size)
+        )
 
         def element(i: jax.Array) -> PyTree:
             rows = jnp.clip(self.length - i * size, 1, size).astype(np.int32)

@@ -23,7 +23,7 @@ def fold(
 
     `capacity` is a static bound on `length`, or `None`. Only derivatives need it.
     """
-    initial, traced, consts = _settle(step, initial)
+    initial, traced, consts = settle(step, initial, np.int32(0))
 
     def loop(consts: PyTree, state: PyTree, length: ArrayLike) -> PyTree:
         start = np.int32(0)
@@ -70,11 +70,13 @@ def _jvp_of(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     return rule
 
 
-def _settle(step: Step, initial: PyTree) -> tuple[PyTree, jaxprs.Traced, list[PyTree]]:
+def settle(
+    step: Step, initial: PyTree, operand: PyTree
+) -> tuple[PyTree, jaxprs.Traced, list[PyTree]]:
     """Traces `step`, and gives Python numbers in `initial` the types that it does."""
     state = jax.tree.map(jnp.asarray, initial)
     while True:
-        traced, consts = jaxprs.trace(step, state, np.int32(0))
+        traced, consts = jaxprs.trace(step, state, operand)
         before, tree = jax.tree.flatten_with_path(state)
         after, tree_after = jax.tree.flatten(traced.out_shape)
         if not operator.eq(tree, tree_after):

@@ -4,6 +4,7 @@ So rounding does not grow from step to step, and a mean does not hide a wrong cl
 """
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -127,8 +128,8 @@ class _Comparison:
                 f"{place}{step.name} gives other numbers in the compiled call than "
                 f"{source}: {fault}. Unless that is the rounding of a sum that "
                 "cancels, or it has side effects in Python, such as a draw from "
-                "`np.random`, this is a fault in tff_xla. Under `jax.disable_jit()` "
-                "the call runs eagerly."
+                "`np.random`, or reads what has changed since it was defined, this is "
+                "a fault in tff_xla. Under `jax.disable_jit()` the call runs eagerly."
             )
 
     def _kept(self, step: Step, client: int | None) -> Env:
@@ -149,8 +150,10 @@ class _Comparison:
         def run() -> Sequence[PlanValue]:
             if not isinstance(step, Call):
                 return stepwise.run(step, env, count)
+            comp = step.local_comp
+            comp = dataclasses.replace(comp, function=comp.as_written or comp.function)
             with effects.turns.in_step(step.outputs), effects.turns.on_client(client):
-                return stepwise.call(step.local_comp, stepwise.own(step.inputs, env))
+                return stepwise.call(comp, stepwise.own(step.inputs, env))
 
         try:
             with jax.disable_jit():

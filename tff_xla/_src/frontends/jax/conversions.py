@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import padding, sequences, structures
+from tff_xla._src.frontends.jax import outlines
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.types import PyTree
 
@@ -61,6 +62,8 @@ def local_type(value: PyTree, order: structures.KeyOrder) -> fl.Type:
             return fl.TensorType(node.data.dtype, [None if d else s for s, d in sizes])
         if isinstance(node, sequences.Indexed):
             return fl.SequenceType(local_type(node.element(np.int32(0)), order))
+        if isinstance(node, outlines.Outlined):
+            return fl.SequenceType(local_type(node.element, order))
         if isinstance(node, sequences.Listed):
             return fl.SequenceType(local_type(node.elements[0], order))
         return node

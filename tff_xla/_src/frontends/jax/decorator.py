@@ -11,8 +11,9 @@ import federated_language as fl
 import jax
 from federated_language.common_libs import structure
 
-from tff_xla._src import sequences, structures
+from tff_xla._src import structures
 from tff_xla._src.frontends.jax import closures, conversions, environment, signature
+from tff_xla._src.frontends.jax.definitions import Definition
 from tff_xla._src.local_computation import LocalComputation, register
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.types import PyTree
@@ -62,7 +63,7 @@ def computation(*args: Any) -> Any:
     shown.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in names])  # type: ignore[attr-defined]
     shown.__doc__ = fn.__doc__
     wrap = fl.framework.ComputationWrapper(
-        lambda _, parameter, **__: _make(fn, parameter, len(names) != 1)
+        lambda _, parameter, **__: _make(fn, parameter, len(names) != 1)[0]
     )
     return wrap(shown, *types)
 
@@ -73,9 +74,17 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     def __init__(self, fn: Callable[..., PyTree], required: int) -> None:
         super().__init__(None, None)
         self.__doc__, self._required = fn.__doc__, required
-        self._make = functools.cache(
-            lambda type_spec, unpack, x64: _make(fn, type_spec, unpack)
-        )
+        self._fn = fn
+        self._first: Definition | None = None
+        self._typed = functools.cache(self._define)
+
+    def _define(self, type_spec: fl.Type, unpack: bool, x64: bool) -> fl.Computation:
+        if self._first is None:
+            typed, self._first = _make(self._fn, type_spec, unpack)
+            return typed
+        self._first.require_unchanged()
+        with closures.checked():
+            return _make(self._fn, type_spec, unpack)[0]
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> PyTree:
         packed = structure.Struct([*((None, arg) for arg in args), *kwargs.items()])
@@ -86,12 +95,12 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     def fn_for_argument_type(
         self, arg_type: fl.Type, unpack: bool | None = None
     ) -> fl.Computation:
-        return self._make(arg_type, unpack or self._required > 1, jax.enable_x64.value)
+        return self._typed(arg_type, unpack or self._required > 1, jax.enable_x64.value)
 
 
 def _make(
     fn: Callable[..., PyTree], parameter: fl.Type | None, unpack: bool
-) -> fl.Computation:
+) -> tuple[fl.Computation, Definition]:
     name = fn.__name__
     for part in conversions.parts(parameter):
         if not isinstance(part, fl.TensorType | fl.StructType | fl.SequenceType):
@@ -113,17 +122,31 @@ def _make(
         args = [value for key, value in fields if not key]
         return fn(*args, *(named.pop(key) for key in unnamed if key in named), **named)
 
-    with _locating(fn):
-        result, x64 = signature.infer(body, parameter)
+    with _locating(fn), closures.recording() as called:
+        trials, x64 = signature.infer(body, parameter)
+    result = trials[0].result
 
     def function(values: Sequence[FlatValue]) -> list[FlatValue]:
         with environment.user_code(x64):
             value = body(values)
             with _locating(fn), structures.inside(f"The result of `{name}`"):
-                return [_lazily(x, x64) for x in conversions.flatten(value, result)]
+                return [
+                    environment.lazily(x, x64)
+                    for x in conversions.flatten(value, result)
+                ]
 
     type_spec = fl.FunctionType(parameter, result)
-    return register(LocalComputation(f"`{name}`", type_spec, function))
+    defined = Definition(name, function, parameter, trials, x64)
+    for captured in called:  # Such as the step of a model that is held weakly.
+        defined.forget_with(captured)
+    local_comp = LocalComputation(
+        f"`{name}`",
+        type_spec,
+        defined,
+        hashed=defined.hashed,
+        as_written=defined.as_written,
+    )
+    return register(local_comp), defined
 
 
 @contextlib.contextmanager
@@ -139,11 +162,3 @@ def _locating(fn: Callable[..., object]) -> Iterator[None]:
             place = f'File "{code.co_filename}", line {code.co_firstlineno}'
             error.add_note(f"The function is defined here:\n  {place}")
         raise
-
-
-def _lazily(value: FlatValue, x64: bool) -> FlatValue:
-    """Keeps the settings for a sequence's functions, which run later."""
-    if not isinstance(value, sequences.Indexed):
-        return value
-    element = environment.user_code(x64)(value.element)
-    return sequences.Indexed(value.length, value.capacity, element)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import federated_language as fl
 import jax
 
-from tff_xla._src import caches, compat, structures
+from tff_xla._src import caches, compat, sequences, structures
 from tff_xla._src.frontends import protos
-from tff_xla._src.frontends.jax import conversions
+from tff_xla._src.frontends.jax import closures, conversions
+from tff_xla._src.sequences import FlatValue
 from tff_xla._src.types import PyTree
 
 _called = caches.ByComputation(lambda c: protos.from_proto(c.to_proto()), math.inf)
@@ -24,6 +25,14 @@ def user_code(x64: bool) -> Iterator[None]:
         fl.framework.get_context_stack().install(_LocalContext()),
     ):
         yield
+
+
+def lazily(value: FlatValue, x64: bool) -> FlatValue:
+    """Keeps the settings for a sequence's functions, which run later."""
+    if not isinstance(value, sequences.Indexed):
+        return value
+    element = closures.checked()(user_code(x64)(value.element))
+    return sequences.Indexed(value.length, value.capacity, element)
 
 
 class _LocalContext(fl.framework.SyncContext):

@@ -1,28 +1,32 @@
-"""Finds the result type of a user's function, by tracing it at concrete sizes.
+"""Finds the result type of a user's function, by tracing it.
 
-Ordinary code such as `len(x)` cannot be traced with symbolic sizes. A size of the
-result is unknown if it differs between traces.
+Ordinary code such as `len(x)` cannot be traced with symbolic sizes, and two unknown
+sizes may or may not be equal. So it is traced at several concrete sizes, and a size of
+the result is unknown if it differs between them.
 """
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Sequence
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
-from tff_xla._src import errors, jaxprs, sequences, structures
-from tff_xla._src.frontends.jax import closures, conversions, environment, needed_sizes
-from tff_xla._src.jaxprs.fingerprints import Hasher
-from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src import effects, errors, jaxprs, structures
+from tff_xla._src.frontends.jax import (
+    closures,
+    conversions,
+    environment,
+    needed_sizes,
+    outlines,
+    traces,
+)
+from tff_xla._src.frontends.jax.traces import Sizes
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.types import PyTree
-
-# Each gives an unknown size, from the number of its tensor and of its axis.
-Sizes = Callable[[int, int], int]
 
 
 def _all(size: int) -> Sizes:
@@ -36,7 +40,7 @@ _TRIALS: list[Sizes] = [
 ]
 _SPARE_SIZES = (3, 8, 32, 784, 1024)  # For code that rejects those.
 
-Body = Callable[[list[FlatValue]], PyTree]
+Body = Callable[[Sequence[FlatValue]], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +50,12 @@ class Trial:
     result: fl.Type
     draws_bits: bool
     has_long_integer: bool  # A constant that 32 bits cannot hold.
+    example: tuple[Sizes, int | None] | None  # The sizes and the length, if concrete,
+    trace: traces.Trace | None  # or else the trace, if it can serve as the first.
 
 
-def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
-    """Returns the result type, and whether to trace `body` with 64-bit defaults.
+def infer(body: Body, parameter: fl.Type | None) -> tuple[list[Trial], bool]:
+    """Returns the trials that worked, and whether they had 64-bit defaults.
 
     With 32-bit defaults JAX rounds constants even where they meet 64-bit values. So
     a function of 64-bit values gets 64-bit defaults if nothing else changes by it.
@@ -57,27 +63,35 @@ def infer(body: Body, parameter: fl.Type | None) -> tuple[fl.Type, bool]:
     dtypes = {type_spec.dtype for type_spec in conversions.tensor_types(parameter)}
     wide = {d for d in dtypes if d.itemsize == (16 if d.kind == "c" else 8)}
     if (x64 := jax.enable_x64.value) or not wide:
-        return _trials(body, parameter, x64).result, x64
+        return _trials(body, parameter, x64), x64
     try:
         in_32_bits = _trials(body, parameter, x64=False)
     except (TypeError, OverflowError):  # As from `x + 2**40`.
-        return _trials(body, parameter, x64=True).result, True
+        return _trials(body, parameter, x64=True), True
     try:
-        trial = _trials(body, parameter, x64=True)
+        in_64_bits = _trials(body, parameter, x64=True)
     except TypeError:
-        return in_32_bits.result, False
-    if trial.has_long_integer:
-        return trial.result, True
+        return in_32_bits, False
     floats = {dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)}
     helps = bool(floats & wide) or not floats  # Not for int64 labels beside float32.
-    same = not in_32_bits.draws_bits and trial.result == in_32_bits.result
-    return in_32_bits.result, helps and same
+    same = not in_32_bits[0].draws_bits and in_64_bits[0].result == in_32_bits[0].result
+    if in_64_bits[0].has_long_integer or (helps and same):
+        return in_64_bits, True
+    return in_32_bits, False
 
 
-def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
+def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> list[Trial]:
+    """Each has the result type of them all."""
     shapes = [type_spec.shape for type_spec in conversions.tensor_types(parameter)]
     if None in shapes:
         raise TypeError(f"A JAX function needs each tensor's rank, got {parameter}.")
+    if not _may_vary(parameter, fl.StructType([])):
+        with contextlib.suppress(Exception):
+            trial = _trial(body, parameter, x64, None)
+            if not any(
+                isinstance(t, fl.SequenceType) for t in conversions.parts(trial.result)
+            ):
+                return [trial]
     fixed = sorted({size for shape in shapes for size in shape if size})[:8]
     attempts = [*_TRIALS, *map(_all, [*_SPARE_SIZES, *fixed])]
     varies = any(None in shape for shape in shapes)
@@ -88,11 +102,11 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
             break
         try:
             try:
-                trials.append(_trial(body, parameter, x64, sizes, None))
+                trials.append(_trial(body, parameter, x64, (sizes, None)))
                 if not _may_vary(parameter, trials[-1].result):
                     break
             except errors.NotCompilableError:  # The result may depend on the length.
-                trials.append(_trial(body, parameter, x64, sizes, len(trials) + 1))
+                trials.append(_trial(body, parameter, x64, (sizes, len(trials) + 1)))
         except Exception as error:
             failures.append(error)
     if varies and len(trials) < 2 and failures:
@@ -109,7 +123,7 @@ def _trials(body: Body, parameter: fl.Type | None, x64: bool) -> Trial:
     for trial in trials[2:]:
         with contextlib.suppress(TypeError):  # As where a size of 1 is squeezed away.
             result = conversions.join(result, trial.result)
-    return dataclasses.replace(trials[0], result=result)
+    return [dataclasses.replace(trial, result=result) for trial in trials]
 
 
 def _at_needed_sizes(
@@ -120,7 +134,7 @@ def _at_needed_sizes(
     def attempt(sizes: Sizes) -> list[Trial]:
         for length in None, 2:
             try:
-                return [_trial(body, parameter, x64, sizes, length)]
+                return [_trial(body, parameter, x64, (sizes, length))]
             except errors.NotCompilableError:
                 continue
             except Exception:
@@ -146,63 +160,43 @@ def _may_vary(parameter: fl.Type | None, result: fl.Type) -> bool:
 
 
 def _trial(
-    body: Body, parameter: fl.Type | None, x64: bool, sizes: Sizes, length: int | None
+    body: Body,
+    parameter: fl.Type | None,
+    x64: bool,
+    example: tuple[Sizes, int | None] | None,
 ) -> Trial:
-    """Traces `body`; its sequences are lists of `length`, or else on the device."""
+    """Traces `body` on the `samples` of an example, or else for all sizes."""
     orders = {frozenset(names): names for names in conversions.field_names(parameter)}
-    results = []
+    types, results = structures.flat_types(parameter), []
 
     def order(keys: Collection[str]) -> list[str]:
         return orders.get(frozenset(keys)) or sorted(keys)
 
-    def run(zero: jax.Array) -> None:
-        values = [
-            _sample(type_spec, zero, functools.partial(sizes, number), length)
-            for number, type_spec in enumerate(structures.flat_types(parameter))
-        ]
+    def function(values: Sequence[FlatValue]) -> list[FlatValue]:
         with environment.user_code(x64):
-            results.append(conversions.local_type(body(values), order))
+            value = body(values)
+            results.append(conversions.local_type(value, order))
+            return [] if example else conversions.flatten(value, results[0])
 
-    with jax.enable_x64(True), jax.disable_jit(False), closures.recording() as called:
-        traced, consts = jaxprs.trace(run, np.int32(0))
-    closures.share_with_callbacks(called, traced.jaxpr)
-    eqns = list(jaxprs.walk(traced.jaxpr))
+    with closures.recording() as called:
+        if example is None:
+            trace = traces.symbolic(types, function)
+        else:
+            trace = traces.on_samples(types, *example, function)
+    closures.share_with_callbacks(called, trace.jaxpr)
+    eqns = list(jaxprs.walk(trace.jaxpr))
     literals = [v.val for eqn in eqns for v in eqn.invars if hasattr(v, "val")]
-    draws_bits = any(eqn.primitive.name == "random_bits" for eqn in eqns)
-    return Trial(results[0], draws_bits, any(map(_is_long, [*consts, *literals])))
+    is_long = any(map(_is_long, [*trace.consts, *literals]))
+    # Its callbacks may hold copies of the objects that are shared from now on.
+    serves = example is None and not effects.calls_host(trace.jaxpr)
+    draws_bits = any(map(_draws_bits, eqns))
+    return Trial(results[0], draws_bits, is_long, example, trace if serves else None)
 
 
-def add_to(hasher: Hasher, local_comp: LocalComputation) -> None:
-    """Hashes a trace of a local computation, at the first sizes that it accepts."""
-    types = structures.flat_types(local_comp.signature.parameter)
-
-    def arrays(value: PyTree, zero: jax.Array) -> PyTree:
-        if isinstance(value, sequences.Indexed):
-            return value.length, value.element(zero)
-        if isinstance(value, sequences.Listed):
-            return [[arrays(x, zero) for x in element] for element in value.elements]
-        return hasher.constant(value) if structures.is_text(value) else value
-
-    def run(size: int, length: int | None, zero: jax.Array) -> PyTree:
-        values = [_sample(t, zero, lambda _: size, length) for t in types]
-        return [arrays(x, zero) for x in local_comp.function(values)]
-
-    def sizes() -> Iterator[int]:
-        yield from (257, 2, *_SPARE_SIZES)
-        yield from needed_sizes.suggested_by(failures[0])
-
-    failures: list[Exception] = []
-    for size in sizes():
-        for length in None, 2:
-            try:
-                with jax.enable_x64(True), jax.disable_jit(False):
-                    fn = functools.partial(run, size, length)
-                    traced, consts = jaxprs.trace(fn, np.int32(0))
-            except Exception as error:
-                failures.append(error)
-            else:
-                return hasher.jaxpr(traced.jaxpr, consts)
-    raise failures[0]
+def _draws_bits(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive is outlines.method_p:
+        return eqn.params["method"] == "shuffle"
+    return eqn.primitive.name == "random_bits"
 
 
 def _is_long(constant: object) -> bool:
@@ -213,19 +207,3 @@ def _is_long(constant: object) -> bool:
         return False
     array = np.asarray(array)
     return bool((array != array.astype(f"{array.dtype.kind}4")).any())
-
-
-def _sample(
-    type_spec: fl.Type, zero: jax.Array, sizes: Callable[[int], int], length: int | None
-) -> FlatValue:
-    """Returns a traced flat value of a type, with `sizes` for its unknown ones."""
-    if isinstance(type_spec, fl.SequenceType):
-        parts = structures.flat_types(type_spec.element)
-        element = tuple(_sample(part, zero, sizes, length) for part in parts)
-        if length is None and all(isinstance(x, jax.Array) for x in element):
-            return sequences.Indexed(zero, 2, lambda _: element)
-        return sequences.Listed([element] * (length or 1))
-    shape = [sizes(i) if n is None else n for i, n in enumerate(type_spec.shape)]
-    if type_spec.dtype.kind == "U":
-        return np.full(shape, b"", object)
-    return jnp.broadcast_to(zero.astype(type_spec.dtype), shape)

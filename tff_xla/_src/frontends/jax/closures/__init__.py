@@ -8,8 +8,10 @@ records all that a function reaches, `copies` makes those objects anew from the 
 and `kinds` says how to read and to copy each kind of Python object.
 """
 
+from tff_xla._src.frontends.jax.closures.code import is_users_file
 from tff_xla._src.frontends.jax.closures.snapshots import (
     capture,
+    checked,
     recording,
     share_with_callbacks,
 )

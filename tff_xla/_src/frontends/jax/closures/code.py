@@ -18,7 +18,7 @@ class Uses:
     assigned_cells: frozenset[str]
 
 
-_STANDARD = dis.__file__.removesuffix("dis.py")
+_LIBRARIES = (dis.__file__.removesuffix("dis.py"), __file__.rpartition("_src")[0])
 _uses = weakref.WeakKeyDictionary[types.CodeType, Uses]()
 
 
@@ -66,4 +66,9 @@ def is_users(module: Mapping[str, object], home: str) -> bool:
         return True
     if file is None:  # A notebook, or a built-in module.
         return name not in sys.stdlib_module_names
-    return "-packages" not in str(file) and not str(file).startswith(_STANDARD)
+    return is_users_file(str(file))
+
+
+def is_users_file(file: str) -> bool:
+    """Tells a user's file from one that is installed, or is tff_xla's own."""
+    return bool(file) and "-packages" not in file and not file.startswith(_LIBRARIES)

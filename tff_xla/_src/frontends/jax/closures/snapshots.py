@@ -7,17 +7,17 @@ is replaced by a copy from the record, and so is all that leads to it.
 import contextlib
 import contextvars
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tff_xla._src import jaxprs
+from tff_xla._src import errors, jaxprs
 from tff_xla._src.frontends.jax.closures import code, copies, graph, kinds
 from tff_xla._src.frontends.jax.closures.graph import Node
 from tff_xla._src.types import Jaxpr
 
 _BINDINGS = (kinds.Cell, kinds.Function)
 _recorded = contextvars.ContextVar[set["Snapshot"] | None]("recorded", default=None)
+_is_checked = contextvars.ContextVar("is_checked", default=False)
 
 
 def capture(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +55,16 @@ def recording() -> Iterator[set["Snapshot"]]:
             outer |= called
 
 
+@contextlib.contextmanager
+def checked() -> Iterator[None]:
+    """In the block a change that copies cannot hide is no error: a trace shows it."""
+    token = _is_checked.set(True)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
+
+
 def share_with_callbacks(called: Iterable["Snapshot"], jaxpr: Jaxpr) -> None:
     """A callback runs with the program, and reads and writes the objects themselves."""
     eqns = jaxprs.walk(jaxpr)
@@ -83,6 +93,13 @@ class Snapshot:
         if (called := _recorded.get()) is not None:
             called.add(self)
         used = self._current()
+        if used.missed and not _is_checked.get():
+            raise errors.ChangedError(
+                f"{self._graph.describe(self._changed)} changed after "
+                f"`{self.__name__}` was defined, and the methods of the pytree class "
+                f"`{used.missed[0].value.__name__}` would see the new value. Define "
+                "it after the change, or keep the value in an attribute of the object."
+            )
         try:
             return used.root(*args, **kwargs)
         except Exception as error:
@@ -118,15 +135,6 @@ class Snapshot:
             self._note_changes()
             if self._copies is None or self._outdated:
                 made = copies.Copies(self._graph, self._changed.keys(), self._shared)
-                if made.missed:
-                    warnings.warn(
-                        f"{self._graph.describe(self._changed)} changed after "
-                        f"`{self.__name__}` was defined. The pytree class "
-                        f"`{made.missed[0].value.__name__}` cannot be copied, so its "
-                        "methods see the new value in what is traced from here on. "
-                        "Keep the value in an attribute of the object.",
-                        stacklevel=2,
-                    )
                 self._copies, self._outdated = made, False
             return self._copies
 

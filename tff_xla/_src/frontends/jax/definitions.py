@@ -1,0 +1,174 @@
+"""Holds a function to what it meant when it was defined.
+
+TFF traces a local computation once. Ours must be traced again for the sizes of each
+call, and by then Python's state has moved on. So the first trace is kept. For fixed
+shapes it is all that a call needs. Otherwise the function is traced for its type once
+more, and runs only if that gives the same jaxpr and constants. If not, the first trace
+is replayed at the call's sizes, and where it does not hold for them the call fails.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+from jax.extend import core
+
+from tff_xla._src import caches, compat, effects, errors, jaxprs, structures
+from tff_xla._src.frontends.jax import closures, environment, replay, signature, traces
+from tff_xla._src.sequences import FlatValue
+
+# A definition is never freed, so only the jaxprs that were used last are kept.
+_first_traces = caches.LRUCache[Any](1024)
+
+# They change a jaxpr, and users set them around a call, as around one of `jax.jit`.
+_SETTINGS: tuple[Any, ...] = (
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+    jax.threefry_partitionable,
+)
+_epoch = jax.make_user_context()  # JAX finds no earlier trace under a new value.
+
+
+class Definition:
+    """A function of flat values, which is traced as it is defined.
+
+    Attributes:
+        hashed: The hashes of that trace.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: traces.Function,
+        parameter: fl.Type | None,
+        trials: Sequence[signature.Trial],
+        x64: bool,
+    ) -> None:
+        types = structures.flat_types(parameter)
+        self._name, self._function, self._x64 = name, function, x64
+        self._settings = [setting.value for setting in _SETTINGS]
+        self._mesh = jax.sharding.get_abstract_mesh()
+        self._verdict: tuple[object, bool] = None, False  # For the last call.
+        # Where no trace holds for all sizes, one at a large size shows the most.
+        examples = [trial.example for trial in trials[2::-1] if trial.example]
+        ways = list(traces.ways(types, examples))
+        if (first := trials[0].trace) is None:
+            self._way, first = _first(function, ways)
+        else:
+            self._way = ways[0]
+        self._may_be_cached = _calls_users_functions(first)
+        with self._as_defined():
+            if self._may_be_cached:
+                first = self._way(function)
+            self.hashed = first.hashed()
+        self._is_fixed = first.is_general and all(
+            isinstance(t, fl.TensorType) and None not in t.shape for t in types
+        )
+        _first_traces.get(self, lambda: first)
+
+    def forget_with(self, owner: object) -> None:
+        """Drops the first trace once `owner` is freed, and so the arrays in it."""
+        weakref.finalize(owner, _first_traces.forget, self).atexit = False
+
+    def __call__(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
+        if self._is_fixed and self._is_traced_alike():
+            with contextlib.suppress(replay.DoesNotServeError):
+                return self._replay(values)
+        if self._is_unchanged():
+            return self.as_written(values)
+        try:
+            return self._replay(values)
+        except replay.DoesNotServeError:
+            raise self._changed() from None
+
+    def as_written(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
+        """Runs the Python code, whatever has changed."""
+        with closures.checked():
+            return self._function(values)
+
+    def require_unchanged(self) -> None:
+        """Raises unless the function still gives its first trace."""
+        if not self._is_unchanged():
+            raise self._changed()
+
+    def _is_traced_alike(self) -> bool:
+        """Eager code may be under a debugger, and some libraries look at the mesh."""
+        mesh = jax.sharding.get_abstract_mesh()
+        return (
+            compat.is_tracing()
+            and self._settings == [setting.value for setting in _SETTINGS]
+            and not (mesh.auto_axes or mesh.explicit_axes or not self._mesh.empty)
+        )
+
+    def _replay(self, values: Sequence[FlatValue]) -> list[FlatValue]:
+        first = _first_traces.get(self, lambda: None)
+        if first is None:
+            raise replay.DoesNotServeError
+        with self._as_defined():
+            if first.hashed().result() != self.hashed.result():
+                raise replay.DoesNotServeError
+        with environment.user_code(self._x64):
+            return [environment.lazily(x, self._x64) for x in first(values)]
+
+    def _is_unchanged(self) -> bool:
+        call, (checked_in, verdict) = effects.turns.this_call(), self._verdict
+        if call is None or call is not checked_in:
+            with self._as_defined(), closures.checked():
+                try:
+                    now = self._way(self._function)
+                except ReferenceError:  # What it calls has been freed.
+                    raise
+                except Exception:
+                    now = None
+                verdict = (
+                    now is not None and now.hashed().result() == self.hashed.result()
+                )
+            self._verdict = call, verdict
+        return verdict
+
+    @contextlib.contextmanager
+    def _as_defined(self) -> Iterator[None]:
+        """Gives a trace the settings of the first one."""
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(_SETTINGS, self._settings, strict=True):
+                stack.enter_context(setting(value))
+            # Only by way of no mesh does JAX change to one of another size.
+            for mesh in jax.sharding.AbstractMesh((), ()), self._mesh:
+                stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+            if self._may_be_cached:  # Only then, since JAX keeps all that it traces.
+                stack.enter_context(_epoch(object()))
+            with environment.user_code(self._x64), jax.disable_jit(False):
+                yield
+
+    def _changed(self) -> errors.ChangedError:
+        return errors.ChangedError(
+            f"`{self._name}` has changed since it was defined: it has to be traced "
+            "again, and no longer gives the same operations and constants. Something "
+            "that it reads is different, such as a variable of a library, a file or a "
+            "random generator. Define it after the change, or pass the value as an "
+            "argument."
+        )
+
+
+def _first(
+    function: traces.Function, ways: Sequence[traces.Way]
+) -> tuple[traces.Way, traces.Trace]:
+    *general, last = ways
+    for way in general:
+        with contextlib.suppress(Exception):
+            return way, way(function)
+    return last, last(function)
+
+
+def _calls_users_functions(trace: traces.Trace) -> bool:
+    """Tells whether `jit`, `scan` or their like may have a trace of the user's code."""
+    return any(
+        closures.is_users_file(compat.file_of(inner))
+        for eqn in jaxprs.walk(trace.jaxpr)
+        for inner in core.jaxprs_in_params(eqn.params)
+    )
