@@ -247,6 +247,11 @@ def test_xla_takes_every_option():
     assert traced.lower().compile(options)(X, X) == 5
 
 
+def test_without_consts():
+    jaxpr = compat.without_consts(jax.make_jaxpr(lambda x: X * x)(X).jaxpr)
+    assert not jaxpr.constvars and len(jaxpr.invars) == 2
+
+
 def test_file_of():
     assert compat.file_of(jax.make_jaxpr(lambda x: x)(X)) == __file__
 

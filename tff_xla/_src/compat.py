@@ -195,6 +195,14 @@ def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, Sequence[Array]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())  # type: ignore[arg-type]
 
 
+@_private
+def without_consts(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """Returns a jaxpr that takes its constants as its first arguments."""
+    from jax._src.interpreters import partial_eval
+
+    return partial_eval.convert_constvars_jaxpr(jaxpr)
+
+
 def bind(eqn: core.JaxprEqn, args: Sequence[object], **params: object) -> list[Any]:
     """Applies the equation's primitive to `args`, with `params` overriding its own."""
     primitive = eqn.primitive

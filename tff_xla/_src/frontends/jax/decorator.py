@@ -24,7 +24,8 @@ def computation(*args: Any) -> Any:
 
     A local computation works on unplaced values; `fl.federated_map` applies it to each
     client. The function sees each array at its true size, also where the type has
-    `None` for a size. It sees its Python variables as they were when it was defined.
+    `None` for a size. It means what it meant when it was defined, whatever happens to
+    its Python variables later, or else a call raises a `ValueError`.
 
     A sequence argument has `length`, `reduce(initial, fn)`, `map(fn)`, `shuffle(key)`,
     `repeat(n)`, `take(n)` and `batch(size)`.

@@ -40,12 +40,13 @@ class Outlined(sequences.Sequence):
         state, traced, consts = loops.settle(_of_arrays(fn), initial, self.element)
         leaves, tree = jax.tree.flatten(state)
         avals = list(map(jax.typeof, leaves))
-        results = self._call("reduce", [*consts, *leaves], avals, jaxpr=traced.jaxpr)
+        jaxpr = compat.without_consts(traced.jaxpr)
+        results = self._call("reduce", [*consts, *leaves], avals, jaxpr=jaxpr)
         return jax.tree.unflatten(tree, results)
 
     def map(self, fn: Callable[[PyTree], PyTree]) -> "Outlined":
         traced, consts = jaxprs.trace(_of_arrays(fn), self.element)
-        [handle] = self._call("map", consts, jaxpr=traced.jaxpr)
+        [handle] = self._call("map", consts, jaxpr=compat.without_consts(traced.jaxpr))
         return Outlined(handle, traced.out_shape, self._rows)
 
     restructure = map

@@ -6,6 +6,7 @@ such as a size of 0, raises `DoesNotServeError`.
 
 import dataclasses
 import functools
+import itertools
 import operator
 import types
 from collections.abc import Mapping, Sequence
@@ -100,13 +101,13 @@ def _method(
         return [sequence.length]
     if jaxpr is None:
         return [_Handle(getattr(sequence, method)(*args or [count]))]
-    consts, state = args[: len(jaxpr.constvars)], args[len(jaxpr.constvars) :]
+    first = len(args) - len(results) * (method == "reduce")  # The constants lead.
 
     def fn(*parts: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(_run(sizes, jaxpr, [x for part in parts for x in part], consts))
+        return tuple(_run(sizes, jaxpr, [*args[:first], *itertools.chain(*parts)]))
 
     if method == "reduce":
-        return sequence.reduce(tuple(state), fn)
+        return sequence.reduce(tuple(args[first:]), fn)
     return [_Handle(sequence.map(fn))]
 
 

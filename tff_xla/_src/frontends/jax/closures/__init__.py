@@ -1,7 +1,8 @@
 """Lets a function see its Python variables as they were when it was captured.
 
-TFF traces a local computation once, where it is defined. Ours are traced again for each
-call's shapes, and by then a learning rate in a loop variable or a config has moved on.
+A polymorphic computation is first traced when it is used, and by then a learning rate
+in a loop variable or a config has moved on. Copies of Python objects can never be
+complete, so add no kinds of them: `definitions` finds the changes after a first trace.
 
 Read `snapshots` first: it decides whether to run the function itself or a copy. `graph`
 records all that a function reaches, `copies` makes those objects anew from the record,

@@ -29,7 +29,8 @@ def capture(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
         fn: Any callable. Its closure, its globals and the attributes that it reads are
-            recorded, at any depth. What it changes itself stays shared.
+            recorded, at any depth. What it changes itself stays shared, and so does
+            the state of files and libraries.
 
     Returns:
         A callable that takes the same arguments as `fn`.
