@@ -328,6 +328,20 @@ def test_a_custom_derivative_that_is_traced_late(spec):
         jax.grad(comps[1])(jnp.ones(3))
 
 
+def test_work_that_only_the_first_trace_does_is_no_change():
+    ready = threading.Event()
+
+    @tff_xla.computation
+    def split(key, x):
+        if not ready.is_set():
+            jnp.sin(x + np.ones(1))
+            ready.set()
+        return jax.random.split(key)[0], x
+
+    for x in 1.0, 2:
+        assert split(jax.random.key(0), x)[1] == x
+
+
 def test_a_draw_in_python_is_made_once():
     comp = tff_xla.computation(lambda x: random.random() * x, ROWS)
     assert comp([1.0])[0] == comp([1.0, 1.0, 1.0])[0]

@@ -113,10 +113,14 @@ class Hasher:
                 return numbers[x]
             return numbers.setdefault(x, len(numbers)), self._type(x.aval)
 
-        for const in own if consts is None else consts:
-            self.constant(const)
-        atoms([*jaxpr.constvars, *jaxpr.invars])
-        for eqn in jaxpr.eqns:
+        eqns, needed = _needed(jaxpr)
+        for var, const in zip(
+            jaxpr.constvars, own if consts is None else consts, strict=False
+        ):
+            if var in needed:
+                self.constant(const)
+        atoms([*filter(needed.__contains__, jaxpr.constvars), *jaxpr.invars])
+        for eqn in eqns:
             atoms(eqn.invars)
             self._equation(eqn)
             atoms(eqn.outvars)
@@ -188,6 +192,18 @@ class Hasher:
         shape = getattr(aval, "shape", ())
         sizes = [n if type(n) is int else self._printed(n) for n in shape]
         return [_name(getattr(aval, "dtype", None)), *sizes]
+
+
+def _needed(jaxpr: core.Jaxpr) -> tuple[list[core.JaxprEqn], set[core.Var]]:
+    """Returns the equations that a result or an effect needs, and what they read."""
+    eqns, needed = [], {x for x in jaxpr.outvars if isinstance(x, core.Var)}
+    for eqn in reversed(jaxpr.eqns):
+        if not needed.isdisjoint(eqn.outvars) or any(
+            e.effects or not e.outvars for e in (eqn, *interpreter.nested(eqn))
+        ):
+            eqns.append(eqn)
+            needed.update(x for x in eqn.invars if isinstance(x, core.Var))
+    return eqns[::-1], needed
 
 
 def _is_plain(value: Any) -> bool:
