@@ -113,10 +113,17 @@ def test_the_private_mean_has_no_weights_a_fixed_denominator_and_no_nan():
     run = Rounds(learning.private_mean(0, 2.0, cohort_size=8))
     assert_close(run()[0], clipped(2)[:5].sum(0) / 8)
     assert_close(run(with_one(np.nan))[0], clipped(2)[[0, 2, 3, 4]].sum(0) / 8)
-    assert (
-        np.linalg.norm(run(with_one(1e30))[0] * 8 - run(with_one(np.nan))[0] * 8)
-        <= 2.001
-    )
+    others = clipped(2)[[0, 2, 3, 4]].sum(0)
+    assert_close(run(with_one(1e30))[0], (others + 2 * np.eye(5)[3]) / 8)
+
+
+def test_a_huge_finite_update_is_clipped_to_the_norm():
+    run = Rounds(learning.clip(2.0))
+    for size in 1e-30, 1e3, 1e12, 1e13, 1e20, 6e37:
+        got, metrics = run([size * np.array([3, 0, -4, 0, 0])], [1])
+        length = min(2, 5 * size)
+        np.testing.assert_allclose(got / length, [0.6, 0, -0.8, 0, 0], rtol=1e-5)
+        assert metrics["clipped"] == (size > 1)
 
 
 @pytest.mark.slow

@@ -3,8 +3,10 @@
 import json
 import os
 import pathlib
+import pickle
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -15,7 +17,7 @@ import numpy as np
 import pytest
 
 from tests import ways
-from tests.learning import killed, regression
+from tests.learning import killed, regression, stored
 from tff_xla import learning
 
 HERE = pathlib.Path(__file__).parent
@@ -69,7 +71,10 @@ def test_version_1_opens_for_ever(tmp_path):
 @pytest.mark.slow
 def test_a_run_resumes_from_version_1(tmp_path):
     shutil.copytree(HERE / "data" / "checkpoint_1", tmp_path, dirs_exist_ok=True)
-    _, history = killed.train(tmp_path, rounds=5)
+    with pytest.raises(ValueError, match="its seed is 3, not 4"):
+        killed.train(tmp_path, rounds=5, seed=4)
+    with pytest.warns(UserWarning, match="other versions"):
+        _, history = killed.train(tmp_path, rounds=5)
     assert [row["round"] for row in history] == [1, 2, 3, 4, 5]
 
 
@@ -123,7 +128,7 @@ def test_damage_to_any_file_is_an_error_or_does_no_harm(tmp_path):
     assert all("round_1 is truncated or corrupt" in error for error in errors)
 
 
-@pytest.mark.parametrize("version", [2, "one"])
+@pytest.mark.parametrize("version", [3, "one"])
 def test_an_unknown_version_is_refused(tmp_path, version):
     learning.save_checkpoint(tmp_path, 1, [0])
     path = tmp_path / "round_1" / "manifest" / "metadata"
@@ -132,37 +137,81 @@ def test_an_unknown_version_is_refused(tmp_path, version):
         learning.load_checkpoint(tmp_path, [0])
 
 
-class Counting:
-    settings = {"mu": 0.5}  # noqa: RUF012
+@pytest.mark.parametrize("name", stored.AGGREGATORS)
+@pytest.mark.filterwarnings("ignore:.*other versions")
+def test_a_run_of_the_last_release_goes_on_from_its_checkpoint(name, tmp_path):
+    shutil.copytree(HERE / "data" / "stored_2" / name, tmp_path, dirs_exist_ok=True)
+    then, history = pickle.loads((HERE / f"data/stored_2/{name}.pickle").read_bytes())
+    state, same = stored.train(name, 6, checkpoints=tmp_path)
+    chex.assert_trees_all_equal(state.params, then.params)
+    chex.assert_trees_all_close(state.optimizer, then.optimizer)
+    assert (same, same.cohorts) == (history, history.cohorts)
+    stored.train(name, 7, checkpoints=tmp_path)
+    _, longer = stored.train(name, 8, checkpoints=tmp_path)
+    assert longer[:6] == history
+    if name != "narrow":
+        sizes = {"cohort_size": 3, "population_size": 12, "ftrl": name == "ftrl"}
+        want = learning.epsilon(stored.NOISE, rounds=8, delta=stored.DELTA, **sizes)
+        assert longer[-1]["epsilon"] == pytest.approx(want)
+    if name == "ftrl":  # The pass that had begun is finished.
+        assert sorted(sum(longer.cohorts[4:], ())) == list(stored.CLIENTS)
 
-    def __init__(self, step=1.0, size=2):
-        self.step, self.size = step, size
 
-    def initialize(self, seed):
-        return {"w": np.zeros(self.size)}
+@pytest.mark.parametrize("name", stored.AGGREGATORS)
+def test_a_pickled_state_of_the_last_release_goes_on(name):
+    then, _ = pickle.loads((HERE / f"data/stored_2/{name}.pickle").read_bytes())
+    state, history = stored.train(name, 7, state=then, delta=None)
+    assert state.round == 7 and np.allclose(
+        *np.float32([state.params, then.params]), atol=0.2
+    )
+    if name == "adaptive":
+        assert history[0]["clip_norm"] == then.aggregator
+    if name != "narrow":  # It does not say how much noise its rounds had.
+        with pytest.raises(ValueError, match="no record of their noise"):
+            state.epsilon(stored.DELTA)
+        with pytest.raises(ValueError, match="no record of their noise"):
+            stored.train(name, 7, state=then)
 
-    def next(self, state, cohort):
-        return {"w": state["w"] + self.step}, {}
+
+HOST = """
+import faulthandler, sys, time
+import jax, optax, orbax.checkpoint as ocp, tff_xla
+from tff_xla import learning
+
+address, number, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.config.update("jax_num_cpu_devices", 1)
+jax.distributed.initialize(
+    address, 2, number, cluster_detection_method="deactivate",
+    coordinator_bind_address=address,
+)
+tff_xla.set_sync_local_xla_execution_context()
+if number:  # This host comes out of each save a little later.
+    save = ocp.CheckpointManager.save
+    ocp.CheckpointManager.save = lambda *a, **k: (save(*a, **k), time.sleep(0.2))[0]
+model = learning.Model(lambda w, x: (w - x) ** 2, 0.0, [0.0])
+private = learning.private_mean(1.0, 1.0, 2)
+process = learning.fed_sgd(model, optax.sgd(0.25), batch_size=1, aggregator=private)
+for rounds in 4, 5:
+    _, history = learning.train(
+        process, [[1.0], [2.0]], rounds=rounds, progress=False, delta=1e-5,
+        checkpoints=folder + "/run", checkpoint_every=1, tensorboard=folder + "/log",
+        callback=lambda *_: faulthandler.dump_traceback_later(60, exit=True),
+    )
+assert [row["round"] for row in history] == [1, 2, 3, 4, 5]
+"""
 
 
-def test_another_runs_checkpoint_is_refused_or_warned_of(tmp_path):
-    def train(process, clients=3, **changes):
-        settings = {"rounds": 2, "cohort_size": 2, "progress": False} | changes
-        return learning.train(process, [0] * clients, checkpoints=tmp_path, **settings)
-
-    train(Counting())
-    other = Counting()
-    other.settings = {"mu": 0.1}
-    for process, changes, message in [
-        (Counting(), {"seed": 1}, "its seed is 0, not 1"),
-        (Counting(), {"cohort_size": 3}, "its cohort_size is 2, not 3"),
-        (Counting(), {"clients": 4}, "of the ids"),
-        (Counting(), {"rounds": 1}, "past the 1 asked for"),
-        (other, {}, "its mu is 0.5, not 0.1"),
-        (Counting(size=3), {}, r"another model or process: for w .*\[2\].*\[3\]"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            train(process, **changes)
-    with pytest.warns(UserWarning, match="first round now moves"):
-        state, _ = train(Counting(step=2.0), rounds=3)
-    assert state["w"].tolist() == [4, 4]
+@pytest.mark.slow
+def test_two_hosts_write_delete_and_resume_together(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = sys.executable, "-c", HOST, address
+    hosts = [subprocess.Popen([*command, number, tmp_path]) for number in "01"]
+    try:
+        assert [host.wait(240) for host in hosts] == [0, 0]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert sorted(os.listdir(tmp_path / "run")) == ["round_4", "round_5"]
+    assert len(os.listdir(tmp_path / "log")) == 2  # One for each call.

@@ -41,11 +41,9 @@ def test_a_seed_replaces_that_of_a_state():
     assert given.params != train(process, rounds=2, seed=0)[0].params
 
 
-def test_a_states_rounds_are_not_charged_in_silence_nor_its_pass_reshuffled():
+def test_a_states_pass_is_not_reshuffled():
     process = fed_avg(aggregator=learning.private_ftrl(2.0, 1.0, 2, population_size=8))
     state, _ = train(process, rounds=2, cohort_size=2)
-    with pytest.warns(UserWarning, match="counts the 2 rounds of `state`"):
-        train(process, rounds=3, cohort_size=2, state=state, delta=1e-5)
     with pytest.raises(ValueError, match="Leave out `seed`"):
         train(process, rounds=3, cohort_size=2, state=state, seed=1)
 
@@ -84,9 +82,11 @@ def test_a_value_for_steps_must_be_a_count():
 def test_a_sweep_says_which_value_nothing_uses():
     process = fed_avg(lambda rate: optax.sgd(rate), values={"rate": 0.1, "mu": 0.0})
     grid = {"rate": [0.1, 0.2], "mu": [0, 1]}
-    with pytest.warns(UserWarning, match="the same for every") as caught:
+    with pytest.raises(ValueError, match="Nothing in the round uses the value 'mu'"):
         learning.sweep(process, CLIENTS, grid, rounds=1, progress=False)
-    assert ["'mu'" in str(x.message) for x in caught] == [True]
+    grid["mu"] = [1]
+    frame = learning.sweep(process, [[1.0, 1.0]], grid, rounds=1, progress=False)
+    assert frame["loss"].tolist() == pytest.approx([(1 + 0.81) / 4, (1 + 0.64) / 4])
 
 
 def test_the_clients_values_and_speeds_are_among_the_settings():

@@ -76,10 +76,28 @@ def is_key(array: jax.Array | jax.ShapeDtypeStruct) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
+def nodes(tree: PyTree, cls: type[T]) -> list[T]:
+    """Lists the nodes of a pytree that are instances of `cls`."""
+    found = jax.tree.leaves(tree, lambda node: isinstance(node, cls))
+    return [node for node in found if isinstance(node, cls)]
+
+
+def map_nodes(fn: Callable[[T], PyTree], tree: PyTree, cls: type[T]) -> PyTree:
+    """Returns a pytree with `fn` of each of its nodes that is an instance of `cls`."""
+    old, structure = jax.tree.flatten(tree, lambda node: isinstance(node, cls))
+    new = [fn(node) if isinstance(node, cls) else node for node in old]
+    is_same = all(a is b for a, b in zip(old, new, strict=True))
+    return tree if is_same else jax.tree.unflatten(structure, new)
+
+
 def holds(tree: PyTree, cls: type) -> bool:
     """Tells whether any node of a pytree is an instance of `cls`."""
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, cls))
-    return any(isinstance(node, cls) for node in nodes)
+    return bool(nodes(tree, cls))
+
+
+def is_concrete(tree: PyTree) -> bool:
+    """Tells whether a pytree's arrays have values, unlike those under `jax.jit`."""
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def promoted(tree: PyTree) -> PyTree:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from tff_xla.learning import _checks
 
@@ -21,11 +22,12 @@ def epsilon(
     accountant: str = "rdp",
     ftrl: bool = False,
 ) -> float:
-    """Computes how much privacy a training with `private_mean` spends.
+    """Computes how much privacy a training with `private_mean` would spend.
 
     The bound is for adding or removing one client. It assumes Poisson sampling, which
     `train` does: each client joins each round on its own, with the probability
-    `cohort_size / population_size`. It does not hold for cohorts of a fixed size.
+    `cohort_size / population_size`. It does not hold for cohorts of a fixed size. So
+    plan with this function, and report `State.epsilon`, which counts what has happened.
 
     Args:
         noise_multiplier: That of `private_mean`.
@@ -47,32 +49,75 @@ def epsilon(
         >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
         0.7
     """
+    rounds = _checks.count("rounds", rounds)
+    size = _checks.count("population_size", population_size)
+    multiplier = _checks.within("noise_multiplier", noise_multiplier)
+    if not ftrl:
+        return spent([(multiplier, cohort_size / size, rounds)], delta, accountant)
+    period = size // _checks.count("cohort_size", cohort_size)
+    trees, rest = divmod(
+        rounds, _checks.count("population_size // cohort_size", period)
+    )
+    count = trees * tree_cost(period, in_turns=True) + tree_cost(rest, in_turns=True)
+    return spent([(multiplier, 1, count)], delta, accountant)
+
+
+def spent(
+    releases: Iterable[Sequence[float]], delta: float, accountant: str = "rdp"
+) -> float:
+    """Returns the ε of Gaussian releases, each kind as `(multiplier, rate, count)`."""
     import dp_accounting
 
-    kinds = {
-        "rdp": dp_accounting.rdp.RdpAccountant,
-        "pld": dp_accounting.pld.PLDAccountant,
-    }
-    if accountant not in kinds:
-        raise ValueError(f"`accountant` must be one of {[*kinds]}, got {accountant!r}.")
-    rounds, size = (
-        _checks.count("rounds", rounds),
-        _checks.count("population_size", population_size),
-    )
-    event = dp_accounting.GaussianDpEvent(
-        _checks.within("noise_multiplier", noise_multiplier)
-    )
-    if ftrl:
-        period = size // _checks.count("cohort_size", cohort_size)
-        count = _nodes(rounds, _checks.count("population_size // cohort_size", period))
-    else:
-        event, count = (
-            dp_accounting.PoissonSampledDpEvent(cohort_size / size, event),
-            rounds,
+    delta = _checks.within("delta", delta, 0, 1)
+    kinds = [(float(z), float(rate), int(n)) for z, rate, n in releases if n]
+    if any(math.isnan(multiplier) for multiplier, *_ in kinds):
+        raise ValueError(
+            "The state has had rounds under an earlier release, which kept no record "
+            "of their noise, so its ε is not known. Resume that run's `checkpoints` "
+            "with its settings, which restores the record, or go on without `delta`."
         )
+    if accountant == "pld":
+        events = [
+            dp_accounting.SelfComposedDpEvent(_event(z, q), n) for z, q, n in kinds
+        ]
+        composed = dp_accounting.ComposedDpEvent(events)
+        return float(
+            dp_accounting.pld.PLDAccountant().compose(composed).get_epsilon(delta)
+        )
+    if accountant != "rdp":
+        raise ValueError(f"`accountant` must be 'rdp' or 'pld', got {accountant!r}.")
+    if not kinds:
+        return 0.0
+    # Rényi divergences add up, so each kind of release is worked out only once.
+    total = sum(count * _one(z, rate).rdp for z, rate, count in kinds)
+    orders = _one(*kinds[0][:2]).orders
+    return float(dp_accounting.rdp.compute_epsilon(orders, total, delta)[0])
+
+
+def tree_cost(rounds: int, *, in_turns: bool) -> int:
+    """Returns how many Gaussian releases a tree of DP-FTRL is worth, after some rounds.
+
+    It is the sum over the nodes of the square of how often one client can be under
+    each: once on each level if clients take turns, and otherwise in every round
+    (Kairouz et al., 2021, appendix D).
+    """
+    levels = range(rounds.bit_length())
+    return len(levels) if in_turns else sum((rounds >> k) * 4**k for k in levels)
+
+
+def _event(multiplier: float, rate: float) -> Any:
+    import dp_accounting
+
+    event = dp_accounting.GaussianDpEvent(multiplier)
+    return event if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, event)
+
+
+@functools.lru_cache(4096)
+def _one(multiplier: float, rate: float) -> Any:
+    from dp_accounting import rdp
+
     with _quietly():
-        spent = kinds[accountant]().compose(event, count)
-    return float(spent.get_epsilon(_checks.within("delta", delta, 0, 1)))
+        return rdp.RdpAccountant().compose(_event(multiplier, rate))
 
 
 @contextlib.contextmanager
@@ -88,12 +133,6 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(matters)
-
-
-def _nodes(rounds: int, period: int) -> int:
-    """Returns how many nodes of DP-FTRL's trees one client can be under."""
-    trees, rest = divmod(rounds, period)
-    return trees * period.bit_length() + rest.bit_length()
 
 
 def noise_multiplier(
@@ -151,23 +190,3 @@ def noise_multiplier(
 
 
 _epsilon = epsilon  # There it is hidden by the parameter.
-
-
-def by_round(
-    multiplier: float, rate: float, period: int | None, delta: float
-) -> Callable[[int], float]:
-    """Returns the function from a number of rounds to `epsilon`, which is quick."""
-    import dp_accounting
-    from dp_accounting import rdp
-
-    event = dp_accounting.GaussianDpEvent(multiplier)
-    with _quietly():
-        one = rdp.RdpAccountant().compose(
-            event if period else dp_accounting.PoissonSampledDpEvent(rate, event)
-        )
-
-    def spent(rounds: int) -> float:
-        count = _nodes(rounds, period) if period else rounds
-        return float(rdp.compute_epsilon(one.orders, count * one.rdp, delta)[0])
-
-    return spent

@@ -1,9 +1,10 @@
 """`Aggregator`, the means and medians, and two wrappers for other aggregators."""
 
 import fractions
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import federated_language as fl
 import jax
@@ -12,14 +13,14 @@ from federated_language import Value
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import mechanisms, traffic
+from tff_xla.learning._aggregators import noise, traffic
 from tff_xla.learning._federated import Keys, PyTree, T, apply
 
 Result = tuple[Value, Value, dict[str, Value]]  # The state, the aggregate, the metrics.
 Aggregate = Callable[[Value, Value, Value, Keys], Result]
 
 
-# A named tuple cannot override its own fields, so `Aggregator` is a subclass of one.
+# A named tuple cannot have a `__new__`, so `Aggregator` is a subclass of one.
 class _Fields(NamedTuple):
     aggregate: Aggregate
     initialize: Callable[[PyTree], PyTree] = lambda update: None
@@ -39,8 +40,9 @@ class Aggregator(_Fields):
             combined update and a dict of metrics, all at the server.
         initialize: Returns the first state, given a pytree like an update. By default
             the state is `None`.
-        noise_multiplier: `None`, unless the result is differentially private. One
-            that calls a private aggregator need not repeat it.
+        noise_multiplier: If `aggregate` adds Gaussian noise of its own, its standard
+            deviation divided by the most that one client can change the result. ε is
+            then reported on your word. One that calls a private aggregator needs none.
 
     Examples:
         >>> def largest(state, updates, weights, keys):
@@ -57,18 +59,13 @@ class Aggregator(_Fields):
 
     __slots__ = ()
 
-    @property
-    def aggregate(self) -> Aggregate:  # type: ignore[override]
-        return self._announcing(super().aggregate)
-
-    @property
-    def initialize(self) -> Callable[[PyTree], PyTree]:  # type: ignore[override]
-        return self._announcing(super().initialize)
-
-    def _announcing(self, fn: Callable[..., T]) -> Callable[..., T]:
-        if self.noise_multiplier is None:
-            return fn
-        return mechanisms.announcing(fn, mechanisms.Mechanism(self.noise_multiplier))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        aggregate, initialize, multiplier = _Fields(*args, **kwargs)
+        if multiplier is not None and not isinstance(initialize, noise.Start):
+            first = noise.first(_checks.within("noise_multiplier", multiplier))
+            aggregate = functools.partial(noise.declared, aggregate, first.settings)
+            initialize = noise.Start(first, initialize)
+        return super().__new__(cls, aggregate, initialize, multiplier)
 
 
 # As an argument, `median` stands for `median()`, and `None` for `mean()`.
@@ -90,7 +87,8 @@ def checked(name: str, value: AggregatorLike) -> Aggregator:
             f"`{name}` must be an aggregator, such as `learning.clip(1.0)` with its "
             f"arguments or `learning.Aggregator(aggregate)`, got {value!r}."
         )
-    return made
+    # Made anew, since `_replace` may have given it a `noise_multiplier`.
+    return Aggregator(*(getattr(made, name) for name in Aggregator._fields))
 
 
 def mean(*, weighted: bool = True) -> Aggregator:

@@ -7,14 +7,11 @@ import numpy as np
 from federated_language import Value
 
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, mechanisms
+from tff_xla.learning._aggregators import aggregators
 from tff_xla.learning._aggregators.aggregators import Aggregator, AggregatorLike, Result
 from tff_xla.learning._federated import Keys, PyTree, apply
 
-_LEAK = (
-    "`adaptive_clip` learns its norm without noise, which would leak through a private "
-    "aggregator. Use the `quantile` of `private_mean`."
-)
+_HUGE = 2.0**40
 
 
 def clip(norm: float, inner: AggregatorLike = None) -> Aggregator:
@@ -93,7 +90,10 @@ def adaptive_clip(
     quantile = _checks.within("quantile", quantile, 0, 1)
     learning_rate = _checks.positive("learning_rate", learning_rate)
     if inner.noise_multiplier is not None:
-        raise ValueError(_LEAK)
+        raise ValueError(
+            "`adaptive_clip` learns its norm without noise, which would leak through a "
+            "private aggregator. Use the `quantile` of `private_mean`."
+        )
 
     def clip_update(update: PyTree, weight: jax.Array, norm: jax.Array) -> PyTree:
         update, above = clipped(update, norm)
@@ -108,9 +108,7 @@ def adaptive_clip(
         shared = fl.federated_broadcast(norm)
         updates, counts = apply(clip_update, updates, weights, shared)
         above, count = fl.federated_sum(counts)
-        # A wrapper may hide that `inner` is private, which then shows only here.
-        with mechanisms.listening(lambda _: mechanisms.leak(_LEAK, declared=False)):
-            rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
+        rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
         state = fl.federated_zip((apply(next_norm, norm, above, count), rest))
         added = {"clip_norm": norm, "clipped": above}
         return state, result, aggregators.joined(added, metrics)
@@ -120,11 +118,20 @@ def adaptive_clip(
 
 def clipped(update: PyTree, norm: float | jax.Array) -> tuple[PyTree, jax.Array]:
     """Returns the update within `norm`, and 1 if it was not."""
-    square = sum(jnp.sum((x * jnp.conj(x)).real) for x in jax.tree.leaves(update))
-    above = square > norm * norm
+    leaves = jax.tree.leaves(update)
+    peaks = [jnp.abs(x).max(initial=0) for x in jax.lax.stop_gradient(leaves)]
+    peak = jnp.array(peaks).max(initial=0)
+    # The squares of a finite update can overflow, so a huge one is scaled down first.
+    unit = jnp.where(peak > _HUGE, peak, 1) ** -0.75
+    scaled = (x * unit.astype(x.dtype) for x in leaves)
+    square = sum(jnp.sum((x * jnp.conj(x)).real) for x in scaled)
+    above = square > jnp.square(norm * unit)
     # The inner `where` keeps the derivative finite for an update of 0.
     scale = jnp.where(above, norm / jnp.sqrt(jnp.where(above, square, 1)), 1)
-    update = jax.tree.map(lambda x: x * scale.astype(x.dtype), update)
+    unit = jnp.where(above, unit, 1)
+    update = jax.tree.map(
+        lambda x: x * unit.astype(x.dtype) * scale.astype(x.dtype), update
+    )
     return update, jnp.asarray(above, jnp.int32)
 
 

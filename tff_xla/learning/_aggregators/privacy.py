@@ -7,11 +7,12 @@ import numpy as np
 from federated_language import Value
 
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, clipping, mechanisms
+from tff_xla.learning._aggregators import aggregators, clipping, noise
 
 # Pickles name it in this module.
 from tff_xla.learning._aggregators.accounting import epsilon  # noqa: F401
 from tff_xla.learning._aggregators.aggregators import Aggregator, Result
+from tff_xla.learning._aggregators.noise import Noise, Release
 from tff_xla.learning._federated import Keys, PyTree, apply
 
 
@@ -28,7 +29,8 @@ def private_mean(
 
     Updates are clipped and summed without weights; one that is not finite counts as 0.
     The sum gets Gaussian noise, and is divided by `cohort_size` however many came.
-    This protects whole clients, and `epsilon` says how well. The metrics get no noise.
+    This protects whole clients, and `State.epsilon` says how well. The metrics get no
+    noise.
 
     Args:
         noise_multiplier: The noise's standard deviation, divided by `clip_norm`.
@@ -71,7 +73,10 @@ def private_mean(
         # Centred, so that a client moves the count by at most 1/2.
         return update, jnp.where(weight > 0, 0.5 - above, 0)
 
-    def add_noise(sums: PyTree, norm: jax.Array, key: jax.Array) -> PyTree:
+    def add_noise(given: Release) -> tuple[Noise, PyTree]:
+        state, key, sums, _ = given
+        norm = state.norm
+
         def noised(
             x: jax.Array, key: jax.Array, stddev: float | jax.Array
         ) -> jax.Array:
@@ -80,18 +85,19 @@ def private_mean(
         (update, count), (keys, key) = sums, aggregators.keys_like(sums, key)
         mean = jax.tree.map(lambda x, k: noised(x, k, multiplier * norm), update, keys)
         if quantile is None:
-            return norm, mean
+            return state, mean
         below = noised(count, key, stddev) + 0.5
-        return clipping.adapt(norm, below, quantile, learning_rate), mean
+        norm = clipping.adapt(norm, below, quantile, learning_rate)
+        return state._replace(norm=norm), mean
 
-    def aggregate(norm: Value, updates: Value, weights: Value, keys: Keys) -> Result:
-        parts = apply(contribute, updates, weights, fl.federated_broadcast(norm))
-        new_norm, mean = apply(add_noise, fl.federated_sum(parts), norm, keys.server)
-        return new_norm, mean, {} if quantile is None else {"clip_norm": norm}
+    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+        parts = apply(contribute, updates, weights, fl.federated_broadcast(state.norm))
+        given = Release(state, keys.server, fl.federated_sum(parts), None)
+        new, mean = noise.release(add_noise, first.settings, given)
+        return new, mean, {} if quantile is None else {"clip_norm": state.norm}
 
-    mechanism = mechanisms.Mechanism(total, cohort_size)
-    initialize = mechanisms.announcing(lambda _: np.float32(initial), mechanism)
-    return Aggregator(mechanisms.announcing(aggregate, mechanism), initialize, total)
+    first = noise.first(total, initial, cohort_size)
+    return Aggregator(aggregate, noise.Start(first), total)
 
 
 def _multiplier_of_sum(total: float, count_stddev: float) -> float:
@@ -124,7 +130,7 @@ def private_ftrl(
         population_size: The number of clients that the cohorts are drawn from.
 
     Returns:
-        An `Aggregator`. For its privacy, pass `ftrl=True` to `epsilon`.
+        An `Aggregator`. To plan its privacy, pass `ftrl=True` to `epsilon`.
 
     Examples:
         >>> aggregator = learning.private_ftrl(0.01, 2.0, 2, population_size=100)
@@ -146,10 +152,11 @@ def private_ftrl(
     def contribute(update: PyTree, weight: jax.Array) -> PyTree:
         return clipping.clipped(aggregators.drop_non_finite(update, weight)[0], norm)[0]
 
-    def add_noise(total: PyTree, state: PyTree, key: jax.Array) -> PyTree:
+    def add_noise(given: Release) -> tuple[Noise, PyTree]:
+        state, key, total, _ = given
         # A node's noise is drawn again from the tree's key, so none has to be stored.
-        place = state[0] % period + 1
-        tree = jnp.where(place == 1, jax.random.key_data(key), state[1])
+        place = state.place % period + 1
+        tree = jnp.where(place == 1, jax.random.key_data(key), state.tree)
 
         def with_node(total: PyTree, end: jax.Array, sign: int) -> PyTree:
             key = jax.random.fold_in(
@@ -170,18 +177,17 @@ def private_ftrl(
             lambda i, x: with_node(x, place - (1 << i), -1),
             with_node(total, place, 1),
         )
-        return (state[0] + 1, tree), jax.tree.map(lambda x: x / size, total)
+        mean = jax.tree.map(lambda x: x / size, total)
+        return state._replace(place=place, tree=tree), mean
 
     def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
         total = fl.federated_sum(apply(contribute, updates, weights))
-        state, mean = apply(add_noise, total, state, keys.server)
+        given = Release(state, keys.server, total, None)
+        state, mean = noise.release(add_noise, first.settings, given)
         return state, mean, {}
 
-    mechanism = mechanisms.Mechanism(multiplier, size, period=period)
-    start = mechanisms.announcing(
-        lambda _: (np.int32(0), np.zeros(2, np.uint32)), mechanism
-    )
-    return Aggregator(mechanisms.announcing(aggregate, mechanism), start, multiplier)
+    first = noise.first(multiplier, norm, size, period)
+    return Aggregator(aggregate, noise.Start(first), multiplier)
 
 
 def _noise(like: jax.Array, key: jax.Array) -> jax.Array:

@@ -25,6 +25,8 @@ class Arrivals:
         self._buffers: list[Buffer] = []
         self._running: list[tuple[float, int, int]] = []  # The end, client and round.
         self._arrived: list[tuple[int, int]] = []
+        # A client whose update waits in the buffer does not start again yet.
+        self._busy: set[int] = set()
         self._rng = np.random.default_rng([seed, 1])
 
     def buffer(self, round: int) -> Buffer:
@@ -37,11 +39,7 @@ class Arrivals:
         return self._buffers[round]
 
     def _start(self) -> None:
-        # A client whose update waits in the buffer does not start again yet.
-        busy = {client for _, client, _ in self._running} | {
-            c for c, _ in self._arrived
-        }
-        total = len(self._durations)
+        busy, total = self._busy, len(self._durations)
         wanted = min(self._concurrency - len(self._running), total - len(busy))
         while wanted:
             for client in self._rng.choice(total, wanted, replace=False).tolist():
@@ -57,6 +55,7 @@ class Arrivals:
             positions, rounds = np.array(sorted(self._arrived)).T
             staleness = (len(self._buffers) - rounds).astype(np.int32)
             self._buffers.append(Buffer(positions, staleness, float(self._time)))
+            self._busy.difference_update(positions.tolist())
             self._arrived = []
             # As `train` draws a cohort, so that clients in step have FedAvg's.
             self._rng = np.random.default_rng([self._seed, len(self._buffers) + 1])

@@ -126,8 +126,8 @@ def fed_buff(
         )
 
     sizes = {
-        "buffer_size": buffer_size,
-        "concurrency": concurrency,
+        "buffer_size": int(buffer_size),
+        "concurrency": int(concurrency),
         "max_staleness": kept,
     }
     process = algorithm(
@@ -151,9 +151,8 @@ def fed_buff(
             "FedBuff's clients are not sampled as `epsilon` assumes, so it takes no "
             "private aggregator. Use `fed_avg`."
         )
-    return Buffered(
-        process, ids, tff_xla.capture(speeds) if callable(speeds) else speeds
-    )
+    fixed = tff_xla.capture(speeds) if callable(speeds) else _speeds(speeds, ids, 0)
+    return Buffered(process, ids, fixed)
 
 
 class Buffered(Process):
@@ -170,9 +169,9 @@ class Buffered(Process):
             self.settings["concurrency"],
         )
         self._arrivals = functools.lru_cache(4)(
-            lambda seed: Arrivals(_durations(speeds, ids, seed), *sizes, seed)
+            lambda seed: Arrivals(1 / _speeds(speeds, ids, seed), *sizes, seed)
         )
-        durations = np.float32(_durations(speeds, ids, 0))  # Refuses bad speeds now.
+        durations = np.float32(1 / _speeds(speeds, ids, 0))  # Refuses bad speeds now.
         self.settings["checksum of the speeds"] = zlib.crc32(durations.tobytes())
 
     def cohort_ids(self, state: State) -> list[Hashable]:
@@ -207,16 +206,16 @@ class Buffered(Process):
         return super()._own_values(state, ids) | {"staleness": staleness}
 
 
-def _durations(speeds: Any, ids: Sequence[Hashable], seed: int) -> np.ndarray:
+def _speeds(speeds: Any, ids: Sequence[Hashable], seed: int) -> np.ndarray:
     if callable(speeds):
         speeds = speeds(np.random.default_rng([seed, 0]), len(ids))
     elif hasattr(speeds, "items"):
         speeds = [speeds[client] for client in ids]
-    array = np.asarray(speeds, float)
+    array = np.array(speeds, float)
     if array.shape not in ((), (len(ids),)) or not np.all(
         (array > 0) & (array < np.inf)
     ):
         raise ValueError(
             f"`speeds` needs a positive number for each of {len(ids)} clients."
         )
-    return np.broadcast_to(1 / array, len(ids))
+    return np.broadcast_to(array, len(ids))

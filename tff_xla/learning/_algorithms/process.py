@@ -6,6 +6,7 @@ optimizer takes a step along the result. `steps.py` has the code at each end.
 """
 
 import copy
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Self
 
@@ -18,13 +19,27 @@ from numpy.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, mechanisms, traffic
-from tff_xla.learning._algorithms import lifetimes, optimizers, sampling, server, steps
+from tff_xla.learning._aggregators import aggregators, leaks, noise, traffic
+from tff_xla.learning._algorithms import (
+    accountant,
+    continuing,
+    lifetimes,
+    optimizers,
+    server,
+    steps,
+)
 from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.state import State  # Pickles name it in this module.
 from tff_xla.learning._data import ClientStore, client_ids
 from tff_xla.learning._data.client_ids import CohortLike
-from tff_xla.learning._federated import Metrics, PyTree, apply, promoted, round_keys
+from tff_xla.learning._federated import (
+    Metrics,
+    PyTree,
+    apply,
+    nodes,
+    promoted,
+    round_keys,
+)
 from tff_xla.learning._models import finiteness
 from tff_xla.learning._models.model import Model, Weights
 
@@ -66,10 +81,19 @@ class Process:
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
         self._owner = lifetimes.Owner()
-        started: list[mechanisms.Mechanism] = []
-        traced: list[mechanisms.Mechanism] = []
-        with mechanisms.listening(started.append):
-            state = jax.eval_shape(self._first_state, model.params, model.state)
+        self._client_step = self._owner.weakly(self._steps.client_step)
+        self._server_step = self._owner.weakly(self._server.step)
+        state = jax.eval_shape(self._first_state, model.params, model.state)
+        self._first = state._replace(clients=self._first_store())
+        if nodes(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
+            own = self._start_aggregator(promoted(self._steps.aggregated(model.params)))
+            self._first = self._first._replace(aggregator=jax.device_get(own))
+        self._noise = nodes(self._first.aggregator, noise.Noise)
+        if self._noise and self._server.reads_loss:
+            raise ValueError(
+                "`server_optimizer` reads the loss, which has no noise and would leak "
+                "past the private aggregator. Use one that needs only the gradient."
+            )
         clients = {"tag": np.zeros(2, np.uint32), "own": algorithm.client_state}
         if own := self._values.example():
             clients["values"] = own
@@ -86,31 +110,16 @@ class Process:
                 fl.FederatedType(tff_xla.type_of(self._values.common), fl.SERVER)
             )
         body = self._round if self._values.common else self._round_without_values
-        with mechanisms.listening(traced.append):
-            computation = fl.federated_computation(body, *types)
-        self.round = self._owner.attach(computation)
-        # An aggregator that was traced earlier, into a computation of its own, is not
-        # traced again here. Then only its `initialize` shows that it is private.
-        self._private = traced or started
-        sizes = {
-            mechanism.cohort_size for mechanism in self._private if not mechanism.period
-        }
-        self._sizes = [sampling.SizeMonitor(n) for n in sizes if n is not None]
-        multiplier = self._aggregator.noise_multiplier
-        if multiplier is None:
-            multiplier = mechanisms.noise_multiplier(self._private)
-        elif not self._private:
-            self._private = [mechanisms.Mechanism(multiplier)]
-        self.settings = algorithm.settings | {"noise_multiplier": multiplier}
-        self.settings |= self._values.settings()
+        self.round = self._owner.attach(fl.federated_computation(body, *types))
+        self._fingerprint = functools.cache(
+            functools.partial(tff_xla.fingerprint, self.round)
+        )
+        multipliers = [x.settings.noise_multiplier for x in self._noise]
+        self.settings = algorithm.settings | self._values.settings()
+        self.settings["noise_multiplier"] = (
+            noise.together(multipliers) if multipliers else None
+        )
         self._steps.check_counts(self._values)
-        if self._private and self._bypasses_aggregator:
-            mechanisms.leak(
-                "A private aggregator adds noise to the updates alone, so the model's "
-                "state, control variates or `extra` would leak. Use an algorithm and a "
-                "model without them, such as FedAvg with group norm for batch norm.",
-                declared=self._aggregator.noise_multiplier is not None,
-            )
 
     def with_values(self, **values: ArrayLike) -> Self:
         """Changes hyperparameters, without compiling again.
@@ -141,11 +150,8 @@ class Process:
         """
         self._monitor.restart()
         state = self._first_state(self._model.params, self._model.state)
-        initial = self._algorithm.client_state
-        return state._replace(
-            seed=jnp.uint32(_checks.seed(seed)),
-            clients=None if initial is None else ClientStore(initial),
-        )
+        seed_array = jnp.uint32(_checks.seed(seed))
+        return state._replace(seed=seed_array, clients=self._first_store())
 
     def next(self, state: State, cohort: CohortLike) -> tuple[State, Metrics]:
         """Runs one round.
@@ -160,7 +166,9 @@ class Process:
             loss's own metrics, and those of the aggregator.
         """
         cohort, ids = client_ids.identify(cohort)
+        state = continuing.fitted(state, self._first)
         new, metrics, client_states = self.round(*self.arguments(state, cohort))
+        new = accountant.recorded(state, new, ids)
         if state.clients is not None:
             new = new._replace(clients=state.clients.updated(ids, client_states))
         self._monitor.add(new, metrics, cohort)
@@ -180,35 +188,23 @@ class Process:
         """
         cohort, ids = client_ids.identify(cohort)
         self._model._check_schema(cohort)
+        state = continuing.fitted(state, self._first)
         store = state.clients
-        if (store is None) != (self._algorithm.client_state is None):
-            raise ValueError(
-                "The state is of another algorithm: only one of the two keeps "
-                "something at the clients. To start from its weights, use "
-                "`process.initialize()._replace(params=state.params)`."
-            )
         if store is not None and isinstance(cohort, list):
             raise TypeError(
                 "Clients that keep state need ids. Pass `population[ids]`, or a dict."
             )
-        if (self._private or store is not None) and len(set(ids)) < len(ids):
-            declared = self._aggregator.noise_multiplier is not None
-            mechanisms.leak(
+        if (self._noise or store is not None) and len(set(ids)) < len(ids):
+            raise ValueError(
                 "A client is in the cohort twice, which privacy and client state do "
-                "not allow. Sample without replacement.",
-                declared=declared or store is not None,
+                "not allow. Sample without replacement."
             )
-        sized = [mechanism._replace(clients=len(ids)) for mechanism in self._private]
-        listened = [mechanisms.announce(mechanism) for mechanism in sized]
-        if not any(listened):  # Otherwise `train` listens, and checks the sizes itself.
-            for monitor in self._sizes:
-                monitor.add(ids)
         clients = {"tag": client_ids.tags(ids), "own": store and store.stacked(ids)}
         if own := self._own_values(state, ids):
             clients["values"] = own
         frozen, common = self._model._frozen_on_devices(), self._values.common
         return (
-            state._replace(clients=None),
+            state._replace(clients=None, ledger=None),
             frozen,
             cohort,
             clients,
@@ -220,18 +216,24 @@ class Process:
     ) -> dict[str, np.ndarray]:
         return self._values.stacked(ids)
 
+    def _first_store(self) -> ClientStore | None:
+        initial = self._algorithm.client_state
+        return None if initial is None else ClientStore(initial)
+
     def _first_state(self, params: PyTree, model_state: PyTree) -> State:
-        aggregated, round = self._steps.aggregated(params), jnp.int32(0)
+        aggregated = self._steps.aggregated(params)
         values = jax.tree.map(jnp.asarray, self._values.common)
+        optimizer, remainder = self._server.start(aggregated, values)
         return State(
-            round=round,
+            round=jnp.int32(0),
             seed=jnp.uint32(0),
             params=params,
             model_state=model_state,
-            optimizer=self._server.optimizer(values, round).init(aggregated),
+            optimizer=optimizer,
             aggregator=self._start_aggregator(promoted(aggregated)),
             shared=self._algorithm.shared,
             clients=None,
+            remainder=remainder,
         )
 
     def _round_without_values(
@@ -244,30 +246,30 @@ class Process:
     ) -> Value:
         keys, other_keys = round_keys(state.seed, state.round, clients.tag).split()
         message = fl.federated_broadcast(apply(_message, state, frozen, values))
-        client_step = self._owner.weakly(self._steps.client_step)
-        sent = apply(client_step, message, data, keys.clients, clients)
+        sent = apply(self._client_step, message, data, keys.clients, clients)
+        start = leaks.position()
         with traffic.measuring(sent.update) as measured_update:
             aggregator, update, measured = self._aggregator.aggregate(
                 state.aggregator, sent.update, sent.weight, other_keys
             )
+        found = leaks.since(start, (aggregator, update))
+        beside = traffic.bytes_of(sent.extra) + traffic.bytes_of(sent.model_state)
+        accountant.check_round(self._noise, found, beside > 0)
+        self._note_traffic(measured_update[-1], beside)
         sums = steps.summed(sent)
-        self._note_traffic(sent, measured_update[-1])
 
         def metrics(own: Metrics, *values: jax.Array) -> Metrics:
             return aggregators.joined(own, dict(zip(measured, values, strict=True)))
 
-        server_step = self._owner.weakly(self._server.step)
-        state, own = apply(server_step, state, values, aggregator, update, sums)
+        state, own = apply(self._server_step, state, values, aggregator, update, sums)
         return state, apply(metrics, own, *measured.values()), sent.kept
 
-    def _note_traffic(self, sent: Value, update_bytes: int) -> None:
+    def _note_traffic(self, update_bytes: int, beside: int) -> None:
         """Works out the bytes to and from one client, from the types of a round."""
         model, steps = self._model, self._steps
         weights = steps.aggregated(model.params), steps.averaged(model.state)
         down = sum(x.nbytes for x in jax.tree.leaves((weights, self._algorithm.shared)))
-        beside = traffic.bytes_of(sent.extra) + traffic.bytes_of(sent.model_state)
         self._bytes = down, (self._algorithm.update_bytes or update_bytes) + beside
-        self._bypasses_aggregator = beside > 0
 
 
 def _no_values(_: jax.Array) -> dict[str, jax.Array]:

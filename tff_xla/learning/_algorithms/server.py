@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ import optax
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._algorithms import local_weights, optimizers
-from tff_xla.learning._algorithms.optimizers import Optimizer, OptimizerLike
+from tff_xla.learning._algorithms import local_weights, optimizers, precision
+from tff_xla.learning._algorithms.optimizers import Objective, Optimizer, OptimizerLike
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.steps import Algorithm, Steps
 from tff_xla.learning._algorithms.values import named_by
@@ -30,9 +30,28 @@ class Server:
         self, model: Model, algorithm: Algorithm, steps: Steps, optimizer: OptimizerLike
     ) -> None:
         self._model, self._algorithm, self._steps = model, algorithm, steps
-        self.optimizer = _fixed(
-            optimizer, algorithm.values.common, steps.aggregated(model.params)
-        )
+        self._optimizer = _fixed(optimizer)
+        params = jax.eval_shape(precision.widened, steps.aggregated(model.params))
+        first = self._optimizer(algorithm.values.common, jnp.int32(0))
+        state = jax.eval_shape(first.init, params)
+        if optimizers.takes_examples(state):
+            raise ValueError(
+                "`server_optimizer` needs a gradient for each example, as "
+                "`optax.contrib.dpsgd` does, but the server has only their aggregate. "
+                "Make it the client optimizer, or use "
+                "`aggregator=learning.private_mean(...)`."
+            )
+        try:
+            jax.eval_shape(first.update, params, state, params, None)
+            self.reads_loss = False
+        except (TypeError, ValueError):  # Any other cause shows again in the round.
+            self.reads_loss = True
+
+    def start(self, params: PyTree, values: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns the optimizer's first state, and the first `State.remainder`."""
+        wide = precision.widened(params)
+        first = self._optimizer(values, jnp.int32(0)).init(wide)
+        return first, precision.remainder(wide, params)
 
     def step(
         self,
@@ -69,50 +88,73 @@ class Server:
                 self._model, state.params, state.model_state, "`fed_sgd`"
             )
             state = state._replace(params=written)
-        params = self._steps.aggregated(state.params)
-        grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
-        delta, optimizer = self.optimizer(values, state.round).update(
-            grads, state.optimizer, params
-        )
+        moved = self._moved(state, values, update, metrics)
         model_state = jax.tree.map(
             averaged, self._steps.averaged(state.model_state), changes
         )
-        new = state._replace(
+        new = moved._replace(
             round=state.round + 1,
-            params=local_weights.restored(
-                state.params, optax.apply_updates(params, delta)
-            ),
             model_state=local_weights.restored(state.model_state, model_state),
-            optimizer=optimizer,
             aggregator=aggregator,
             shared=shared,
         )
         return new, metrics
 
+    def _moved(
+        self, state: State, values: PyTree, update: PyTree, metrics: Metrics
+    ) -> State:
+        """Returns the state after the optimizer's step, which is taken in 32 bits."""
+        stored = self._steps.aggregated(state.params)
+        params = precision.widened(stored, state.remainder)
+        grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
+        objective = None
+        if self.reads_loss and "loss" in metrics:
+            objective = Objective(metrics["loss"], grads, _no_data, _no_data)
+        delta, optimizer = self._optimizer(values, state.round).update(
+            grads, state.optimizer, params, objective
+        )
+        whole = local_weights.restored(state.params, optax.apply_updates(params, delta))
+        new = self._steps.aggregated(self._model._constrained(whole))
+        if objective is not None:  # A round without examples has no loss to read.
+            new, optimizer = optax.tree.where(
+                metrics["examples"] > 0, (new, optimizer), (params, state.optimizer)
+            )
+        rounded = jax.tree.map(precision.rounded, new, stored)
+        return state._replace(
+            params=local_weights.restored(state.params, rounded),
+            optimizer=optimizer,
+            remainder=precision.remainder(new, rounded),
+        )
 
-def _fixed(
-    given: OptimizerLike, values: Mapping[str, Any], params: PyTree
-) -> Callable[[Mapping[str, Any], jax.Array], Optimizer]:
-    """Returns a function of the values and the round, with Python variables fixed."""
-    optimizer = optimizers.made("server_optimizer", given, values, jnp.int32(0))
-    if optimizers.takes_examples(jax.eval_shape(optimizer.init, params)):
-        raise ValueError(
-            "`server_optimizer` needs a gradient for each example, as `optax.contrib."
-            "dpsgd` does, but the server has only their aggregate. Make it the client "
-            "optimizer, or use `aggregator=learning.private_mean(...)`."
-        )
-    if callable(given):
-        make = functools.partial(
-            optimizers.made, "server_optimizer", tff_xla.capture(given)
-        )
-        return lambda values, round: _with_own_hyperparams(make(values, round))
-    fixed = optax.GradientTransformation(
-        tff_xla.capture(given.init), tff_xla.capture(given.update)
+
+def _no_data(*_: object, **__: object) -> NoReturn:
+    raise ValueError(
+        "`server_optimizer` evaluates the loss at other weights, as a line search "
+        "does, but the server has no data. Make it the client optimizer, or turn that "
+        "off, as in `optax.lbfgs(rate, linesearch=None)`."
     )
+
+
+class _Stepper(NamedTuple):
+    """An optimizer whose `update` also takes an `Objective`, or `None`."""
+
+    init: Callable[[PyTree], PyTree]
+    update: Callable[[PyTree, PyTree, PyTree, Objective | None], tuple[PyTree, PyTree]]
+
+
+def _fixed(given: OptimizerLike) -> Callable[[Mapping[str, Any], jax.Array], _Stepper]:
+    """Returns a function of the values and the round, with Python variables fixed."""
+    made = functools.partial(optimizers.made, "server_optimizer")
+    if callable(given):
+        make = tff_xla.capture(given)
+        return lambda values, round: _with_own_hyperparams(made(make, values, round))
+    optimizer = made(given, {}, jnp.int32(0))
+    update = functools.partial(optimizers.update, optimizer)
+    fixed = _Stepper(tff_xla.capture(optimizer.init), tff_xla.capture(update))
     return lambda values, round: fixed
 
 
-def _with_own_hyperparams(optimizer: Optimizer) -> Optimizer:
+def _with_own_hyperparams(optimizer: Optimizer) -> _Stepper:
     """`inject_hyperparams` would keep the first round's, which its state holds."""
 
     def injects(node: PyTree) -> bool:
@@ -124,11 +166,13 @@ def _with_own_hyperparams(optimizer: Optimizer) -> Optimizer:
         inner = jax.tree.map(renewed, old.inner_state, new.inner_state, is_leaf=injects)
         return old._replace(hyperparams=new.hyperparams, inner_state=inner)
 
-    def update(grads: PyTree, state: PyTree, params: PyTree) -> PyTree:
+    def update(
+        grads: PyTree, state: PyTree, params: PyTree, loss: Objective | None
+    ) -> PyTree:
         if holds(state, _INJECTED):
             state = jax.tree.map(
                 renewed, state, optimizer.init(params), is_leaf=injects
             )
-        return optimizer.update(grads, state, params)
+        return optimizers.update(optimizer, grads, state, params, loss)
 
-    return optax.GradientTransformation(optimizer.init, update)
+    return _Stepper(optimizer.init, update)

@@ -4,8 +4,11 @@ from typing import NamedTuple
 
 import jax
 
+from tff_xla.learning._aggregators import accounting
+from tff_xla.learning._aggregators.ledger import Ledger, caught_up
+from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._data import ClientStore
-from tff_xla.learning._federated import PyTree
+from tff_xla.learning._federated import PyTree, nodes
 
 
 class State(NamedTuple):
@@ -20,6 +23,9 @@ class State(NamedTuple):
         aggregator: The state of the aggregator.
         shared: The algorithm's state at the server, or `None`.
         clients: A `ClientStore` of the algorithm's state at the clients, or `None`.
+        ledger: What the private rounds have released, for `epsilon`; or `None`.
+        remainder: For weights of less than 32 bits, what rounding has left out of
+            `params`, so that small steps add up; or `None`.
 
     Examples:
         >>> model = learning.Model(lambda w, x: w * x, 5.0, [0.0])
@@ -37,3 +43,36 @@ class State(NamedTuple):
     aggregator: PyTree
     shared: PyTree
     clients: ClientStore | None
+    ledger: Ledger | None = None
+    remainder: PyTree = None
+
+    def epsilon(self, delta: float, accountant: str = "rdp") -> float:
+        """Computes how much privacy the rounds that led to this state have spent.
+
+        Each round is charged for the noise that it had. It gets credit for sampling, or
+        for DP-FTRL's turns, only if `train` drew its cohort.
+
+        Args:
+            delta: The δ of (ε, δ)-differential privacy; at least 0 and below 1.
+            accountant: As for `learning.epsilon`.
+
+        Returns:
+            The ε. Smaller is more private.
+
+        Examples:
+            >>> model = learning.Model(lambda w, x: w * x, 0.0, [0.0])
+            >>> private = learning.private_mean(4.0, clip_norm=1.0, cohort_size=2)
+            >>> process = learning.fed_sgd(
+            ...     model, optax.sgd(1.0), batch_size=1, aggregator=private
+            ... )
+            >>> state, _ = process.next(process.initialize(), [[1.0], [8.0]])
+            >>> round(state.epsilon(1e-5), 1)
+            1.0
+        """
+        if not (states := jax.device_get(nodes(self.aggregator, Noise))):
+            raise ValueError(
+                "The state has no record of noise, so it has no ε. Train with a "
+                "private aggregator, such as `learning.private_mean`."
+            )
+        entries = caught_up(self.ledger, states).entries
+        return accounting.spent(entries, delta, accountant)

@@ -6,9 +6,9 @@ import tff_xla
 from tff_xla.data import _randomness
 
 
-def read(given: Any) -> tuple[tff_xla.Population, None]:
+def read(given: Any) -> tff_xla.Population:
     """Returns the population, which itself reads random data sets for each call."""
     is_population = isinstance(given, tff_xla.Population)
     population = given if is_population else tff_xla.Population(given)
     _randomness.require_fixed_loads(population)
-    return population, None
+    return population

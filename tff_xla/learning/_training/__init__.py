@@ -1,8 +1,11 @@
 """Runs a process for many rounds, records its metrics, and writes checkpoints.
 
-Read `train` in `loop.py` first; `runs.py` draws its cohorts, and `sweeps.py` calls it
-for a grid. `checkpoints.py` has the format of a checkpoint, and
-`folders.py` makes sure that no file of the user's is deleted with an old one.
+Read `train` in `loop.py` first. `cohorts.py` draws each cohort, `rounds.py` runs the
+process on it, and `recorder.py` keeps the metrics. `sweeps.py` trains for a grid.
+
+`resuming.py` goes on from a checkpoint if `identity.py` shows that it is of this run.
+`checkpoints.py` has the format, and `folders.py` makes sure that no file of the user's
+is deleted with an old one.
 """
 
 from tff_xla.learning._training.checkpoints import (

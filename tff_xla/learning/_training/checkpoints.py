@@ -1,34 +1,36 @@
 """Checkpoints: Orbax directories `round_<n>`, of arrays and a JSON manifest.
 
 The manifest has the format's version, the name, dtype, shape and checksum of each
-array, the ids in each client store, and the training loop's notes.
+array, the ids in each client store, the privacy ledgers, and the training loop's notes.
+One that `train` wrote also has the history, in the file of `journal.py`.
 """
 
-import ast
 import copy
-import itertools
 import json
 import os
-import warnings
+import tempfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 from tff_xla.learning import _checks
-from tff_xla.learning._data import ClientStore
-from tff_xla.learning._federated import PyTree, T, is_key
+from tff_xla.learning._federated import PyTree, T
 from tff_xla.learning._models import Model
-from tff_xla.learning._training import folders
+from tff_xla.learning._training import folders, format_1, named_arrays
 from tff_xla.learning._training.folders import Directory
+from tff_xla.learning._training.rounds import Round
 
 if TYPE_CHECKING:  # Orbax is slow to import.
     import orbax.checkpoint as ocp
     from etils import epath
 
-VERSION = 1
+    from tff_xla.learning._training.journal import Journal
+
+VERSION = 2
 _KEPT = 2  # How many of the newest checkpoints are not deleted.
 
 
@@ -36,6 +38,7 @@ class Checkpoint(NamedTuple):
     round: int
     state: PyTree
     notes: dict[str, Any]  # JSON, with which `train` recognises its run.
+    rounds: list[Round] | None = None
 
 
 class _Weights(NamedTuple):
@@ -126,50 +129,97 @@ def load_weights(directory: Directory, model: Model) -> Model:
     return trained
 
 
-def write(directory: Directory, checkpoint: Checkpoint) -> None:
+def require_writable(directory: Directory, numbers: Iterable[int]) -> None:
+    """Refuses now a directory in which the checkpoints of some rounds would fail."""
+    root = folders.resolve(directory)
+    root.mkdir(parents=True, exist_ok=True)
+    taken = {path.name.partition(".")[0] for path in root.iterdir()}
+    for number in numbers:
+        if (folder := folders.of_round(root, number)).name in taken:
+            folders.require_free(folder)
+    if os.path.isdir(root):  # Not a bucket.
+        tempfile.TemporaryFile(dir=root).close()
+    _wait_for_hosts()  # No host may write while another still looks.
+
+
+def write(
+    directory: Directory, checkpoint: Checkpoint, journal: "Journal | None" = None
+) -> None:
     import orbax.checkpoint as ocp
 
-    named, stores = _flatten(checkpoint.state)
+    number, flat = checkpoint.round, named_arrays.flatten(checkpoint.state)
     body = {
-        "round": checkpoint.round,
-        "arrays": [[name, _describe(x), _checksum(x)] for name, x in named],
-        "stores": stores,
+        "round": number,
+        "arrays": [[name, _describe(x), _checksum(x)] for name, x in flat.arrays],
+        "stores": flat.stores,
+        "ledgers": flat.ledgers,
         "notes": checkpoint.notes,
     }
-    manifest = {"version": VERSION, "checksum": _checksum(body), "body": body}
     # Orbax refuses empty arrays, and a checkpoint with none.
-    arrays = {str(i): x for i, (_, x) in enumerate(named) if x.size}
-    items = ocp.args.Composite(
-        manifest=ocp.args.JsonSave(manifest),
-        arrays=ocp.args.PyTreeSave(arrays | {"round": np.array(checkpoint.round)}),
-    )
+    arrays = {str(i): x for i, (_, x) in enumerate(flat.arrays) if x.size}
+    items = {"arrays": ocp.args.PyTreeSave(arrays | {"round": np.array(number)})}
     with _manager(directory) as manager:
-        earlier = _rounds(manager)
-        if earlier and earlier[-1] >= checkpoint.round:
+        earlier, folder = _rounds(manager), folders.of_round(manager.directory, number)
+        if earlier and earlier[-1] >= number:
             raise FileExistsError(
                 f"{directory} already has round {earlier[-1]}. Use another directory."
             )
-        folders.require_free(folders.of_round(manager.directory, checkpoint.round))
-        if checkpoint.round in manager.all_steps():
+        folders.require_free(folder)
+        if number in manager.all_steps():
             raise FileExistsError(
-                f"{directory} already has a folder for round {checkpoint.round}, which "
-                "is no checkpoint. Move it, or use another directory."
+                f"{directory} already has a folder for round {number}, which is no "
+                "checkpoint. Move it, or use another directory."
             )
-        manager.save(checkpoint.round, args=items, force=True)
-        for number in [*earlier, checkpoint.round][:-_KEPT]:
-            if _is_all_ours(folders.of_round(manager.directory, number), number):
-                manager.delete(number)
+        old = {
+            n: folders.of_round(manager.directory, n)
+            for n in [*earlier, number][:-_KEPT]
+        }
+        deleted = _agreed([n for n, path in old.items() if _is_all_ours(path, n)])
+        if journal is not None:
+            items["history"] = journal.addition(folder, [old[n] for n in deleted])
+            body["history"] = items["history"].mark
+            _wait_for_hosts()  # The first host is about to move a file.
+        manifest = {"version": VERSION, "checksum": _checksum(body), "body": body}
+        items["manifest"] = ocp.args.JsonSave(manifest)
+        manager.save(number, args=ocp.args.Composite(**items), force=True)
+        for old_number in deleted:
+            manager.delete(old_number)
+
+
+def _agreed(numbers: list[int]) -> list[int]:
+    """Returns the first host's list. Orbax waits for all hosts in each deletion."""
+    if jax.process_count() == 1:
+        return numbers
+    count = int(multihost_utils.broadcast_one_to_all(np.int32(len(numbers))))
+    if not count:
+        return []
+    own = (
+        np.zeros(count, np.int32)
+        if jax.process_index()
+        else np.array(numbers, np.int32)
+    )
+    return multihost_utils.broadcast_one_to_all(own).tolist()
+
+
+def _wait_for_hosts() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("tff_xla checkpoints")
 
 
 def read(
-    directory: Directory, like: PyTree, only: Collection[str] = ()
+    directory: Directory,
+    like: PyTree,
+    only: Collection[str] = (),
+    *,
+    with_rounds: bool = False,
 ) -> Checkpoint | None:
     """Returns the newest checkpoint, if any, perhaps with `only` some fields."""
     import orbax.checkpoint as ocp
 
+    from tff_xla.learning._training import journal
+
     with _manager(directory) as manager:
         if not (numbers := _rounds(manager)):
-            _warn_of_literal(directory)
             return None
         number = numbers[-1]
         path = folders.of_round(manager.directory, number)
@@ -183,21 +233,29 @@ def read(
             except Exception as error:  # Each layer under Orbax has errors of its own.
                 raise _damaged(path, f"its {item} cannot be read") from error
 
-        body = _verified(restore("manifest", ocp.args.JsonRestore()), path)
-        stored = restore("arrays", ocp.args.PyTreeRestore())
+        manifest = restore("manifest", ocp.args.JsonRestore())
+        body, stored = (
+            _verified(manifest, path),
+            restore("arrays", ocp.args.PyTreeRestore()),
+        )
     arrays = []
     for i, (name, (dtype, shape), checksum) in enumerate(body["arrays"]):
         array = np.asarray(stored.get(str(i), np.zeros(0, dtype)))
         if array.size != np.prod(shape) or _checksum(array) != checksum:
             raise _damaged(path, f"the checksum of {name} is wrong")
-        arrays.append(array.reshape(shape))
-    if only:
-        wanted = [name.partition("/")[0] in only for name, *_ in body["arrays"]]
-        arrays = list(itertools.compress(arrays, wanted))
-        body["arrays"] = list(itertools.compress(body["arrays"], wanted))
-    _require_same_arrays(path, body, like)
-    state = _unflatten(like, iter(arrays), iter(body["stores"]))
-    return Checkpoint(body["round"], state, body["notes"])
+        if not only or name.partition("/")[0] in only:
+            arrays.append((name, array.reshape(shape)))
+    flat = named_arrays.Flat(arrays, body["stores"], body.get("ledgers", []))
+    if manifest["version"] == 1:
+        old = format_1.like(like, {name: x.dtype.name for name, x in arrays})
+        state = format_1.migrated(_state(path, flat, old), like, body["notes"])
+        return Checkpoint(body["round"], state, body["notes"])
+    rounds = None
+    if with_rounds and "history" in body:
+        rounds = journal.read(path, journal.Mark(*body["history"]))
+        if rounds is None:
+            raise _damaged(path, "the checksum of its history is wrong")
+    return Checkpoint(body["round"], _state(path, flat, like), body["notes"], rounds)
 
 
 def _manager(directory: Directory) -> "ocp.CheckpointManager":
@@ -229,29 +287,21 @@ def _is_all_ours(folder: "epath.Path", number: int) -> bool:
         return False
 
 
-def _warn_of_literal(directory: Directory) -> None:
-    """Version 0.1.0 took `~` and `gs:` for the names of local folders."""
-    literal, meant = os.path.abspath(directory), folders.resolve(directory)
-    if literal != os.fspath(meant) and os.path.isdir(literal):
-        warnings.warn(
-            f"There is no checkpoint in {meant}. To go on from those in {literal}, "
-            "move them there.",
-            stacklevel=4,
-        )
-
-
 def _verified(manifest: object, path: Directory) -> dict[str, Any]:
     """Returns the body of a manifest, if its version and its checksum are right."""
     if not isinstance(manifest, dict) or "version" not in manifest:
         raise _damaged(path, "its manifest has no version")
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in (1, VERSION):
         raise ValueError(
             f"The checkpoint {path} has the format version {manifest['version']!r}, "
-            f"and this tff_xla reads version {VERSION}. Upgrade tff_xla."
+            f"and this tff_xla reads those up to {VERSION}. Upgrade tff_xla."
         )
-    if manifest.get("checksum") != _checksum(manifest.get("body")):
+    body: Any = manifest.get("body")
+    if manifest["version"] == 1 and manifest.get("checksum") != _checksum(body):
+        body = format_1.with_integer_keys(body)
+    if manifest.get("checksum") != _checksum(body):
         raise _damaged(path, "the checksum of its manifest is wrong")
-    return manifest["body"]
+    return body
 
 
 def _damaged(path: Directory, cause: str) -> ValueError:
@@ -261,18 +311,21 @@ def _damaged(path: Directory, cause: str) -> ValueError:
     )
 
 
-def _require_same_arrays(path: Directory, body: dict[str, Any], like: PyTree) -> None:
-    found = {name: kind for name, kind, _ in body["arrays"] if not name.endswith("*")}
-    named, _ = _flatten(like)
-    wanted = {name: _describe(x) for name, x in named if not name.endswith("*")}
+def _state(path: Directory, flat: named_arrays.Flat, like: T) -> T:
+    """Returns the stored arrays in the structure of `like`, which they must fit."""
+    found, wanted = (
+        {name: _describe(x) for name, x in arrays if not name.endswith("*")}
+        for arrays in (flat.arrays, named_arrays.flatten(like).arrays)
+    )
     if list(found.items()) != list(wanted.items()):
         odd = (n for n in found | wanted if found.get(n) != wanted.get(n))
         name = next(odd, "the order of its arrays")
         raise ValueError(
             f"The checkpoint {path} is of another model or process: for {name} it has "
             f"{found.get(name)}, and this state has {wanted.get(name)}. Use another "
-            "directory."
+            "directory. `load_weights` reads its weights alone, to go on from those."
         )
+    return named_arrays.unflatten(like, flat)
 
 
 def _describe(array: np.ndarray) -> list[object]:
@@ -283,47 +336,3 @@ def _checksum(value: object) -> int:
     if isinstance(value, np.ndarray):
         return zlib.crc32(value.tobytes())
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
-
-
-def _flatten(state: PyTree) -> tuple[list[tuple[str, np.ndarray]], list[list[str]]]:
-    """Lists the arrays with their names, and the ids in each client store.
-
-    A store gives its initial state, and then its clients' states stacked. The names of
-    the stacks end in `*`, since their shapes may differ between two states of one run.
-    """
-    named, stores = [], []
-    for path, leaf in jax.tree.leaves_with_path(state):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if isinstance(leaf, ClientStore):
-            stores.append(list(map(ascii, leaf.ids)))
-            for tree, end in (leaf.initial, ""), (leaf.stacked(leaf.ids), "*"):
-                named += [(f"{name}/{n}{end}", x) for n, x in _flatten(tree)[0]]
-            continue
-        array = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-        if array.dtype.kind in "OSU":
-            raise TypeError(f"A checkpoint holds only numbers, but {name} is {leaf!r}.")
-        named.append((name, array))
-    return named, stores
-
-
-def _unflatten(like: T, arrays: Iterator[Any], ids: Iterator[list[str]]) -> T:
-    """Undoes `_flatten`. Each array gets the type and the devices it has in `like`."""
-
-    def restored(leaf: PyTree) -> PyTree:
-        if isinstance(leaf, ClientStore):
-            held = list(map(ast.literal_eval, next(ids)))
-            initial, stacks = _unflatten([leaf.initial] * 2, arrays, ids)
-            rows = (jax.tree.map(lambda x, i=i: x[i], stacks) for i in range(len(held)))
-            return ClientStore(initial).updated(held, rows)
-        array = next(arrays)
-        if _is_key(leaf):
-            return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-        if isinstance(leaf, jax.Array):
-            return jax.device_put(array, leaf.sharding if leaf.committed else None)
-        return array.item() if type(leaf) in (bool, int, float) else array
-
-    return jax.tree.map(restored, like)
-
-
-def _is_key(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) and is_key(leaf)

@@ -21,8 +21,9 @@ _MARKS = ("manifest/metadata", "arrays/_METADATA", "arrays/manifest.ocdbt")
 _WRITTEN = re.compile(
     r"""
     _CHECKPOINT_METADATA
-    | ((manifest|arrays)/)? commit_success\.txt
+    | ((manifest|arrays|history)/)? commit_success\.txt
     | manifest (/metadata)?
+    | history (/rounds\.jsonl)?
     | arrays (/_METADATA | /_sharding | /array_metadatas (/process_\d+)?)?
     | arrays (/ocdbt\.process_\d+)? (/manifest\.ocdbt | /d (/[0-9a-f]{32})?)?
     """,

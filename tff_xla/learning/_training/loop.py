@@ -1,31 +1,29 @@
 """The training loop."""
 
-import collections
-import contextlib
-import os
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Collection
 from typing import Any
 
-import jax
-import numpy as np
-
-import tff_xla
 from tff_xla.learning import _checks
+from tff_xla.learning._aggregators import accounting
 from tff_xla.learning._algorithms import Process
+from tff_xla.learning._data import random_datasets
 from tff_xla.learning._data.client_ids import CohortLike
-from tff_xla.learning._federated import PyTree, T
-from tff_xla.learning._training.checkpoints import Checkpoint, read, write
+from tff_xla.learning._federated import T
+from tff_xla.learning._training import rounds as running
+from tff_xla.learning._training.checkpoints import require_writable
+from tff_xla.learning._training.cohorts import Cohorts, Sample
 from tff_xla.learning._training.folders import Directory
 from tff_xla.learning._training.history import EVALUATED, History
-from tff_xla.learning._training.runs import (
-    IterativeProcess,
-    Metrics,
-    Run,
-    Sample,
-    Traffic,
-)
+from tff_xla.learning._training.recorder import Recorder, history_of, plain
+from tff_xla.learning._training.resuming import Checkpoints, Progress
+from tff_xla.learning._training.rounds import IterativeProcess, Metrics, Round
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
+_STOPPED = (
+    "The run in {} was stopped by its callback after round {}. To go on, pass "
+    "`changed=['callback']`."
+)
 
 
 def train(
@@ -43,6 +41,7 @@ def train(
     evaluate_every: int = 10,
     checkpoints: Directory | None = None,
     checkpoint_every: int = 50,
+    changed: Collection[str] = (),
     delta: float | None = None,
     tensorboard: Directory | None = None,
     progress: bool = True,
@@ -57,8 +56,8 @@ def train(
         rounds: How many rounds there are in all, those that a checkpoint or `state`
             has had included.
         cohort_size: The clients in a round, drawn without replacement; by default all.
-            With a private aggregator it is their expected number: each client joins
-            on its own, as `epsilon` assumes.
+            With `private_mean` it is their expected number: each client joins on its
+            own.
         seed: It decides the cohorts, the shuffles, dropout and noise. By default it
             is 0, or that of `state`.
         state: The state to go on from. A checkpoint in `checkpoints` comes first.
@@ -66,15 +65,17 @@ def train(
             from 1, and a NumPy generator to the ids of the cohort, or to a mask.
         dropout: The probability that a client of the cohort fails to report.
         callback: `callback(round, state, metrics)` is called after each round, with
-            its row of the history. A true result stops the run.
+            its row of the history. If it returns the Boolean `True`, the run stops.
         evaluate: Returns a dict of metrics for a state, such as
             `lambda state: evaluation(state, held_out)`.
         evaluate_every: The rounds between evaluations. The last is evaluated too.
         checkpoints: A directory to resume from, if it has a checkpoint, and to write
             checkpoints to.
         checkpoint_every: The rounds between checkpoints. The last is saved too.
+        changed: The names of what you have changed on purpose since the checkpoint, as
+            its error gives them. `"callback"` goes on with a run that was stopped.
         delta: With a private aggregator, the δ for which each row of the history gets
-            the `epsilon` that has been spent so far.
+            the `epsilon` that has been spent so far, as `State.epsilon` gives it.
         tensorboard: A directory to which each round's numbers are written for it.
         progress: Whether to show a bar.
 
@@ -101,113 +102,86 @@ def train(
     seed = _checks.seed(int(getattr(state, "seed", 0)) if seed is None else seed)
     _checks.count("evaluate_every", evaluate_every)
     _checks.count("checkpoint_every", checkpoint_every)
-    run = Run(process, population, cohort_size, seed, sampler, dropout)
-    initial = run.initialize()  # It also shows whether the process is private.
+    changed = [changed] if isinstance(changed, str) else list(changed)
+    clients = random_datasets.read(population)
+    cohorts = Cohorts(process, clients, cohort_size, seed, sampler, dropout)
+    initial = process.initialize(seed)
     done = 0 if state is None else int(getattr(state, "round", 0))
     if done and done >= rounds:
         raise ValueError(
             f"`state` has had {done} rounds, and `rounds` counts those too. For "
             f"{rounds} more, pass `rounds={done + rounds}`."
         )
-    current = initial if state is None else run.continued(state, delta)
-    first, history = done + 1, History()
-    if checkpoints is not None and (found := read(checkpoints, current)):
-        run.require_same(found, current, first, rounds, checkpoints)
-        done, current, history = found.round, found.state, run.history_in(found)
+    current = running.continued(initial if state is None else state, initial, cohorts)
+    past: list[Round] = []
+    if checkpoints is not None:
+        saved = Checkpoints(checkpoints, process, initial, current, cohorts)
+        if found := saved.resumed(rounds, changed):
+            done, past = found.round, found.rounds
+            current = running.continued(found.state, initial, cohorts)
+            if found.stopped and callback and "callback" not in changed:
+                rounds = done
+                if progress:
+                    auto.tqdm.write(_STOPPED.format(checkpoints, done))
+        if done < rounds:
+            due = range(done + 1, rounds)[
+                -(done + 1) % checkpoint_every :: checkpoint_every
+            ]
+            require_writable(checkpoints, itertools.chain(due, [rounds]))
+
+    def evaluated() -> Metrics:
+        metrics = evaluate(current) if evaluate else {}
+        return {EVALUATED + name: x for name, x in metrics.items()}
+
+    if delta is not None:
+        _epsilon(running.spent(current), delta)
+        for round in past:  # They may have had another δ.
+            round.row.pop("epsilon", None)
+            if round.spent is not None:
+                round.row["epsilon"] = _epsilon(round.spent, delta)
+    if evaluate and past and done == rounds:  # It may be another function by now.
+        kept = {k: x for k, x in past[-1].row.items() if not k.startswith(EVALUATED)}
+        past[-1] = past[-1]._replace(row=kept | plain(evaluated()))
     bar = auto.tqdm(total=rounds, initial=done, unit="round", disable=not progress)
-    with bar, _Recorder(history, current, bar, tensorboard) as recorder:
+    run = running.run_privately if running.noise_in(current) else running.run
+    is_saved = checkpoints is not None
+    with bar, Recorder(past, current, done, bar, tensorboard, is_saved) as recorder:
         for number in range(done + 1, rounds + 1):
-            step = (
-                run.first if number == first and checkpoints is not None else run.next
-            )
-            current, metrics, traffic = step(current, number)
-            row = {"round": number, **metrics}
+            current, round = run(process, current, cohorts, number)
             if delta is not None:
-                row["epsilon"] = run.epsilon(
-                    number, _checks.within("delta", delta, 0, 1)
-                )
-            if evaluate and (number % evaluate_every == 0 or number == rounds):
-                row |= {EVALUATED + name: x for name, x in evaluate(current).items()}
-            recorder.add(row, current, traffic, leave=0 if callback else _AHEAD)
-            stops = bool(callback and callback(number, current, dict(history[-1])))
-            if stops and evaluate and number % evaluate_every and number < rounds:
-                history[-1] |= {
-                    EVALUATED + k: _plain(x) for k, x in evaluate(current).items()
-                }
-            due = number % checkpoint_every == 0 or number == rounds or stops
-            if checkpoints is not None and due:
-                recorder.wait()
-                checkpoint = Checkpoint(number, current, run.notes(history))
-                with tff_xla.deferred_checks():  # Raises first if the round failed one.
-                    write(checkpoints, checkpoint)
+                round.row["epsilon"] = _epsilon(round.spent, delta)
+            if is_evaluated := number % evaluate_every == 0 or number == rounds:
+                round.row.update(evaluated())
+            recorder.add(round, current, leave=0 if callback else _AHEAD)
+            stops = callback is not None and _is_true(
+                callback(number, current, dict(past[-1].row))
+            )
+            if stops and not is_evaluated:
+                recorder.amend(evaluated())
+            if is_saved and (
+                number % checkpoint_every == 0 or number == rounds or stops
+            ):
+                recorder.flush()
+                saved.write(Progress(number, current, past, stops))
             if stops:
                 break
         recorder.wait()
     if isinstance(process, Process):
         process._monitor.finish(current)
-    return current, history
+    return current, history_of(past)
 
 
-def _plain(metric: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: np.asarray(x).tolist(), metric)
+def _is_true(result: Any) -> bool:
+    """A callback that only logs may return a count of bytes, or a figure."""
+    dtype = str(getattr(result, "dtype", type(result).__name__))
+    return "bool" in dtype and bool(result)
 
 
-class _Recorder(contextlib.AbstractContextManager["_Recorder"]):
-    """Adds rounds to the history as they finish, and shows them."""
-
-    def __init__(
-        self, history: History, state: PyTree, bar: Any, tensorboard: Directory | None
-    ) -> None:
-        self._history, self._bar = history, bar
-        self._lists: list[list[Any]] = [
-            history.cohorts,
-            history.bytes_down,
-            history.bytes_up,
-        ]
-        self._last = len(history), state  # One assignment, which Ctrl-C cannot split.
-        self._pending = collections.deque[tuple[dict[str, PyTree], Traffic]]()
-        self._writer = None
-        if tensorboard is not None:
-            import tensorboardX
-
-            self._writer = tensorboardX.SummaryWriter(
-                os.path.expanduser(tensorboard), flush_secs=2
-            )
-
-    def add(
-        self, row: dict[str, PyTree], state: PyTree, traffic: Traffic, leave: int
-    ) -> None:
-        self._pending.append((row, traffic))
-        self._last = self._last[0] + 1, state
-        self.wait(leave)
-
-    def wait(self, leave: int = 0) -> None:
-        """Waits for all but the last `leave` rounds."""
-        while len(self._pending) > leave:
-            raw, traffic = self._pending[0]
-            row = {name: _plain(x) for name, x in raw.items()}
-            if not self._history or self._history[-1]["round"] != row["round"]:
-                for values, value in zip(self._lists, traffic, strict=True):
-                    values[len(self._history) :] = [value]
-                self._history.append(row)
-            self._pending.popleft()
-            if "loss" in row:
-                self._bar.set_postfix(loss=row["loss"], refresh=False)
-            self._bar.update()
-            shown = row | {"bytes_down": traffic.down, "bytes_up": traffic.up}
-            for name, value in shown.items() if self._writer else ():
-                if name != "round" and isinstance(value, int | float):
-                    self._writer.add_scalar(name, value, row["round"])  # type: ignore[union-attr]
-
-    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self.wait()
-            count, state = self._last
-            for values in self._history, *self._lists:
-                del values[count:]
-            vars(error).update(state=state, history=self._history)
-            error.add_note(
-                "This exception's `state` and `history` hold the run so far."
-            )
-        if self._writer:
-            self._writer.close()
+def _epsilon(spent: list[list[float]] | None, delta: float) -> float:
+    if spent is None:
+        raise ValueError(
+            "`delta` is for the ε of a private aggregator. A process of your own must "
+            "have one private `State` in its own state, in a tuple, a dict or another "
+            "pytree; with several, call each one's `epsilon`."
+        )
+    return accounting.spent(spent, delta)

@@ -2,14 +2,12 @@
 
 import itertools
 import os
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 
-from tff_xla.learning._algorithms import Process
+from tff_xla.learning._algorithms import Process, unused_values
 from tff_xla.learning._data import random_datasets
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._training.loop import train
@@ -59,10 +57,7 @@ def sweep(
     import pandas as pd
     from tqdm import auto
 
-    if isinstance(population, Iterator):
-        population = list(population)
-    read, again = random_datasets.read(population)
-    population = read if again is None else population
+    clients = random_datasets.read(population)
     axes = [
         np.asarray(list(x) if np.iterable(x) else [x]).tolist() for x in grid.values()
     ]
@@ -73,7 +68,15 @@ def sweep(
     )
     if not runs:
         raise ValueError("The grid and `seeds` need at least one value each.")
-    frames, outcomes = [], []
+    varied = [name for name, axis in zip(grid, axes, strict=True) if len(axis) > 1]
+    if varied and (unused := unused_values.of(process) & {*varied}):
+        name = min(unused)
+        raise ValueError(
+            f"Nothing in the round uses the value {name!r}, so its runs would all be "
+            "the same. An optimizer uses a value if it is a function with that "
+            f"parameter, and `mu`, `epochs` or `steps` if it is the string {name!r}."
+        )
+    frames = []
     for (point, changed), seed in auto.tqdm(runs, unit="run", disable=not progress):
         labels = {**point, "seed": seed}
         name = ",".join(f"{key}={value}" for key, value in labels.items())
@@ -82,32 +85,13 @@ def sweep(
             for key in ("checkpoints", "tensorboard")
             if options.get(key) is not None
         }
-        state, history = train(
-            changed, population, seed=seed, progress=False, **options | folders
+        _, history = train(
+            changed, clients, seed=seed, progress=False, **options | folders
         )
         if clash := labels.keys() & {key for row in history for key in row}:
             raise ValueError(f"{sorted(clash)} are also metrics; use other names.")
         frames.append(pd.DataFrame([labels | row for row in history]))
-        sums = [
-            np.sum(np.abs(x)) for x in jax.device_get(jax.tree.leaves(state.params))
-        ]
-        outcomes.append((labels, repr((history[-1:], sums))))
-    for name in grid:
-        if _has_no_effect(name, outcomes):
-            warnings.warn(
-                f"The runs are the same for every {name!r}. An optimizer uses a value "
-                f"if it is a function with that parameter, and `mu`, `epochs` or "
-                f"`steps` if it is the string {name!r}.",
-                stacklevel=2,
-            )
     return pd.concat(frames, ignore_index=True)
-
-
-def _has_no_effect(name: str, outcomes: list[tuple[dict[str, Any], str]]) -> bool:
-    """Tells whether runs that differ only in this hyperparameter all end alike."""
-    ends = {(repr(labels | {name: None}), end) for labels, end in outcomes}
-    varies = len({repr(labels[name]) for labels, _ in outcomes}) > 1
-    return varies and len(ends) == len(dict(ends))
 
 
 def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":

@@ -1,0 +1,149 @@
+"""`Noise`, the state of a private aggregator, and the one step that adds noise.
+
+A wrapper has to keep the state of what it wraps. So an aggregator is private exactly if
+its state holds a `Noise`, and that state says how much noise was added and how often.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import federated_language as fl
+import jax
+import jax.numpy as jnp
+import numpy as np
+from federated_language import Value
+
+import tff_xla
+from tff_xla.learning._federated import Keys, PyTree, apply, nodes
+
+
+class Settings(NamedTuple):
+    """The arguments of a private aggregator. One that does not apply is 0."""
+
+    noise_multiplier: Any
+    clip_norm: Any
+    cohort_size: Any
+    period: Any  # For DP-FTRL, the rounds in one pass over the clients.
+
+
+class Noise(NamedTuple):
+    """The state of one Gaussian mechanism. Checkpoints hold the fields' names."""
+
+    settings: Settings  # Those of the last release, or of the first.
+    norm: Any  # The bound on the next updates, which may adapt.
+    place: Any  # How many rounds DP-FTRL's current tree has had,
+    tree: Any  # and the key of that tree.
+    releases: Any  # How many noised results there have been.
+    weakest: Any  # A multiplier that holds for each on any cohort, or NaN if unknown.
+    salt: Any  # Sets this noise apart from that of other runs with the same seed.
+
+
+class Declared(NamedTuple):
+    """The state of a user's aggregator that adds its own noise."""
+
+    own: PyTree
+    noise: Noise
+
+
+class Release(NamedTuple):
+    """The argument of a step that adds noise. `leaks.py` knows it by these names."""
+
+    noise_state: Any
+    key: Any
+    bounded_sums: Any
+    already_noised: Any
+
+
+def first(
+    multiplier: float, clip_norm: float = 0, cohort_size: float = 0, period: int = 0
+) -> Noise:
+    """Returns the state of a mechanism that has released nothing."""
+    sizes = map(np.float32, (multiplier, clip_norm, cohort_size))
+    settings = Settings(*sizes, np.int32(period))  # type: ignore[call-arg]
+    zero, tree = np.int32(0), np.zeros(2, np.uint32)
+    return Noise(
+        settings, settings.clip_norm, zero, tree, zero, np.float32(np.inf), np.uint32(0)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """An `initialize` whose state is known to hold a `Noise`."""
+
+    noise: Noise
+    own: Callable[[PyTree], PyTree] | None = None  # That of a user's aggregator.
+
+    def __call__(self, update: PyTree) -> PyTree:
+        if self.own is None:
+            return self.noise
+        own = self.own(update)
+        # If it calls a private aggregator, that one keeps the count.
+        return own if nodes(own, Noise) else Declared(own, self.noise)
+
+
+def release(
+    add_noise: Callable[[Release], tuple[Noise, PyTree]],
+    settings: Settings,
+    given: Release,
+) -> Value:
+    """Runs `add_noise` at the server with a new key, and counts it in the state."""
+    # A node of DP-FTRL's tree sums up to `period` updates of one client, and the
+    # squares of a round's nodes' sizes add up to at most `2 * period` a round.
+    weakest = settings.noise_multiplier / np.float32(max(2 * settings.period, 1) ** 0.5)
+
+    def counted(given: Release) -> tuple[Noise, PyTree]:
+        state, result = add_noise(given._replace(key=_own_key(*given[:2])))
+        return state._replace(
+            settings=settings,
+            releases=state.releases + 1,
+            weakest=jnp.minimum(state.weakest, weakest),
+        ), result
+
+    counted.__name__ = add_noise.__name__
+    fields = (fl.federated_value((), fl.SERVER) if x is None else x for x in given)
+    return fl.federated_map(
+        tff_xla.computation(counted), fl.federated_zip(Release(*fields))
+    )
+
+
+def _own_key(state: Noise, key: jax.Array) -> jax.Array:
+    """Returns a key that no other release has, even if `key` repeats."""
+    return jax.random.fold_in(jax.random.fold_in(key, state.salt), state.releases)
+
+
+def declared(
+    aggregate: Callable[..., Any],
+    settings: Settings,
+    state: Value,
+    updates: Value,
+    weights: Value,
+    keys: Keys,
+) -> Any:
+    """Runs an aggregator that says it adds noise, and takes its word for it."""
+    if getattr(state.type_signature.member, "python_container", None) is not Declared:
+        return aggregate(state, updates, weights, keys)
+
+    def nothing(*_: PyTree) -> jax.Array:
+        return jnp.int32(0)
+
+    def passed_on(given: Release) -> tuple[Noise, PyTree]:
+        return given.noise_state, given.already_noised
+
+    clients = apply(_own_key, fl.federated_broadcast(state.noise), keys.clients)
+    fresh = Keys(apply(_own_key, state.noise, keys.server), clients)
+    own, result, metrics = aggregate(state.own, updates, weights, fresh)
+    # This sum shows `leaks.py` what the updates depend on.
+    sums = fl.federated_sum(apply(nothing, updates, weights))
+    given = Release(state.noise, keys.server, sums, fl.federated_zip((own, result)))
+    noise, (own, result) = release(passed_on, settings, given)
+    return fl.federated_zip(Declared(own, noise)), result, metrics
+
+
+def together(multipliers: Iterable[Any]) -> float:
+    """Returns the multiplier of one mechanism that is as private as these together."""
+    # Through a string, so that the float32 of 1.1 is accounted for as 1.1.
+    each = [float(str(np.float32(x))) for x in multipliers]
+    if len(each) == 1 or 0 in each:
+        return min(each)
+    return sum(x**-2 for x in each) ** -0.5

@@ -1,0 +1,68 @@
+"""Checks that a process's round is private, and writes each one into the ledger."""
+
+from collections.abc import Hashable, Sequence
+
+import jax
+
+from tff_xla.learning._aggregators import leaks, ledger
+from tff_xla.learning._aggregators.noise import Noise
+from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._federated import nodes
+
+_KEEP_STATES = (
+    "An aggregator that wraps a private one must keep that one's state in its own: "
+    "call its `initialize`, and pass on what its `aggregate` returns. Each use in a "
+    "round needs a state of its own."
+)
+
+
+def check_round(states: Sequence[Noise], found: leaks.Findings, beside: bool) -> None:
+    """Refuses a round whose ε would not hold.
+
+    Args:
+        states: Those of its private aggregators.
+        found: What its aggregator does.
+        beside: Whether the clients send the server anything but updates and metrics.
+    """
+    if found.releases != len(states):
+        raise ValueError(
+            f"The aggregator adds noise {found.releases} times in a round, but its "
+            f"state has those of {len(states)} private aggregators. {_KEEP_STATES}"
+        )
+    if not states:
+        return
+    if len({int(state.settings.period) for state in states}) > 1:
+        raise ValueError(
+            "The private aggregators need cohorts that are drawn in different ways. "
+            "Use only `private_mean`, or only `private_ftrl` with the same sizes."
+        )
+    if beside:
+        raise ValueError(
+            "A private aggregator adds noise to the updates alone, so the model's "
+            "state, control variates or `extra` would leak. Use an algorithm and a "
+            "model without them, such as FedAvg with group norm for batch norm."
+        )
+    if found.leaks:
+        raise ValueError(
+            "The aggregator around the private one uses something of the clients "
+            "without noise, as `adaptive_clip` does for its norm, so that would leak "
+            "into the update or the state. Use the `quantile` of `private_mean`, or a "
+            "second private aggregator. Compute a metric in a `federated_map` of its "
+            "own."
+        )
+
+
+def recorded(before: State, after: State, ids: Sequence[Hashable]) -> State:
+    """Returns `after`, with the round that led to it in its ledger."""
+    states = [nodes(state.aggregator, Noise) for state in (before, after)]
+    if not states[0]:
+        return after
+    old, new = jax.device_get(states)
+    if [(x.releases + 1, x.settings) for x in old] != [
+        (x.releases, x.settings) for x in new
+    ]:
+        raise ValueError(
+            f"The private aggregator's state does not show this round. {_KEEP_STATES}"
+        )
+    so_far = ledger.caught_up(before.ledger, old)
+    return after._replace(ledger=ledger.charged(so_far, new, ledger.checksum(ids)))

@@ -1,0 +1,44 @@
+"""Finds the hyperparameters that a round does not depend on, from its steps' jaxprs."""
+
+import copy
+import itertools
+import queue
+from collections.abc import Callable
+from typing import Any
+
+import federated_language as fl
+import jax
+from jax.interpreters import partial_eval
+
+from tff_xla.learning._algorithms import lifetimes
+from tff_xla.learning._algorithms.client import Message
+from tff_xla.learning._algorithms.process import Process
+from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._federated import PyTree
+
+
+def of(process: Process) -> set[str]:
+    """Traces the round of a process that has hyperparameters once more."""
+    found = queue.SimpleQueue[Any]()  # `capture` would give each step its own list.
+
+    def watched(step: Callable[[PyTree], PyTree], values: dict[str, Any]) -> PyTree:
+        _, used = partial_eval.dce_jaxpr(jax.make_jaxpr(step)(values).jaxpr, True)
+        found.put(itertools.compress(sorted(values), used))
+        return step(values)
+
+    def client_step(message: Message, *rest: PyTree) -> PyTree:
+        return watched(
+            lambda x: process._client_step(message._replace(values=x), *rest),
+            message.values,
+        )
+
+    def server_step(state: State, values: PyTree, *rest: PyTree) -> PyTree:
+        return watched(lambda x: process._server_step(state, x, *rest), values)
+
+    probe, owner = copy.copy(process), lifetimes.Owner()
+    probe._client_step = owner.weakly(client_step)
+    probe._server_step = owner.weakly(server_step)
+    fl.federated_computation(probe._round, *process.round.type_signature.parameter)
+    return set(process._values.common).difference(
+        *(found.get() for _ in range(found.qsize()))
+    )
