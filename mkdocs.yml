@@ -32,6 +32,7 @@ nav:
       - data.md
       - learning.md
       - models.md
+      - checkpoints.md
       - algorithms.md
       - privacy.md
       - guide.md
