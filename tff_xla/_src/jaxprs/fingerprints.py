@@ -68,7 +68,7 @@ class Hasher:
         """Takes in a part of the structure, as it prints."""
         self._operations.update(f"{words}".encode())
 
-    def data(self, data: bytes) -> None:
+    def data(self, data: bytes | memoryview) -> None:
         """Takes in a constant that is no array."""
         digest = hashlib.sha256(data).digest()
         self._values.update(digest)
@@ -86,7 +86,7 @@ class Hasher:
         if array.dtype.hasobject:
             self.data(repr(array.tolist()).encode())
         elif array.ndim:
-            self.data(array.tobytes())
+            self.data(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         else:
             self._number(array)
 
