@@ -1,0 +1,147 @@
+"""Times each feature of `learning` at ten times the clients, rounds and examples.
+
+Each figure is the time of the larger job over that of the usual one, both compiled
+already. Give names of features to time only those.
+"""
+
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+import tff_xla
+from tff_xla import learning
+
+MOST_MEMORY = 6 * 2**30
+FEATURES, CLASSES = 32, 8
+
+
+class Size(NamedTuple):
+    clients: int = 1000  # A tenth of them take part in a round.
+    rounds: int = 50
+    examples: int = 20  # Of each client.
+
+
+def _loss(w: Any, batch: Any) -> Any:
+    logits, labels = batch[0] @ w["kernel"] + w["bias"], batch[1]
+    said, truth = logits.argmax(-1) == 0, labels == 0
+    metrics = {
+        "accuracy": logits.argmax(-1) == labels,
+        "f1": 2 * (said & truth).sum() / (said.sum() + truth.sum()),
+    }
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels), metrics
+
+
+def jobs(size: Size) -> dict[str, Callable[[], Callable[[], object]]]:
+    """Returns for each feature a function that prepares its job."""
+    rng, rows, cohort = (
+        np.random.default_rng(0),
+        size.clients * size.examples,
+        size.clients // 10,
+    )
+    data = rng.random((rows, FEATURES), np.float32), rng.integers(CLASSES, size=rows)
+    clients = learning.population(data, learning.split_iid(rows, size.clients))
+    start = {"kernel": np.zeros((FEATURES, CLASSES)), "bias": np.zeros(CLASSES)}
+    model, sgd = learning.Model(_loss, start, clients), optax.sgd(0.1)
+    run: dict[str, Any] = {
+        "rounds": size.rounds,
+        "cohort_size": cohort,
+        "progress": False,
+    }
+
+    def fed_avg(**options: Any) -> learning.Process:
+        return learning.fed_avg(model, sgd, batch_size=10, **options)
+
+    def trained(process: learning.Process, **options: Any) -> Callable[[], object]:
+        return lambda: learning.train(process, clients, **run | options)[0].params
+
+    def writing(
+        name: str, process: learning.Process, calls: int = 1
+    ) -> Callable[[], None]:
+        def job() -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                for _ in range(calls):
+                    trained(process, checkpoint_every=10, **{name: folder})()
+
+        return job
+
+    def evaluated(method: str) -> Callable[[], object]:
+        measure = getattr(learning.Evaluation(model), method)
+        return lambda: [measure(model, clients) for _ in range(size.rounds // 50)]
+
+    def swept() -> Callable[[], object]:
+        process = learning.fed_avg(
+            model, lambda rate: optax.sgd(rate), batch_size=10, values={"rate": 0.1}
+        )
+        return lambda: learning.sweep(process, clients, {"rate": [0.1, 0.2]}, **run)
+
+    def sampler(_: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.choice(size.clients, cohort, replace=False)
+
+    ftrl = learning.private_ftrl(1.0, 1.0, cohort, population_size=size.clients)
+    private = learning.private_mean(1.0, 1.0, cohort)
+    buffer = {"buffer_size": cohort, "concurrency": 4 * cohort, "batch_size": 10}
+    return {
+        "fed_avg": lambda: trained(fed_avg()),
+        "fed_prox": lambda: trained(
+            learning.fed_prox(model, sgd, mu=0.1, batch_size=10)
+        ),
+        "fed_sgd": lambda: trained(learning.fed_sgd(model, sgd, batch_size=10)),
+        "scaffold": lambda: trained(
+            learning.scaffold(model, sgd, batch_size=10, population_size=size.clients)
+        ),
+        "fed_buff": lambda: trained(
+            learning.fed_buff(model, sgd, population=clients, **buffer)
+        ),
+        "local": lambda: trained(fed_avg(local=lambda path: "bias" in path)),
+        "median": lambda: trained(fed_avg(aggregator=learning.median())),
+        "quantize": lambda: trained(
+            fed_avg(aggregator=learning.quantize(4, learning.adaptive_clip(1.0)))
+        ),
+        "private_mean": lambda: trained(fed_avg(aggregator=private), delta=1e-5),
+        "private_ftrl": lambda: trained(fed_avg(aggregator=ftrl), delta=1e-5),
+        "sampler": lambda: trained(
+            fed_avg(), cohort_size=None, sampler=sampler, dropout=0.1
+        ),
+        "checkpoints": lambda: writing("checkpoints", fed_avg(), calls=2),
+        "tensorboard": lambda: writing("tensorboard", fed_avg()),
+        "sweep": swept,
+        "Evaluation": lambda: evaluated("__call__"),
+        "per_client": lambda: evaluated("per_client"),
+        "per_example": lambda: evaluated("per_example"),
+    }
+
+
+def _seconds(job: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):  # The first compiles.
+        start = time.perf_counter()
+        jax.block_until_ready(job())
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def main(names: list[str]) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
+    tff_xla.set_sync_local_xla_execution_context()
+    usual = Size()
+    larger = [usual._replace(**{k: 10 * x}) for k, x in usual._asdict().items()]
+    tables = [jobs(size) for size in (usual, *larger)]
+    print("| Feature | Seconds | Clients | Rounds | Examples |\n" + "| --- " * 5 + "|")
+    for name in names or tables[0]:
+        first, *rest = (_seconds(table[name]()) for table in tables)
+        ratios = " | ".join(f"{seconds / first:.1f}" for seconds in rest)
+        print(f"| `{name}` | {first:.3f} | {ratios} |", flush=True)
+        jax.clear_caches()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"\nPeak memory: {peak:.1f} GiB")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
