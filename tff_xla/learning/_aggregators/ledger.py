@@ -1,20 +1,18 @@
 """`Ledger`, the record of what a run has released, from which alone its ε comes."""
 
-import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tff_xla.learning._aggregators import accounting, noise
 from tff_xla.learning._aggregators.noise import Noise
-from tff_xla.learning._data import client_ids
 
 
 class Draw(NamedTuple):
     """How `train` has drawn the cohort of the next round."""
 
-    cohort: Any  # The checksum of its ids. Another cohort gets no credit.
+    cohort: Any  # A hash of its ids. Another cohort gets no credit.
     rate: Any  # The chance with which each client joined on its own, or 1.
     order: Any  # If the clients take turns, a checksum of their order, or else 0,
     place: Any  # and whose turn it is, from 1 on.
@@ -31,9 +29,9 @@ class Ledger(NamedTuple):
     drawn: Draw | None = None
 
 
-def checksum(ids: Sequence[Hashable]) -> np.uint32:
-    """Returns a checksum of clients' ids."""
-    return np.uint32(zlib.crc32(client_ids.tags(ids).tobytes()))
+def hashed(ids: Iterable[Hashable]) -> np.uint32:
+    """Returns the `Draw.cohort` of some ids. It is never stored, so `hash` will do."""
+    return np.uint32(hash(tuple(ids)) % 2**32)
 
 
 def caught_up(ledger: Ledger | None, states: Sequence[Noise]) -> Ledger:

@@ -15,7 +15,7 @@ import numpy as np
 from federated_language import Value
 
 import tff_xla
-from tff_xla.learning._federated import Keys, PyTree, apply, nodes
+from tff_xla.learning._federated import Keys, PyTree, apply, map_nodes, nodes
 
 
 class Settings(NamedTuple):
@@ -80,6 +80,17 @@ class Start:
         own = self.own(update)
         # If it calls a private aggregator, that one keeps the count.
         return own if nodes(own, Noise) else Declared(own, self.noise)
+
+
+def found_in(tree: PyTree) -> list[Noise]:
+    """Returns the states of the private aggregators in any pytree, on the host."""
+    return jax.tree.map(np.asarray, nodes(tree, Noise))
+
+
+def replaced(tree: PyTree, states: Iterable[Noise]) -> PyTree:
+    """Returns a pytree with other states in the places of those `found_in` it."""
+    each = iter(states)
+    return map_nodes(lambda _: next(each), tree, Noise)
 
 
 def release(

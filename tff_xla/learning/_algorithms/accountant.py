@@ -2,12 +2,9 @@
 
 from collections.abc import Hashable, Sequence
 
-import jax
-
-from tff_xla.learning._aggregators import leaks, ledger
+from tff_xla.learning._aggregators import leaks, ledger, noise
 from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._algorithms.state import State
-from tff_xla.learning._federated import nodes
 
 _KEEP_STATES = (
     "An aggregator that wraps a private one must keep that one's state in its own: "
@@ -54,10 +51,9 @@ def check_round(states: Sequence[Noise], found: leaks.Findings, beside: bool) ->
 
 def recorded(before: State, after: State, ids: Sequence[Hashable]) -> State:
     """Returns `after`, with the round that led to it in its ledger."""
-    states = [nodes(state.aggregator, Noise) for state in (before, after)]
-    if not states[0]:
+    if not (old := noise.found_in(before.aggregator)):
         return after
-    old, new = jax.device_get(states)
+    new = noise.found_in(after.aggregator)
     if [(x.releases + 1, x.settings) for x in old] != [
         (x.releases, x.settings) for x in new
     ]:
@@ -65,4 +61,7 @@ def recorded(before: State, after: State, ids: Sequence[Hashable]) -> State:
             f"The private aggregator's state does not show this round. {_KEEP_STATES}"
         )
     so_far = ledger.caught_up(before.ledger, old)
-    return after._replace(ledger=ledger.charged(so_far, new, ledger.checksum(ids)))
+    return after._replace(
+        aggregator=noise.replaced(after.aggregator, new),  # They are read again.
+        ledger=ledger.charged(so_far, new, ledger.hashed(ids)),
+    )

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tff_xla.learning._aggregators import noise
 from tff_xla.learning._aggregators.noise import Declared, Noise
 from tff_xla.learning._algorithms.state import State
-from tff_xla.learning._federated import PyTree, is_concrete, map_nodes, nodes
+from tff_xla.learning._federated import PyTree, is_concrete, nodes
 
 _ANEW = (
     "To start from its weights, use "
@@ -30,7 +31,7 @@ def fitted(state: State, first: State) -> State:
         )
     if state.remainder is None and first.remainder is not None:
         state = _widened(state, first)
-    wanted, found = nodes(first.aggregator, Noise), nodes(state.aggregator, Noise)
+    wanted, found = noise.found_in(first.aggregator), nodes(state.aggregator, Noise)
     if wanted and not found:
         state = _with_noise(state, first)
         found = nodes(state.aggregator, Noise)
@@ -38,16 +39,13 @@ def fitted(state: State, first: State) -> State:
         raise ValueError(f"The state is of another private aggregator. {_ANEW}")
     if not found or not is_concrete(found):
         return state
-    pairs = zip(jax.device_get(found), wanted, strict=True)
+    pairs = zip(noise.found_in(found), wanted, strict=True)
     states = [_with_settings(old, new) for old, new in pairs]
     if not states[0].releases and is_concrete(state.params):
         # A second stage may have the first one's seed, but starts from its result.
         salt = _checksum(state.params)
         states = [x._replace(salt=np.uint32(salt ^ i)) for i, x in enumerate(states)]
-    each = iter(states)
-    return state._replace(
-        aggregator=map_nodes(lambda _: next(each), state.aggregator, Noise)
-    )
+    return state._replace(aggregator=noise.replaced(state.aggregator, states))
 
 
 def _with_settings(state: Noise, first: Noise) -> Noise:

@@ -36,7 +36,7 @@ from tff_xla.learning._federated import (
     Metrics,
     PyTree,
     apply,
-    nodes,
+    holds,
     promoted,
     round_keys,
 )
@@ -85,10 +85,10 @@ class Process:
         self._server_step = self._owner.weakly(self._server.step)
         state = jax.eval_shape(self._first_state, model.params, model.state)
         self._first = state._replace(clients=self._first_store())
-        if nodes(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
+        if holds(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
             own = self._start_aggregator(promoted(self._steps.aggregated(model.params)))
-            self._first = self._first._replace(aggregator=jax.device_get(own))
-        self._noise = nodes(self._first.aggregator, noise.Noise)
+            self._first = self._first._replace(aggregator=own)
+        self._noise = noise.found_in(self._first.aggregator)
         if self._noise and self._server.reads_loss:
             raise ValueError(
                 "`server_optimizer` reads the loss, which has no noise and would leak "

@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 import jax
 
-from tff_xla.learning._aggregators import accounting
+from tff_xla.learning._aggregators import accounting, noise
 from tff_xla.learning._aggregators.ledger import Ledger, caught_up
-from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._data import ClientStore
-from tff_xla.learning._federated import PyTree, nodes
+from tff_xla.learning._federated import PyTree
 
 
 class State(NamedTuple):
@@ -69,7 +68,7 @@ class State(NamedTuple):
             >>> round(state.epsilon(1e-5), 1)
             1.0
         """
-        if not (states := jax.device_get(nodes(self.aggregator, Noise))):
+        if not (states := noise.found_in(self.aggregator)):
             raise ValueError(
                 "The state has no record of noise, so it has no ε. Train with a "
                 "private aggregator, such as `learning.private_mean`."

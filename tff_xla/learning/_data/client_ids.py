@@ -1,6 +1,7 @@
 """Cohorts, and their clients' ids in forms that are the same in every Python run."""
 
 import hashlib
+import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Protocol
 
@@ -50,6 +51,11 @@ def tags(ids: Sequence[Hashable]) -> np.ndarray:
     texts = (ascii(plain(client)).encode() for client in ids)
     digests = b"".join(hashlib.blake2b(t, digest_size=8).digest() for t in texts)
     return np.frombuffer(digests, "<u4").reshape(-1, 2)
+
+
+def checksum(ids: Sequence[Hashable]) -> int:
+    """Returns a checksum of the ids, in their order."""
+    return zlib.crc32(tags(ids).tobytes())
 
 
 def identify(cohort: CohortLike) -> tuple[CohortLike, Sequence[Hashable]]:

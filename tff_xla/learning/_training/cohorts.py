@@ -73,7 +73,7 @@ class Cohorts:
             "cohort_size": self._size,
             "dropout": self._dropout or None,
             "sampler": True if self.sample else None,
-            "checksum of the ids": int(ledger.checksum(self.population.ids)),
+            "checksum of the ids": client_ids.checksum(self.population.ids),
         }
 
     def follows_seed(self, number: int, noise: Sequence[Noise]) -> bool:
@@ -109,7 +109,7 @@ class Cohorts:
         ids = every if len(chosen) == total else tuple(every[i] for i in chosen)
         if not noise:
             return Drawn(ids, len(asked), None)
-        credit = ledger.Draw(ledger.checksum(ids), rate, np.uint32(order), place)
+        credit = ledger.Draw(ledger.hashed(ids), rate, np.uint32(order), place)
         return Drawn(ids, len(asked), credit)
 
     def _permutation(self, seed: int, epoch: int) -> tuple[np.ndarray, int]:

@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from tff_xla.learning._aggregators import ledger
-from tff_xla.learning._aggregators.noise import Noise
+from tff_xla.learning._aggregators.noise import Noise, found_in
 from tff_xla.learning._algorithms import State, continuing
+from tff_xla.learning._data import client_ids
 from tff_xla.learning._federated import T, holds, map_nodes, nodes
 from tff_xla.learning._training import identity
 from tff_xla.learning._training.cohorts import Cohorts
@@ -60,7 +61,7 @@ def migrated(state: T, new: T, notes: dict[str, Any]) -> T:
         return noise._replace(weakest=np.float32(multiplier * count**0.5))
 
     def one(old: State) -> State:
-        old = continuing.fitted(old, jax.device_get(next(firsts)))
+        old = continuing.fitted(old, next(firsts))
         return old._replace(aggregator=map_nodes(known, old.aggregator, Noise))
 
     return map_nodes(one, state, State)
@@ -79,7 +80,7 @@ def identity_in(notes: dict[str, Any]) -> identity.Identity:
 def rounds_in(notes: dict[str, Any], ids: tuple[Hashable, ...]) -> list[Round]:
     """Returns the history, whose cohorts were stored as positions in the population."""
     rounds, unknown = [], [(None, None, None)] * len(notes["history"])
-    is_same = notes["run"]["checksum of the ids"] == ledger.checksum(ids)
+    is_same = notes["run"]["checksum of the ids"] == client_ids.checksum(ids)
     for row, (at, down, up) in zip(
         notes["history"], notes.get("traffic", unknown), strict=True
     ):
@@ -98,7 +99,7 @@ def with_ledger(
     declared = notes["run"].get("noise_multiplier") is not None
     if not declared or len(private) != 1 or len(rounds) != int(private[0].round):
         return state, list(rounds)
-    noise, own, charged = jax.device_get(nodes(private, Noise)), ledger.Ledger(), []
+    noise, own, charged = found_in(private), ledger.Ledger(), []
     period = int(noise[0].settings.period)
 
     def after(count: int) -> list[Noise]:
@@ -114,7 +115,7 @@ def with_ledger(
                 return state, list(rounds)
             credit = None
         own = ledger.charged(
-            own._replace(drawn=credit), after(count + 1), ledger.checksum(ids or ())
+            own._replace(drawn=credit), after(count + 1), ledger.hashed(ids or ())
         )
         charged.append(round._replace(spent=own.entries.tolist()))
     return map_nodes(

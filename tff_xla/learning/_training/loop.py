@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import accounting
+from tff_xla.learning._aggregators import accounting, noise
 from tff_xla.learning._algorithms import Process
 from tff_xla.learning._data import random_datasets
 from tff_xla.learning._data.client_ids import CohortLike
@@ -143,7 +143,7 @@ def train(
         kept = {k: x for k, x in past[-1].row.items() if not k.startswith(EVALUATED)}
         past[-1] = past[-1]._replace(row=kept | plain(evaluated()))
     bar = auto.tqdm(total=rounds, initial=done, unit="round", disable=not progress)
-    run = running.run_privately if running.noise_in(current) else running.run
+    run = running.run_privately if noise.found_in(current) else running.run
     is_saved = checkpoints is not None
     with bar, Recorder(past, current, done, bar, tensorboard, is_saved) as recorder:
         for number in range(done + 1, rounds + 1):

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-import jax
 import jax.numpy as jnp
 
 from tff_xla.learning._aggregators import ledger
-from tff_xla.learning._aggregators.noise import Noise
+from tff_xla.learning._aggregators.noise import Noise, found_in
 from tff_xla.learning._algorithms import Process, State, continuing
 from tff_xla.learning._data.client_ids import Cohort
 from tff_xla.learning._federated import PyTree, T, holds, map_nodes, nodes
@@ -38,12 +37,10 @@ def continued(state: T, initial: T, cohorts: Cohorts) -> T:
     firsts = nodes(initial, State)
     if len(firsts) == len(nodes(state, State)):
         each = iter(firsts)
-        state = map_nodes(
-            lambda x: continuing.fitted(x, _on_host(next(each))), state, State
-        )
+        state = map_nodes(lambda x: continuing.fitted(x, next(each)), state, State)
     if not isinstance(state, State) or int(state.seed) == cohorts.seed:
         return state
-    if cohorts.follows_seed(int(state.round), noise_in(state)):
+    if cohorts.follows_seed(int(state.round), found_in(state)):
         raise ValueError(
             f"The state has the seed {int(state.seed)}, which decides the order in "
             "which FedBuff's or DP-FTRL's clients go on. Leave out `seed`."
@@ -51,21 +48,12 @@ def continued(state: T, initial: T, cohorts: Cohorts) -> T:
     return state._replace(seed=jnp.uint32(cohorts.seed))  # type: ignore[return-value]
 
 
-def _on_host(first: State) -> State:
-    return first._replace(aggregator=map_nodes(jax.device_get, first.aggregator, Noise))
-
-
-def noise_in(state: PyTree) -> list[Noise]:
-    """Returns the states of the private aggregators in any pytree."""
-    return jax.device_get(nodes(state, Noise))
-
-
 def spent(state: PyTree) -> list[list[float]] | None:
     """Returns the entries of the one ledger in a pytree, if there is just one."""
     private = [x for x in nodes(state, State) if holds(x.aggregator, Noise)]
     if len(private) != 1:
         return None
-    noise = noise_in(private[0].aggregator)
+    noise = found_in(private[0].aggregator)
     return ledger.caught_up(private[0].ledger, noise).entries.tolist()
 
 
@@ -80,7 +68,7 @@ def run_privately(
     process: IterativeProcess[T], state: T, cohorts: Cohorts, number: int
 ) -> tuple[T, Round]:
     """As `run`, for a state that holds a `Noise`. It tells the ledger of the draw."""
-    drawn, before = cohorts.draw(number, state, noise_in(state)), spent(state)
+    drawn, before = cohorts.draw(number, state, found_in(state)), spent(state)
     state, round = _on(process, _told(state, drawn.credit), cohorts, number, drawn)
     state = _told(state, None)  # A state that was not used must not use the draw later.
     after = spent(state)
