@@ -32,6 +32,7 @@ nav:
       - data.md
       - learning.md
       - models.md
+      - evaluation.md
       - checkpoints.md
       - algorithms.md
       - privacy.md

@@ -8,6 +8,7 @@ import pytest
 
 import tff_xla
 from tff_xla import data, learning
+from tff_xla.learning._algorithms import results
 
 X = np.arange(1, 8, dtype=np.float32)
 OWNERS = {"ann": [0, 1, 2, 3, 4], "nobody": [], "bob": [6, 5]}
@@ -34,6 +35,23 @@ def test_each_example_has_a_row(reduce):
     assert np.stack(frame["both"]).tolist() == [[x, -x] for x in X[ORDER]]
 
 
+def test_integers_in_rows_are_not_rounded():
+    ids = np.arange(2**30, 2**30 + 3, dtype=np.int32)
+    model = learning.Model(lambda w, x: (w * x, {"id": x}), 0.0, ids)
+    column = learning.Evaluation(model).per_example(model, [ids])["id"]
+    assert column.dtype == np.int64 and column.tolist() == ids.tolist()
+
+
+def test_a_row_may_use_its_batch_only_if_that_changes_nothing():
+    def frame(loss):
+        evaluation = learning.Evaluation(learning.Model(loss, 0.0, X), batch_size=7)
+        return evaluation.per_example(0.0, [X])
+
+    assert frame(lambda w, x: x - x.max() + x.max())["loss"].tolist() == X.tolist()
+    with pytest.raises(ValueError, match="`loss` depends on the others"):
+        frame(lambda w, x: x - x.max())
+
+
 def test_each_text_has_the_mean_and_the_number_of_its_tokens():
     tokens = data.pad([[1, 2, 6], [8], [], [3, 4]])
     model = learning.Model(lambda w, b: data.Masked(w * b.values, b.mask), 1.0, tokens)
@@ -54,6 +72,21 @@ def test_each_example_is_measured_with_its_clients_own_weights():
         model, {"ann": [X[:2], X[2:3]], "bob": [X[4:5]]}, train=train
     )
     assert frame["loss"].tolist() == [0, 1, 4, 9]
+
+
+@pytest.mark.slow
+def test_one_long_client_does_not_pad_the_rows_of_the_others():
+    sizes = [2] * 40 + [2**17] + [3] * 40
+    x = np.arange(sum(sizes), dtype=np.float32)
+    clients = learning.population(x, np.repeat(np.arange(81), sizes))
+    evaluation = learning.Evaluation(learning.Model(lambda w, x: w + x, 0.0, X))
+    parts = [
+        sizes[piece] for piece in results.pieces(evaluation._data.type_spec, clients)
+    ]
+    assert sum(len(part) * max(part) for part in parts) < 3 * len(x)
+    frame = evaluation.per_example(0.0, clients)
+    assert frame["loss"].tolist() == x.tolist()
+    assert frame.groupby("client").size().tolist() == sizes
 
 
 def test_more_than_two_billion_tokens_are_counted():
@@ -81,16 +114,17 @@ def test_counts_are_exact_and_long_sums_do_not_drift():
     assert float(metrics["loss"]) == pytest.approx(0.1, 1e-7)
 
 
-def test_what_a_round_adds_up_does_not_wrap():
+@pytest.mark.parametrize("vote", [np.int8(1), np.int32(2**30), jnp.bfloat16(1)])
+def test_what_a_round_adds_up_does_not_wrap(vote):
     process = learning.algorithm(
         learning.Model(squared, 0.0, X),
-        lambda _: learning.Report(extra=jnp.int8(1), metrics={"a": 2}, examples=2**30),
+        lambda _: learning.Report(extra=vote, metrics={"a": 2}, examples=2**30),
         lambda state, update, votes: (update, state.shared + votes),
         batch_size=1,
-        shared=0,
+        shared=0.0,
     )
     state, metrics = process.next(process.initialize(), np.ones((300, 1), np.float32))
-    assert (state.shared, metrics["a"]) == (300, 2)
+    assert (state.shared, metrics["a"]) == (300.0 * float(vote), 2)
     assert float(metrics["examples"]) == 300 * 2**30
 
 

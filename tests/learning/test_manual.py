@@ -46,7 +46,7 @@ def test_the_manuals_code_runs_and_its_gradient_is_the_finite_difference(capsys)
 
 
 def test_the_manual_has_every_public_name():
-    others = ("data", "models", "checkpoints")
+    others = ("data", "models", "evaluation", "checkpoints")
     text = PAGE + "".join((ROOT / f"docs/{x}.md").read_text("utf-8") for x in others)
     named = re.findall(r"[`.](\w+)[`(]", text)
     assert {*learning.__all__, *tff_xla.data.__all__} - set(named) == set()

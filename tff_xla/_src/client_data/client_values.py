@@ -55,15 +55,18 @@ def to_python(
     values: Iterable[PlanValue], type_spec: fl.Type, count: int, plain: bool = False
 ) -> PyTree:
     """Puts flat values together as `type_spec` says. `plain` is as in `build`."""
-    rest: Iterator[Any] = iter(values)
+    return _built(iter(values), count, plain, type_spec)
 
+
+# A recursive closure would keep the arrays until the next garbage collection.
+def _built(rest: Iterator[Any], count: int, plain: bool, type_spec: fl.Type) -> PyTree:
     def make(part: fl.Type) -> PyTree:
         if isinstance(part, fl.TensorType):
             return _tensor(next(rest))
         if not isinstance(part, fl.FederatedType):
             return [to_python(e, part.element, count) for e in next(rest).elements]
         if part.all_equal:
-            return structures.build(part.member, make, plain)
+            return _built(rest, count, plain, part.member)
         own = [next(rest) for _ in structures.flat_types(part)]
         return ClientValues(part.member, own, count)
 

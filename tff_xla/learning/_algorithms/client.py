@@ -361,15 +361,14 @@ class Client:
     def _metrics(self, totals: Totals, training: bool) -> Metrics:
         measures = self._trainer.measures(training)
         metrics = {k: x.astype(float) for k, x in measures.values(totals).items()}
-        count = float if measures.counts_tokens else jnp.int32
-        metrics["examples"] = totals.examples.astype(count)
+        metrics["examples"] = totals.examples.astype(jnp.int32)
         self._measured.append(Measured(metrics, measures, totals))
         return dict(metrics)
 
-    def _examples(self, examples: Any) -> Any:
-        """Returns a count in full, if it is one that the step was given."""
+    def _counted(self, examples: Any) -> Measured | None:
+        """Returns where a count is from, if it is one that the step was given."""
         known = (x for x in self._measured if x.metrics["examples"] is examples)
-        return next((x.totals.examples for x in known), examples)
+        return next(known, None)
 
     def _origin(self, metric: Any, examples: Any) -> tuple[Formula, Parts] | None:
         """Returns what a reported metric was computed from, if it is the model's."""

@@ -186,38 +186,59 @@ class Evaluation:
         train: CohortLike | None,
     ) -> Any:
         (cohort, ids), state = identify(cohort), self._as_state(given)
-        arguments, store = self.arguments(state, cohort), state.clients
-        kept = store and store.initial
+        store = state.clients
         if train is not None and not self._personalize:
             raise ValueError(
                 "`train` is for `personalize`, but this evaluation has none."
             )
-        if self._personalize or jax.tree.leaves(local_weights.unstored(kept)[0]):
-            if store is not None and isinstance(cohort, list):
+        if self._is_personal(state) and store is not None:
+            if isinstance(cohort, list):
                 raise TypeError("Clients with weights or state of their own need ids.")
-            if store is not None:
-                _refuse_other_types(ids, store.ids)
-            own = {"tag": tags(ids), "kept": store and store.stacked(ids)}
-            types = (
-                tff_xla.type_of(state.shared),
-                tff_xla.type_of({"tag": tags([0])[0], "kept": kept}),
+            _refuse_other_types(ids, store.ids)
+        self._model._check_schema(cohort)
+        if train is not None:
+            train = _same_clients(train, ids)
+            self._model._check_schema(train)
+        if result is self._by_example:
+            own, others = _sliceable(cohort), train and _sliceable(train)
+            found: PyTree = (
+                self._run(result, state, own[piece], others and others[piece])
+                for piece in results.pieces(self._data.type_spec, own)
             )
-            key = result, types, train is None
-            if key not in self._rounds:
-                self._rounds[key] = self._personal_round(
-                    result, *types, train is not None
-                )
-            others = cohort if train is None else _same_clients(train, ids)
-            self._model._check_schema(others)
-            found = self._rounds[key](*arguments[:3], own, state.shared, others)
         else:
-            if result not in self._rounds:
-                self._rounds[result] = self._shared_round(result)
-            found = self._rounds[result](*arguments)
-        if result is not self._by_example:
+            found = self._run(result, state, cohort, train)
             results.require_exact(self._trainer, found)
             finiteness.check_evaluation(found, state.params, self._data, cohort)
         return result.on_host(found, ids)
+
+    def _is_personal(self, state: measured.Measured) -> bool:
+        local = local_weights.unstored(state.clients and state.clients.initial)[0]
+        return bool(self._personalize or jax.tree.leaves(local))
+
+    def _run(
+        self,
+        result: results.Result,
+        state: measured.Measured,
+        cohort: CohortLike,
+        train: CohortLike | None,
+    ) -> PyTree:
+        arguments, store = self.arguments(state, cohort), state.clients
+        if not self._is_personal(state):
+            if result not in self._rounds:
+                self._rounds[result] = self._shared_round(result)
+            return self._rounds[result](*arguments)
+        own = {
+            "tag": arguments[3],
+            "kept": store and store.stacked(identify(cohort)[1]),
+        }
+        types = (
+            tff_xla.type_of(state.shared),
+            tff_xla.type_of({"tag": tags([0])[0], "kept": store and store.initial}),
+        )
+        if (key := (result, types, train is None)) not in self._rounds:
+            self._rounds[key] = self._personal_round(result, *types, train is not None)
+        others = cohort if train is None else train
+        return self._rounds[key](*arguments[:3], own, state.shared, others)
 
     def _shared_round(self, result: results.Result) -> fl.Computation:
         evaluate = self._owner.weakly(result.at_client)
@@ -294,6 +315,11 @@ def _refuse_other_types(ids: Sequence[Hashable], trained: Sequence[Hashable]) ->
             f"The client {twins[0]!r} has no weights or state of its own, but "
             f"{texts[text(twins[0])]!r} has. Give the ids one type."
         )
+
+
+def _sliceable(cohort: Any) -> Any:
+    """Returns a cohort whose slices are by position, and keep their clients' ids."""
+    return (tff_xla.Population(cohort) if isinstance(cohort, list) else cohort)[:]
 
 
 def _same_clients(train: CohortLike, ids: PyTree) -> CohortLike:

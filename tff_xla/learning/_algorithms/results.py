@@ -13,10 +13,15 @@ import numpy as np
 import tff_xla
 from tff_xla.learning._algorithms.client import Trainer
 from tff_xla.learning._algorithms.lifetimes import Owner
+from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
 from tff_xla.learning._metrics import Totals
 from tff_xla.learning._metrics.totals import over_clients
 from tff_xla.learning._models.model import Weights
+
+# A result at the clients is padded to the longest of them, and to about the first of
+# these numbers at least. The second is how many elements a part of a cohort may fill.
+_LEAST_LENGTH, _ROOM = 2**10, 2**18
 
 
 class Result(abc.ABC):
@@ -64,6 +69,8 @@ class ByClient(Result):
 
 
 class ByExample(Result):
+    """The host gets the results of the `pieces` one after another."""
+
     def at_client(self, weights: Weights, data: Dataset, key: jax.Array) -> PyTree:
         measures, model = self.trainer.measures(training=False), self.trainer.model
         if "client" in measures.formulas:
@@ -87,13 +94,44 @@ class ByExample(Result):
         return found
 
     def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
-        clients = jax.device_get([list(batches) for batches in found])
+        clients = [client for piece in found for client in piece]
         batches = [batch for client in clients for batch in client]
-        names = batches[0] if batches else ["loss"]
+        names = {"loss": None, **(batches[0] if batches else {})}
         columns = {k: np.concatenate([x[k] for x in batches] or [[]]) for k in names}
+        measures = self.trainer.measures(training=False)
+        for name in columns.keys() & measures.formulas.keys():
+            if measures.may_mix(name) and np.isnan(columns[name]).any():
+                raise ValueError(
+                    f"An example's `{name}` depends on the others in its batch, since "
+                    f"{measures.formulas[name].inexact}. Return what depends on the "
+                    "example alone, and compute the rest from the data frame."
+                )
         sizes = [sum(len(batch["loss"]) for batch in client) for client in clients]
-        ordered = {"loss": columns.pop("loss"), **columns}
-        return _frame(ordered, _index(ids).repeat(sizes)).reset_index()
+        return _frame(columns, _index(ids).repeat(sizes)).reset_index()
+
+
+def pieces(data: fl.SequenceType, cohort: CohortLike) -> list[slice]:
+    """Divides a cohort, so that one long client does not pad the others' results."""
+    starts, longest = [0], 0
+    for i, length in enumerate(np.asarray(_lengths(data)(cohort)).tolist()):
+        own = max(length, _LEAST_LENGTH)
+        longest = max(longest, own)
+        if i and (i + 1 - starts[-1]) * longest > _ROOM:
+            starts.append(i)
+            longest = own
+    return list(map(slice, starts, [*starts[1:], None]))
+
+
+@functools.cache
+def _lengths(data: fl.SequenceType) -> fl.Computation:
+    def length(elements: Dataset) -> jax.Array:
+        return elements.length
+
+    @fl.federated_computation(fl.FederatedType(data, fl.CLIENTS))
+    def lengths(cohort: fl.Value) -> fl.Value:
+        return tff_xla.federated_stack(apply(length, cohort))
+
+    return lengths
 
 
 def require_exact(trainer: Trainer, metrics: Metrics) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import federated_language as fl
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
@@ -107,18 +108,20 @@ class Steps:
         )
 
     def _totals(self, client: Client, returned: Report, report: Any) -> Totals:
-        examples, parts = client._examples(report.examples), {}
+        counted, parts = client._counted(returned.examples), {}
+        examples = counted.totals.examples if counted else report.examples
         for name, value in report.metrics.items():
-            origin = client._origin(returned.metrics[name], returned.examples)
-            mean = Formula(value.shape)
-            self._formulas[name], parts[name] = origin or (
-                mean,
-                mean.weighted(value, examples),
-            )
+            if origin := client._origin(returned.metrics[name], returned.examples):
+                self._formulas[name], parts[name] = origin
+            else:
+                self._formulas[name] = mean = Formula(value.shape)
+                parts[name] = mean.weighted(jnp.where(examples > 0, value, 0), examples)
         # A 64-bit result would make the host wait for each round. So a count that may
-        # not fit an int32, such as one of tokens, is a float.
-        own = returned.examples is None or examples is not report.examples
-        self._count_dtype[:] = [report.examples.dtype if own else float]
+        # not fit an int32, which is one of tokens or a step's own, is a float.
+        large = (
+            counted.measures.counts_tokens if counted else returned.examples is not None
+        )
+        self._count_dtype[:] = [float if large else jnp.int32]
         return Totals.of(examples, parts)
 
     def _completed(
@@ -187,10 +190,11 @@ def summands(sent: Sent) -> PyTree:
 
 
 def _widened(x: jax.Array) -> jax.Array:
-    """A sum over clients would wrap or round in 8 or 16 bits."""
-    if x.dtype.itemsize >= 4:
-        return x
-    return x.astype(jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) else jnp.float32)
+    """A sum over clients would wrap or round in a narrow dtype."""
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return promoted(x)
+    # Sums of masks for secure aggregation are meant to wrap.
+    return x if x.dtype in (np.uint32, np.uint64) else x.astype(np.int64)
 
 
 def _weighted_change(

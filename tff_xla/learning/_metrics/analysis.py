@@ -1,6 +1,7 @@
 """Finds the `Formula` of each metric, from traces of the loss."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Metric(NamedTuple):
     masked: bool
     has_rows: bool  # Whether any of its axes grows with the number of examples,
     axis: int | None  # and the one that has just a row for each, if there is one.
+    has_integers: bool  # Whether each row is of integers that need no mean.
 
 
 def metrics(trials: Trials, training: bool) -> dict[str, Metric]:
@@ -96,7 +98,10 @@ def _by_shape(name: str, sized: Sequence[Trial], every: Sequence[Trial]) -> Metr
     axes = [i for i, n in enumerate(zip(*shapes, strict=False)) if n == rows]
     masked = isinstance(every[0].shapes[0][name], Masked)
     has_rows = bool(axes) or len(set(shapes)) > 1
-    return Metric(formula, masked, has_rows, axes[0] if axes else None)
+    first = jax.tree.leaves(every[0].shapes[0][name])[0]
+    per_row = math.prod(layouts.reported_shape(formula.layout))
+    integers = first.dtype.kind in "iu" and first.size == rows[0] * per_row
+    return Metric(formula, masked, has_rows, axes[0] if axes else None, integers)
 
 
 def _formula(

@@ -75,9 +75,9 @@ def across(node: Node) -> str:
 
 
 def clearest(causes: Iterable[str]) -> str:
-    """Returns the cause that says most, which is one that names an operation."""
-    vague = ["", SIZE, STATISTIC, ORDER]
-    return max(causes, key=lambda x: vague.index(x) if x in vague else len(vague))
+    """Returns the cause that tells a user most."""
+    ranks = {"": 0, SIZE: 1, STATISTIC: 2, ORDER: 3, PAIRS: 5}
+    return max(causes, key=lambda cause: ranks.get(cause, 4))
 
 
 class Dependence:
@@ -238,7 +238,7 @@ def _of_node(node: Node, facts: list[Fact]) -> Fact:
         return _joined([start, added])
     if node.name in ("reduce_sum", "dot_general"):
         return _summed(_combined(node, facts))
-    return mixed(across(node))
+    return mixed(STATISTIC if node.name.startswith("reduce_") else across(node))
 
 
 def _summed(fact: Fact) -> Fact:

@@ -35,7 +35,7 @@ class Formula:
     def weighted(self, value: jax.Array, count: jax.Array | int) -> Parts:
         """Returns the parts for a value of `count` examples, if there is no program."""
         count = wide(count)
-        total = jnp.where(count > 0, wide(value), 0) * _power(count, 1 - self.degree)
+        total = wide(value) * (_power(count, 1 - self.degree) if self.degree else count)
         return Parts(count, (total, count > 0) if self.inexact else (total,))
 
     def value(self, name: str, parts: Parts) -> jax.Array:

@@ -30,12 +30,13 @@ def reported_shape(layout: Layout) -> Shape:
 
 def mean(name: str, value: jax.Array, layout: Layout) -> jax.Array:
     """Returns a metric of a batch in the shape in which it is reported."""
-    if not (shape := reported_shape(layout)):
+    shape = reported_shape(layout)
+    if not jax.export.is_symbolic_dim(value.size) and value.size == math.prod(shape):
+        return value.reshape(shape)  # A mean of one integer would round it.
+    if not shape:
         return jnp.mean(value)
     if value.ndim == len(layout):
         value = jnp.mean(value, [i for i, size in enumerate(layout) if size is None])
-    elif value.size == math.prod(shape):  # A single example was squeezed.
-        value = value.reshape(shape)
     if value.shape != shape:
         raise ValueError(
             f"The metric `{name}` has the shape {shape} for some batches and "

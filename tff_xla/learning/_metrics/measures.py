@@ -6,16 +6,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tff_xla.data import Masked
 from tff_xla.learning._federated import Metrics, PyTree
 from tff_xla.learning._metrics import analysis, graphs, layouts, trials
+from tff_xla.learning._metrics.dependence import PAIRS
 from tff_xla.learning._metrics.programs import Program
 from tff_xla.learning._metrics.totals import Parts, Totals, wide
 
-Named = Mapping[str, Any]  # Arrays of floats, or `Masked` ones. One is the `loss`.
+Named = Mapping[str, Any]  # Arrays, or `Masked` floats. One is the `loss`.
 # Gives the loss of a batch, with its unreduced metrics and the model's new state.
 Forward = Callable[[PyTree], tuple[jax.Array, tuple[Named, PyTree]]]
+
+_TOLERANCE = 1e-3  # For rounding, which differs between sizes of batch.
 
 
 class Measures:
@@ -70,7 +74,8 @@ class Measures:
     def for_each_example(self, forward: Forward, batch: PyTree) -> Metrics:
         """Returns the loss and each metric that has rows, with a row for each example.
 
-        If the loss has a mask, `examples` counts the places in each one's.
+        If the loss has a mask, `examples` counts the places in each one's. A row that
+        the other examples of the batch change is NaN, unless the loss asks for pairs.
         """
         named, found = forward(batch)[1][0], {}
 
@@ -79,23 +84,45 @@ class Measures:
             return self.values(totals) | {"examples": totals.examples}
 
         apart = functools.cache(lambda: jax.vmap(alone)(batch))
+
+        def is_read(metric: analysis.Metric) -> bool:
+            """The batch may be reduced or flattened, or be one squeezed example."""
+            return not (metric.axis is None or metric.formula.degree or _is_one(batch))
+
         for name, metric in self._metrics.items():
             if name != "loss" and not metric.has_rows:
                 continue
-            # The batch may have been reduced or flattened, or be one squeezed example.
-            if metric.axis is None or _is_one(batch):
-                found[name] = apart()[name].astype(float)
-            else:
-                row = functools.partial(_of_row, name, metric)
-                found[name] = jax.vmap(row, metric.axis)(named[name])
-        if self.counts_tokens:
-            axis = self._metrics["loss"].axis
-            masks = None if axis is None or _is_one(batch) else named["loss"].mask
-            counts = (
-                apart()["examples"] if masks is None else jax.vmap(_count, axis)(masks)
-            )
-            found["examples"] = counts.astype(jnp.int32)
-        return found
+            if metric.formula.inexact == PAIRS and metric.axis is None:
+                raise ValueError(
+                    f"`{name}` pairs the examples of a batch, so `per_example` needs "
+                    "it with a row for each example, and not reduced."
+                )
+            if not is_read(metric):
+                found[name] = apart()[name]
+                continue
+            row = functools.partial(_of_row, name, metric)
+            found[name] = x = jax.vmap(row, metric.axis)(named[name])
+            if self.may_mix(name):
+                same = jnp.isclose(x, apart()[name], _TOLERANCE, _TOLERANCE)
+                found[name] = jnp.where(same, x, jnp.nan)
+        if self.counts_tokens and is_read(loss := self._metrics["loss"]):
+            found["examples"] = jax.vmap(_count, loss.axis)(named["loss"].mask)
+        elif self.counts_tokens:
+            found["examples"] = apart()["examples"]
+        whole = {
+            k
+            for k, x in self._metrics.items()
+            if x.has_integers and not self.may_mix(k)
+        }
+        # The host gets 64-bit arrays as NumPy's, without a transfer for each.
+        return {
+            name: x.astype(np.int64 if name in {*whole, "examples"} else np.float64)
+            for name, x in found.items()
+        }
+
+    def may_mix(self, name: str) -> bool:
+        """Tells whether an example's row may depend on others, without asking to."""
+        return self.formulas[name].inexact not in ("", PAIRS)
 
 
 def _is_one(batch: PyTree) -> bool:

@@ -103,7 +103,7 @@ def check_evaluation(
     if _is_finite(params):
         cause = _find_bad_data(data, [cohort]) or "The weights and the data are."
     message = f"The evaluation's loss is not finite. {cause}"
-    warnings.warn(message, RuntimeWarning, stacklevel=3)
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
 def _is_concrete(metrics: object) -> bool:

@@ -212,17 +212,20 @@ def _normalized(result: Any, state: PyTree) -> tuple[jax.Array, tuple[PyTree, Py
         if isinstance(loss, Masked) and not isinstance(x, Masked):
             places = jnp.shape(loss.mask)
             x = Masked(x, loss.mask) if jnp.shape(x)[: len(places)] == places else x
-        named[name] = _masked(name, x) if isinstance(x, Masked) else _floats(x)
+        named[name] = _masked(name, x) if isinstance(x, Masked) else _numbers(x)
     mean = measures.masked_mean if isinstance(loss, Masked) else jnp.mean
     return mean(named["loss"]), (named, state)
 
 
-def _floats(x: ArrayLike) -> jax.Array:
-    return jnp.asarray(x).astype(float)
+def _numbers(x: ArrayLike) -> jax.Array:
+    """Returns floats, but does not round integers such as counts or ids."""
+    x = jnp.asarray(x)
+    return x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(float)
 
 
 def _masked(name: str, masked: Masked) -> Masked:
-    values, mask = _floats(masked.values), jnp.asarray(masked.mask, bool)
+    values = jnp.asarray(masked.values).astype(float)
+    mask = jnp.asarray(masked.mask, bool)
     places = values.shape if name == "loss" else values.shape[: mask.ndim]
     if places != mask.shape:
         raise ValueError(
