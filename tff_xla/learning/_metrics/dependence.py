@@ -217,7 +217,7 @@ def _joined(facts: Sequence[Fact]) -> Fact:
 def _of_node(node: Node, facts: list[Fact]) -> Fact:
     """Returns the fact of a node's results. A mixed one may still lack its cause."""
     if causes := [fact.cause for fact in facts if fact.form == Form.MIXED]:
-        return mixed(clearest(causes))
+        return mixed(clearest([*causes, across(node) if _moves_rows(node) else ""]))
     has_rows = any(x.example_axes for x in node.outputs)
     if node.name == "iota" and node.params["dimension"] in node.outputs[0].example_axes:
         return Fact(Form.POSITION)
