@@ -231,6 +231,7 @@ def ten_rows(rows):
         (lambda rows: jnp.average(rows, 0, WEIGHTS_OF_ALL), (100, 2)),
         (lambda rows: rows.reshape(-1, 5).mean(1), (15,)),
         (lambda rows: jnp.append(rows * np.arange(7, dtype="f"), rows), (7,)),
+        (lambda rows: jnp.diff(rows) @ np.ones(6, "f"), (7,)),
         (five_rows, (5,)),
         (ten_rows, (10,)),
     ],

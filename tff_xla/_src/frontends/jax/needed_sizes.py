@@ -17,6 +17,7 @@ _MOST = 16
 def suggested_by(error: Exception) -> list[int]:
     """Returns the numbers in an error's message, then the sizes that its code knew."""
     sizes = [int(word) for word in re.findall(r"\b\d{1,9}\b", str(error))]
+    sizes += [size + 1 for size in sizes[-2:]]  # The code may have dropped a row.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         if frame.f_globals.get("__name__", "").partition(".")[0] != "jax":
