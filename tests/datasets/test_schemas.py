@@ -48,11 +48,14 @@ TABLE = pd.DataFrame({"a": [1.0], "b": 2.0, "y": 0.0})
         lambda x: tff_xla.Population([(x.drop(columns="y"), x.y)]),
     ],
 )
-def test_features_in_another_order_are_refused(read):
+def test_other_features_or_another_order_are_refused(read):
     model = learning.Model(lambda w, b: b[0] @ w, np.array([1.0, 0]), read(TABLE))
-    with pytest.raises(ValueError, match=r"'b' is feature 0 of these.*feature 1 of"):
+    with pytest.raises(ValueError, match=r"Feature 0 is the column 'b' .*, but 'a'"):
         loss_on(model, read(TABLE[["y", "b", "a"]]))
-    assert loss_on(model, read(TABLE.rename(columns={"a": "scaled"}))) == 1
+    # `get_dummies` of a test table can give as many columns, but for other values.
+    with pytest.raises(ValueError, match=r"Feature 1 is the column 'c' .*, but 'b'"):
+        loss_on(model, read(TABLE.rename(columns={"b": "c"})))
+    assert loss_on(model, read(TABLE.rename(columns={"a": "p", "b": "q"}))) == 1
 
 
 def test_frames_that_are_read_by_name_may_have_any_order():

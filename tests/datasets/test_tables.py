@@ -1,6 +1,8 @@
 """One table gives one population, whichever library holds it."""
 
 import io
+import itertools
+import string
 
 import datasets
 import federated_language as fl
@@ -305,11 +307,48 @@ def test_the_row_numbers_in_a_file_are_no_feature(reader):
 
 
 @pytest.mark.parametrize(
-    "labels", [["0", "1", "0"], ["1", "many", "few"], ["sci.med", "None", "NA"]]
+    "labels",
+    [
+        ["0", "1", "0"],
+        ["1", "many", "few"],
+        ["sci.med", "None", "NA"],
+        ["10001", "02134", "94110"],
+        [*"1325" * 2],
+        [*"Is it a dagger which I see before me?"],
+        [*string.digits, *string.ascii_letters],
+    ],
 )
 def test_strings_that_are_plainly_classes_get_codes(labels):
-    clients = data.from_table(SMALL.assign(y=labels), client={0: [0, 1, 2]}, label="y")
+    table = pd.DataFrame({"u": 0, "x": 1.0, "y": labels})
+    clients = data.from_table(table, client="u", label="y")
     assert clients.client(0)[1].tolist() == pd.Categorical(labels).codes.tolist()
+
+
+@pytest.mark.parametrize("stray", "a? ")
+def test_a_stray_among_letters_is_refused(stray):
+    table = pd.DataFrame({"u": 0, "x": 1.0, "y": [*string.ascii_uppercase * 2, stray]})
+    with pytest.raises(ValueError, match="in row 52"):
+        data.from_table(table, client="u", label="y")
+
+
+def test_a_categorical_column_hides_no_stray_among_numbers():
+    def read(cells):
+        table = SMALL.assign(a=pd.Categorical(cells))
+        return data.from_table(table, client="u", label="y")
+
+    with pytest.raises(ValueError, match=r"'a' has '\?' in row 1"):
+        read(["9.5", "?", "120.0"])
+    assert data.classes(read(["own", "?", "rent"]))["a"] == ("?", "own", "rent")
+
+
+def test_generated_ids_may_differ_only_in_case():
+    ids = sorted(map("".join, itertools.product("aAb7", repeat=3)))
+    table = pd.DataFrame({"u": ids, "x": 1.0})
+    assert data.from_table(table, client="u").ids == tuple(ids)
+    assert learning.population(table.x, table.u).ids == tuple(ids)
+    hexadecimal = [f"{i:04X}" for i in range(0, 2**16, 99)]
+    with pytest.raises(ValueError, match="only in case"):
+        learning.population(np.ones(663), [*hexadecimal, "00c6"])
 
 
 def test_listed_classes_are_taken_as_they_are():

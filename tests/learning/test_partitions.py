@@ -1,6 +1,7 @@
 """Least sizes, skew in quantity, and test data with the mix of the training data."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tff_xla import learning
@@ -48,6 +49,8 @@ NORMAL = np.random.default_rng(0).normal(size=600)
         (NORMAL, "600 different values.*continuous"),
         (NORMAL.round(1), "continuous"),
         ((NORMAL * 50).astype(int), "continuous"),
+        (NORMAL.round(2).astype(str), "continuous"),
+        (np.arange(20_000) % 3_800 * 100, "continuous"),
         (np.where(np.arange(600) == 7, np.nan, LABELS), "missing value in row 7"),
         (["cat"] * 599 + ["Cat"], "'Cat' in row 599"),
     ],
@@ -59,7 +62,17 @@ def test_labels_that_are_no_classes_are_refused(labels, match):
         learning.split_like(learning.split_iid(600, 10), labels, labels)
 
 
-@pytest.mark.parametrize("labels", [LABELS / 2, np.arange(600) % 200, LABELS * 100])
+@pytest.mark.parametrize(
+    "labels",
+    [
+        LABELS / 2,
+        np.arange(600) % 200,
+        LABELS * 100,
+        np.arange(600) % 400,
+        np.array([f"person {i % 400}" for i in range(600)]),
+        np.array([*"Is it a dagger which I see before me?"]),
+    ],
+)
 def test_a_small_alpha_gives_each_class_to_one_client(labels):
     split = learning.split_dirichlet(labels, 10, 1e-9)
     assert sum(len(set(labels[rows])) for rows in split.values()) == len(set(labels))
@@ -69,6 +82,15 @@ def test_shards_of_a_continuous_target_are_its_quantiles():
     split = learning.split_shards(NORMAL, 6, 1)
     ranges = sorted((NORMAL[x].min(), NORMAL[x].max()) for x in split.values())
     assert np.ravel(ranges).tolist() == sorted(np.ravel(ranges))
+
+
+def test_split_like_looks_up_index_labels():
+    table = pd.DataFrame({"user": [*"aabb"], "y": [0, 0, 1, 1]}, index=[3, 2, 1, 0])
+    groups = table.groupby("user").groups
+    test = learning.split_like(groups, table.y, [0, 1, 1])
+    assert {i: x.tolist() for i, x in test.items()} == {"a": [0], "b": [1, 2]}
+    with pytest.raises(ValueError, match="the data have no index"):
+        learning.split_like(groups, table.y.to_numpy(), [0, 1, 1])
 
 
 def test_test_labels_that_are_written_another_way_are_refused():

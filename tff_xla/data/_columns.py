@@ -130,9 +130,8 @@ class Column:
         """Returns integer ids, or the rank of each row's id and the sorted ids."""
         if (names := self.names()) is not None:
             self.check(
-                _spellings.missing(self.counts) or _spellings.twins(self.counts),
-                "If it is a client of its own, pass `client` a mapping from each id to "
-                "its rows.",
+                _spellings.misspelt(self.counts),
+                "If it is a client of its own, give the clients numbers for ids.",
             )
             return self.codes(names := sorted(names)), names
         array = None if self.cells else _plain(self.array)

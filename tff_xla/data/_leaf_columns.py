@@ -70,9 +70,7 @@ class Column:
         if odd:
             cause = f"Convert strings such as {odd[0]!r} to numbers with `preprocess`."
             self._refuse_text(odd[0], cause)
-        if not of_text and (
-            fault := _spellings.missing(texts, markers=True) or _spellings.twins(texts)
-        ):
+        if not of_text and (fault := _spellings.misspelt(texts, markers=True)):
             self._refuse_text(fault.text, f"{fault.cause}, or use `preprocess`.")
         return self._code_points()[:, 0]
 

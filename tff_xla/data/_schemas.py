@@ -107,13 +107,13 @@ def _require_same_codes(
 
 
 def _require_same_order(known: tuple[Hashable, ...], own: tuple[Hashable, ...]) -> None:
-    if own == known:
+    # Frames that share no name, such as one made of an array, cannot be compared.
+    if own == known or set(own).isdisjoint(known):
         return
-    places = {name: place for place, name in enumerate(known)}
-    for place, name in enumerate(own):
-        if places.get(name, place) != place:
+    for place, (before, now) in enumerate(zip(known, own, strict=False)):
+        if before != now:
             raise ValueError(
-                f"The column {name!r} is feature {place} of these clients, but feature "
-                f"{places[name]} of the model's other data. Select the same columns, "
-                "in the same order, from all the tables."
+                f"Feature {place} is the column {now!r} in these clients, but "
+                f"{before!r} in the model's other data. Give all the tables the same "
+                "columns, in the same order. For other features, make another model."
             )

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 Counts = Mapping[str, int]
 
+FEW = 20  # So many different values are classes, even if none repeats.
+
 # Also as a spreadsheet shows one: "1,5", "1 200", "$3", "12%" and "2.5 kg".
 _SIGN = r"[-+\N{MINUS SIGN}($€£¥\s]*"
 _NUMBER = re.compile(
@@ -60,11 +62,27 @@ def file_names(counts: Counts) -> Fault | None:
     return Fault(names[0], "It is the name of a file, and not its contents. Load it")
 
 
+def misspelt(counts: Counts, markers: bool = False) -> Fault | None:
+    """Finds a string that is no name of its own: a missing value, or another's twin."""
+    return None if are_characters(counts) else missing(counts, markers) or twins(counts)
+
+
+def are_characters(counts: Counts) -> bool:
+    """Tells the characters of a text, in which a space, `?` and case have a meaning.
+
+    They are more than one alphabet with a few strays has, or spaces are common.
+    """
+    has_words = len(counts) * counts.get(" ", 0) >= sum(counts.values())
+    return len(counts) > (10 if has_words else 30) and set(map(len, counts)) == {1}
+
+
 def twins(counts: Counts) -> Fault | None:
     """Finds the rarer of two strings that a reader would take for one word."""
     seen: dict[str, str] = {}
     for text in counts:
         if (other := seen.setdefault(_word(text), text)) != text:
+            if _are_tokens(counts):
+                return None
             rare, usual = sorted([text, other], key=counts.__getitem__)
             return Fault(
                 rare,
@@ -82,6 +100,14 @@ def missing(counts: Counts, markers: bool = False) -> Fault | None:
                 text, "It looks like a missing value. Fill it, or drop the row"
             )
     return None
+
+
+def _are_tokens(counts: Counts) -> bool:
+    """Tells generated keys such as `xWv4`: of one length, with capitals anywhere."""
+    if len(set(map(len, counts))) > 1 or any(" " in text for text in counts):
+        return False
+    mixed = (text for text in counts if text not in (text.lower(), text.upper()))
+    return len({tuple(map(str.isupper, text)) for text in mixed}) > 5
 
 
 def _word(text: str) -> str:

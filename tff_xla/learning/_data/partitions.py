@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_xla.data import _spellings
+from tff_xla.data import _row_labels, _spellings
 from tff_xla.learning import _checks
 from tff_xla.learning._data import targets
 
@@ -140,7 +140,7 @@ def split_like(
     """Assigns test examples so that each client has the mix of classes it trains on.
 
     Args:
-        split: The positions of each client's training examples.
+        split: The rows of each client's training examples, as for `population`.
         labels: The class of each training example.
         test_labels: The class of each test example. Those of a class that no client
             has are left out.
@@ -155,6 +155,7 @@ def split_like(
         >>> [len(rows) for rows in test.values()]
         [2, 3]
     """
+    split = _row_labels.positions(split, [labels], np.size(labels))
     targets.require_classes(labels := targets.column(labels))
     test_labels = targets.column(test_labels, "test_labels")
     _require_same_classes(labels, test_labels)
@@ -180,7 +181,7 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     """Plots how many examples of each class each client has.
 
     Args:
-        split: The positions of each client's examples.
+        split: The rows of each client's examples, as for `population`.
         labels: The class of each example.
 
     Returns:
@@ -194,6 +195,7 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     """
     from matplotlib import pyplot
 
+    split = _row_labels.positions(split, [labels], np.size(labels))
     names = np.unique(labels := targets.column(labels))
     counts = _counts(split, targets.codes(labels), len(names)).T
     figure, axes = pyplot.subplots(figsize=(8, 3.5), layout="tight")
@@ -211,12 +213,9 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     return figure
 
 
-def _counts(
-    split: Mapping[Any, ArrayLike], classes: np.ndarray, count: int
-) -> np.ndarray:
+def _counts(split: Mapping[Any, Any], classes: np.ndarray, count: int) -> np.ndarray:
     """Returns the examples of each client, by class."""
-    rows = (np.asarray(x, None if np.size(x) else int) for x in split.values())
-    return np.array([np.bincount(classes[x], minlength=count) for x in rows])
+    return np.array([np.bincount(classes[x], minlength=count) for x in split.values()])
 
 
 def _spare(examples: int, clients: int, min_size: int) -> int:
@@ -253,7 +252,7 @@ def _require_same_classes(labels: np.ndarray, test_labels: np.ndarray) -> None:
     given = test_labels.tolist()
     new = collections.Counter(label for label in given if label not in known)
     are_text = labels.dtype.kind == test_labels.dtype.kind == "U"
-    if are_text and (fault := _spellings.twins(known | new)):
+    if are_text and (fault := _spellings.misspelt(known | new)):
         label, cause = fault.text, f"{fault.cause}."
     elif 2 * new.total() > len(given):
         label = next(iter(new))

@@ -80,7 +80,7 @@ def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
     else:
         listed = client_ids.listed(owners)
         texts = collections.Counter(x for x in listed if isinstance(x, str))
-        if fault := _spellings.missing(texts) or _spellings.twins(texts):
+        if fault := _spellings.misspelt(texts):
             raise ValueError(
                 f"The column of ids has {fault.text!r} in row "
                 f"{listed.index(fault.text)}, counting from 0. {fault.cause}. If it is "

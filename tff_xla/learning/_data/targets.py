@@ -7,8 +7,6 @@ from numpy.typing import ArrayLike
 
 from tff_xla.data import _spellings
 
-_FEW = 20  # So many different values are classes, whatever they look like.
-
 
 def column(labels: ArrayLike, name: str = "labels") -> np.ndarray:
     """Returns one label for each example, none of which is missing."""
@@ -30,9 +28,7 @@ def column(labels: ArrayLike, name: str = "labels") -> np.ndarray:
     if array.dtype.kind == "U":
         texts = array.tolist()
         counts = collections.Counter(texts)
-        if fault := _spellings.missing(counts, markers=True) or _spellings.twins(
-            counts
-        ):
+        if fault := _spellings.misspelt(counts, markers=True):
             raise ValueError(
                 f"`{name}` has {fault.text!r} in row {texts.index(fault.text)}, "
                 f"counting from 0. {fault.cause}, or pass a code for each class."
@@ -48,23 +44,31 @@ def codes(labels: np.ndarray) -> np.ndarray:
 def require_classes(labels: np.ndarray) -> None:
     """Refuses a continuous target, of which each value would be a class of its own."""
     values = np.unique(labels)
-    many, each = len(values) > _FEW, len(labels) / max(len(values), 1)
-    if labels.dtype.kind == "f" and (values % 1 != 0).any():
-        is_continuous = many or each < 2
-    else:
-        has_gaps = (
-            many
-            and labels.dtype.kind in "iuf"
-            and float(values[-1]) - float(values[0]) >= len(values)
-        )
-        is_continuous = many and each < (5 if has_gaps else 2)
-    if is_continuous:
+    if len(labels) < _fewest_rows(values) * len(values):
         raise ValueError(
             f"The {len(labels)} labels have {len(values)} different values, such as "
             f"{values[len(values) // 2]}, so they look continuous, and not like "
             "classes. Bin them first, as `pd.qcut(labels, 10, labels=False)` does. If "
             "they are classes, number them from 0 on, and merge the rarest."
         )
+
+
+def _fewest_rows(values: np.ndarray) -> float:
+    """Returns how often these values must occur, on average, to pass for classes."""
+    many = len(values) > _spellings.FEW
+    if values.dtype.kind == "f" and (values % 1 != 0).any():
+        return np.inf if many else 2
+    if not many:
+        return 0
+    if values.dtype.kind == "U":
+        are_amounts = _spellings.numbers(dict.fromkeys(values.tolist(), 1)) is not None
+    elif values.dtype.kind in "iuf":  # Classes are numbered without gaps.
+        are_amounts = float(values[-1]) - float(values[0]) >= len(values)
+    else:
+        are_amounts = False
+    if are_amounts:
+        return 10 if len(values) > 1000 else 5
+    return 1.1  # Nearly every row would be a class of its own.
 
 
 def groups(codes: np.ndarray, count: int) -> list[np.ndarray]:
