@@ -261,6 +261,30 @@ def test_integers_are_never_rounded():
     assert data.from_table(decimals, client="u").client(2)["b"] == [1_700_000_001]
 
 
+def test_frames_of_polars_are_read_with_the_same_care():
+    frame = pl.DataFrame({"a": [0.5], "b": [3]})
+    clients = tff_xla.Population([frame, frame[["b", "a"]]])
+    assert clients.client(1).tolist() == [[0.5, 3]]
+    model = learning.Model(lambda w, x: x @ w, np.ones(2), frame)
+    with pytest.raises(ValueError, match="Feature 0 is the column 'b'"):
+        learning.Evaluation(model)(model, learning.population(frame[["b", "a"]], [0]))
+    late = frame.with_columns(b=1_700_000_001)
+    for read in (
+        lambda x: learning.population(x, [0]),
+        lambda x: tff_xla.Population([x]),
+    ):
+        with pytest.raises(ValueError, match="'b' has the integer 1700000001 in row 0"):
+            read(late)
+
+
+def test_a_set_of_classes_is_sorted():
+    classes = {"y": set(string.ascii_lowercase)}
+    clients = data.from_table(
+        SMALL.assign(y="c"), client="u", label="y", classes=classes
+    )
+    assert data.classes(clients)["y"] == tuple(string.ascii_lowercase)
+
+
 def test_a_misspelt_name_in_classes_is_refused():
     with pytest.raises(ValueError, match="has 'Y', which is no column, and lacks 'y'"):
         data.from_table(SMALL.assign(y="c"), client="u", classes={"Y": ["d", "c"]})

@@ -1,5 +1,6 @@
 """Populations from arrays, the splits, and the client store."""
 
+import io
 import pickle
 import tracemalloc
 
@@ -276,3 +277,14 @@ def test_what_would_keep_one_draw_is_refused():
 class NoisyRows(Dataset):
     def __getitem__(self, index):
         return super().__getitem__(range(2)[index])["x"]
+
+
+def test_a_data_set_that_closes_its_file_is_read_once():
+    class Lines:
+        file = io.StringIO("1\n2")
+
+        def __iter__(self):
+            with self.file as lines:
+                yield from map(float, lines)
+
+    assert tff_xla.Population([Lines()]).client(0) == [1, 2]

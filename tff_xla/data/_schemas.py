@@ -81,7 +81,7 @@ def of_columns(columns: PyTree) -> Schema:
     frames = {
         path: tuple(x.columns)
         for path, x in _by_path(columns).items()
-        if foreign.is_pandas(x) and x.ndim == 2
+        if foreign.is_frame(x)
     }
     return Schema(features=frames)
 

@@ -75,7 +75,10 @@ def from_table(
             read[key] = _grouped(key, x, client), columns
     is_dict = features is None and label is None
     wanted = next(iter(read.values()))[1]
-    known: Classes = {name: tuple(values) for name, values in (classes or {}).items()}
+    known: Classes = {  # The order of a set differs from one Python run to the next.
+        name: tuple(sorted(values) if isinstance(values, set | frozenset) else values)
+        for name, values in (classes or {}).items()
+    }
     present = [name for x in plain for name in _libraries.names(x)]
     odd = [name for name in known if name not in present]
     for name in wanted:

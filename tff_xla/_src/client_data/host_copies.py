@@ -10,6 +10,7 @@ import numpy as np
 from federated_language.common_libs import structure
 
 from tff_xla._src import structures
+from tff_xla._src.client_data import rounding
 from tff_xla._src.client_data.per_client import host_copy
 from tff_xla._src.structures import containers, foreign
 from tff_xla._src.types import Array
@@ -112,6 +113,7 @@ def _array(value: Any, cell: Copy) -> object:
         for i in np.flatnonzero(value.dtypes == np.dtype(object)):
             twin.isetitem(i, twin.iloc[:, i].map(cell))
         return twin
+    rounding.require_exact_matrix(value)
     array = (value if np.ma.isMaskedArray(value) else foreign.to_numpy(value)).copy()
     if array.dtype == object:
         for index in np.ndindex(array.shape):

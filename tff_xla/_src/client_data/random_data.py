@@ -115,10 +115,13 @@ def _can_be_read_again(client: PyTree) -> bool:
 
 
 def _head(dataset: object) -> list[list[bytes]]:
+    """Returns the first elements; none of a data set that can be read only once."""
     elements = None if isinstance(dataset, Iterator) else host_copies.iterate(dataset)
-    return list(
-        map(_contents, itertools.islice(() if elements is None else elements, HEAD))
-    )
+    try:
+        head = itertools.islice(() if elements is None else elements, HEAD)
+        return list(map(_contents, head))
+    except (OSError, RuntimeError, ValueError):  # The first read closed its file, say.
+        return []
 
 
 def _contents(element: object) -> list[bytes]:

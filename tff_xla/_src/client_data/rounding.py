@@ -27,11 +27,15 @@ def require_exact(columns: Iterable[tuple[Hashable, Any]], dtype: np.dtype) -> N
 
 def require_exact_matrix(table: Any, dtype: np.dtype | None = None) -> None:
     """As `require_exact`, if `table` is a data frame that is read as one array."""
-    if foreign.is_pandas(table) and table.ndim == 2:
-        kinds = {x.kind for x in table.dtypes}
-        if "f" in kinds and kinds & {"i", "u"}:
-            dtype = dtype or np.dtype(jax.dtypes.canonicalize_dtype(float))
-            require_exact(table.items(), dtype)
+    if not foreign.is_frame(table):
+        return
+    if foreign.is_pandas(table):
+        has_floats, columns = any(x.kind == "f" for x in table.dtypes), table.items()
+    else:
+        has_floats = any(x.is_float() for x in table.dtypes)
+        columns = table.to_dict().items()
+    if has_floats and len(set(table.dtypes)) > 1:
+        require_exact(columns, dtype or np.dtype(jax.dtypes.canonicalize_dtype(float)))
 
 
 def rounded(integers: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -43,6 +43,11 @@ def is_pandas(value: object) -> bool:
     return hasattr(type(value), "iloc")
 
 
+def is_frame(value: object) -> bool:
+    """Tells whether `value` is a `DataFrame` of pandas or of Polars."""
+    return hasattr(type(value), "columns") and hasattr(type(value), "to_numpy")
+
+
 def is_table(value: Any) -> bool:
     """Tells whether `value` has rows and named columns."""
     if isinstance(value, np.ndarray):
@@ -58,10 +63,10 @@ def in_one_order(clients: Iterable[Any]) -> Iterator[object]:
     orders: dict[object, list[object]] = {}
 
     def ordered(place: object, value: Any) -> object:
-        if not (is_pandas(value) and value.ndim == 2 and value.columns.is_unique):
+        if not is_frame(value) or len(set(names := list(value.columns))) < len(names):
             return value
-        order = orders.setdefault((place, frozenset(value)), list(value))
-        return value if order == list(value) else value[order]
+        order = orders.setdefault((place, frozenset(names)), names)
+        return value if order == names else value[order]
 
     for client in clients:
         if type(client) is tuple:
