@@ -119,8 +119,9 @@ def made(
         if missing:
             raise ValueError(
                 f"`{name}` takes {missing[0]!r}, which is not `round` or one of the "
-                f"values that it can see: {[*values]}. Pass an optimizer, such as "
-                "`optax.sgd(0.1)`, or a function whose parameters have those names."
+                f"values that it can see: {[*values]}. If it is the number of the "
+                "round, name it `round`. If the optimizer does not vary, pass it "
+                "itself, as in `optax.sgd(0.1)`."
             )
         given = given(*call.args, **call.kwargs)
     if not (hasattr(given, "init") and hasattr(given, "update")):
