@@ -23,8 +23,8 @@ Aggregate = Callable[[Value, Value, Value, Keys], Result]
 # A named tuple cannot have a `__new__`, so `Aggregator` is a subclass of one.
 class _Fields(NamedTuple):
     aggregate: Aggregate
-    initialize: Callable[[PyTree], PyTree] = lambda update: None
-    noise_multiplier: float | None = None
+    initialize: Callable[[PyTree], PyTree]
+    noise_multiplier: float | None
 
 
 class Aggregator(_Fields):
@@ -59,13 +59,17 @@ class Aggregator(_Fields):
 
     __slots__ = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        aggregate, initialize, multiplier = _Fields(*args, **kwargs)
-        if multiplier is not None and not isinstance(initialize, noise.Start):
-            first = noise.first(_checks.within("noise_multiplier", multiplier))
+    def __new__(
+        cls,
+        aggregate: Aggregate,
+        initialize: Callable[[PyTree], PyTree] = lambda update: None,
+        noise_multiplier: float | None = None,
+    ) -> Self:
+        if noise_multiplier is not None and not isinstance(initialize, noise.Start):
+            first = noise.first(_checks.within("noise_multiplier", noise_multiplier))
             aggregate = functools.partial(noise.declared, aggregate, first.settings)
             initialize = noise.Start(first, initialize)
-        return super().__new__(cls, aggregate, initialize, multiplier)
+        return super().__new__(cls, aggregate, initialize, noise_multiplier)
 
 
 # As an argument, `median` stands for `median()`, and `None` for `mean()`.
