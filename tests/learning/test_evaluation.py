@@ -203,7 +203,9 @@ def test_trained_weights_are_not_measured_with_the_first_statistics():
     assert evaluation(state, [[3.0]])["loss"] == 0
     for given in model, model.params, first:
         assert evaluation(given, [[3.0]])["loss"] == 4
-    for given in state.params, first._replace(params=state.params):
+    forgetful = learning.algorithm(model, lambda _: learning.Report(-1.0), batch_size=1)
+    without = forgetful.next(forgetful.initialize(), [[3.0]])[0]
+    for given in state.params, first._replace(params=state.params), without:
         with pytest.raises(ValueError, match="first state"):
             evaluation(given, [[3.0]])
 

@@ -81,6 +81,15 @@ def test_each_kind_of_metric_is_exact_overall_and_for_each_client(batch, clients
     assert_as_numpy(second, chosen, {k: x[9:] for k, x in batch.items()})
 
 
+def test_a_python_number_is_a_metric_beside_a_function_of_sums():
+    def loss(w, x):
+        return w * x, {"size": len(x), "half": 0.5, "max": x.max()}
+
+    model = learning.Model(loss, 0.0, [0.0])
+    metrics = learning.Evaluation(model, batch_size=2)(model, [[1.0, 5.0, 2.0]])
+    assert [metrics[name] for name in ("size", "half", "max")] == [3, 0.5, 5]
+
+
 @pytest.mark.parametrize("name", cases.INEXACT)
 def test_what_is_no_function_of_sums_is_found(name, batch):
     model = model_of({name: cases.INEXACT[name]}, batch)

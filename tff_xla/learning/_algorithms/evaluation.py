@@ -72,7 +72,7 @@ class Evaluation:
         self._overall = results.Overall(self._trainer)
         self._by_client = results.ByClient(self._trainer)
         self._by_example = results.ByExample(self._trainer)
-        self._as_state = measured.Reader(model)
+        self._as_state = measured.Reader(model, personalizes=bool(personalize))
         self._batch_size, self._widened = batch_size, dict[object, Evaluation]()
         self._rounds: dict[object, fl.Computation] = {}
         self.round = self._rounds[self._overall] = self._shared_round(self._overall)

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla.learning import _checks
+from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._federated import PyTree, is_key
 from tff_xla.learning._models.model import Model
 
 _FIRST_STATISTICS = (
     "These weights would be measured with the model's first state, such as batch "
-    "norm's statistics, and not with the state that they were trained with. Pass the "
-    "whole `State`, or a `Model` such as the one that `load_weights` returns."
+    "norm's statistics. Pass the whole `State` of their training, or a `Model` such as "
+    "the one that `load_weights` returns. A client's step of your own has to report "
+    "its new `model_state`, as `client.train` does."
 )
 
 
@@ -32,8 +34,8 @@ class Measured(NamedTuple):
 class Reader:
     """Takes a state, a model or plain weights."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, personalizes: bool) -> None:
+        self._model, self._personalizes = model, personalizes
 
     def __call__(self, given: PyTree) -> Measured:
         if isinstance(given, Measured):
@@ -42,7 +44,7 @@ class Reader:
             return self._first(given.params, given.state)
         if hasattr(given, "params") and hasattr(given, "model_state"):
             state = Measured._make(getattr(given, x, None) for x in Measured._fields)
-            if self._statistics and self._is_first_with_other_weights(state):
+            if self._statistics and self._has_first_statistics(state):
                 raise ValueError(_FIRST_STATISTICS)
             return state
         state = self._first(given, self._model.state)
@@ -60,12 +62,13 @@ class Reader:
         leaves = jax.tree.leaves(self._model.state)
         return [i for i in self._model._statistics() if not is_key(leaves[i])]
 
-    def _is_first_with_other_weights(self, state: Measured) -> bool:
+    def _has_first_statistics(self, state: Measured) -> bool:
+        local = local_weights.unstored(state.clients and state.clients.initial)[0]
+        if self._personalizes or local["model_state"]:  # Clients have their own.
+            return False
         own, first = map(jax.tree.leaves, (state.model_state, self._model.state))
-        return (
-            _equal(state.round, 0)
-            and all(_equal(own[i], first[i]) for i in self._statistics)
-            and not _equal(state.params, self._model.params)
+        return all(_equal(own[i], first[i]) for i in self._statistics) and not _equal(
+            state.params, self._model.params
         )
 
 

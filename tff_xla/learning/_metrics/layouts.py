@@ -30,7 +30,7 @@ def reported_shape(layout: Layout) -> Shape:
 
 def mean(name: str, value: jax.Array, layout: Layout) -> jax.Array:
     """Returns a metric of a batch in the shape in which it is reported."""
-    shape = reported_shape(layout)
+    value, shape = jnp.asarray(value), reported_shape(layout)
     if not jax.export.is_symbolic_dim(value.size) and value.size == math.prod(shape):
         return value.reshape(shape)  # A mean of one integer would round it.
     if not shape:

@@ -47,7 +47,6 @@ class Measures:
         """Returns `forward(batch)`, with the batch's totals in place of its metrics."""
         rows, parts = wide(size_of(batch)), {}
         programs = {name: x.program for name, x in self.formulas.items() if x.program}
-        results: PyTree
         if programs:
             results, (_, (values, _)), read = graphs.run(lambda: forward(batch))
             for name, program in programs.items():
@@ -55,7 +54,8 @@ class Measures:
         else:
             results = forward(batch)
         loss, (named, state) = results
-        examples = _count(named["loss"].mask) if self.counts_tokens else rows
+        masked = named["loss"]
+        examples = _count(masked.mask) if isinstance(masked, Masked) else rows
         for name, formula in self.formulas.items():
             value, count = named[name], rows
             if isinstance(value, Masked):
