@@ -59,7 +59,7 @@ class Measures:
         for name, formula in self.formulas.items():
             value, count = named[name], rows
             if isinstance(value, Masked):
-                value, count = masked_mean(value), _count(value.mask)
+                count, value = _count(value.mask), masked_mean(value)
             elif formula.inexact and not self._metrics[name].has_rows:
                 count = examples
             if name not in parts:
