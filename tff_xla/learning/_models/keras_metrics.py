@@ -56,6 +56,7 @@ def beside(loss: Callable[..., Any], metrics: Iterable[Any]) -> Callable[..., An
                 "function `loss(model, batch)` that calls them."
             )
         for name, metric in named.items():
+            metric.reset_state()  # Only in the scope. Its own start may not be zeros.
             result = metric(jax.tree.leaves(batch[1])[0], outputs[0])
             results |= result if isinstance(result, dict) else {name: result}
         return value, results
