@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from tests import ways
-from tests.learning import killed, regression, stored
+from tests.learning import by_hand, killed, regression, stored
 from tff_xla import learning
 
 HERE = pathlib.Path(__file__).parent
@@ -155,6 +155,20 @@ def test_a_run_of_the_last_release_goes_on_from_its_checkpoint(name, tmp_path):
         assert longer[-1]["epsilon"] == pytest.approx(want)
     if name == "ftrl":  # The pass that had begun is finished.
         assert sorted(sum(longer.cohorts[4:], ())) == list(stored.CLIENTS)
+
+
+@pytest.mark.filterwarnings("ignore:.*other versions")
+def test_a_run_of_the_last_release_is_told_from_another(tmp_path, monkeypatch):
+    shutil.copytree(HERE / "data" / "stored_2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setitem(stored.AGGREGATORS, "narrow", lambda: learning.clip(1e-9))
+    with pytest.raises(ValueError, match="first round moved the weights"):
+        stored.train("narrow", 6, checkpoints=tmp_path / "narrow")
+    monkeypatch.setattr(stored, "NOISE", 3.0)
+    options = {"checkpoints": tmp_path / "adaptive", "changed": ["noise_multiplier"]}
+    _, history = stored.train("adaptive", 7, **options)
+    events = [by_hand.sampled(1.1, 0.25)] * 6 + [by_hand.sampled(3.0, 0.25)]
+    want = [by_hand.epsilon(events[:n]) for n in range(1, 8)]
+    assert [row["epsilon"] for row in history] == pytest.approx(want)
 
 
 @pytest.mark.parametrize("name", stored.AGGREGATORS)

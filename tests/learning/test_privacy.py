@@ -170,6 +170,19 @@ def test_rounds_that_pass_by_next_are_charged_too():
     assert_spent(bare, [sampled(1.0)] * 3)
     later, _ = train(made(private, 5.0), 4, state=bare)
     assert_spent(later, [sampled(1.0)] * 3 + [sampled(5.0, 0.25)])
+    carried = own.initialize()._replace(ledger=bare.ledger)
+    assert_spent(own.round(*own.arguments(carried, CLIENTS[:5]))[0], [sampled(1.0)] * 4)
+    with pytest.raises(ValueError, match="Keep the `ledger`"):
+        own.next(bare._replace(ledger=None), CLIENTS[:5])
+
+
+def test_a_second_stage_that_calls_the_round_itself_has_noise_of_its_own():
+    own = made(private)
+    start, *rest = own.arguments(own.initialize(), CLIENTS[:5])
+    first = own.round(start, *rest)[0].params
+    assert_independent(
+        first, own.round(start._replace(params=first), *rest)[0].params - first
+    )
 
 
 def test_epsilon_adds_up_over_changes_of_noise_cohort_norm_and_mechanism():
@@ -215,9 +228,10 @@ def test_a_second_stage_has_noise_and_cohorts_of_its_own(make):
     for start in (
         own.initialize()._replace(params=first.params, ledger=first.ledger),
         first._replace(round=jnp.int32(0)),
+        own.initialize()._replace(ledger=first.ledger),
     ):
         second, again = train(own, 4, state=start)
-        assert_independent(first.params, second.params - first.params)
+        assert_independent(first.params, second.params - start.params)
         assert again.cohorts != history.cohorts
         assert_spent(
             second, [tree(2.0, 4)] * 2 if make is ftrl else [sampled(1.0, 0.25)] * 8
@@ -295,16 +309,21 @@ def test_what_would_avoid_the_noise_or_the_ledger_is_refused(make, message):
         train(make(), rounds=1)
 
 
-def test_a_process_may_not_go_back_to_an_earlier_ledger():
-    class Undoing(Own):
+@pytest.mark.parametrize(
+    "kept, number",
+    [
+        (lambda old, new: old._replace(params=(old.params + new.params) / 2), 1),
+        (lambda old, new: new if old.round < 2 else old, 3),
+    ],
+)
+def test_a_process_may_not_leave_a_round_out_of_the_ledger(kept, number):
+    class Forgetting(Own):
         def next(self, state, cohort):
-            if state["inner"].round == 2:
-                state = self.initialize(0)
-                return state, {}
-            return super().next(state, cohort)
+            new, metrics = super().next(state, cohort)
+            return {"inner": kept(state["inner"], new["inner"])}, metrics
 
-    with pytest.raises(ValueError, match="In round 3 the process went back"):
-        train(Undoing(made(private)))
+    with pytest.raises(ValueError, match=f"Round {number} has added nothing"):
+        train(Forgetting(made(private)))
 
 
 def test_private_and_plain_states_are_not_mixed_up():
@@ -312,8 +331,10 @@ def test_private_and_plain_states_are_not_mixed_up():
     with pytest.raises(ValueError, match="no record of noise"):
         plain.initialize().epsilon(DELTA)
     for one, other in (plain, made(private)), (made(private), plain):
-        with pytest.raises(ValueError, match=r"private aggregator. To start from its"):
+        with pytest.raises(ValueError, match=r"private aggregator.* To start from its"):
             other.next(one.next(one.initialize(), CLIENTS)[0], CLIENTS)
+    carried = plain.initialize()._replace(ledger=train(made(private))[0].ledger)
+    assert plain.next(carried, CLIENTS)[0].epsilon(DELTA) == np.inf
 
 
 def test_an_aggregator_that_was_not_called_is_called_if_it_needs_nothing():

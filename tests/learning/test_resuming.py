@@ -16,7 +16,7 @@ from tensorboardX.proto import event_pb2
 import tff_xla
 from tests import ways
 from tff_xla import learning
-from tff_xla.learning._training import identity, journal
+from tff_xla.learning._training import identity, journal, summaries
 
 CLIENTS = {"ann": [4.0, 4.0], "bob": [2.0], ("c", b"at"): [1.0]}
 
@@ -79,7 +79,7 @@ def finished(tmp_path_factory):
         ({"error": jnp.abs}, {}, "round", "other operations"),
         ({"aggregator": learning.clip(99.0)}, {}, "round", "other operations"),
         ({"frozen": 2.0}, {}, "round", "another `frozen`"),
-        ({"start": 1e-3}, {}, "weights", "other weights, at `params`"),
+        ({"start": 1e-3}, {}, "start", "with another `params`"),
         ({}, {"clients": CLIENTS | {"bob": [2.5]}}, "data", "other data"),
         ({}, {"seed": 1}, "seed", "its seed is 0, not 1"),
         ({}, {"cohort_size": 2}, "cohort_size", "its cohort_size is 3, not 2"),
@@ -107,6 +107,45 @@ def test_a_change_takes_effect_from_the_checkpoint_on_and_is_named_once(tmp_path
     assert state.params == 4 - 2 * 0.75**2 and len(history) == 3
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: fed_avg(1.0, optax.inject_hyperparams(optax.sgd)(x / 4)),
+        lambda x: fed_avg(1.0, optax.sgd(1.0), aggregator=learning.adaptive_clip(x)),
+    ],
+)
+def test_a_changed_number_that_lives_in_the_state_takes_effect(make, tmp_path):
+    train(make(2.0), [[4.0]], rounds=1, checkpoints=tmp_path)
+    with pytest.raises(ValueError, match="begins with another"):
+        train(make(0.01), [[4.0]], checkpoints=tmp_path)
+    state, _ = train(make(0.01), [[4.0]], checkpoints=tmp_path, changed="round")
+    assert 2.004 < state.params < 2.011
+
+
+def test_a_checkpoint_does_not_override_another_state(tmp_path):
+    early, late = (train(usual(), rounds=n)[0] for n in (1, 2))
+    run = functools.partial(train, usual(), rounds=4, checkpoints=tmp_path)
+    history = run(state=early)[1]
+    assert run(state=early)[1] == run()[1] == history
+    for state, message in [
+        (late, "neither its first nor its last"),
+        (early._replace(optimizer=late.optimizer), "another `optimizer"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run(state=state)
+    with pytest.raises(ValueError, match="`changed` has 'rund'"):
+        run(changed="rund")
+
+
+def test_a_few_changed_weights_among_millions_are_seen_and_rounding_is_not():
+    weights = np.random.default_rng(0).normal(size=2_000_000).astype("f")
+    flipped, rounded = weights.copy(), np.nextafter(weights, np.float32(np.inf))
+    flipped[:3] *= -1
+    then = summaries.of({"w": weights})
+    assert summaries.unlike(then, summaries.of({"w": flipped})) == ["w"]
+    assert summaries.unlike(then, summaries.of({"w": rounded})) == []
+
+
 def test_the_same_run_is_known_however_it_is_given(finished, tmp_path):
     shutil.copytree(finished[0], tmp_path, dirs_exist_ok=True)
     arrays = tff_xla.Population({k: np.float32(x) for k, x in CLIENTS.items()})
@@ -129,14 +168,22 @@ def test_an_upgrade_locks_no_one_out(finished, monkeypatch):
         assert train(usual(), checkpoints=finished[0])[1] == finished[1]
     with pytest.raises(ValueError, match=r"other constants.*other version of tff_xla"):
         train(fed_avg(0.2), checkpoints=finished[0])
+    with pytest.raises(ValueError, match="other constants"):
+        train(fed_avg(0.5, optax.adam(0.1)), checkpoints=finished[0])
+    with pytest.raises(ValueError, match="other functions"):
+        train(fed_avg(error=jnp.sin), checkpoints=finished[0])
 
 
 def test_a_process_of_ones_own_is_known_by_its_settings_and_attributes(tmp_path):
     same, other = Counting(), Counting()
     other.settings = same.settings | {"mu": 0.1}
+    more = Counting()
+    more.settings = same.settings | {"rate": 5}
     train(same, checkpoints=tmp_path)
     for process, message in [
         (other, "its mu is 0.5, not 0.1"),
+        (more, "its rate is None, not 5"),
+        (Counting(metric=2.0), r"_metrics is \[1.0\], not \[2.0\]"),
         (Counting(step=2.5), "its process.step is 1, not 2.5"),
         (Counting(size=3), r"another model or process: for w .*\[2\].*\[3\]"),
     ]:
@@ -154,6 +201,10 @@ def test_a_process_inside_ones_own_has_its_fingerprint_too(tmp_path):
     train(Delegating(usual()), checkpoints=tmp_path)
     with pytest.raises(ValueError, match="other constants"):
         train(Delegating(fed_avg(0.2)), checkpoints=tmp_path)
+    varied = fed_avg(lambda rate: optax.sgd(rate), values={"rate": 0.5})
+    train(Delegating(varied), checkpoints=tmp_path / "b")
+    with pytest.raises(ValueError, match=r"in process 0 is 0\.5, not 2"):
+        train(Delegating(varied.with_values(rate=2)), checkpoints=tmp_path / "b")
 
 
 def test_a_sampler_is_known_by_its_cohorts(tmp_path):
@@ -281,6 +332,8 @@ def test_tensorboard_shows_each_round_once(tmp_path):
         train(Counting(), callback=lambda number, *_: number == 7, **options)
     assert shown(tmp_path / "log") == [1, 2, 3, 4, 5, 6, 7]
     assert shown(tmp_path / "log", "eval_a") == [7]
+    train(Counting(), callback=id, **options | {"tensorboard": tmp_path / "late"})
+    assert shown(tmp_path / "late") == [1, 2, 3, 4, 5, 6, 7]
     state = None
     for rounds in 1, 2, 3:  # Within one second, by which the files are named.
         state, _ = train(

@@ -22,10 +22,11 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
         computation: A federated or a local computation, with types.
 
     Returns:
-        A named tuple of three hexadecimal strings. `digest` differs whenever the
+        A named tuple of four hexadecimal strings. `digest` differs whenever the
         operations or a constant do. `operations` covers the types and the operations
-        alone. `constants` covers the set of the floats and arrays; unlike the other
-        two, it seldom changes with a release of JAX.
+        alone. `constants` covers the floats and arrays of each local computation, and
+        `functions` the set of nonlinear functions. Unlike the first two, these seldom
+        change with a release of JAX.
 
     Examples:
         >>> def scaling(rate):
@@ -77,7 +78,7 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
                 hasher.words(str(local_comp.signature))
                 if local_comp.hashed is None:
                     raise TypeError(f"{local_comp.name} has no fingerprint.")
-                hasher.include(local_comp.hashed)
+                hasher.include(local_comp.hashed, apart=True)
             case None:
                 pass
             case _:

@@ -20,6 +20,10 @@ from tff_xla._src.types import Jaxpr
 
 # Parameters that say what an equation is called or where it runs, not what it computes.
 _INCIDENTAL = re.compile(r"name|inline|.*(mesh|sharding|layout|device)s?")
+# Primitives that a user's choice of function brings, and a release of JAX seldom does.
+_NONLINEAR = re.compile(
+    r"a?(sin|cos|tan)h?|abs|erfc?|exp|log|logistic|r?sqrt|sign|sort"
+)
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
 
 
@@ -30,13 +34,15 @@ class Fingerprint(NamedTuple):
         digest: Covers the operations, and each constant in its place.
         operations: Covers the types and the operations. It can change with the release
             of JAX or of tff_xla.
-        constants: Covers the set of the floats and arrays in it, whatever their order
-            and number, which seldom changes with a release.
+        constants: Covers the set of the floats and arrays in each local computation,
+            whatever their order and number, which seldom changes with a release.
+        functions: Likewise covers the set of nonlinear functions, such as `tanh`.
     """
 
     digest: str
     operations: str
     constants: str
+    functions: str
 
 
 class Hasher:
@@ -48,21 +54,24 @@ class Hasher:
         self._inner = weakref.WeakKeyDictionary[Jaxpr, Hasher]()
         self._operations, self._values = hashlib.sha256(), hashlib.sha256()
         self._constants: set[bytes] = set()
+        self._functions: set[str] = set()
         self._in_rule = False
 
     def result(self) -> Fingerprint:
         """Returns the hashes of all that it has taken in."""
         both = hashlib.sha256(self._operations.digest() + self._values.digest())
         constants = hashlib.sha256(b"".join(sorted(self._constants)))
-        return Fingerprint(
-            both.hexdigest(), self._operations.hexdigest(), constants.hexdigest()
-        )
+        functions = hashlib.sha256(" ".join(sorted(self._functions)).encode())
+        hashes = both, self._operations, constants, functions
+        return Fingerprint(*(x.hexdigest() for x in hashes))
 
-    def include(self, other: "Hasher") -> None:
-        """Takes in all that `other` has."""
+    def include(self, other: "Hasher", *, apart: bool = False) -> None:
+        """Takes in all that `other` has. If `apart`, its constants keep their place."""
         self._operations.update(other._operations.digest())
         self._values.update(other._values.digest())
-        self._constants |= other._constants
+        self._functions |= other._functions
+        place = f"{len(self._constants)}:".encode() if apart else b""
+        self._constants |= {place + constant for constant in other._constants}
 
     def words(self, *words: object) -> None:
         """Takes in a part of the structure, as it prints."""
@@ -129,6 +138,8 @@ class Hasher:
     def _equation(self, eqn: core.JaxprEqn) -> None:
         name = eqn.primitive.name
         self.words(name)
+        if _NONLINEAR.fullmatch(name):
+            self._functions.add(name)
         if name == compat.HIGH_LEVEL:
             self.jaxpr(compat.expansion_of(eqn))
         elif name in interpreter.CUSTOM_DERIVATIVES:

@@ -73,8 +73,9 @@ def spent(
     if any(math.isnan(multiplier) for multiplier, *_ in kinds):
         raise ValueError(
             "The state has had rounds under an earlier release, which kept no record "
-            "of their noise, so its ε is not known. Resume that run's `checkpoints` "
-            "with its settings, which restores the record, or go on without `delta`."
+            "of their noise, so its ε is not known. If `train` wrote checkpoints of "
+            "that run, resume them, which restores the record. Otherwise leave out "
+            "`delta`, and work out ε with `learning.epsilon`."
         )
     if accountant == "pld":
         events = [

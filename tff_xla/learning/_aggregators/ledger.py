@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from tff_xla.learning._aggregators import accounting, noise
@@ -19,14 +20,22 @@ class Draw(NamedTuple):
 
 
 class Ledger(NamedTuple):
-    """What the private rounds so far are charged. It is kept on the host."""
+    """What the private rounds so far are charged.
 
+    `Process.round` keeps only the first two fields, which have fixed shapes. They are
+    enough for a bound without credit for any cohort. `Process.next` keeps the rest.
+    """
+
+    releases: Any  # How many rounds have been charged.
+    weakest: Any  # A multiplier that holds for each on any cohort, or NaN if unknown.
     # For each kind of Gaussian release: the multiplier, the rate of sampling, a count.
-    entries: Any = np.zeros((0, 3))
-    releases: Any = 0  # The aggregator's own count when this was last written.
-    tree_cost: Any = 0  # How much has been charged for DP-FTRL's current tree,
-    order: Any = np.uint32(0)  # and the `Draw.order` of all its rounds, or 0.
+    entries: Any = None
+    tree_cost: Any = None  # How much has been charged for DP-FTRL's current tree,
+    order: Any = None  # and the `Draw.order` of all its rounds, or 0.
     drawn: Draw | None = None
+
+
+EMPTY = Ledger(np.int32(0), np.float32(np.inf))
 
 
 def hashed(ids: Iterable[Hashable]) -> np.uint32:
@@ -34,36 +43,53 @@ def hashed(ids: Iterable[Hashable]) -> np.uint32:
     return np.uint32(hash(tuple(ids)) % 2**32)
 
 
-def caught_up(ledger: Ledger | None, states: Sequence[Noise]) -> Ledger:
-    """Charges the releases that the aggregator has counted and the ledger has not.
-
-    They come from calls of `process.round` itself, whose cohorts are not known.
-    """
-    ledger, releases = ledger or Ledger(), int(states[0].releases)
-    if (missed := releases - int(ledger.releases)) <= 0:
-        return ledger._replace(releases=releases)
-    # They may have completed nodes of a tree that the ledger has not yet paid for.
-    missed += int(states[0].settings.period) if ledger.tree_cost else 0
-    weakest = noise.together(state.weakest for state in states)
-    entries = _added(ledger.entries, weakest, 1, missed)
-    return Ledger(entries, releases, drawn=ledger.drawn)
+def counted(ledger: Ledger, states: Sequence[Noise]) -> Ledger:
+    """Adds a round to the first two fields. `states` are on the host."""
+    weakest = _multiplier(states)
+    if period := int(states[0].settings.period):
+        # `tree_cost` of n rounds with no turns is below 2n², so 2 * period a round.
+        weakest /= (2 * period) ** 0.5
+    return Ledger(ledger.releases + 1, jnp.minimum(ledger.weakest, np.float32(weakest)))
 
 
-def charged(ledger: Ledger, states: Sequence[Noise], cohort: np.uint32) -> Ledger:
-    """Adds the round that has left the aggregator in these `states`."""
-    multiplier = noise.together(state.settings.noise_multiplier for state in states)
-    releases, place = int(states[0].releases), int(states[0].place)
-    drawn = ledger.drawn if ledger.drawn and ledger.drawn.cohort == cohort else None
+def entries_of(ledger: Ledger) -> np.ndarray:
+    """Returns what is charged, as `accounting.spent` takes it."""
+    if ledger.entries is not None:
+        return np.asarray(ledger.entries, float)
+    if not (releases := int(ledger.releases)):
+        return np.zeros((0, 3))
+    return np.array([[noise.together([ledger.weakest]), 1, releases]])
+
+
+def charged(
+    before: Ledger, after: Ledger, states: Sequence[Noise], cohort: np.uint32
+) -> Ledger:
+    """Fills in `after`, for the round that left the aggregator in these `states`."""
+    entries, multiplier, place = (
+        entries_of(before),
+        _multiplier(states),
+        int(states[0].place),
+    )
+    drawn = before.drawn if before.drawn and before.drawn.cohort == cohort else None
     if not states[0].settings.period:
         rate = float(drawn.rate) if drawn else 1
-        return Ledger(_added(ledger.entries, multiplier, rate, 1), releases)
+        return after._replace(entries=_added(entries, multiplier, rate, 1))
     order = drawn.order if drawn and drawn.place == place else 0
-    if place > 1 and order != ledger.order:
+    if place > 1 and order != before.order:
         order = 0
     cost = accounting.tree_cost(place, in_turns=bool(order))
-    more = cost - int(ledger.tree_cost) if place > 1 else cost
-    entries = _added(ledger.entries, multiplier, 1, more)
-    return Ledger(entries, releases, cost, np.uint32(order))
+    more = cost - int(before.tree_cost or 0) if place > 1 else cost
+    entries = _added(entries, multiplier, 1, more)
+    return after._replace(entries=entries, tree_cost=cost, order=np.uint32(order))
+
+
+def without_noise(ledger: Ledger) -> Ledger:
+    """Adds a round that was not private, after which ε is infinite."""
+    return Ledger(np.int32(ledger.releases + 1), np.float32(0))
+
+
+def _multiplier(states: Sequence[Noise]) -> float:
+    return noise.together(state.settings.noise_multiplier for state in states)
 
 
 def _added(entries: Any, multiplier: float, rate: float, count: int) -> np.ndarray:

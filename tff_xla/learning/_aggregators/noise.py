@@ -1,7 +1,7 @@
 """`Noise`, the state of a private aggregator, and the one step that adds noise.
 
 A wrapper has to keep the state of what it wraps. So an aggregator is private exactly if
-its state holds a `Noise`, and that state says how much noise was added and how often.
+its state holds a `Noise`, which says how much noise it adds.
 """
 
 import dataclasses
@@ -34,8 +34,7 @@ class Noise(NamedTuple):
     norm: Any  # The bound on the next updates, which may adapt.
     place: Any  # How many rounds DP-FTRL's current tree has had,
     tree: Any  # and the key of that tree.
-    releases: Any  # How many noised results there have been.
-    weakest: Any  # A multiplier that holds for each on any cohort, or NaN if unknown.
+    releases: Any  # How many noised results there have been, for the keys.
     salt: Any  # Sets this noise apart from that of other runs with the same seed.
 
 
@@ -62,9 +61,7 @@ def first(
     sizes = map(np.float32, (multiplier, clip_norm, cohort_size))
     settings = Settings(*sizes, np.int32(period))  # type: ignore[call-arg]
     zero, tree = np.int32(0), np.zeros(2, np.uint32)
-    return Noise(
-        settings, settings.clip_norm, zero, tree, zero, np.float32(np.inf), np.uint32(0)
-    )
+    return Noise(settings, settings.clip_norm, zero, tree, zero, np.uint32(0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,23 +90,40 @@ def replaced(tree: PyTree, states: Iterable[Noise]) -> PyTree:
     return map_nodes(lambda _: next(each), tree, Noise)
 
 
+def salted(tree: PyTree, params: PyTree) -> PyTree:
+    """Sets the salts from the weights, unless noise has been released already.
+
+    A second stage may have the first one's seed and rounds, but starts from its result.
+    """
+    states = nodes(tree, Noise)
+    salt = jax.lax.cond(
+        states[0].releases == 0, _hashed, lambda _: states[0].salt, params
+    )
+    each = (x._replace(salt=salt ^ np.uint32(i)) for i, x in enumerate(states))
+    return replaced(tree, each)
+
+
+def _hashed(params: PyTree) -> jax.Array:
+    """Returns a hash of the weights' bits, which is 0 for zeros."""
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(jax.lax.stop_gradient(params)):
+        floats = jnp.ravel(leaf).real.astype(jnp.float32)
+        bits = jax.lax.bitcast_convert_type(floats, jnp.uint32)
+        odd = 2 * jnp.arange(bits.size, dtype=jnp.uint32) + 1
+        total = 31 * total + ((bits ^ (bits >> 16)) * odd).sum(dtype=jnp.uint32)
+    return total
+
+
 def release(
     add_noise: Callable[[Release], tuple[Noise, PyTree]],
     settings: Settings,
     given: Release,
 ) -> Value:
     """Runs `add_noise` at the server with a new key, and counts it in the state."""
-    # A node of DP-FTRL's tree sums up to `period` updates of one client, and the
-    # squares of a round's nodes' sizes add up to at most `2 * period` a round.
-    weakest = settings.noise_multiplier / np.float32(max(2 * settings.period, 1) ** 0.5)
 
     def counted(given: Release) -> tuple[Noise, PyTree]:
         state, result = add_noise(given._replace(key=_own_key(*given[:2])))
-        return state._replace(
-            settings=settings,
-            releases=state.releases + 1,
-            weakest=jnp.minimum(state.weakest, weakest),
-        ), result
+        return state._replace(settings=settings, releases=state.releases + 1), result
 
     counted.__name__ = add_noise.__name__
     fields = (fl.federated_value((), fl.SERVER) if x is None else x for x in given)

@@ -67,6 +67,9 @@ def private_mean(
         quantile = _checks.within("quantile", quantile, 0, 1)
         multiplier = _multiplier_of_sum(total, stddev)
 
+    def norm_in(state: Noise) -> jax.Array:
+        return jnp.float32(initial) if quantile is None else state.norm
+
     def contribute(update: PyTree, weight: jax.Array, norm: jax.Array) -> PyTree:
         update, weight, _ = aggregators.drop_non_finite(update, weight)
         update, above = clipping.clipped(update, norm)
@@ -75,7 +78,7 @@ def private_mean(
 
     def add_noise(given: Release) -> tuple[Noise, PyTree]:
         state, key, sums, _ = given
-        norm = state.norm
+        norm = norm_in(state)
 
         def noised(
             x: jax.Array, key: jax.Array, stddev: float | jax.Array
@@ -91,10 +94,11 @@ def private_mean(
         return state._replace(norm=norm), mean
 
     def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
-        parts = apply(contribute, updates, weights, fl.federated_broadcast(state.norm))
+        norm = apply(norm_in, state)
+        parts = apply(contribute, updates, weights, fl.federated_broadcast(norm))
         given = Release(state, keys.server, fl.federated_sum(parts), None)
         new, mean = noise.release(add_noise, first.settings, given)
-        return new, mean, {} if quantile is None else {"clip_norm": state.norm}
+        return new, mean, {} if quantile is None else {"clip_norm": norm}
 
     first = noise.first(total, initial, cohort_size)
     return Aggregator(aggregate, noise.Start(first), total)

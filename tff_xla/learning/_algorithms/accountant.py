@@ -2,9 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 
+import jax
+import numpy as np
+from federated_language import Value
+
 from tff_xla.learning._aggregators import leaks, ledger, noise
 from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._federated import apply
 
 _KEEP_STATES = (
     "An aggregator that wraps a private one must keep that one's state in its own: "
@@ -49,10 +54,24 @@ def check_round(states: Sequence[Noise], found: leaks.Findings, beside: bool) ->
         )
 
 
+def in_round(state: Value, states: Sequence[Noise]) -> Value:
+    """Returns the state with the salts set, and this round counted in its ledger."""
+
+    def begin_private_round(state: State) -> State:
+        return state._replace(
+            aggregator=noise.salted(state.aggregator, state.params),
+            ledger=ledger.counted(state.ledger or ledger.EMPTY, states),
+        )
+
+    return apply(begin_private_round, state) if states else state
+
+
 def recorded(before: State, after: State, ids: Sequence[Hashable]) -> State:
     """Returns `after`, with the round that led to it in its ledger."""
     if not (old := noise.found_in(before.aggregator)):
-        return after
+        return after._replace(
+            ledger=before.ledger and ledger.without_noise(before.ledger)
+        )
     new = noise.found_in(after.aggregator)
     if [(x.releases + 1, x.settings) for x in old] != [
         (x.releases, x.settings) for x in new
@@ -60,8 +79,10 @@ def recorded(before: State, after: State, ids: Sequence[Hashable]) -> State:
         raise ValueError(
             f"The private aggregator's state does not show this round. {_KEEP_STATES}"
         )
-    so_far = ledger.caught_up(before.ledger, old)
+    counts = jax.tree.map(np.asarray, after.ledger)
     return after._replace(
         aggregator=noise.replaced(after.aggregator, new),  # They are read again.
-        ledger=ledger.charged(so_far, new, ledger.hashed(ids)),
+        ledger=ledger.charged(
+            before.ledger or ledger.EMPTY, counts, new, ledger.hashed(ids)
+        ),
     )

@@ -1,13 +1,12 @@
 """Fits a state from an earlier run, or an earlier release, to the process it meets."""
 
-import zlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla.learning._aggregators import noise
+from tff_xla.learning._aggregators import ledger, noise
 from tff_xla.learning._aggregators.noise import Declared, Noise
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._federated import PyTree, is_concrete, nodes
@@ -17,6 +16,9 @@ _ANEW = (
     "`process.initialize()._replace(params=state.params, "
     "model_state=state.model_state, ledger=state.ledger)`."
 )
+
+
+_salted = jax.jit(noise.salted)
 
 
 def fitted(state: State, first: State) -> State:
@@ -36,16 +38,28 @@ def fitted(state: State, first: State) -> State:
         state = _with_noise(state, first)
         found = nodes(state.aggregator, Noise)
     if len(found) != len(wanted):
-        raise ValueError(f"The state is of another private aggregator. {_ANEW}")
-    if not found or not is_concrete(found):
+        raise ValueError(
+            f"The state has {len(found)} private aggregators, and the process has "
+            f"{len(wanted)}. {_ANEW}"
+        )
+    if not found or not is_concrete((found, state.ledger)):
         return state
+    own = state.ledger or ledger.EMPTY
+    if not found[0].releases and is_concrete(state.params):
+        found = _salted(found, state.params)
+        # A ledger that was taken along from an earlier stage keeps its count.
+        found = [x._replace(releases=np.int32(own.releases)) for x in found]
+    if found[0].releases > own.releases:
+        raise ValueError(
+            f"The state's aggregator has added noise {found[0].releases} times, but "
+            f"its ledger has {own.releases} rounds. Keep the `ledger` that a round "
+            "returns."
+        )
     pairs = zip(noise.found_in(found), wanted, strict=True)
     states = [_with_settings(old, new) for old, new in pairs]
-    if not states[0].releases and is_concrete(state.params):
-        # A second stage may have the first one's seed, but starts from its result.
-        salt = _checksum(state.params)
-        states = [x._replace(salt=np.uint32(salt ^ i)) for i, x in enumerate(states)]
-    return state._replace(aggregator=noise.replaced(state.aggregator, states))
+    return state._replace(
+        aggregator=noise.replaced(state.aggregator, states), ledger=own
+    )
 
 
 def _with_settings(state: Noise, first: Noise) -> Noise:
@@ -58,14 +72,6 @@ def _with_settings(state: Noise, first: Noise) -> Noise:
         norm=state.norm if keeps_norm else first.norm,
         place=first.place,
     )
-
-
-def _checksum(params: PyTree) -> int:
-    """Returns a CRC of the weights, which is 0 for zeros."""
-    ones = checksum = 2**32 - 1
-    for leaf in jax.tree.leaves(params):
-        checksum = zlib.crc32(np.asarray(leaf).tobytes(), checksum)
-    return checksum ^ ones
 
 
 # The rest migrates states of the pickle formats 1 and 2, and the checkpoint format 1.
@@ -84,7 +90,7 @@ def as_in_format_1(state: State) -> State:
 
 
 def _with_noise(state: State, first: State) -> State:
-    """Such a state does not say how much noise its rounds had."""
+    """Migrates a private state without a ledger, whose rounds' noise is not known."""
 
     def migrated(new: Any, old: PyTree) -> PyTree:
         if isinstance(new, Declared):
@@ -97,10 +103,7 @@ def _with_noise(state: State, first: State) -> State:
         return counted(new)._replace(place=place, tree=old[1])
 
     def counted(new: Noise) -> Noise:
-        if not state.round:
-            return new
-        releases, unknown = np.int32(state.round), np.float32(np.nan)
-        return new._replace(releases=releases, weakest=unknown, salt=np.uint32(0))
+        return new._replace(releases=np.int32(state.round), salt=np.uint32(0))
 
     structure: Any = jax.tree.structure(as_in_format_1(first).aggregator)
     if structure != jax.tree.structure(state.aggregator) or (
@@ -110,11 +113,14 @@ def _with_noise(state: State, first: State) -> State:
     aggregator = jax.tree.map(
         migrated, first.aggregator, state.aggregator, is_leaf=_is_private
     )
-    return state._replace(aggregator=aggregator)
+    unknown = ledger.Ledger(np.int32(state.round), np.float32(np.nan))
+    return state._replace(
+        aggregator=aggregator, ledger=unknown if state.round else None
+    )
 
 
 def _widened(state: State, first: State) -> State:
-    """Such a state kept the optimizer's in the narrow floats of the weights."""
+    """Migrates a state whose optimizer had the narrow floats of the weights."""
 
     def cast(old: jax.Array, new: jax.Array) -> jax.Array:
         return old if old.dtype == new.dtype else old.astype(new.dtype)

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, leaks, noise, traffic
+from tff_xla.learning._aggregators import aggregators, leaks, ledger, noise, traffic
 from tff_xla.learning._algorithms import (
     accountant,
     continuing,
@@ -202,9 +202,12 @@ class Process:
         clients = {"tag": client_ids.tags(ids), "own": store and store.stacked(ids)}
         if own := self._own_values(state, ids):
             clients["values"] = own
+        counts = (
+            ledger.Ledger(*state.ledger[:2]) if self._noise and state.ledger else None
+        )
         frozen, common = self._model._frozen_on_devices(), self._values.common
         return (
-            state._replace(clients=None, ledger=None),
+            state._replace(clients=None, ledger=counts),
             frozen,
             cohort,
             clients,
@@ -224,15 +227,17 @@ class Process:
         aggregated = self._steps.aggregated(params)
         values = jax.tree.map(jnp.asarray, self._values.common)
         optimizer, remainder = self._server.start(aggregated, values)
+        aggregator = self._start_aggregator(promoted(aggregated))
         return State(
             round=jnp.int32(0),
             seed=jnp.uint32(0),
             params=params,
             model_state=model_state,
             optimizer=optimizer,
-            aggregator=self._start_aggregator(promoted(aggregated)),
+            aggregator=aggregator,
             shared=self._algorithm.shared,
             clients=None,
+            ledger=ledger.EMPTY if holds(aggregator, noise.Noise) else None,
             remainder=remainder,
         )
 
@@ -247,6 +252,7 @@ class Process:
         keys, other_keys = round_keys(state.seed, state.round, clients.tag).split()
         message = fl.federated_broadcast(apply(_message, state, frozen, values))
         sent = apply(self._client_step, message, data, keys.clients, clients)
+        state = accountant.in_round(state, self._noise)
         start = leaks.position()
         with traffic.measuring(sent.update) as measured_update:
             aggregator, update, measured = self._aggregator.aggregate(

@@ -41,10 +41,15 @@ class Server:
                 "Make it the client optimizer, or use "
                 "`aggregator=learning.private_mean(...)`."
             )
+        self.reads_loss = False
         try:
             jax.eval_shape(first.update, params, state, params, None)
-            self.reads_loss = False
-        except (TypeError, ValueError):  # Any other cause shows again in the round.
+        except (TypeError, ValueError):  # If the loss does not mend it, this raises.
+            jax.eval_shape(
+                lambda w, own: first.update(w, own, w, _objective(jnp.zeros(()), w)),
+                params,
+                state,
+            )
             self.reads_loss = True
 
     def start(self, params: PyTree, values: PyTree) -> tuple[PyTree, PyTree]:
@@ -109,7 +114,7 @@ class Server:
         grads = jax.tree.map(lambda g, w: g.astype(w.dtype), update, params)
         objective = None
         if self.reads_loss and "loss" in metrics:
-            objective = Objective(metrics["loss"], grads, _no_data, _no_data)
+            objective = _objective(metrics["loss"], grads)
         delta, optimizer = self._optimizer(values, state.round).update(
             grads, state.optimizer, params, objective
         )
@@ -125,6 +130,10 @@ class Server:
             optimizer=optimizer,
             remainder=precision.remainder(new, rounded),
         )
+
+
+def _objective(loss: jax.Array, grads: PyTree) -> Objective:
+    return Objective(loss, grads, _no_data, _no_data)
 
 
 def _no_data(*_: object, **__: object) -> NoReturn:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import jax
 
-from tff_xla.learning._aggregators import accounting, noise
-from tff_xla.learning._aggregators.ledger import Ledger, caught_up
+from tff_xla.learning._aggregators import accounting
+from tff_xla.learning._aggregators.ledger import Ledger, entries_of
 from tff_xla.learning._data import ClientStore
 from tff_xla.learning._federated import PyTree
 
@@ -68,10 +68,10 @@ class State(NamedTuple):
             >>> round(state.epsilon(1e-5), 1)
             1.0
         """
-        if not (states := noise.found_in(self.aggregator)):
+        if self.ledger is None:
             raise ValueError(
                 "The state has no record of noise, so it has no ε. Train with a "
-                "private aggregator, such as `learning.private_mean`."
+                "private aggregator, such as `learning.private_mean`. A state that an "
+                "earlier release pickled has none either."
             )
-        entries = caught_up(self.ledger, states).entries
-        return accounting.spent(entries, delta, accountant)
+        return accounting.spent(entries_of(self.ledger), delta, accountant)

@@ -323,7 +323,9 @@ def _state(path: Directory, flat: named_arrays.Flat, like: T) -> T:
         raise ValueError(
             f"The checkpoint {path} is of another model or process: for {name} it has "
             f"{found.get(name)}, and this state has {wanted.get(name)}. Use another "
-            "directory. `load_weights` reads its weights alone, to go on from those."
+            "directory. `load_weights` reads its weights alone, to go on from those. "
+            "For a private run, also take along the `ledger` that `load_checkpoint` "
+            "reads."
         )
     return named_arrays.unflatten(like, flat)
 

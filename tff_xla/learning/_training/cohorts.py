@@ -93,7 +93,9 @@ class Cohorts:
         if noise:  # No two private rounds may share a draw, even of different stages.
             self._check_sizes(noise)
             salted, releases = seed ^ int(noise[0].salt), int(noise[0].releases)
-            seed = salted ^ (releases + 1 - number) % 2**32
+            # It is 0 unless the rounds were numbered anew, when a number may repeat.
+            ahead = (releases + 1 - number) % 2**32
+            seed = salted ^ ahead
         rng, rate, order, place = np.random.default_rng([seed, number]), 1.0, 0, 0
         if noise and (period := int(noise[0].settings.period)):
             place = int(noise[0].place) % period + 1

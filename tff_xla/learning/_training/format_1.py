@@ -3,19 +3,22 @@
 They have no fingerprint and no ledger. `continuing.py` migrates the states themselves.
 """
 
+import math
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from tff_xla.learning._aggregators import ledger
+import tff_xla
+from tff_xla.learning._aggregators import ledger, noise
 from tff_xla.learning._aggregators.noise import Noise, found_in
 from tff_xla.learning._algorithms import State, continuing
 from tff_xla.learning._data import client_ids
-from tff_xla.learning._federated import T, holds, map_nodes, nodes
-from tff_xla.learning._training import identity
+from tff_xla.learning._federated import T, map_nodes, nodes
+from tff_xla.learning._training import identity, rounds
 from tff_xla.learning._training.cohorts import Cohorts
 from tff_xla.learning._training.rounds import Round
 
@@ -54,17 +57,40 @@ def migrated(state: T, new: T, notes: dict[str, Any]) -> T:
     # A run that went on from `state=` did not know the noise of the earlier rounds.
     is_whole = [row["round"] for row in notes.get("history", [])[:1]] == [1]
 
-    def known(noise: Noise) -> Noise:
-        if multiplier is None or not is_whole or noise.settings.period:
-            return noise
-        count = len(nodes(new, Noise))  # Together they have the recorded multiplier.
-        return noise._replace(weakest=np.float32(multiplier * count**0.5))
-
     def one(old: State) -> State:
         old = continuing.fitted(old, next(firsts))
-        return old._replace(aggregator=map_nodes(known, old.aggregator, Noise))
+        own = found_in(old.aggregator)
+        if not own or multiplier is None or not is_whole or own[0].settings.period:
+            return old
+        return old._replace(
+            ledger=ledger.Ledger(np.int32(old.round), np.float32(multiplier))
+        )
 
     return map_nodes(one, state, State)
+
+
+def differences(
+    notes: dict[str, Any], process: Any, start: Any, cohorts: Cohorts
+) -> Iterator[identity.Difference]:
+    """Compares all that was recorded of the round: the size of its first step."""
+    first = notes["history"][0]["round"]
+    # The noise of a private run is drawn in another way by now.
+    if found_in(start) or first != int(getattr(start, "round", 0)) + 1:
+        return
+    after, _ = rounds.run(process, start, cohorts, first)
+    old, new = (jax.tree.leaves(getattr(x, "params", x)) for x in (start, after))
+    step = math.sqrt(
+        sum(
+            np.sum(np.square(np.asarray(a, float) - np.asarray(b, float)))
+            for a, b in zip(old, new, strict=True)
+            if hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)
+        )
+    )
+    if not np.isclose(step, then := notes["first_step"], 0.01, 0, equal_nan=True):
+        yield (
+            "round",
+            f"its first round moved the weights by {then:.4g}, not {step:.4g}",
+        )
 
 
 def identity_in(notes: dict[str, Any]) -> identity.Identity:
@@ -79,7 +105,7 @@ def identity_in(notes: dict[str, Any]) -> identity.Identity:
 
 def rounds_in(notes: dict[str, Any], ids: tuple[Hashable, ...]) -> list[Round]:
     """Returns the history, whose cohorts were stored as positions in the population."""
-    rounds, unknown = [], [(None, None, None)] * len(notes["history"])
+    past, unknown = [], [(None, None, None)] * len(notes["history"])
     is_same = notes["run"]["checksum of the ids"] == client_ids.checksum(ids)
     for row, (at, down, up) in zip(
         notes["history"], notes.get("traffic", unknown), strict=True
@@ -87,37 +113,43 @@ def rounds_in(notes: dict[str, Any], ids: tuple[Hashable, ...]) -> list[Round]:
         cohort = None
         if at is not None and is_same:
             cohort = ids if at == "all" else tuple(ids[i] for i in at)
-        rounds.append(Round(row, cohort, down, up, None))
-    return rounds
+        past.append(Round(row, cohort, down, up, None))
+    return past
 
 
 def with_ledger(
-    state: T, rounds: Sequence[Round], notes: dict[str, Any], cohorts: Cohorts
+    state: T, past: list[Round], notes: dict[str, Any], population: tff_xla.Population
 ) -> tuple[T, list[Round]]:
-    """Writes the ledger of a run with the same settings, by drawing again."""
-    private = [x for x in nodes(state, State) if holds(x.aggregator, Noise)]
-    declared = notes["run"].get("noise_multiplier") is not None
-    if not declared or len(private) != 1 or len(rounds) != int(private[0].round):
-        return state, list(rounds)
-    noise, own, charged = found_in(private), ledger.Ledger(), []
-    period = int(noise[0].settings.period)
+    """Writes the ledger, by drawing the cohorts again with the recorded settings."""
+    run, private = notes["run"], [x for x in nodes(state, State) if x.ledger]
+    if (
+        run.get("noise_multiplier") is None
+        or run["checksum of the ids"] != client_ids.checksum(population.ids)
+        or [int(x.round) for x in private] != [len(past)]
+    ):
+        return state, past
+    cohorts = Cohorts(
+        None, population, run["cohort_size"], run["seed"], None, run.get("dropout", 0)
+    )
+    period = int(found_in(private)[0].settings.period)
+    first = noise.first(run["noise_multiplier"], period=period)
 
     def after(count: int) -> list[Noise]:
         place = (count - 1) % period + 1 if period and count else 0
-        return [x._replace(releases=count, place=place) for x in noise]
+        return [first._replace(releases=count, place=place)]
 
-    for count, round in enumerate(rounds):
-        ids, credit = round.cohort, None
-        if not cohorts.sample:
-            ids, _, credit = cohorts.draw(count + 1, state, after(count))
-        if round.cohort not in (None, ids):
-            if period:  # Its passes had another length, which was not recorded.
-                return state, list(rounds)
+    own, charged = ledger.EMPTY, []
+    for count, round in enumerate(past):
+        ids, _, credit = cohorts.draw(count + 1, state, after(count))
+        if run.get("sampler") or round.cohort not in (None, ids):
+            if period:  # The length of its passes was not recorded, and cannot be told.
+                return state, past
             credit = None
+        counts = ledger.counted(own, [first])
         own = ledger.charged(
-            own._replace(drawn=credit), after(count + 1), ledger.hashed(ids or ())
+            own._replace(drawn=credit), counts, after(count + 1), ledger.hashed(ids)
         )
         charged.append(round._replace(spent=own.entries.tolist()))
     return map_nodes(
-        lambda x: x._replace(ledger=own) if x is private[0] else x, state, State
+        lambda x: x._replace(ledger=x.ledger and own), state, State
     ), charged

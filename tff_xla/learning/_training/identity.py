@@ -1,107 +1,118 @@
 """What a run is, so that it can tell its own checkpoints from another run's."""
 
+import argparse
+import contextlib
+import dataclasses
 import functools
 import inspect
 import json
 import pathlib
 import sys
+import types
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
+from tff_xla.learning._aggregators import ledger
 from tff_xla.learning._algorithms import Process, State
 from tff_xla.learning._data.checksums import checksum
 from tff_xla.learning._federated import PyTree, map_nodes, nodes
-from tff_xla.learning._training import literals, named_arrays
+from tff_xla.learning._training import literals, summaries
 from tff_xla.learning._training.cohorts import Cohorts
 
 Identity = dict[str, Any]  # JSON.
 Difference = tuple[str, str]  # Its name for `changed`, and a clause that describes it.
 
 _TRACERS = ("jax", "optax", "flax", "keras", "equinox")  # Their code is in a round.
-_ROUNDING = 2e-6  # Other devices draw the same initial weights up to this.
+_NAMESPACES = argparse.Namespace, types.SimpleNamespace
+_CHANGES = "its own to change"  # In place of an attribute that the run itself changes.
+_LONG = 80  # A longer attribute is recorded by its checksum.
 
 
-def of(process: Any, initial: PyTree, start: PyTree, cohorts: Cohorts) -> Identity:
-    """Describes a run. `initial` is its process's first state, and `start` its own."""
-    settings = {**getattr(process, "settings", {}), **cohorts.settings}
-    literals.checked("setting", settings)
-    inner = _processes(process)
+def of(process: Any, initial: PyTree, cohorts: Cohorts) -> Identity:
+    """Describes a run, apart from its start. `initial` is its process's first state."""
+    inner, settings = _processes(process), dict(getattr(process, "settings", {}))
+    for i, held in enumerate(inner if inner != [process] else ()):
+        settings |= {f"{name} in process {i}": x for name, x in held.settings.items()}
+    literals.checked("setting", settings := settings | cohorts.settings)
     frozen = [{"frozen": x._model.frozen} for x in inner]
     return {
-        "settings": _as_stored(settings | attributes(process)),
+        "settings": {str(k): stored(x) for k, x in settings.items()}
+        | _attributes(process),
         "rounds": [x._fingerprint()._asdict() for x in inner],
         "versions": _versions(),
         "data": checksum(cohorts.population),
-        "first state": _summary(_without_weights(initial)) | _summary(frozen),
-        "start": start_of(start),
+        "first state": summaries.of(kept_by(initial)) | summaries.of(frozen),
     }
 
 
-def start_of(state: PyTree) -> dict[str, Any]:
-    """Describes the state that a run starts from."""
-    weights = map_nodes(
-        lambda x: {"params": x.params, "model_state": x.model_state}, state, State
-    )
-    return {"round": int(getattr(state, "round", 0)), "weights": _summary(weights)}
+def kept_by(tree: PyTree) -> list[dict[str, PyTree]]:
+    """Returns the parts of each `State` in which a process may keep its arguments."""
+    names = "optimizer", "aggregator", "shared", "clients"
+    return [{k: getattr(x, k) for k in names} for x in nodes(tree, State)]
 
 
-def attributes(process: Any) -> dict[str, Any]:
-    """Returns what can be told of a user's process: its class, numbers and strings."""
+def start_of(state: PyTree, *, is_given: bool) -> dict[str, Any]:
+    """Describes a run's first state if it `is_given`, and otherwise its weights."""
+
+    def parts(x: State) -> dict[str, PyTree]:
+        more = {"optimizer": x.optimizer, "shared": x.shared}
+        more["ledger"] = x.ledger and ledger.entries_of(x.ledger)
+        return {"params": x.params, "model_state": x.model_state} | (
+            more if is_given else {}
+        )
+
+    arrays = summaries.of(map_nodes(parts, state, State))
+    return {"round": int(getattr(state, "round", 0)), "arrays": arrays}
+
+
+def _attributes(process: Any) -> dict[str, str]:
+    """Returns what can be told of a user's process: its class and its plain data."""
     if isinstance(process, Process):
         return {}
-    found: dict[str, Any] = {"process": type(process).__qualname__}
+    found = {"process": stored(type(process).__qualname__)}
     for name, value in getattr(process, "__dict__", {}).items():
-        if isinstance(value, np.ndarray | jax.Array) and value.ndim:
-            value = _summary(value) if _is_number(value) else None
-        elif not _is_number(value) and not isinstance(value, str):
-            continue
-        found[f"process.{name}"] = value
+        is_config = dataclasses.is_dataclass(value) or isinstance(value, _NAMESPACES)
+        with contextlib.suppress(TypeError):
+            text = stored(vars(value) if is_config else value)
+            short = stored(f"one with the checksum {zlib.crc32(text.encode())}")
+            found[f"process.{name}"] = text if len(text) < _LONG else short
+    found.pop("process.settings", None)
     return found
 
 
 def without_counters(identity: Identity, process: Any) -> Identity:
-    """Leaves out the attributes that the run itself has changed."""
-    now = _as_stored(attributes(process))
-    settings = {
-        name: value
-        for name, value in identity["settings"].items()
-        if not name.startswith("process.") or now.get(name) == value
-    }
+    """Marks the attributes that the run itself has changed, which are not compared."""
+    now, settings = _attributes(process), dict(identity["settings"])
+    for name in settings.keys() | now.keys():
+        if name.startswith("process.") and now.get(name) != settings.get(name):
+            settings[name] = _CHANGES
     return identity | {"settings": settings}
 
 
 def differences(then: Identity, now: Identity) -> Iterator[Difference]:
-    """Lists what is known to differ. An earlier release recorded only some settings."""
-    for name, value in then["settings"].items():
-        if (own := now["settings"].get(name, stored(None))) != value:
-            if name == "checksum of the ids":
-                yield "data", "its clients have other ids"
-            else:
-                yield name, f"its {name} is {_shown(value)}, not {_shown(own)}"
+    """Lists what is known to differ."""
+    # Another release may have had fewer settings.
+    is_comparable = "rounds" in then and not _upgraded(then, now)
+    for name in then["settings"] | (now["settings"] if is_comparable else {}):
+        old, new = (x["settings"].get(name, stored(None)) for x in (then, now))
+        if old in (new, _CHANGES):
+            continue
+        if name == "checksum of the ids":
+            yield "data", "its clients have other ids"
+        else:
+            yield name, f"its {name} is {_shown(old)}, not {_shown(new)}"
     if "rounds" not in then:
         return
     if then["data"] != now["data"]:
         yield "data", "its clients have other data"
     if cause := _round_difference(then, now):
         yield "round", cause
-    elif names := _unlike(then["first state"], now["first state"]):
-        yield "round", f"its process begins with another {names[0]}"
-    if then["start"]["round"] == now["start"]["round"]:
-        yield from start_differences(then["start"], now["start"])
-
-
-def start_differences(
-    then: dict[str, Any], now: dict[str, Any]
-) -> Iterator[Difference]:
-    """Compares two results of `start_of`."""
-    if names := _unlike(then["weights"], now["weights"]):
-        yield "weights", f"it started from other weights, at {names[0]}"
+    elif names := summaries.unlike(then["first state"], now["first state"]):
+        yield "round", f"its process begins with another `{names[0].partition('/')[2]}`"
 
 
 def is_unverified(then: Identity, now: Identity) -> bool:
@@ -109,21 +120,24 @@ def is_unverified(then: Identity, now: Identity) -> bool:
     return "rounds" not in then or then["rounds"] != now["rounds"]
 
 
+def _upgraded(then: Identity, now: Identity) -> list[str]:
+    return [
+        k for k, old in then["versions"].items() if now["versions"].get(k, old) != old
+    ]
+
+
 def _round_difference(then: Identity, now: Identity) -> str | None:
     def differs(part: str) -> bool:
         return [x[part] for x in then["rounds"]] != [x[part] for x in now["rounds"]]
 
-    upgraded = [
-        name
-        for name, old in then["versions"].items()
-        if now["versions"].get(name, old) != old
-    ]
-    if upgraded and differs("constants"):
+    if upgraded := " and ".join(_upgraded(then, now)):
+        if not (parts := [*filter(differs, ("constants", "functions"))]):
+            return None
         return (
-            "its round has other constants, such as a learning rate, which may also "
-            f"come from the other version of {' and '.join(upgraded)}"
+            f"its round has other {' and '.join(parts)}, which may also come from the "
+            f"other version of {upgraded}"
         )
-    if upgraded or not differs("digest"):
+    if not differs("digest"):
         return None
     if differs("operations"):
         return "its loss, optimizers, steps or aggregator have other operations"
@@ -140,57 +154,6 @@ def _processes(process: Any) -> list[Process]:
         found += parts if isinstance(value, dict | list | tuple) else [value]
     owners = (x.__self__ if inspect.ismethod(x) else x for x in found)
     return [x for x in owners if isinstance(x, Process)]
-
-
-def _without_weights(tree: PyTree) -> list[PyTree]:
-    """Returns what a process has put in its first state, such as a clipping norm."""
-    return [
-        {
-            "optimizer": x.optimizer,
-            "aggregator": x.aggregator,
-            "shared": x.shared,
-            "clients": x.clients,
-        }
-        for x in nodes(tree, State)
-    ]
-
-
-def _summary(tree: PyTree) -> dict[str, list[float]]:
-    """Returns a few numbers for each array, which rounding errors hardly change."""
-    found = {}
-    for name, array in named_arrays.flatten(tree).arrays:
-        if not jnp.issubdtype(array.dtype, jnp.inexact):
-            found[name] = [0.0, zlib.crc32(array.astype(np.int64).tobytes())]
-            continue
-        x = (
-            array.astype(complex if array.dtype.kind == "c" else float)
-            .ravel()
-            .view(float)
-        )
-        x = np.nan_to_num(x, copy=False, posinf=1, neginf=-1)
-        # Its product with a unit vector, which sees a sign or an order too.
-        direction = np.cos(np.arange(x.size)) / np.sqrt(max(x.size, 1))
-        found[name] = [float(np.linalg.norm(x)), float(x @ direction)]
-    return found
-
-
-def _unlike(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    return [
-        f"`{name.removeprefix('0/')}`"
-        for name, old in then.items()
-        if name in now and not np.allclose(old, now[name], 0, _ROUNDING * old[0])
-    ]
-
-
-def _is_number(value: object) -> bool:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool
-    return isinstance(value, int | float | complex)
-
-
-def _as_stored(settings: Mapping[Any, Any]) -> dict[str, str]:
-    """As text, so that a NaN equals itself."""
-    return {str(k): stored(x) for k, x in settings.items()}
 
 
 def stored(setting: object) -> str:

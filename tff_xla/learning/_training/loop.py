@@ -1,6 +1,5 @@
 """The training loop."""
 
-import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -60,7 +59,7 @@ def train(
             own.
         seed: It decides the cohorts, the shuffles, dropout and noise. By default it
             is 0, or that of `state`.
-        state: The state to go on from. A checkpoint in `checkpoints` comes first.
+        state: The state to go on from, unless `checkpoints` has this run already.
         sampler: In place of `cohort_size`, a function from the round, which counts
             from 1, and a NumPy generator to the ids of the cohort, or to a mask.
         dropout: The probability that a client of the cohort fails to report.
@@ -114,8 +113,14 @@ def train(
         )
     current = running.continued(initial if state is None else state, initial, cohorts)
     past: list[Round] = []
+
+    def is_due(number: int) -> bool:
+        return number % checkpoint_every == 0 or number == rounds
+
     if checkpoints is not None:
-        saved = Checkpoints(checkpoints, process, initial, current, cohorts)
+        saved = Checkpoints(
+            checkpoints, process, initial, current, cohorts, is_given=state is not None
+        )
         if found := saved.resumed(rounds, changed):
             done, past = found.round, found.rounds
             current = running.continued(found.state, initial, cohorts)
@@ -124,10 +129,7 @@ def train(
                 if progress:
                     auto.tqdm.write(_STOPPED.format(checkpoints, done))
         if done < rounds:
-            due = range(done + 1, rounds)[
-                -(done + 1) % checkpoint_every :: checkpoint_every
-            ]
-            require_writable(checkpoints, itertools.chain(due, [rounds]))
+            require_writable(checkpoints, filter(is_due, range(done + 1, rounds + 1)))
 
     def evaluated() -> Metrics:
         metrics = evaluate(current) if evaluate else {}
@@ -158,9 +160,7 @@ def train(
             )
             if stops and not is_evaluated:
                 recorder.amend(evaluated())
-            if is_saved and (
-                number % checkpoint_every == 0 or number == rounds or stops
-            ):
+            if is_saved and (stops or is_due(number)):
                 recorder.flush()
                 saved.write(Progress(number, current, past, stops))
             if stops:

@@ -53,9 +53,11 @@ def unflatten(like: T, flat: Flat) -> T:
     def with_ledger(state: State) -> State:
         if not (fields := next(ledgers, None)):
             return state
-        entries, releases, cost, order = fields
-        own = Ledger(np.reshape(entries, (-1, 3)), releases, cost, np.uint32(order))
-        return state._replace(ledger=own)
+        releases, weakest, entries, cost, order = fields
+        own = Ledger(np.int32(releases), np.float32(weakest), tree_cost=cost)
+        if entries is not None:
+            own = own._replace(entries=np.array(entries))
+        return state._replace(ledger=own._replace(order=order and np.uint32(order)))
 
     state = _filled(_without_ledgers(like), arrays, iter(flat.stores))
     return map_nodes(with_ledger, state, State)

@@ -52,6 +52,8 @@ class Recorder(contextlib.AbstractContextManager["Recorder"]):
             from tff_xla.learning._training.tensorboard import Log
 
             self._log = Log(tensorboard, first=done + 1)
+            for round in rounds if self._log.is_new else ():
+                self._show(round)
 
     def add(self, round: Round, state: PyTree, leave: int) -> None:
         self._pending.append(round)
@@ -76,9 +78,12 @@ class Recorder(contextlib.AbstractContextManager["Recorder"]):
             if "loss" in row:
                 self._bar.set_postfix(loss=row["loss"], refresh=False)
             self._bar.update()
-            if self._log:
-                sent = {"bytes_down": round.bytes_down, "bytes_up": round.bytes_up}
-                self._log.add(row["round"], row | sent)
+            self._show(round._replace(row=row))
+
+    def _show(self, round: Round) -> None:
+        if self._log:
+            sent = {"bytes_down": round.bytes_down, "bytes_up": round.bytes_up}
+            self._log.add(round.row["round"], round.row | sent)
 
     def flush(self) -> None:
         """Waits for all rounds, and puts them on the disk for TensorBoard."""

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tff_xla.learning._aggregators import ledger
 from tff_xla.learning._aggregators.noise import Noise, found_in
@@ -43,18 +45,18 @@ def continued(state: T, initial: T, cohorts: Cohorts) -> T:
     if cohorts.follows_seed(int(state.round), found_in(state)):
         raise ValueError(
             f"The state has the seed {int(state.seed)}, which decides the order in "
-            "which FedBuff's or DP-FTRL's clients go on. Leave out `seed`."
+            "which FedBuff's or DP-FTRL's clients go on. Leave out `seed`, or for a "
+            f"checkpoint pass `seed={int(state.seed)}`."
         )
     return state._replace(seed=jnp.uint32(cohorts.seed))  # type: ignore[return-value]
 
 
 def spent(state: PyTree) -> list[list[float]] | None:
     """Returns the entries of the one ledger in a pytree, if there is just one."""
-    private = [x for x in nodes(state, State) if holds(x.aggregator, Noise)]
-    if len(private) != 1:
+    ledgers = [x.ledger for x in nodes(state, State) if holds(x.aggregator, Noise)]
+    if len(ledgers) != 1 or ledgers[0] is None:
         return None
-    noise = found_in(private[0].aggregator)
-    return ledger.caught_up(private[0].ledger, noise).entries.tolist()
+    return ledger.entries_of(ledgers[0]).tolist()
 
 
 def run(
@@ -68,21 +70,28 @@ def run_privately(
     process: IterativeProcess[T], state: T, cohorts: Cohorts, number: int
 ) -> tuple[T, Round]:
     """As `run`, for a state that holds a `Noise`. It tells the ledger of the draw."""
-    drawn, before = cohorts.draw(number, state, found_in(state)), spent(state)
-    state, round = _on(process, _told(state, drawn.credit), cohorts, number, drawn)
-    state = _told(state, None)  # A state that was not used must not use the draw later.
-    after = spent(state)
-    if before and after is not None and _count(after) < _count(before):
+    drawn = cohorts.draw(number, state, found_in(state))
+    new, round = _on(process, _told(state, drawn.credit), cohorts, number, drawn)
+    new = _told(new, None)  # Otherwise an unused draw would count for a later round.
+    before, after = (
+        [x for x in nodes(tree, State) if x.ledger] for tree in (state, new)
+    )
+    if len(before) == len(after) == 1 and _is_unrecorded(before[0], after[0]):
         raise ValueError(
-            f"In round {number} the process went back to an earlier private state, "
-            "which forgets the privacy spent since and repeats its noise. To undo "
-            "rounds, use `state._replace(params=earlier.params)`."
+            f"Round {number} has added nothing to the ledger of the process's private "
+            "state, so ε would not hold. Run the private round on every cohort, even "
+            "an empty one, and return its state. To change or undo its step, use "
+            "`state._replace(params=...)` on that state."
         )
-    return state, round._replace(spent=after)
+    return new, round._replace(spent=spent(new))
 
 
-def _count(entries: list[list[float]]) -> float:
-    return sum(count for *_, count in entries)
+def _is_unrecorded(before: Any, after: Any) -> bool:
+    """Only before its first private round may a process leave its state alone."""
+    if after.ledger.releases > before.ledger.releases:
+        return False
+    same = jax.tree.map(np.array_equal, before.params, after.params)
+    return bool(before.ledger.releases) or not jax.tree.all(same)
 
 
 def _on(
@@ -97,9 +106,8 @@ def _on(
 
 def _told(tree: T, drawn: ledger.Draw | None) -> T:
     def told(state: State) -> State:
-        own = state.ledger or ledger.Ledger()
-        if own.drawn is drawn or not holds(state.aggregator, Noise):
+        if state.ledger is None or state.ledger.drawn is drawn:
             return state
-        return state._replace(ledger=own._replace(drawn=drawn))
+        return state._replace(ledger=state.ledger._replace(drawn=drawn))
 
     return map_nodes(told, tree, State)

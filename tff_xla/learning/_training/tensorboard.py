@@ -1,5 +1,6 @@
 """Writes each round's numbers for TensorBoard."""
 
+import glob
 import os
 import time
 from collections.abc import Mapping
@@ -22,15 +23,16 @@ class Log:
     def __init__(self, directory: Directory, first: int) -> None:
         folder = os.path.expanduser(directory)
         record_writer.directory_check(folder)
+        self.is_new = not glob.glob("*tfevents*", root_dir=folder)
         # A file is named by the second, and would overwrite another of that second.
         self._file = event_file_writer.EventsWriter(
             os.path.join(folder, "events"), f".{time.time_ns()}"
         )
         self._flushed = 0.0
         start = SessionLog(status=SessionLog.START)
-        self._file.write_event(
-            Event(wall_time=time.time(), step=first, session_log=start)
-        )
+        for _ in range(2):  # TensorBoard ignores the first of a directory.
+            event = Event(wall_time=time.time(), step=first, session_log=start)
+            self._file.write_event(event)
 
     def add(self, number: int, values: Mapping[str, object]) -> None:
         """Writes those of a round's values that are single numbers."""
