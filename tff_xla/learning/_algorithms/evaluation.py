@@ -1,5 +1,6 @@
 """`Evaluation`, which measures a model on clients without training it."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import federated_language as fl
 import jax
+import jax.numpy as jnp
 import numpy as np
 from federated_language import Value
 
@@ -19,6 +21,7 @@ from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._data.client_ids import CohortLike, identify, tags
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, round_keys
 from tff_xla.learning._models import finiteness
+from tff_xla.learning._models.first_traces import FirstTrace
 from tff_xla.learning._models.model import Model, Weights
 
 if TYPE_CHECKING:
@@ -76,6 +79,12 @@ class Evaluation:
         self._batch_size, self._widened = batch_size, dict[object, Evaluation]()
         self._rounds: dict[object, fl.Computation] = {}
         self.round = self._rounds[self._overall] = self._shared_round(self._overall)
+        self._first_trace = None
+        if self._personalize:
+            step = functools.partial(_personalized, self._trainer, self._personalize)
+            with contextlib.suppress(Exception):  # It may need an algorithm's state.
+                types = tff_xla.type_of(weights), self._data.type_spec
+                self._first_trace = FirstTrace(step, *types)
 
     def __call__(
         self,
@@ -171,6 +180,7 @@ class Evaluation:
             return self
         self._model._check_schema(cohort)
         if (key := tuple(jax.tree.leaves(batch))) not in self._widened:
+            self._require_unchanged()
             model = copy.copy(self._model)
             model._batch = batch
             self._widened[key] = Evaluation(
@@ -225,6 +235,7 @@ class Evaluation:
         arguments, store = self.arguments(state, cohort), state.clients
         if not self._is_personal(state):
             if result not in self._rounds:
+                self._require_unchanged()
                 self._rounds[result] = self._shared_round(result)
             return self._rounds[result](*arguments)
         own = {
@@ -236,9 +247,16 @@ class Evaluation:
             tff_xla.type_of({"tag": tags([0])[0], "kept": store and store.initial}),
         )
         if (key := (result, types, train is None)) not in self._rounds:
+            self._require_unchanged()
             self._rounds[key] = self._personal_round(result, *types, train is not None)
         others = cohort if train is None else train
         return self._rounds[key](*arguments[:3], own, state.shared, others)
+
+    def _require_unchanged(self) -> None:
+        """Most of the computations are only defined when a call needs them."""
+        self._model._require_unchanged(training=False)
+        if self._first_trace:
+            self._first_trace.require_unchanged("`personalize`", "evaluation")
 
     def _shared_round(self, result: results.Result) -> fl.Computation:
         evaluate = self._owner.weakly(result.at_client)
@@ -277,6 +295,18 @@ class Evaluation:
 
 def _message(round: jax.Array, weights: Weights, shared: PyTree) -> Message:
     return Message(round, weights, shared, {})
+
+
+def _personalized(
+    trainer: Trainer,
+    personalize: Callable[[Client], PyTree],
+    weights: Weights,
+    data: Dataset,
+) -> Weights:
+    """Returns the weights of a client that has no state."""
+    message = _message(jnp.int32(0), weights, None)
+    client = Client._of(trainer, message, data, jax.random.key(0), None)
+    return client._start(personalize(client))
 
 
 def _personally(

@@ -1,6 +1,7 @@
 """Traces a loss for batches of several sizes."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -31,6 +32,12 @@ class Trial(NamedTuple):
 Trace = Callable[[int, int], tuple[graphs.Jaxpr, PyTree]]
 
 
+def candidates(has_lengths: bool) -> list[tuple[int, int]]:
+    """Returns the numbers of examples and the lengths to try, in their order."""
+    lengths = _LENGTHS if has_lengths else _LENGTHS[:1]
+    return [(rows, length) for length in lengths for rows in _ROWS]
+
+
 class Trials:
     """Makes each trace once, and only when it is needed."""
 
@@ -38,11 +45,11 @@ class Trials:
         self._trace, self._errors = trace, list[Exception]()
         self._in_trace: bool | None = None  # Whether the first trace held tracers.
         self.at = functools.cache(self._at)
-        lengths = _LENGTHS if has_lengths else _LENGTHS[:1]
-        tried = (self.at(rows, length) for length in lengths for rows in _ROWS)
+        tried = itertools.starmap(self.at, candidates(has_lengths))
         if (first := next(filter(None, tried), None)) is None:
             raise self._errors[0]
         self.first = first
+        lengths = _LENGTHS if has_lengths else ()
         others = (self.at(first.rows, n) for n in lengths if n != first.length)
         self.longer = next(filter(None, others), None)
 

@@ -1,5 +1,6 @@
 """`Model`: a loss, the weights that it starts from, and the type of its data."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,9 +15,10 @@ from jax.typing import ArrayLike
 import tff_xla
 from tff_xla.data import Masked, _schemas
 from tff_xla.learning._data import splits
-from tff_xla.learning._federated import PyTree, T
-from tff_xla.learning._metrics import Measures, graphs, measures
+from tff_xla.learning._federated import PyTree, T, is_key
+from tff_xla.learning._metrics import Measures, graphs, measures, trials
 from tff_xla.learning._models import equinox_state, finiteness
+from tff_xla.learning._models.first_traces import FirstTrace
 
 _Value = ArrayLike | Masked
 _Named = Mapping[str, _Value]
@@ -52,7 +54,8 @@ class Model:
             The loss also gets those of `key`, `training`, `state` and `frozen` that it
             has parameters for. With `state` it returns `(loss, metrics, new_state)`.
             For a mean over tokens, the loss is a `tff_xla.data.Masked`.
-            It sees its Python variables as they are when the model is made.
+            It means what it meant when the model was made, or else making a process
+            or an evaluation raises a `ValueError`.
         params: The initial weights to train, a pytree.
         batch: Any batch, or all the data, or a population of single examples. Only the
             dtypes and the shapes after the first axis matter. An `fl.TensorType` can
@@ -95,6 +98,41 @@ class Model:
         self._batch = batch_type(batch)
         self._schema = _schemas.of_columns(batch)
         self._check_schema(batch)
+        self._first_traces = self._traced()
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if not any(attributes.get("_first_traces", {}).values()):  # As in a pickle.
+            self._first_traces = self._traced()
+
+    def _traced(self) -> dict[bool, FirstTrace | None]:
+        """Traces the loss for each value of `training`."""
+        first = self._first_trace(training=True)
+        differs = "training" in inspect.signature(self._loss).parameters
+        return {True: first, False: self._first_trace(False) if differs else first}
+
+    def _first_trace(self, training: bool) -> FirstTrace | None:
+        """The loss may not work yet, as when it calls a function further down."""
+        weights = Weights(self.params, self.state, self.frozen)
+        for sizes in trials.candidates(self._has_lengths()):
+            with contextlib.suppress(Exception):
+                shapes = jax.eval_shape(
+                    lambda *args: args, weights, sample_batch(self._batch, *sizes)
+                )
+                run = functools.partial(_on_zeros, self._loss, training, shapes)
+                return FirstTrace(run)
+        return None
+
+    def _require_unchanged(self, training: bool) -> None:
+        """Raises if the loss no longer means what it meant when the model was made."""
+        if first := self._first_traces[training]:
+            first.require_unchanged("The loss", "model")
+        else:
+            self._first_traces[training] = self._first_trace(training)
+
+    def _has_lengths(self) -> bool:
+        """Tells whether a batch has axes that vary, besides that of its examples."""
+        return any(None in column.shape[1:] for column in jax.tree.leaves(self._batch))
 
     def _check_schema(self, clients: object) -> None:
         """Refuses clients whose codes or features differ from the other data's."""
@@ -138,9 +176,10 @@ class Model:
 
     def _measures(self, training: bool) -> Measures:
         """Finds how the metrics of batches add up."""
-        shapes = (column.shape[1:] for column in jax.tree.leaves(self._batch))
-        has_lengths = any(None in shape for shape in shapes)
-        return Measures(functools.partial(self._trace, training), has_lengths, training)
+        trace = functools.partial(self._trace, training)
+        found = Measures(trace, self._has_lengths(), training)
+        self._require_unchanged(training)  # Second, since other errors say more.
+        return found
 
     def _trace(
         self, training: bool, rows: int = 2, length: int = 8
@@ -186,6 +225,16 @@ def call(fn: Callable[..., T], *args: object, **offered: object) -> T:
     """Calls `fn` with those of the `offered` keywords that it names."""
     named = list(inspect.signature(fn).parameters)[len(args) :]
     return fn(*args, **{name: offered[name] for name in named if name in offered})
+
+
+def _on_zeros(loss: Loss, training: bool, shapes: PyTree) -> list[jax.Array]:
+    """Returns all the arrays that a loss gives for weights and a batch of zeros."""
+    (params, state, frozen), batch = jax.tree.map(
+        lambda x: jax.lax.full_like(x, 0), shapes
+    )
+    more = {"key": jax.random.key(0), "state": state, "frozen": frozen}
+    results = jax.tree.leaves(call(loss, params, batch, training=training, **more))
+    return [jax.random.key_data(x) if is_key(x) else x for x in map(jnp.array, results)]
 
 
 def with_metrics(result: LossResult) -> tuple[_Value, _Named]:

@@ -102,7 +102,9 @@ class Snapshot:
                 "it after the change, or keep the value in an attribute of the object."
             )
         try:
-            return used.root(*args, **kwargs)
+            result = used.root(*args, **kwargs)
+            self._has_run = True
+            return result
         except Exception as error:
             if names := self._graph.describe(self._changed):
                 error.add_note(
@@ -112,7 +114,6 @@ class Snapshot:
             raise
         finally:
             with self._lock:
-                self._has_run = True
                 self._note_writes(used)
 
     def __reduce__(self) -> tuple[object, ...]:
