@@ -52,6 +52,29 @@ def test_a_row_may_use_its_batch_only_if_that_changes_nothing():
         frame(lambda w, x: x - x.max())
 
 
+def test_the_mean_of_rows_that_hold_a_statistic_is_that_of_all_the_examples():
+    def loss(w, x):
+        weight = abs(x) + 1
+        return squared(w, x) * weight / weight.mean(), {"var": (x - x.mean()) ** 2}
+
+    evaluation = learning.Evaluation(learning.Model(loss, 0.0, X), batch_size=2)
+    metrics = evaluation(1.0, learning.population(X, OWNERS))
+    want = np.average(squared(1, X), weights=abs(X) + 1), X.var()
+    assert (metrics["loss"], metrics["var"]) == pytest.approx(want, 1e-5)
+    with pytest.raises(ValueError, match="depends on the others"):
+        evaluation.per_example(1.0, [X])
+
+
+def test_the_sign_of_a_mean_gradient_does_not_depend_on_the_batch():
+    def attacked(w, x):
+        slope = jax.grad(lambda x: squared(w, x).mean())(x)
+        return squared(w, x + jnp.sign(slope))
+
+    evaluation = learning.Evaluation(learning.Model(attacked, 0.0, X), batch_size=2)
+    want = squared(0.5, X + np.sign(X - 0.5)).mean()
+    assert evaluation(0.5, [X])["loss"] == pytest.approx(want)
+
+
 def test_each_text_has_the_mean_and_the_number_of_its_tokens():
     tokens = data.pad([[1, 2, 6], [8], [], [3, 4]])
     model = learning.Model(lambda w, b: data.Masked(w * b.values, b.mask), 1.0, tokens)
@@ -162,6 +185,7 @@ ACCIDENTS = {
     "reshaped": lambda row, column: column[:, 0].reshape(-1, 1) * row,
     "where": lambda row, column: jnp.where(row > 0, column, 0),
     "in a library": lambda row, column: optax.sigmoid_binary_cross_entropy(column, row),
+    "before a product": lambda row, column: (row - column) @ (row - column),
     "in jit": jax.jit(lambda row, column: row - column),
 }
 PAIRS = {
@@ -170,6 +194,7 @@ PAIRS = {
     "the other": lambda row, column: column - row[None],
     "transposed": lambda row, column: column - column.T,
     "product": lambda row, column: column @ column.T - row,
+    "distances": lambda row, column: column**2 + row**2 - 2 * column @ column.T,
     "vmap": lambda row, column: jax.vmap(lambda x: x - row)(row),
 }
 

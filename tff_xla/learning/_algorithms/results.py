@@ -15,7 +15,7 @@ from tff_xla.learning._algorithms.client import Trainer
 from tff_xla.learning._algorithms.lifetimes import Owner
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
-from tff_xla.learning._metrics import Totals
+from tff_xla.learning._metrics import Totals, dependence
 from tff_xla.learning._metrics.totals import over_clients
 from tff_xla.learning._models.model import Weights
 
@@ -101,10 +101,11 @@ class ByExample(Result):
         measures = self.trainer.measures(training=False)
         for name in columns.keys() & measures.formulas.keys():
             if measures.may_mix(name) and np.isnan(columns[name]).any():
+                cause = measures.formulas[name].inexact or dependence.STATISTIC
                 raise ValueError(
                     f"An example's `{name}` depends on the others in its batch, since "
-                    f"{measures.formulas[name].inexact}. Return what depends on the "
-                    "example alone, and compute the rest from the data frame."
+                    f"{cause}. Return what depends on the example alone, and compute "
+                    "the rest from the data frame."
                 )
         sizes = [sum(len(batch["loss"]) for batch in client) for client in clients]
         return _frame(columns, _index(ids).repeat(sizes)).reset_index()

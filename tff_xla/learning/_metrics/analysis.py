@@ -59,9 +59,10 @@ def _analysed(sized: list[Trial], trials: Trials, training: bool) -> dict[str, M
         for given in _given(graph, values["loss"], state) if training else [[]]:
             facts = dependence.Dependence(graph, rows, given)
             for name in left:
-                formula = _formula(values[name], found[name].formula.layout, facts)
+                layout = found[name].formula.layout
+                formula = _formula(values[name], layout, facts, training)
                 if formula.program and not _holds(name, formula.program, trials):
-                    formula = Formula(formula.layout, inexact=_OTHER_CODE)
+                    formula = Formula(layout, inexact=_OTHER_CODE)
                 found[name] = found[name]._replace(formula=formula)
             if not (left := [name for name in left if found[name].formula.inexact]):
                 break
@@ -105,7 +106,7 @@ def _by_shape(name: str, sized: Sequence[Trial], every: Sequence[Trial]) -> Metr
 
 
 def _formula(
-    value: Any, layout: layouts.Layout, facts: dependence.Dependence
+    value: Any, layout: layouts.Layout, facts: dependence.Dependence, training: bool
 ) -> Formula:
     if isinstance(value, Masked):
         bad = [facts[x] for x in value if not facts[x].at_most(Form.ROWS)]
@@ -115,8 +116,9 @@ def _formula(
     whole = jnp.issubdtype(dtype, jnp.integer) and not value.example_axes
     if fact.form <= Form.MEAN:
         return Formula(layout, fact.degree, whole=whole and fact.degree > 0)
+    cut = cuts.mean_of_rows if value.example_axes and not training else cuts.program
     try:
-        return Formula(layout, program=cuts.program(value, facts), whole=whole)
+        return Formula(layout, program=cut(value, facts), whole=whole)
     except cuts.InexactError as error:
         cause = dependence.clearest([str(error), fact.cause, dependence.SIZE])
         return Formula(layout, inexact=cause)

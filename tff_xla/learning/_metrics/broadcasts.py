@@ -4,23 +4,44 @@ from tff_xla.learning._metrics.graphs import Graph, Node, Value
 
 
 def check(graph: Graph) -> None:
-    """Raises if broadcasting gave a value two axes of examples, unasked."""
+    """Raises if broadcasting gave a value two axes of examples, unasked.
+
+    Joining it to a product of all pairs asks for them, as in the squared distances
+    `(a**2).sum(1, keepdims=True) + (b**2).sum(1) - 2 * a @ b.T`.
+    """
+    products: set[Value] = set()
+    unasked: dict[Value, str] = {}  # With the message.
     for node in graph.nodes:
         for inner in node.inner:
             check(inner)
-        if not any(len(x.example_axes) > 1 for x in node.outputs):
-            continue
-        operands = [_unstretched(x, node) for x in node.inputs if x.example_axes]
-        promoted = [x for x, implicit in operands if implicit]
-        columns = [x for x, implicit in operands if not implicit]
-        if promoted and columns and not any(_asks(x, promoted) for x in columns):
-            raise ValueError(
-                f"The loss broadcasts the shape {_shape(promoted[0])} against "
-                f"{_shape(columns[0])} in `{node.name}`, where n is the number of "
-                "examples. That compares each example with all the others. Give the "
-                "predictions and the labels one shape, as with `x[:, 0]`. If you do "
-                "want all pairs, write the axes out: `a[:, None] - b[None, :]`."
-            )
+        error = next((unasked[x] for x in node.inputs if x in unasked), "")
+        if not (pairs := [x for x in node.outputs if len(x.example_axes) > 1]):
+            if error:
+                raise ValueError(error)
+        elif not products.isdisjoint(node.inputs) or (
+            node.name == "dot_general" and not error
+        ):
+            products.update(pairs)
+        elif error := error or _accident(node):
+            unasked.update(dict.fromkeys(pairs, error))
+    for value in filter(unasked.__contains__, graph.outputs):
+        raise ValueError(unasked[value])
+
+
+def _accident(node: Node) -> str:
+    """Returns the message for a node that pairs `[n]` with `[n, 1]`, or nothing."""
+    operands = [_unstretched(x, node) for x in node.inputs if x.example_axes]
+    promoted = [x for x, implicit in operands if implicit]
+    columns = [x for x, implicit in operands if not implicit]
+    if not promoted or not columns or any(_asks(x, promoted) for x in columns):
+        return ""
+    return (
+        f"The loss broadcasts the shape {_shape(promoted[0])} against "
+        f"{_shape(columns[0])} in `{node.name}`, where n is the number of examples. "
+        "That compares each example with all the others. Give the predictions and the "
+        "labels one shape, as with `x[:, 0]`. If you do want all pairs, write the axes "
+        "out: `a[:, None] - b[None, :]`."
+    )
 
 
 def _unstretched(value: Value, user: Node) -> tuple[Value, bool]:

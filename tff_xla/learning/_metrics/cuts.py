@@ -29,6 +29,19 @@ def program(metric: Value, facts: Dependence) -> Program:
     return cut.program
 
 
+def mean_of_rows(metric: Value, facts: Dependence) -> Program:
+    """Likewise for rows that hold a statistic, such as `losses * w / w.mean()`."""
+    cut, varying = _Cut(facts), [metric.shape[i] for i in metric.varying_axes]
+    if varying != facts.sizes.rows[:1]:
+        raise InexactError(facts[metric].cause)
+    try:
+        total = moments.Expansion(cut).summed(metric, ())
+    except moments.NotPolynomialError:
+        raise InexactError(facts[metric].cause) from None
+    cut.program.step(lambda parts, x: x / parts.count, 0, total)
+    return cut.program
+
+
 class _Cut:
     def __init__(self, facts: Dependence) -> None:
         self.program, self.facts = Program(), facts

@@ -210,7 +210,8 @@ def _joined(facts: Sequence[Fact]) -> Fact:
     worst = max(facts, key=lambda fact: fact.form)
     degrees = {fact.degree for fact in facts if fact.form != Form.ZERO}
     if worst.form == Form.MIXED or len(degrees) > 1:
-        return mixed(clearest(fact.cause for fact in facts))
+        causes = [fact.cause for fact in facts]
+        return mixed(clearest([*causes, SIZE * (worst.form <= Form.ROWS)]))
     return worst
 
 
@@ -257,6 +258,8 @@ def _combined(node: Node, facts: list[Fact]) -> Fact:
         return _product(facts)
     if node.name == "div" and all(floats) and Form.ZERO < facts[1].form < Form.MEAN:
         return _product([facts[0], Fact(facts[1].form, -facts[1].degree)])
+    if node.name == "sign" and facts[0].form <= Form.ROWS:  # As of a mean's gradient.
+        return Fact(facts[0].form)
     rounds = node.name == "convert_element_type" and (
         floats == [True, False] or node.outputs[0].dtype == bool
     )

@@ -122,7 +122,8 @@ class Measures:
 
     def may_mix(self, name: str) -> bool:
         """Tells whether an example's row may depend on others, without asking to."""
-        return self.formulas[name].inexact not in ("", PAIRS)
+        formula, has_rows = self.formulas[name], self._metrics[name].has_rows
+        return formula.inexact not in ("", PAIRS) or bool(has_rows and formula.program)
 
 
 def _is_one(batch: PyTree) -> bool:

@@ -47,7 +47,7 @@ class Term(NamedTuple):
 
 def total(cut: Cut, node: Node, path: Path) -> int:
     """Returns the step that gives the result of a sum or a product of matrices."""
-    expansion = _Expansion(cut)
+    expansion = Expansion(cut)
     if node.name == "dot_general":
         return expansion.contracted(node, path)
     if node.name != "reduce_sum":
@@ -57,7 +57,9 @@ def total(cut: Cut, node: Node, path: Path) -> int:
     return cut.program.step(lambda x: x.sum(axes), kept)
 
 
-class _Expansion:
+class Expansion:
+    """Adds the steps of one sum to the program of a cut."""
+
     def __init__(self, cut: Cut) -> None:
         self._cut, self._program = cut, cut.program
         self._one = self._program.step(lambda: wide(1))
