@@ -132,13 +132,10 @@ class Checkpoints(Generic[T]):
             names = summaries.unlike(start["arrays"], now["arrays"])
             if start["round"] == now["round"] and not names:
                 return
+        cause = "`state` is neither its first nor its last"
         if then["round"] == now["round"]:
-            yield "start", f"it started from a state with another `{names[0]}`"
-        else:
-            yield (
-                "start",
-                "`state` is neither its first nor its last (leave it out to resume)",
-            )
+            cause = f"it started from a state with another `{names[0]}`"
+        yield "start", f"{cause}, and going on from the checkpoint would ignore yours"
 
     def _require_named(
         self, unlike: dict[str, str], changed: Collection[str], then: Identity
