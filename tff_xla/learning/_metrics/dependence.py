@@ -210,8 +210,8 @@ def _joined(facts: Sequence[Fact]) -> Fact:
     worst = max(facts, key=lambda fact: fact.form)
     degrees = {fact.degree for fact in facts if fact.form != Form.ZERO}
     if worst.form == Form.MIXED or len(degrees) > 1:
-        causes = [fact.cause for fact in facts]
-        return mixed(clearest([*causes, SIZE * (worst.form <= Form.ROWS)]))
+        causes = (fact.cause for fact in facts)
+        return mixed(SIZE if worst.form <= Form.ROWS else clearest(causes))
     return worst
 
 

@@ -16,19 +16,11 @@ from tff_xla.learning._metrics.totals import Parts, wide
 Read = Callable[[graphs.Path], jax.Array]  # Gives a value of the batch, as a float64.
 
 # Primitives that do the same to whole numbers, whether those are floats or integers.
-_AS_FLOATS = graphs.OPTIONAL | {
-    *(
-        "abs",
-        "add",
-        "concatenate",
-        "cumsum",
-        "dot_general",
-        "integer_pow",
-        "max",
-        "min",
-    ),
-    *("mul", "neg", "reduce_prod", "reduce_sum", "square", "sub"),
-}
+_AS_FLOATS = (
+    graphs.OPTIONAL
+    | {"abs", "add", "concatenate", "cumsum", "dot_general", "integer_pow", "max"}
+    | {"min", "mul", "neg", "reduce_prod", "reduce_sum", "square", "sub"}
+)
 
 
 class Tap(NamedTuple):

@@ -178,7 +178,8 @@ class Model:
         """Finds how the metrics of batches add up."""
         trace = functools.partial(self._trace, training)
         found = Measures(trace, self._has_lengths(), training)
-        self._require_unchanged(training)  # Second, since other errors say more.
+        # A loss that keeps its own key also changes, but `Measures` names that cause.
+        self._require_unchanged(training)
         return found
 
     def _trace(

@@ -31,7 +31,8 @@ _SETTINGS: tuple[Any, ...] = (
     jax.numpy_rank_promotion,
     jax.threefry_partitionable,
 )
-_epoch = jax.make_user_context()  # JAX finds no earlier trace under a new value.
+# It is a part of the key of JAX's caches, so a new value makes `jit` trace again.
+_epoch = jax.make_user_context()
 
 
 class Definition:

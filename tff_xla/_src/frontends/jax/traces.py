@@ -25,9 +25,8 @@ Function = Callable[[Sequence[FlatValue]], Sequence[FlatValue]]
 Sizes = Callable[[int, int], int]
 Way = Callable[[Function], "Trace"]
 
-_LARGEST_SIZE = (
-    2**16
-)  # A symbol needs a bound, and `0.8 * size` a table of that length.
+# A symbol needs a bound. It is low, since `0.8 * size` makes a table of that length.
+_LARGEST_SIZE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,9 +170,8 @@ def _trace(
         traced, consts = jaxprs.trace(traced_results, *avals)
     # A seeded TensorFlow op notes in its trace which step runs it.
     has_turns = any(e.primitive is primitives.turn_p for e in jaxprs.walk(traced.jaxpr))
-    consts = [
-        np.array(x) if _is_on_host(x) else x for x in consts
-    ]  # Users change them.
+    # NumPy arrays are copied, since the user may write to them later.
+    consts = [np.array(x) if _is_on_host(x) else x for x in consts]
     is_general = is_general and not has_turns and not made_here
     return Trace(traced.jaxpr, consts, known, is_general)
 
