@@ -5,6 +5,7 @@ import pathlib
 import re
 import subprocess
 import sys
+import warnings
 
 import federated_language as fl
 import jax
@@ -241,12 +242,17 @@ def test_an_exported_check_spoils_the_result_and_says_so():
 def test_an_export_whose_failure_would_look_like_an_answer_is_refused():
     @fl.federated_computation(at_clients(np.int32))
     def any_positive(x):
-        return fl.federated_map(tff_xla.computation(lambda n: n > 0), secure_sum(x))
+        both = tff_xla.computation(lambda n: (n > 0, n.astype(np.float32)))
+        return fl.federated_map(both, secure_sum(x))
 
     function = jax.jit(tff_xla.to_jax(any_positive))
-    assert function(np.arange(2))
-    with pytest.raises(NotImplementedError, match="Return a float too"):
+    assert function(np.arange(2))[0]
+    refused = pytest.raises(NotImplementedError, match="Return it as a float")
+    with warnings.catch_warnings(action="ignore"), refused:
         jax.export.export(function)(np.arange(2))
+    with pytest.warns(UserWarning, match="cannot raise"):
+        total = jax.export.export(jax.jit(lambda x: function(x)[1]))(np.arange(2))
+    assert np.isnan(total.call(np.array([3, 11])))
 
 
 @pytest.mark.slow

@@ -17,13 +17,18 @@ Check = Callable[[list[Array]], None]  # Raises the first failure among error co
 
 def guarded(results: PyTree, code: Array, check: Check, mesh: Mesh) -> PyTree:
     """Returns `results` once `check` has passed the error code."""
-    shows = any(map(_shows_failure, jax.tree.leaves(results)))
-    ok = _guard_p.bind(code, check=check, mesh=mesh, shows=shows)
-    if not isinstance(ok, jax.core.Tracer):
+
+    # An export is refused only if it keeps a result that cannot show a failure.
+    @functools.cache
+    def passed(shows: bool) -> jax.Array:
+        return _guard_p.bind(code, check=check, mesh=mesh, shows=shows)
+
+    if not isinstance(passed(True), jax.core.Tracer):
         return results
 
     # What depends on the check cannot outrun it, and neither can its derivative.
     def spoiled_unless_ok(x: jax.Array) -> jax.Array:
+        ok = passed(_shows_failure(x))
         if jnp.issubdtype(x.dtype, jnp.inexact):
             return x * jnp.where(ok, 1, jnp.nan).astype(x.dtype)
         if x.dtype == bool:
@@ -35,9 +40,7 @@ def guarded(results: PyTree, code: Array, check: Check, mesh: Mesh) -> PyTree:
 
 def _shows_failure(x: jax.Array) -> bool:
     """`False` and 255 are ordinary values; NaN and 2**31 - 1 are not."""
-    return bool(x.size) and (
-        jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize >= 4
-    )
+    return jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype.itemsize >= 4
 
 
 def _run(codes: Array, *, check: Check, **_: object) -> np.ndarray:
@@ -61,12 +64,12 @@ def _lower(
         if not shows:
             raise NotImplementedError(
                 "The computation has checks, and an exported program cannot raise. A "
-                "failure would look like an answer, since all the results are Booleans "
-                "or small integers. Return a float too, which a failure makes NaN."
+                "failure would look like an answer, since a result is a Boolean or a "
+                "small integer. Return it as a float, which a failure makes NaN."
             )
         warnings.warn(
             "The computation has checks, and an exported program cannot raise. If one "
-            "fails, its results are NaN, the largest integer or False.",
+            "fails, its results are NaN or the largest integer.",
             stacklevel=1,
         )
         return compat.lower_fun(_passed, multiple_results=False)(context, codes)
