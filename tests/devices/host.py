@@ -73,6 +73,9 @@ def train(index):
     report["models"] = error_of(lambda: fed_avg(WEIGHTS | {"b": index}, packed))
     own = WEIGHTS | {"b": jnp.float32(index)}
     report["own seeds"] = error_of(lambda: fed_avg(own, packed))
+    total = fl.federated_computation(fl.sequence_sum, fl.SequenceType(np.int32))
+    report["sequences"] = error_of(lambda: total([1, index]))
+    report["one sequence"] = int(total([1, 2]))
 
     def broken(i):
         return CLIENTS[i] if i else open("/no such folder/client 0")

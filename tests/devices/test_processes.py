@@ -69,7 +69,8 @@ def test_several_hosts(count):
         assert report["clients"] == [list(range(0, 8 * n, 8)) for n in range(5, 0, -1)]
         assert report["ordered"] == [[[3, 1, 4, 1, 5], 5, 14], [[7], 7, 7]]
         assert "client 3" in report["check"]
-        for mismatch in ("programs", "cohorts", "models", "own seeds"):
+        assert report["one sequence"] == 3
+        for mismatch in ("programs", "cohorts", "models", "own seeds", "sequences"):
             assert "All hosts must make the same calls" in report[mismatch]
         assert "no such folder" in report["loader"]
         assert report["afterwards"] == [2]

@@ -30,6 +30,7 @@ class Executable:
         self.operands = operands.Operands(plan, inputs, devices.mesh)
         self.programs: list[Compiled] = []
         self._devices, self._mesh, self._has_run = devices, devices.mesh, False
+        self._inputs = plan.inputs
         self._name = ""  # What several hosts compare the code by.
         with self._fitting():
             whole = None
@@ -101,9 +102,11 @@ class Executable:
 
     def _agreed(self, inputs: Inputs) -> Inputs:
         """Makes sure that all hosts make this call, and gives them one randomness."""
-        # The columns are left out, since each host has only its own clients' data.
-        given = inputs.values, inputs.slot_table
-        parts = jax.tree.leaves(given, lambda x: isinstance(x, columns.Column))
+        # The clients' columns are left out, since each host has only its own.
+        values = list(zip(self._inputs, inputs.values, strict=True))
+        own = [x for var, x in values if var.per_client], inputs.slot_table
+        parts = jax.tree.leaves(own, lambda x: isinstance(x, columns.Column))
+        parts += jax.tree.leaves([x for var, x in values if not var.per_client])
         arrays = (x.tobytes() for x in parts if isinstance(x, np.ndarray))
         common = multihost.fingerprint(*arrays)
         subject = f"run the program {self._name} on the argument {common}"

@@ -57,17 +57,24 @@ class Layout:
         return [max(count, _FEWEST_ARRAYS), *rows]
 
     def pack(
-        self, count: int, *rows: int, wanted: Sequence[bool] | None = None
+        self,
+        count: int,
+        *rows: int,
+        wanted: Sequence[bool] | None = None,
+        cleared: bool = False,
     ) -> tuple[Column, ...]:
         """Returns the groups' buffers end to end, in sizes of at least the needs.
 
-        Only the `wanted` groups are filled; the others belong to other hosts.
+        Only the `wanted` groups are filled; the others belong to other hosts. Spare
+        rows hold anything, unless they are `cleared`.
         """
         packed, copies = [], len(self._indices)
         for arrays, part, axes, size in zip(
             self._data.parts, self._measured, self.axes, rows, strict=True
         ):
             column = columns.allocate(axes, arrays[0].dtype, count, size, copies)
+            if cleared:
+                column.rows.fill(0)
             for i, indices in enumerate(self._indices):
                 if wanted is not None and not wanted[i]:
                     continue  # Memory that is never written is never mapped.

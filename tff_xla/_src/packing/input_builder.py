@@ -56,7 +56,9 @@ class InputBuilder:
         layout = buffers.Layout(one, None, columns.Dims(name))
 
         def make(_: int, room: int, *sizes: int) -> RaggedInput:
-            packed, capacity = layout.pack(*sizes), _capacity(one, room)
+            # Hosts compare these bytes.
+            packed = layout.pack(*sizes, cleared=self._devices.mesh.is_multi_process)
+            capacity = _capacity(one, room)
             return RaggedInput(packed, layout.starts, one.lengths, capacity, (), True)
 
         return Request([_room(one), *layout.needs()], make)
