@@ -22,6 +22,16 @@ def require_moderate_constants(size: int) -> None:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class DatasetUse:
+    """What a TensorFlow graph does with datasets; see `compiler.pipelines`."""
+
+    redraws: bool = False  # Those that it returns may differ from pass to pass.
+    rereads: bool = False  # It may go over one of those that it takes more than once.
+    # Runs it, and leaves those that it returns for another graph to evaluate.
+    as_pipelines: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class LocalComputation:
     """Unplaced code, as a JAX function from flat values to flat values.
@@ -44,6 +54,7 @@ class LocalComputation:
     # values of all the clients and their number, or `None`, and returns all results.
     elsewhere: Callable[[Sequence[Any], int | None], list[Any]] | None = None
     is_remote: bool = False  # Whether it always runs `elsewhere`, and is never traced.
+    datasets: DatasetUse = DatasetUse()
     # Of a JAX function: the hashes of its first trace, and its Python code, which
     # `function` may replace with that trace.
     hashed: Hasher | None = None

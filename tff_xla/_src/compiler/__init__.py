@@ -5,8 +5,9 @@ combine the clients' values. Nothing here traces or runs any code.
 
 Read `plan` first, which defines the steps. `to_plan` evaluates a computation's proto
 and lets a `builder` collect them, with a rule from `intrinsics` for each intrinsic.
-`stages` groups the steps into passes over the clients. `to_computation` goes the other
-way, for `mergeable_form` and `subrounds`, which split a computation into several.
+`pipelines` joins the steps that must share a shuffled dataset, and `stages` groups the
+steps into passes over the clients. `to_computation` goes the other way, for
+`mergeable_form` and `subrounds`, which split a computation into several.
 """
 
 from tff_xla._src.compiler.stack_intrinsic import federated_stack

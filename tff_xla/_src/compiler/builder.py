@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import federated_language as fl
 import jax
 
+from tff_xla._src.compiler import pipelines
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.plan import Call, Reduce, ReduceKind, Step, Var
 from tff_xla._src.compiler.stack_intrinsic import stacked_type
@@ -129,7 +130,7 @@ class Builder:
         argument = variables(parameter)
         with self._within([], False):
             outputs = flat(fn(argument))
-            steps = plans.needed_for(self.steps, outputs)
+            steps = pipelines.joined(self.steps, outputs)
         calls = [step for step in steps if isinstance(step, Call)]
         if len(calls) != len(steps):
             raise TypeError("A local function cannot aggregate over the clients.")

@@ -12,7 +12,7 @@ from federated_language.proto import computation_pb2
 from federated_language.proto.computation_pb2 import Computation
 
 from tff_xla._src import local_computation, structures
-from tff_xla._src.compiler import builder, intrinsics, type_checks
+from tff_xla._src.compiler import builder, intrinsics, pipelines, type_checks
 from tff_xla._src.compiler import plan as plans
 from tff_xla._src.compiler.builder import Value
 from tff_xla._src.frontends import protos
@@ -78,7 +78,7 @@ def make_plan(
         ) from None
     type_checks.require(result, signature.result, "its result", local=False)
     outputs = builder.flat(result)
-    steps = plans.needed_for(evaluator.builder.steps, outputs)
+    steps = pipelines.joined(evaluator.builder.steps, outputs)
     missing = {op for s in steps for comp in s.local_comps for op in comp.unsupported}
     if missing:
         raise NotImplementedError(

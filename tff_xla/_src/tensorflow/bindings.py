@@ -4,6 +4,7 @@ The proto holds the graph and two *bindings*, which name the graph's tensors for
 parameter and for the result. This module also converts between sequences and datasets.
 """
 
+import dataclasses
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,8 @@ import numpy as np
 from federated_language.proto import computation_pb2
 
 from tff_xla._src import compat, errors, padding, sequences, structures
-from tff_xla._src.local_computation import LocalComputation
-from tff_xla._src.tensorflow.datasets import dataset
+from tff_xla._src.local_computation import DatasetUse, LocalComputation
+from tff_xla._src.tensorflow.datasets import dataset, passes
 from tff_xla._src.tensorflow.datasets.dataset import Cardinality, Dataset, Stream
 from tff_xla._src.tensorflow.graph import (
     Edge,
@@ -60,18 +61,43 @@ def from_proto(proto: computation_pb2.Computation) -> LocalComputation:
     needs_token = bool(token) and len(parameter_types) in function.used
     generators = seeding.Generators(function, all(map(_is_fixed, parameter_types)))
 
-    def run(values: Sequence[Any]) -> list[Any]:
+    def evaluate(values: Sequence[Any]) -> list[Any]:
+        for x in values:
+            if isinstance(x, _Pipeline):
+                resources.current().update(x.heap)
         args = [_argument(*pair) for pair in zip(values, parameter_types, strict=True)]
         if needs_token and compat.is_tracing():
             raise errors.NotCompilableError("it reads its session token")
         args += [np.array(uuid.uuid4().hex.encode(), object) for _ in token]
+        return list(map(_declared, evaluator.call(function, args), result_types))
+
+    def run(values: Sequence[Any]) -> list[Any]:
         with resources.using(generators.start()), resources.at():
-            made = map(_declared, evaluator.call(function, args), result_types)
-            results = map(_result, made)
+            results = map(_result, evaluate(values))
             return list(map(_in_field_order, results, result_types))
 
+    def as_pipelines(values: Sequence[Any]) -> list[Any]:
+        with resources.using(generators.start()) as heap, resources.at():
+            with resources.apart():
+                made = evaluate(values)
+            return [_Pipeline(x, heap) if isinstance(x, Dataset) else x for x in made]
+
+    given, returned = map(_count_sequences, (parameter_types, result_types))
+    use = DatasetUse(
+        redraws=bool(returned) and passes.redraws(function),
+        rereads=bool(given) and passes.rereads(function, given),
+        # Each reader runs it again, and they must agree on such numbers.
+        as_pipelines=as_pipelines
+        if returned and not passes.draws_once(function)
+        else None,
+    )
     unsupported = function.ops.difference(op_registry.RULES)
-    return LocalComputation(_describe(function, signature), signature, run, unsupported)
+    name = _describe(function, signature)
+    return LocalComputation(name, signature, run, unsupported, datasets=use)
+
+
+def _count_sequences(types: Sequence[fl.Type]) -> int:
+    return sum(isinstance(type_spec, fl.SequenceType) for type_spec in types)
 
 
 def _is_fixed(type_spec: fl.Type) -> bool:
@@ -96,6 +122,14 @@ def _describe(function: Function, signature: fl.FunctionType) -> str:
             return node["f"].removeprefix("__inference_").rpartition("_")[0]
     text = str(signature)
     return f"TensorFlow {text if len(text) <= _MAX_NAME else text[:_MAX_NAME] + '...'}"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pipeline:
+    """A dataset on its way to a graph that evaluates it, with its resources."""
+
+    source: Dataset
+    heap: resources.Heap
 
 
 class _Endless(sequences.Listed):
@@ -135,7 +169,7 @@ def _in_field_order(x: Any, type_spec: fl.Type) -> Any:
 def _argument(x: Any, type_spec: fl.Type) -> Any:
     if not isinstance(type_spec, fl.SequenceType):
         return np.asarray(x) if isinstance(x, np.generic) else x
-    if isinstance(x, _Endless):
+    if isinstance(x, _Endless | _Pipeline):
         return x.source
     order = _sorted_by_name(type_spec.element)
     x = _reordered(x, order)

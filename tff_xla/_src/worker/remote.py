@@ -15,7 +15,7 @@ from tff_xla._src.client_data import pending
 from tff_xla._src.client_data.per_client import PlanValue
 from tff_xla._src.execution import debug_nans
 from tff_xla._src.frontends import protos
-from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.local_computation import DatasetUse, LocalComputation
 from tff_xla._src.sequences import FlatValue
 from tff_xla._src.worker import values, wire
 
@@ -143,7 +143,8 @@ def _marking_errors(local_comp: LocalComputation, key: str) -> LocalComputation:
                 raise NotImplementedError(str(error)) from error
             raise
 
-    return dataclasses.replace(local_comp, function=run)
+    # The bridge itself sees to it that each pass over a dataset draws anew.
+    return dataclasses.replace(local_comp, function=run, datasets=DatasetUse())
 
 
 def _has_sequence(type_spec: fl.Type | None) -> bool:

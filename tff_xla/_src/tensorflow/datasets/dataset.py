@@ -128,7 +128,7 @@ class Closure:
     def __init__(self, function: Function, captured: Sequence[object]) -> None:
         self._function, self._captured = function, captured
         self.writes = resources.may_write(function)
-        self.random = any(map(_is_random, function.ops))
+        self.random = any(map(is_random, function.ops))
 
     def __call__(self, *args: object) -> list[Any]:
         with resources.at(seeding.DATASETS):
@@ -153,7 +153,8 @@ def arrays(element: Element) -> tuple[Any, ...]:
     return tuple(x if padding.is_padded(x) else to_jax(x) for x in element)
 
 
-def _is_random(op: str) -> bool:
+def is_random(op: str) -> bool:
+    """Tells whether the op may give another result each time."""
     words = ("Random", "Truncated", "Multinomial", "Sampler", "Shuffle", "Timestamp")
     return not op.startswith("Stateless") and any(word in op for word in words)
 

@@ -8,6 +8,7 @@ traced branch or loop can carry the whole heap like any other value.
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -43,6 +44,8 @@ class Handle:
 Heap = dict[Handle, Any]
 _current: contextvars.ContextVar[Heap] = contextvars.ContextVar("heap")
 _path = contextvars.ContextVar[tuple[str, ...]]("path", default=())
+_owner = contextvars.ContextVar("owner", default="")
+_owners = itertools.count()
 
 
 def current() -> Heap:
@@ -75,10 +78,20 @@ def at(*names: str) -> Iterator[None]:
         _path.reset(token)
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Gives new resources names that those of no other graph have."""
+    token = _owner.set(f" (graph {next(_owners)})")
+    try:
+        yield
+    finally:
+        _owner.reset(token)
+
+
 def allocate(state: object = None, node: Node | None = None) -> Handle:
     """Returns a new resource, or the one that has the name that `node` gives."""
     name = node and (node["shared_name"] or f"{node.name}#{node.serial}")
-    handle = Handle(name) if name and name != _ANONYMOUS else Handle()
+    handle = Handle(name + _owner.get()) if name and name != _ANONYMOUS else Handle()
     current().setdefault(handle, state)
     return handle
 
