@@ -3,6 +3,7 @@ import pytest
 import tensorflow_federated as tff
 
 import tff_xla_bridge
+from tff_xla_bridge._src.splitting import computations
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +19,13 @@ def bridge():
 @pytest.fixture(scope="session")
 def lenient():
     return tff_xla_bridge.create_sync_local_cpp_execution_context(3)
+
+
+@pytest.fixture
+def echoes(monkeypatch):
+    """Makes a returned dataset show what the worker read, even if it is shuffled."""
+    monkeypatch.setattr(computations.Computation, "check_passes", lambda _: None)
+    monkeypatch.setattr(computations.rereading, "rereads_its_own", lambda *_: False)
 
 
 @pytest.fixture(scope="session", autouse=True)

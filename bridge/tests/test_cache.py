@@ -16,6 +16,8 @@ import tff_xla_bridge
 from tff_xla_bridge._src import wire
 from tff_xla_bridge._src.data import files, graphs
 
+pytestmark = pytest.mark.usefixtures("echoes")
+
 
 @pytest.fixture
 def traffic(monkeypatch):

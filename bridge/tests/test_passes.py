@@ -1,10 +1,12 @@
 """A local computation that reads a dataset twice, or in part, is compiled."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from comparing import agree, at_clients, on_clients, run
+from comparing import agree, at_clients, identity, on_clients, run
 
 NUMBERS = tff.SequenceType(np.int64)
 Dataset = tf.data.Dataset
@@ -112,3 +114,47 @@ def test_the_start_of_an_infinite_dataset(compiled, native):
     comp = on_clients(lambda x: digest(x.take(tf.constant(4, tf.int64) + 7)), NUMBERS)
     clients = [Dataset.range(3).repeat(), Dataset.range(5).shuffle(5, seed=1).repeat()]
     agree(compiled, native, comp, clients)
+
+
+@pytest.mark.parametrize(
+    ("comp", "argument"),
+    [
+        (identity(at_clients(NUMBERS)), [Dataset.range(9).shuffle(9, seed=1), [3, 1]]),
+        (on_clients(lambda d: d.shuffle(9, seed=2), NUMBERS), [Dataset.range(9), [3]]),
+        (on_clients(lambda d: d.batch(2), NUMBERS), [Dataset.range(9).shuffle(9, 3)]),
+        (on_clients(lambda d: d.shuffle(9, 4).repeat(2), NUMBERS), [Dataset.range(9)]),
+    ],
+)
+def test_a_returned_dataset_has_natives_order_in_each_pass(
+    compiled, native, comp, argument
+):
+    def passes(context):
+        return [
+            [np.asarray(x).tolist() for x in dataset]
+            for dataset in run(context, comp, argument) * 2
+        ]
+
+    want = passes(native)
+    assert want[0] != want[len(argument)]
+    assert passes(compiled) == passes(compiled) == want
+
+
+def test_a_returned_dataset_draws_anew(compiled):
+    comp = tff.tensorflow.computation(lambda: Dataset.range(30).shuffle(30).repeat())
+    dataset = run(compiled, comp).take(30)
+    first, second = (list(dataset.as_numpy_iterator()) for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == list(range(30))
+
+
+@pytest.mark.parametrize("reader", [three_loops, lambda x: digest(x.repeat(2))])
+def test_a_generator_runs_for_each_pass(compiled, reader):
+    def counting():
+        numbers, spec = itertools.count(), tf.TensorSpec([], tf.int64)
+        return Dataset.from_generator(
+            lambda: itertools.islice(numbers, 3), output_signature=spec
+        )
+
+    assert run(compiled, on_clients(reader, NUMBERS), [counting()]) == [
+        reader(counting())
+    ]

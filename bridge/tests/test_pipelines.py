@@ -8,6 +8,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 from comparing import agree, assert_same, at_clients, echo_of, run
 
+pytestmark = pytest.mark.usefixtures("echoes")
+
 Dataset = tf.data.Dataset
 
 

@@ -10,6 +10,7 @@ import threading
 import traceback
 import warnings
 import weakref
+from collections.abc import Callable
 
 import tensorflow_federated as tff
 
@@ -37,16 +38,17 @@ class Caller:
         """Runs the call on the worker, or else on native."""
         computation = self._computation(comp)
         try:
-            result, found = self._on_worker(computation, arg, token)
+            build, found = self._on_worker(computation, arg, token)
         except errors.NeedsNativeError as error:
             cause = f"tff_xla cannot run this computation: {error}."
         else:
             if self._verified[computation.key] < self._options.verify:
                 self._verified[computation.key] += 1
+                # A copy, since a pass over a dataset advances its seeded shuffles.
                 found += verifying.compare(
-                    result, lambda: self._native.invoke(comp, arg), comp.type_signature
+                    build(), lambda: self._native.invoke(comp, arg), comp.type_signature
                 )
-            return result, found
+            return build(), found
         remedy = "all of it runs on TFF's native runtime"
         if self._options.demand:
             raise NotImplementedError(
@@ -60,7 +62,9 @@ class Caller:
         count = self._options.default_num_clients
         return tff.backends.native.create_sync_local_cpp_execution_context(count)
 
-    def _on_worker(self, comp: Computation, arg: object, token: CancelToken) -> Outcome:
+    def _on_worker(
+        self, comp: Computation, arg: object, token: CancelToken
+    ) -> tuple[Callable[[], object], list[Warning]]:
         arguments.check_can_be_sent(comp.signature.parameter)
         arguments.check_can_be_sent(comp.signature.result)
         values, count = arguments.flatten(arg, comp.signature.parameter)
@@ -79,7 +83,8 @@ class Caller:
                 "process's TensorFlow, at about native's speed; the rest is compiled."
             )
             found += self._once(comp, "local", text)
-        return results.to_python(reply["atoms"], comp.signature.result, count), found
+        values, result = reply["atoms"], comp.signature.result
+        return functools.partial(results.to_python, values, result, count), found
 
     def _computation(self, comp: tff.Computation) -> Computation:
         key, known = id(comp), self._computations

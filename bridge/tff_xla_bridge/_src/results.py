@@ -10,6 +10,7 @@ import tensorflow_federated as tff
 
 from tff_xla_bridge._src import elements, wire
 from tff_xla_bridge._src.data import graphs, tables
+from tff_xla_bridge._src.data.sequences import UnreadSequence
 
 
 def to_python(values: list[wire.Value], type_spec: tff.Type, count: int) -> object:
@@ -32,6 +33,14 @@ def to_graph(table: wire.Message, element: elements.Element) -> bytes:
     return graphs.serialize(tables.to_node(ordered, element.specs))
 
 
+def _to_variant(sequence: Any, element: elements.Element) -> tf.Tensor:
+    """A pipeline is copied, as on native, so its seeded shuffles start afresh."""
+    if not isinstance(sequence, UnreadSequence):
+        return graphs.load(to_graph(sequence, element))
+    graph = sequence.graph()
+    return graphs.load(graphs.serialize(graph.output, graph.library))
+
+
 def _build(values: Iterator[Any], type_spec: tff.Type, count: int) -> object:
     if isinstance(type_spec, tff.TensorType):
         array = next(values)
@@ -39,7 +48,7 @@ def _build(values: Iterator[Any], type_spec: tff.Type, count: int) -> object:
         return array if array.ndim else array[()]
     if isinstance(type_spec, tff.SequenceType):
         element = elements.Element(type_spec.element)
-        variant = graphs.load(to_graph(next(values), element))
+        variant = _to_variant(next(values), element)
         return tf.data.experimental.from_variant(variant, element.structure)
     if isinstance(type_spec, tff.StructType):
         fields = tff.structure.iter_elements(type_spec)

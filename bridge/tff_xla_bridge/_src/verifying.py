@@ -12,6 +12,7 @@ import tensorflow_federated as tff
 from tff_xla_bridge._src import arguments
 
 Tensors = dict[str, np.ndarray]  # By path.
+_ELEMENTS = 10_000  # How many of a dataset are compared. It may be infinite.
 
 
 def compare(
@@ -47,7 +48,7 @@ def _tensors(value: Any, type_spec: tff.Type, path: str = "result") -> Tensors:
     if isinstance(type_spec, tff.TensorType):
         found[path] = np.asarray(value)
     elif isinstance(type_spec, tff.SequenceType):
-        for i, element in enumerate(value):
+        for i, element in enumerate(value.take(_ELEMENTS)):
             for j, x in enumerate(tf.nest.flatten(element, expand_composites=True)):
                 found[f"{path}, element {i}, tensor {j}"] = np.asarray(x)
     elif isinstance(type_spec, tff.StructType):

@@ -92,6 +92,8 @@ class Worker:
             loaders = {}
             call["proto"] = np.frombuffer(comp.proto().SerializeToString(), np.uint8)
             call["forget"] = self._computations.put(comp.version, loaders)
+        if comp.returns_pipelines:
+            call["unread"] = True
         self._midway = True
         causes: dict[str | None, None] = {}  # A set that keeps its order.
         reply = self.process.exchange({**call, "computation": comp.version}, token)
@@ -110,13 +112,14 @@ class Worker:
         self._midway = False
         if reply["kind"] == "error":
             raise errors.from_worker(reply)
+        reply["atoms"] = list(map(held.decode, reply["atoms"]))
         return reply, list(filter(None, causes))
 
     def _read(
         self, comp: Computation, value: FlatValue, token: CancelToken
     ) -> Callable[[], wire.Message]:
         """Reads a sequence. Once the answer has been made, it must be sent."""
-        payload = self._encoder.read(value, token)
+        payload = self._encoder.read(value, token, comp.check_passes)
         if any(reading.redraws for reading in payload.readings.values()):
             comp.check_passes()
         return lambda: {"kind": "result", **self._encoder.encode(payload)}

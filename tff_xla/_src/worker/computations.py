@@ -35,8 +35,11 @@ class Computation:
         self._failed: dict[str, str] = {}
         self._program: invocation.Program | None = None
 
-    def run(self, flat_values: list[PlanValue], count: int) -> Result:
-        """Runs it for `count` clients, and encodes the result."""
+    def run(self, flat_values: list[PlanValue], count: int, unread: bool) -> Result:
+        """Runs it for `count` clients, and encodes the result.
+
+        With `unread`, the result's sequences that the bridge holds stay with it.
+        """
         self._program = self._program or self._plan(self._failed)
         trial, failed = self._program, self._failed
         while True:
@@ -58,7 +61,8 @@ class Computation:
         self._program, self._failed = trial, failed
         types = structures.flat_types(self.signature.result)
         shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
-        return list(map(values.encode, map(pending.read, results), types)), shown
+        results = results if unread else list(map(pending.read, results))
+        return list(map(values.encode, results, types)), shown
 
     def _plan(self, failed: dict[str, str]) -> invocation.Program:
         if self.signature.parameter is None and self._demand != "compiled":

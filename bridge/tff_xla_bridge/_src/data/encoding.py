@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Union
 
 from tff_xla_bridge._src import caches, wire
@@ -61,12 +61,16 @@ class Encoder:
         self._stored = caches.LRUCache[int](cache_bytes)  # The length of each table.
         self._reader, self._threads = Reader(self._stored, cache_bytes), threads
 
-    def read(self, value: FlatValue, token: CancelToken) -> Payload:
+    def read(
+        self, value: FlatValue, token: CancelToken, check_passes: Callable[[], None]
+    ) -> Payload:
         """Reads the sequences of `value`; in parallel, if they need TensorFlow."""
         sequences = _sequences(value)
         readings = {s: found for s in sequences if (found := self._reader.recall(s))}
         rest = [sequence for sequence in sequences if sequence not in readings]
-        read = token.map(lambda s: self._reader.read(s, token), rest, self._threads)
+        read = token.map(
+            lambda s: self._reader.read(s, token, check_passes), rest, self._threads
+        )
         return Payload(value, readings | dict(zip(rest, read)))
 
     def encode(self, payload: Payload) -> wire.Message:

@@ -61,19 +61,20 @@ _REPEATABLE = UNARY | _named(
 # TensorFlow calls them stateless, though they read files, run Python or draw numbers.
 _IMPURE = ("File", "PyFunc", "Fractional", "Immutable", "Restore", "Dataset", ">")
 _RANDOM = ("Random", "TruncatedNormal", "Multinomial", "Shuffle", "SampleDistorted")
+_PYTHON = ("PyFunc", "EagerPyFunc")  # As in a generator.
 
 
 definition = op_def_registry.get  # From a name to its `OpDef`, or to `None`.
 
 
 def draws(node: NodeDef) -> bool:
-    """Tells whether a `NodeDef` draws anew in each pass over its dataset."""
+    """Tells whether a `NodeDef` may draw anew in each pass over its dataset."""
     for switch in ("reshuffle_each_iteration", "rerandomize_each_iteration"):
         if switch in node.attr:
             return bool(node.attr[switch].b)
     if node.op.startswith(("Stateless", "RandomDataset")):
         return False
-    return any(word in node.op for word in _RANDOM)
+    return node.op in _PYTHON or any(word in node.op for word in _RANDOM)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import tensorflow as tf
 
@@ -57,8 +57,16 @@ class Reader:
             return None
         return Reading(name, None, recipe.batch, None, recipe.redraws)
 
-    def read(self, sequence: UnreadSequence, token: CancelToken) -> Reading:
-        """Reads a sequence that is not a table."""
+    def read(
+        self,
+        sequence: UnreadSequence,
+        token: CancelToken,
+        check_passes: Callable[[], None],
+    ) -> Reading:
+        """Reads a sequence that is not a table.
+
+        `check_passes` may stop it before a generator has given up any elements.
+        """
         recipe = self._recipe(sequence)
         if recipe and (found := self._find(recipe, _name(sequence, recipe), token)):
             return found
@@ -73,6 +81,8 @@ class Reader:
             if isinstance(source, Pass):
                 raise errors.UnsplittableError(source.copy.passes.owner)
             raise errors.EndlessError
+        if recipes.redraws(graph):
+            check_passes()
         try:
             if isinstance(source, Pass) and source.index and recipes.has_seeds(graph):
                 reading, recipe = self._read_in_turn(sequence, source.copy, token)

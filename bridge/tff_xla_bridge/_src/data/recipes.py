@@ -36,7 +36,7 @@ def split(graph: graphs.Graph) -> Split:
     """Returns the split that leaves least to read, and to send, next time."""
     fingerprint = fingerprints.Fingerprinter(graph.library)
     source, stages = _unchain(graph.output)
-    redraws = _redraws(graph)
+    anew = redraws(graph)
     # The source takes in each stage whose elements are the same in every pass.
     while stages and stages[0].op != "RepeatDataset":
         if not _is_constant(fingerprint(stages[0])) or _only_batches(stages):
@@ -45,18 +45,18 @@ def split(graph: graphs.Graph) -> Split:
     stages = [stage for stage in stages if stage.op not in ops.TRANSPARENT]
     if _only_batches(stages):
         batch = _batch(stages[0]) if stages else None
-        return Split(Recipe(fingerprint(source), batch, None, redraws), source, [])
+        return Split(Recipe(fingerprint(source), batch, None, anew), source, [])
     stops = any(stage.op in ops.STOPS for stage in stages)
     # A pure map gives the same elements before a shuffle as after it.
     maps = [stage for stage in _before_batch(stages) if stage.op in ops.MAPS]
     rest = [stage for stage in stages if stage not in maps]
     rows = orders.chained(source, maps)
     if all(map(_only_arranges, rest)) and _is_constant(fingerprint(rows)):
-        recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), redraws)
+        recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), anew)
         return Split(recipe, rows, [], None, stops)
     # The stages must run again in each call. Only the source can be kept, and here.
     worth = _is_constant(fingerprint(source)) and source.op != "TensorSliceDataset"
-    recipe = Recipe(fingerprint(graph.output), None, None, redraws)
+    recipe = Recipe(fingerprint(graph.output), None, None, anew)
     return Split(recipe, source, stages, fingerprint(source) if worth else None, stops)
 
 
@@ -116,7 +116,8 @@ def _is_constant(fingerprint: fingerprints.Fingerprint) -> bool:
     return fingerprint.repeatable and not fingerprint.shuffles
 
 
-def _redraws(graph: graphs.Graph) -> bool:
+def redraws(graph: graphs.Graph) -> bool:
+    """Tells whether a second pass may give other elements."""
     nodes = [node.proto for node in graphs.ancestors(graph.output)]
     nodes += [node for f in graph.library.function for node in f.node_def]
     return any(map(ops.draws, nodes))

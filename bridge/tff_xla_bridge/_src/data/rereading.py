@@ -29,10 +29,12 @@ def rereads(proto: Computation) -> bool:
     return any(map(_rereads, local_computations(proto)))
 
 
-def rereads_its_own(proto: Computation) -> bool:
-    """Tells whether a local computation may reread a random dataset made by another."""
+def rereads_its_own(proto: Computation, returns_datasets: bool) -> bool:
+    """Tells whether the user or a local computation may reread its random datasets."""
     parts = local_computations(proto)
     makers = list(filter(_returns_random_dataset, parts))
+    if makers and returns_datasets:
+        return True
     return any(any(m != part for m in makers) and _rereads(part) for part in parts)
 
 

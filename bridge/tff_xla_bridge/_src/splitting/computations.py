@@ -41,6 +41,7 @@ class Computation:
         self._original = tff.framework.serialize_computation(comp)
         self.key = _key(self._original)
         self.passes: dict[bytes, Passes] = {}
+        self._returns_datasets = bool(_sequences(self.signature.result))
         self._redraws = self._endless = False
         self._whole: set[str] = set()  # The local computations that stay as they are.
 
@@ -58,9 +59,14 @@ class Computation:
         """Whether the infinite datasets are its own, which the worker could follow."""
         return self._endless and rereading.repeats_a_dataset(self._original)
 
+    @property
+    def returns_pipelines(self) -> bool:
+        """Whether its result's datasets must stay unread, to draw anew in each pass."""
+        return self._returns_datasets and self._redraws
+
     def check_passes(self) -> None:
         """Raises unless one pass over a dataset that draws anew in each will do."""
-        if self._rereads and not self._redraws:
+        if not self._redraws and (self._returns_datasets or self._rereads):
             raise errors.RedrawsError
 
     def learn(self, lesson: Exception) -> None:
@@ -76,11 +82,13 @@ class Computation:
 
     def proto(self) -> Proto:
         """Returns the computation for the worker."""
-        self._redraws = self._redraws or rereading.rereads_its_own(self._original)
+        self._redraws = self._redraws or rereading.rereads_its_own(
+            self._original, self._returns_datasets
+        )
         if self._redraws and rereading.maps_sequences(self._original):
             raise errors.NeedsNativeError(
-                "it has a `sequence_map`, and goes over a shuffled or random dataset "
-                "more than once; use `Dataset.map` instead"
+                "it has a `sequence_map`, and returns a shuffled or random dataset or "
+                "goes over one more than once; use `Dataset.map` instead"
             )
         proto = Proto()
         proto.CopyFrom(self._original)
