@@ -64,6 +64,7 @@ def epochs(data):
     return total
 
 
+@tf.function
 def shuffled(data):
     return data.shuffle(9, seed=3)
 
@@ -103,6 +104,27 @@ def test_each_pass_has_tensorflows_order(functions, stepwise, compiled):
     with jax.disable_jit(stepwise):
         got = each(CLIENTS)
     assert list(map(int, got)) == list(map(expected, CLIENTS))
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_a_seeded_shuffle_outside_a_function_restarts_in_each_reduce(
+    stepwise, compiled
+):
+    """The numbers are those of TFF 0.87's native runtime."""
+
+    def shuffle(data):
+        return data.shuffle(9, seed=3)
+
+    def second_epochs(data):
+        def digits():
+            return data.repeat(2).skip(9).reduce(np.int64(1), lambda n, x: 10 * n + x)
+
+        return digits() + digits()
+
+    whole = computation(lambda data: second_epochs(shuffle(data)))
+    for parts in [whole], [computation(shuffle), computation(second_epochs)]:
+        with jax.disable_jit(stepwise):
+            assert chain(*parts)([np.arange(9)])[0] == 2 * 1043851726
 
 
 @harness.parametrize(

@@ -1,5 +1,6 @@
 """`Dataset.shuffle`: a sliding buffer, drawn from with TensorFlow's random numbers."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -27,13 +28,37 @@ def _words(seeds: jax.Array, positions: jax.Array) -> jax.Array:
     return lax.select_n((positions & 3).astype(np.int32), *block)
 
 
-def _seeder(seed: Tensor, seed2: Tensor, reshuffle: bool) -> Callable[[], Array]:
+class _Restarting:
+    """Names the count of a shuffle's iterations, if each `reduce` starts it anew."""
+
+
+@contextlib.contextmanager
+def restarted() -> Iterator[None]:
+    """Runs a `reduce` on a copy of its pipeline, as TensorFlow does.
+
+    The copy shares a shuffle's generator only if that is a resource. It is none where
+    the shuffle was made outside a `tf.function`, so a seed then gives each one order.
+    """
+    heap = resources.current()
+    counts = {h: x for h, x in heap.items() if isinstance(h.name, _Restarting)}
+    heap.update(dict.fromkeys(counts, np.array(0, np.int32)))
+    yield
+    heap.update(counts)
+
+
+def _seeder(
+    seed: Tensor, seed2: Tensor, reshuffle: bool, shared: bool = True
+) -> Callable[[], Array]:
     """Gives each iteration its seeds. Seeds that are both 0 ask for random ones."""
     xp, given = tensors.namespace(seed, seed2)
     seeds = xp.stack(philox.split(*given))
-    if xp is jnp or not seeds.any():
+    is_seeded = xp is jnp or seeds.any()
+    iterations = resources.Handle(
+        _Restarting() if is_seeded and not shared else object()
+    )
+    resources.write(iterations, np.array(0, np.int32))
+    if xp is jnp or not is_seeded:
         seeds = jnp.where(seeds.any(), seeds, effects.fresh_bits())
-    iterations = resources.allocate(np.array(0, np.int32))
 
     def next_seeds() -> Array:
         if not reshuffle:
@@ -72,10 +97,15 @@ def numbers(seed: Tensor, seed2: Tensor, redraw: bool) -> Dataset:
 
 
 def shuffle(
-    source: Dataset, size: Tensor, seed: Tensor, seed2: Tensor, reshuffle: bool
+    source: Dataset,
+    size: Tensor,
+    seed: Tensor,
+    seed2: Tensor,
+    reshuffle: bool,
+    shared: bool,
 ) -> Dataset:
-    """Returns the shuffled dataset."""
-    next_seeds = _seeder(seed, seed2, reshuffle)
+    """Returns the shuffled dataset. `shared` says if its generator is a resource."""
+    next_seeds = _seeder(seed, seed2, reshuffle, shared)
     return source.derive(
         lambda: _compiled(source.indexed(), compiled.as_count(size), next_seeds()),
         lambda: _streamed(source.stream(), int(tensors.concrete(size)), next_seeds()),

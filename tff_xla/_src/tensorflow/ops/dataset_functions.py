@@ -11,7 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src import compat, effects, sequences
-from tff_xla._src.tensorflow.datasets import compiled, dataset, iterators, streams
+from tff_xla._src.tensorflow.datasets import (
+    compiled,
+    dataset,
+    iterators,
+    shuffling,
+    streams,
+)
 from tff_xla._src.tensorflow.datasets.dataset import (
     Cardinality,
     Closure,
@@ -185,7 +191,7 @@ def _reduce(node: Node, source: Dataset, *inputs: object) -> list[object]:
         fn.writes,
         node.function("f").unchanged,
     )
-    with seeding.iteration():
+    with seeding.iteration(), shuffling.restarted():
         return source.reduce(consumer, list(inputs[:count]))
 
 

@@ -146,8 +146,8 @@ def _shuffle(node: Node, source: Dataset, size: Tensor, *seeds: Tensor) -> Datas
     dataset.require(
         size, lambda n: (n > 0) | (n == whole), "The buffer size must be positive."
     )
-    reshuffle = node["reshuffle_each_iteration"]
-    return shuffling.shuffle(source, size, seeds[0], seeds[1], reshuffle)
+    reshuffle, shared = node["reshuffle_each_iteration"], len(seeds) > 2
+    return shuffling.shuffle(source, size, seeds[0], seeds[1], reshuffle, shared)
 
 
 @raw_rule("ShuffleAndRepeatDataset", defaults={"reshuffle_each_iteration": True})
