@@ -93,3 +93,16 @@ def test_code_without_spare_rows_is_traced_once(traced, compiled):
     total = programs.on_each(lambda xs: xs.reduce(0, jnp.add), NUMBERS)
     assert list(total(clients)) == list(map(len, clients))
     assert len(traced) == 1
+
+
+def test_ordinary_uneven_cohorts_share_one_program(traced, compiled):
+    run = programs.on_each(digest, NUMBERS)
+    for longest in 250, 330, 140, 400:
+        run([np.arange(n, dtype=np.int32) for n in (longest, *[100] * 9)])
+    assert len(traced) == 1
+
+
+def test_a_small_cohort_is_compiled_for_one_capacity(traced, compiled):
+    clients = [np.arange(n, dtype=np.int32) for n in (5000, *[2] * 9)]
+    programs.on_each(digest, NUMBERS)(clients)
+    assert len(traced) == 1

@@ -86,7 +86,7 @@ def _everywhere():
         mock.patch.object(indexed, "LEAST_CAPACITY", 1),
         mock.patch.multiple(
             short_clients,
-            capacities=lambda capacity, _: (2,) * (capacity > 2),
+            capacities=lambda capacity, *_: (2,) * (capacity > 2),
             _matters=lambda *_: True,
         ),
     ):

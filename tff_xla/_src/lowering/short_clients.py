@@ -29,9 +29,9 @@ _SHARE = 4  # Nor are they if all other arrays are this many times as large.
 Client = Callable[[Env, Array], PyTree]  # Takes the inputs and a slot.
 
 
-def capacities(capacity: int, mean_length: float) -> tuple[int, ...]:
+def capacities(capacity: int, mean_length: float, clients: int) -> tuple[int, ...]:
     """Returns the smaller capacities that may be worth trying, the largest first."""
-    if capacity <= _LEAST:
+    if capacity <= _LEAST or clients <= _WASTE:  # So few cannot waste more than that.
         return ()
     found = []
     for smaller in _CAPACITIES:

@@ -83,7 +83,7 @@ class InputBuilder:
                 capacity,
                 () if is_sequence else layout.axes[0],
                 replicated=whole,
-                smaller_capacities=short_clients.capacities(capacity, mean),
+                smaller_capacities=short_clients.capacities(capacity, mean, len(value)),
             )
 
         return Request([_room(value), *layout.needs()], make)
@@ -115,7 +115,9 @@ class InputBuilder:
             (),
             replicated=True,
             one_length=same,
-            smaller_capacities=short_clients.capacities(capacity, resident.bounds.mean),
+            smaller_capacities=short_clients.capacities(
+                capacity, resident.bounds.mean, len(value.clients)
+            ),
         )
 
     def _moved(self, data: DeviceData, name: str, slots: int) -> StackedInput:

@@ -19,7 +19,7 @@ Element = Callable[[Any], PyTree]  # It takes an int32 scalar.
 _serial = itertools.count()  # The last batches of two sequences may differ in size.
 _WORTH_BRANCHING = 256  # Elements.
 # Capacities up to this one depend on earlier calls, so they must not bound a batch.
-LEAST_CAPACITY = 256
+LEAST_CAPACITY = 1024
 
 
 class Indexed(base.Sequence):

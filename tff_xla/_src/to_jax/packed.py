@@ -124,7 +124,7 @@ def of_lists(value: HostData, dims: columns.Dims) -> PackedValue:
         return own[0].rows[: len(value)]
     axes = layout.axes[0] if value.lengths is None else ()
     capacity = columns.bucket(int(value.counts.max()))
-    smaller = short_clients.capacities(capacity, value.counts.mean())
+    smaller = short_clients.capacities(capacity, value.counts.mean(), len(value))
     return RaggedInput(
         tuple(own),
         layout.starts,
