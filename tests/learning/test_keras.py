@@ -1,5 +1,7 @@
 """Training of Keras models, against Keras's own `train_on_batch`."""
 
+import random
+
 import jax
 import numpy as np
 import optax
@@ -18,7 +20,8 @@ TOKENS = np.int32([[1, 2, 0], [3, 0, 0], [2, 2, 1], [1, 0, 0]] * 2)[:7]
 
 @pytest.fixture(autouse=True)
 def seeded():
-    keras.utils.set_random_seed(0)
+    # `keras.utils.set_random_seed` would seed TensorFlow too, for all later tests.
+    random.seed(0)
 
 
 def dense(**options):
