@@ -65,15 +65,12 @@ def charged(
     before: Ledger, after: Ledger, states: Sequence[Noise], cohort: np.uint32
 ) -> Ledger:
     """Fills in `after`, for the round that left the aggregator in these `states`."""
-    entries, multiplier, place = (
-        entries_of(before),
-        _multiplier(states),
-        int(states[0].place),
-    )
+    entries, multiplier = entries_of(before), _multiplier(states)
     drawn = before.drawn if before.drawn and before.drawn.cohort == cohort else None
     if not states[0].settings.period:
         rate = float(drawn.rate) if drawn else 1
         return after._replace(entries=_added(entries, multiplier, rate, 1))
+    place = int(states[0].place)
     order = drawn.order if drawn and drawn.place == place else 0
     if place > 1 and order != before.order:
         order = 0

@@ -8,13 +8,13 @@ from typing import Any
 
 import federated_language as fl
 import jax
-from jax.interpreters import partial_eval
 
 from tff_xla.learning._algorithms import lifetimes
 from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.process import Process
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._federated import PyTree
+from tff_xla.learning._metrics import graphs
 
 
 def of(process: Process) -> set[str]:
@@ -22,8 +22,9 @@ def of(process: Process) -> set[str]:
     found = queue.SimpleQueue[Any]()  # `capture` would give each step its own list.
 
     def watched(step: Callable[[PyTree], PyTree], values: dict[str, Any]) -> PyTree:
-        _, used = partial_eval.dce_jaxpr(jax.make_jaxpr(step)(values).jaxpr, True)
-        found.put(itertools.compress(sorted(values), used))
+        graph = graphs.flattened([jax.make_jaxpr(step)(values)])
+        read = graphs.ancestors(graph, graph.outputs)
+        found.put(itertools.compress(sorted(values), (x in read for x in graph.inputs)))
         return step(values)
 
     def client_step(message: Message, *rest: PyTree) -> PyTree:

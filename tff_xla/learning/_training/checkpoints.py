@@ -234,10 +234,8 @@ def read(
                 raise _damaged(path, f"its {item} cannot be read") from error
 
         manifest = restore("manifest", ocp.args.JsonRestore())
-        body, stored = (
-            _verified(manifest, path),
-            restore("arrays", ocp.args.PyTreeRestore()),
-        )
+        body = _verified(manifest, path)
+        stored = restore("arrays", ocp.args.PyTreeRestore())
     arrays = []
     for i, (name, (dtype, shape), checksum) in enumerate(body["arrays"]):
         array = np.asarray(stored.get(str(i), np.zeros(0, dtype)))

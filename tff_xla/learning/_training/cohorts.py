@@ -59,10 +59,8 @@ class Cohorts:
         if (told := settings.get("population_size")) not in (None, len(population)):
             raise ValueError(f"`population_size` is {told}, but this is {population}.")
         self.population, self.seed, self.sample = population, seed, sample
-        self._size, self._is_private = (
-            size,
-            settings.get("noise_multiplier") is not None,
-        )
+        self._size = size
+        self._is_private = settings.get("noise_multiplier") is not None
         self._order = functools.lru_cache(1)(self._permutation)
 
     @functools.cached_property

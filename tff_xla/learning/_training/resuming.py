@@ -56,9 +56,7 @@ class Checkpoints(Generic[T]):
         self._identity = identity.of(process, initial, cohorts)
         self._identity["start"] = identity.start_of(start, is_given=is_given)
         self._journal: Any = None
-        self._earlier = (
-            0  # The rounds whose cohorts are from before a deliberate change.
-        )
+        self._earlier = 0  # How many rounds drew their cohorts before a named change.
 
     def resumed(self, rounds: int, changed: Collection[str]) -> Progress[T] | None:
         """Returns what the newest checkpoint holds, if there is one."""
@@ -77,10 +75,8 @@ class Checkpoints(Generic[T]):
             )
         state, past = found.state, found.rounds
         if past is None:
-            then, past = (
-                format_1.identity_in(found.notes),
-                format_1.rounds_in(found.notes, population.ids),
-            )
+            then = format_1.identity_in(found.notes)
+            past = format_1.rounds_in(found.notes, population.ids)
             state, past = format_1.with_ledger(state, past, found.notes, population)
         else:
             then = found.notes["identity"]
