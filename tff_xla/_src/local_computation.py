@@ -59,6 +59,8 @@ class LocalComputation:
     # `function` may replace with that trace.
     hashed: Hasher | None = None
     as_written: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    # Keeps that trace for as long as the given computation, which runs it, is alive.
+    keep_with: Callable[[object], None] | None = None
 
 
 _TYPE_URL = "tff_xla/leaf-key"

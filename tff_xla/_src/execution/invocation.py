@@ -19,6 +19,7 @@ from tff_xla._src.execution import debug_nans, deferred_checks, error_context
 from tff_xla._src.execution.plan_runner import Causes, Runner
 from tff_xla._src.execution.stepwise import Env
 from tff_xla._src.frontends import protos
+from tff_xla._src.local_computation import LocalComputation
 from tff_xla._src.types import PyTree
 
 # Is given the inputs of a plan, what its steps made, and the number of clients.
@@ -45,7 +46,16 @@ class Program:
         self.signature: fl.FunctionType = computation.type_signature
         proto = computation.to_proto()
         join_from = math.inf if differentiable else _join_from(devices)
-        self.plan = to_plan.make_plan(proto, read_local, functions, join_from)
+        found: list[LocalComputation] = []
+
+        def read(node: Computation) -> LocalComputation:
+            found.append(read_local(node))
+            return found[-1]
+
+        self.plan = to_plan.make_plan(proto, read, functions, join_from)
+        for local_comp in found:
+            if local_comp.keep_with:
+                local_comp.keep_with(computation)
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
         self.runner = Runner(self.plan, devices, _WarnOnce())

@@ -146,8 +146,11 @@ def _make(
         defined,
         hashed=defined.hashed,
         as_written=defined.as_written,
+        keep_with=defined.keep_with,
     )
-    return register(local_comp), defined
+    computation = register(local_comp)
+    defined.keep_with(computation, runs=False)
+    return computation, defined
 
 
 @contextlib.contextmanager

@@ -70,11 +70,26 @@ class Definition:
         self._is_fixed = first.is_general and all(
             isinstance(t, fl.TensorType) and None not in t.shape for t in types
         )
+        self._holders, self._has_run = 0, False
         _first_traces.get(self, lambda: first)
 
     def forget_with(self, owner: object) -> None:
         """Drops the first trace once `owner` is freed, and so the arrays in it."""
         weakref.finalize(owner, _first_traces.forget, self).atexit = False
+
+    def keep_with(self, computation: object, *, runs: bool = True) -> None:
+        """Keeps the first trace for a computation that holds this function.
+
+        It is dropped with the last of them, once one has run. Before that, a federated
+        computation may hold the function, and `fl` does not tell us so.
+        """
+        self._holders, self._has_run = self._holders + 1, self._has_run or runs
+        weakref.finalize(computation, self._release).atexit = False
+
+    def _release(self) -> None:
+        self._holders -= 1
+        if self._has_run and not self._holders:
+            _first_traces.forget(self)
 
     def __call__(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
         if self._is_fixed and self._is_traced_alike():
