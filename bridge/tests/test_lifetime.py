@@ -119,9 +119,11 @@ def test_ctrl_c_while_data_is_read(bridge):
     dataset = tf.data.Dataset.from_generator(
         stuck, output_signature=tf.TensorSpec([], tf.bool)
     )
-    echo = tff.federated_computation(lambda x: x, tff.SequenceType(np.bool_))
+    every = tff.tensorflow.computation(
+        lambda flags: flags.reduce(True, tf.logical_and), tff.SequenceType(np.bool_)
+    )
     with pytest.raises(KeyboardInterrupt):
-        run(bridge, echo, dataset)
+        run(bridge, every, dataset)
     assert run(bridge, total, [1, 2]) == 3
     released.set()
 
