@@ -193,6 +193,19 @@ def test_a_process_of_ones_own_is_known_by_its_settings_and_attributes(tmp_path)
     assert same.calls == 3  # No round is run again.
 
 
+def test_a_state_may_be_a_bare_array(tmp_path):
+    class Bare:
+        def initialize(self, seed):
+            return np.zeros(1)
+
+        def next(self, state, cohort):
+            return state + 1, {}
+
+    for rounds in 2, 3:
+        state, _ = train(Bare(), rounds=rounds, state=np.ones(1), checkpoints=tmp_path)
+        assert state.tolist() == [1 + rounds]
+
+
 def test_a_process_inside_ones_own_has_its_fingerprint_too(tmp_path):
     class Delegating:
         def __init__(self, inner):

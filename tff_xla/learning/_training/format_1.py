@@ -75,7 +75,7 @@ def differences(
     """Compares all that was recorded of the round: the size of its first step."""
     first = notes["history"][0]["round"]
     # The noise of a private run is drawn in another way by now.
-    if found_in(start) or first != int(getattr(start, "round", 0)) + 1:
+    if found_in(start) or first != rounds.had_by(start) + 1:
         return
     after, _ = rounds.run(process, start, cohorts, first)
     old, new = (jax.tree.leaves(getattr(x, "params", x)) for x in (start, after))

@@ -20,7 +20,7 @@ from tff_xla.learning._aggregators import ledger
 from tff_xla.learning._algorithms import Process, State
 from tff_xla.learning._data.checksums import checksum
 from tff_xla.learning._federated import PyTree, map_nodes, nodes
-from tff_xla.learning._training import literals, summaries
+from tff_xla.learning._training import literals, rounds, summaries
 from tff_xla.learning._training.cohorts import Cohorts
 
 Identity = dict[str, Any]  # JSON.
@@ -66,7 +66,7 @@ def start_of(state: PyTree, *, is_given: bool) -> dict[str, Any]:
         )
 
     arrays = summaries.of(map_nodes(parts, state, State))
-    return {"round": int(getattr(state, "round", 0)), "arrays": arrays}
+    return {"round": rounds.had_by(state), "arrays": arrays}
 
 
 def _attributes(process: Any) -> dict[str, str]:

@@ -105,7 +105,7 @@ def train(
     clients = random_datasets.read(population)
     cohorts = Cohorts(process, clients, cohort_size, seed, sampler, dropout)
     initial = process.initialize(seed)
-    done = 0 if state is None else int(getattr(state, "round", 0))
+    done = running.had_by(state)
     if done and done >= rounds:
         raise ValueError(
             f"`state` has had {done} rounds, and `rounds` counts those too. For "

@@ -34,6 +34,12 @@ class Round(NamedTuple):
     spent: list[list[float]] | None  # The entries of the ledger after it.
 
 
+def had_by(state: PyTree) -> int:
+    """Returns a state's number of rounds, if any. An array's `round` is a method."""
+    number = getattr(state, "round", 0)
+    return 0 if callable(number) else int(number)
+
+
 def continued(state: T, initial: T, cohorts: Cohorts) -> T:
     """Returns a state from elsewhere, fitted to this run's process and seed."""
     firsts = nodes(initial, State)
