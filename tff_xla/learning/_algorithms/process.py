@@ -167,7 +167,7 @@ class Process:
         """
         cohort, ids = client_ids.identify(cohort)
         state = continuing.fitted(state, self._first)
-        new, metrics, client_states = self.round(*self.arguments(state, cohort))
+        new, metrics, client_states = self.round(*self._arguments(state, cohort, ids))
         new = accountant.recorded(state, new, ids)
         if state.clients is not None:
             new = new._replace(clients=state.clients.updated(ids, client_states))
@@ -187,8 +187,12 @@ class Process:
             own values. If there are values that all share, those come last.
         """
         cohort, ids = client_ids.identify(cohort)
+        return self._arguments(continuing.fitted(state, self._first), cohort, ids)
+
+    def _arguments(
+        self, state: State, cohort: CohortLike, ids: Sequence[Hashable]
+    ) -> tuple[PyTree, ...]:
         self._model._check_schema(cohort)
-        state = continuing.fitted(state, self._first)
         store = state.clients
         if store is not None and isinstance(cohort, list):
             raise TypeError(

@@ -15,7 +15,7 @@ import numpy as np
 
 import tff_xla
 from tff_xla.learning._data.client_ids import CohortLike, identify
-from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
+from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, is_concrete
 
 _UNREAD = 3  # How many rounds may be under way before the oldest is waited for.
 _NAMED = 5  # How many places in the data a warning lists.
@@ -108,9 +108,7 @@ def check_evaluation(
 
 def _is_concrete(metrics: object) -> bool:
     """Metrics have no values in `jit` or a federated computation, or until awaited."""
-    return isinstance(metrics, Mapping) and not any(
-        isinstance(x, jax.core.Tracer) for x in metrics.values()
-    )
+    return isinstance(metrics, Mapping) and is_concrete(list(metrics.values()))
 
 
 def _is_bad_loss(metrics: Metrics) -> bool:

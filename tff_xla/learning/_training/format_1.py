@@ -18,7 +18,7 @@ from tff_xla.learning._aggregators.noise import Noise, found_in
 from tff_xla.learning._algorithms import State, continuing
 from tff_xla.learning._data import client_ids
 from tff_xla.learning._federated import T, map_nodes, nodes
-from tff_xla.learning._training import identity, rounds
+from tff_xla.learning._training import identity, named_arrays, rounds
 from tff_xla.learning._training.cohorts import Cohorts
 from tff_xla.learning._training.rounds import Round
 
@@ -39,7 +39,7 @@ def like(state: T, dtypes: dict[str, str]) -> T:
     """Returns `state` as that format had it, given the dtypes of the stored arrays."""
 
     def old(path: Any, leaf: Any) -> Any:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = named_arrays.name_of(path)
         was_narrow = dtypes.get(name) in ("bfloat16", "float16")
         return (
             leaf.astype(dtypes[name]) if was_narrow and "optimizer/" in name else leaf

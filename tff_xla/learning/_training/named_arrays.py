@@ -21,6 +21,11 @@ class Flat(NamedTuple):
     ledgers: list[Any]  # That of each `State`.
 
 
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    """Returns the name that a checkpoint has for the array at a path."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
 def flatten(state: PyTree) -> Flat:
     """Lists the arrays with their names.
 
@@ -33,7 +38,7 @@ def flatten(state: PyTree) -> Flat:
     ]
     named, stores = [], []
     for path, leaf in jax.tree.leaves_with_path(_without_ledgers(state)):
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        name = name_of(path)
         if isinstance(leaf, ClientStore):
             stores.append(list(map(ascii, leaf.ids)))
             for tree, end in (leaf.initial, ""), (leaf.stacked(leaf.ids), "*"):

@@ -182,7 +182,7 @@ def _restarted(
     """
 
     def chosen(path: Any, old: Any, new: Any) -> Any:
-        is_named = jax.tree_util.keystr(path, simple=True, separator="/") in names
+        is_named = named_arrays.name_of(path) in names
         return new if is_named and not (numbers_only and jnp.ndim(new)) else old
 
     # `continuing.py` fits a `Noise`, which has to keep its count.
