@@ -45,7 +45,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/lint-imports --no-cache
 
 ops-table: $(VENV)/has-test
-	$(BIN)/python -m tff_xla._src.tensorflow.listing docs/ops.md
+	$(BIN)/python -m tff_xla._src.frontends.tensorflow.listing docs/ops.md
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -59,6 +59,6 @@ $(VENV)/bin/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/has-%: pyproject.toml setup.py $(wildcard tff_xla/_src/kernels/csrc/*) | $(VENV)/bin/uv
+$(VENV)/has-%: pyproject.toml setup.py $(wildcard tff_xla/_src/passes/kernels/csrc/*) | $(VENV)/bin/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable '.[$*]'
 	touch $@

@@ -7,7 +7,7 @@ import zlib
 
 import setuptools
 
-FOLDER = pathlib.Path("tff_xla/_src/kernels/csrc")
+FOLDER = pathlib.Path("tff_xla/_src/passes/kernels/csrc")
 HEADERS = sorted(FOLDER.glob("[!.]*.h"))
 # A product is rounded before it is added, except where the source says otherwise.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-w"]
@@ -20,7 +20,7 @@ def library(name: str, jaxlib: str) -> setuptools.Extension:
     """It is loaded by `ctypes`, so it serves every version of Python."""
     checksum = zlib.crc32(b"".join(map(pathlib.Path.read_bytes, HEADERS)))
     return setuptools.Extension(
-        f"tff_xla._src.kernels._{name}",
+        f"tff_xla._src.passes.kernels._{name}",
         [str(FOLDER / f"{name}.cc")],
         depends=list(map(str, HEADERS)),
         include_dirs=[str(pathlib.Path(jaxlib).with_name("include"))],

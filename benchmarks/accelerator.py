@@ -19,12 +19,12 @@ from benchmarks.workloads import WORKLOADS
 
 _TESTS = (
     "tests/conformance",
-    "tests/batching/test_batching.py",
-    "tests/compiler/test_intrinsics.py",
-    "tests/execution/test_accelerator.py",
-    "tests/execution/test_fed_avg.py",
-    "tests/lowering/test_chunks.py",
-    "tests/verify",
+    "tests/passes/batching/test_batching.py",
+    "tests/compiler/planning/test_intrinsics.py",
+    "tests/runtime/execution/test_accelerator.py",
+    "tests/runtime/execution/test_fed_avg.py",
+    "tests/compiler/lowering/test_chunks.py",
+    "tests/entry_points/verify",
 )
 _SYSTEMS = (*BY_HAND, "population", "pfl", "torch", "torch-vmap")
 _GRACE = 10  # Seconds in which a stage that is stopped ends its own processes.

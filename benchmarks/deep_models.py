@@ -9,7 +9,7 @@ import tff_xla
 from benchmarks import compiled
 from benchmarks.models import Weights, cross_entropy
 from benchmarks.workloads import Round, Workload
-from tff_xla._src.rewrites import table
+from tff_xla._src.passes.rewrites import table
 
 
 def _layer(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:

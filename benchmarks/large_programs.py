@@ -64,7 +64,7 @@ def tensors(count: int) -> Program:
 
 def nodes(count: int) -> Program:
     """A graph with a chain of `count` additions, made without TensorFlow."""
-    from tff_xla._src.tensorflow.graph import schema
+    from tff_xla._src.frontends.tensorflow.graph import schema
 
     graph = schema.parse_graph(b"")
     graph.node.add(name="n0", op="Placeholder")

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import tff_xla
-from tff_xla._src import kernels
+from tff_xla._src.passes import kernels
 
 
 def _processor() -> str:

@@ -15,9 +15,9 @@ import tff_xla
 from benchmarks import compiled
 from benchmarks.models import cross_entropy
 from benchmarks.workloads import Shape, Workload
-from tff_xla._src import kernels
-from tff_xla._src.contexts.sync_context import SyncContext
-from tff_xla._src.devices import meshes
+from tff_xla._src.passes import kernels
+from tff_xla._src.runtime.contexts.sync_context import SyncContext
+from tff_xla._src.runtime.devices import meshes
 
 _CLASSES = 10
 Layers = Callable[[jax.Array], jax.Array]

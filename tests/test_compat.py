@@ -17,9 +17,9 @@ from jax.experimental import io_callback
 from jax.extend import core
 
 import tff_xla
-from tff_xla._src import compat, jaxprs
-from tff_xla._src.devices import meshes
-from tff_xla._src.execution import xla_options
+from tff_xla._src.base import compat, jaxprs
+from tff_xla._src.runtime.devices import meshes
+from tff_xla._src.runtime.execution import xla_options
 
 X = np.arange(3, dtype=np.float32)
 
@@ -43,7 +43,8 @@ def test_only_compat_imports_jax_s_internals():
 
 def test_backends_have_started():
     code = (
-        "import jax; from tff_xla._src.compat import backends_have_started as started;"
+        "import jax\n"
+        "from tff_xla._src.base.compat import backends_have_started as started\n"
         "assert not started(); jax.devices(); assert started()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -82,7 +82,7 @@ def test_the_api_page_has_every_public_name():
 def test_the_architecture_page_names_only_what_exists():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     paths = re.findall(r"`([\w./]+(?:/|\.py))`", page)
-    homes = ROOT, PACKAGE / "_src"
+    homes = ROOT, PACKAGE / "_src", *PACKAGE.glob("_src/*/")
     assert [p for p in paths if not any((h / p).exists() for h in homes)] == []
     parts = {p.name for p in PACKAGE.glob("_src/[!_]*")}
     assert parts - {path.rstrip("/") for path in paths} == set()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import tff_xla
-from tff_xla._src.batching import control_flow, while_loops
+from tff_xla._src.passes.batching import control_flow, while_loops
 
 
 def mesh(devices, start=0):

@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING
 
 from tff_xla import native
 from tff_xla._src import old_pickles as _old_pickles
-from tff_xla._src.client_data.population import Population
-from tff_xla._src.compiler import federated_stack
-from tff_xla._src.compiler.load import load
-from tff_xla._src.contexts.async_context import (
+from tff_xla._src.base.errors import FallbackWarning
+from tff_xla._src.compiler.planning import federated_stack
+from tff_xla._src.compiler.planning.load import load
+from tff_xla._src.entry_points.explain import explain
+from tff_xla._src.entry_points.to_jax import pack, to_jax
+from tff_xla._src.entry_points.verify import verify
+from tff_xla._src.frontends.fingerprints import fingerprint
+from tff_xla._src.frontends.jax import capture, computation
+from tff_xla._src.runtime.client_data.population import Population
+from tff_xla._src.runtime.contexts.async_context import (
     create_async_local_xla_execution_context,
     set_async_local_xla_execution_context,
 )
-from tff_xla._src.contexts.sync_context import (
+from tff_xla._src.runtime.contexts.sync_context import (
     create_sync_local_xla_execution_context,
     set_sync_local_xla_execution_context,
 )
-from tff_xla._src.errors import FallbackWarning
-from tff_xla._src.execution.deferred_checks import deferred_checks
-from tff_xla._src.explain import explain
-from tff_xla._src.frontends.fingerprints import fingerprint
-from tff_xla._src.frontends.jax import capture, computation
-from tff_xla._src.structures import type_of
-from tff_xla._src.to_jax import pack, to_jax
-from tff_xla._src.verify import verify
+from tff_xla._src.runtime.execution.deferred_checks import deferred_checks
+from tff_xla._src.values.structures import type_of
 
 __all__ = [
     "FallbackWarning",

@@ -3,8 +3,8 @@
 A program that was written for TFF's native runtime can call these in their place.
 """
 
-from tff_xla._src.compiler.mergeable_form import compile_to_mergeable_comp_form
-from tff_xla._src.native import (
+from tff_xla._src.compiler.planning.mergeable_form import compile_to_mergeable_comp_form
+from tff_xla._src.entry_points.native import (
     create_async_local_cpp_execution_context,
     create_mergeable_comp_execution_context,
     create_sync_local_cpp_execution_context,

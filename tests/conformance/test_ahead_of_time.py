@@ -13,7 +13,7 @@ from jax.experimental import topologies
 import tff_xla
 from tests import ways
 from tests.conformance import replay
-from tff_xla._src.execution import executable
+from tff_xla._src.runtime.execution import executable
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu"

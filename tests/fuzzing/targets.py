@@ -19,9 +19,11 @@ from federated_language.proto import computation_pb2
 
 import tff_xla
 from tests.fuzzing import mutations
-from tff_xla._src import compiler, errors, sequences, structures
+from tff_xla._src.base import errors
+from tff_xla._src.compiler import planning as compiler
 from tff_xla._src.frontends import protos
-from tff_xla._src.tensorflow.graph import schema
+from tff_xla._src.frontends.tensorflow.graph import schema
+from tff_xla._src.values import sequences, structures
 from tff_xla._src.worker import server, wire
 
 CASES = pathlib.Path(__file__).parents[1] / "conformance" / "cases"

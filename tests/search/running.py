@@ -11,13 +11,13 @@ import numpy as np
 
 import tff_xla
 from tests import ways
-from tests.kernels import cases
+from tests.passes.kernels import cases
 from tests.search import comparison
-from tff_xla._src import kernels
-from tff_xla._src.compiler import reductions
-from tff_xla._src.execution import invocation
-from tff_xla._src.lowering import short_clients
-from tff_xla._src.sequences import indexed
+from tff_xla._src.compiler.lowering import short_clients
+from tff_xla._src.compiler.planning import reductions
+from tff_xla._src.passes import kernels
+from tff_xla._src.runtime.execution import invocation
+from tff_xla._src.values.sequences import indexed
 
 
 def start(jax_first):

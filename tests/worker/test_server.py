@@ -9,8 +9,7 @@ import federated_language as fl
 import numpy as np
 import pytest
 
-from tff_xla._src import local_computation
-from tff_xla._src.frontends import protos
+from tff_xla._src.frontends import local_computation, protos
 from tff_xla._src.worker import server, wire
 
 NUMBERS = fl.SequenceType(fl.TensorType(np.int32, None))

@@ -13,27 +13,29 @@ import types
 # name that is not public. Add to it when you move or rename such a class.
 _MOVED: dict[str, dict[str, str]] = {
     "explaining.report": {
-        "Block": "explain.report:Block",
-        "Explanation": "explain.report:Explanation",
+        "Block": "entry_points.explain.report:Block",
+        "Explanation": "entry_points.explain.report:Explanation",
     },
     "leaves.jax.closures.snapshots": {},
     "lowering.feeds": {
-        "Pool": "lowering:RaggedInput",
-        "Slotted": "lowering:StackedInput",
+        "Pool": "compiler.lowering:RaggedInput",
+        "Slotted": "compiler.lowering:StackedInput",
     },
     "lowering.sealing": {
-        "Known": "sequences.pytrees:Static",
-        "Unrolled": "sequences.pytrees:Unrolled",
+        "Known": "values.sequences.pytrees:Static",
+        "Unrolled": "values.sequences.pytrees:Unrolled",
     },
     "runtime.clients": {
-        "OnDevice": "client_data.per_client:DeviceData",
-        "OnHost": "client_data.per_client:HostData",
-        "Selected": "client_data.per_client:CohortView",
+        "OnDevice": "runtime.client_data.per_client:DeviceData",
+        "OnHost": "runtime.client_data.per_client:HostData",
+        "Selected": "runtime.client_data.per_client:CohortView",
     },
-    "runtime.joined": {"Joined": "client_data.per_client:Joined"},
-    "runtime.results": {"ClientValues": "client_data.client_values:ClientValues"},
-    "sequences.crossing": {"Table": "sequences.pytrees:StackedSequence"},
-    "traceable.packed": {"Packed": "to_jax.packed:Packed"},
+    "runtime.joined": {"Joined": "runtime.client_data.per_client:Joined"},
+    "runtime.results": {
+        "ClientValues": "runtime.client_data.client_values:ClientValues"
+    },
+    "sequences.crossing": {"Table": "values.sequences.pytrees:StackedSequence"},
+    "traceable.packed": {"Packed": "entry_points.to_jax.packed:Packed"},
 }
 _ATTRIBUTES = {  # Their old names, and their new ones.
     "_atoms": "_flat_values",

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from tff_xla import Population
-from tff_xla._src.types import PyTree
+from tff_xla._src.base.types import PyTree
 from tff_xla.data import _examples, _randomness, _splits
 
 Preprocess = Callable[[dict[str, np.ndarray]], PyTree]

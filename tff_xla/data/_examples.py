@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import message
 
-from tff_xla._src import messages
+from tff_xla._src.frontends.tensorflow.graph import messages
 
 _MESSAGES = {
     "Bytes": "value:1:bytes*",

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from tff_xla._src.client_data import rounding
-from tff_xla._src.types import PyTree
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.runtime.client_data import rounding
 from tff_xla.data import _masks, _spellings
 
 _OR_PREPROCESS = "Mend it, or convert it with `preprocess`."

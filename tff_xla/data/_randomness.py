@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from tff_xla import Population
-from tff_xla._src.client_data import checksums, random_data
-from tff_xla._src.types import PyTree
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.runtime.client_data import checksums, random_data
 
 _REMEDY = (
     "Augment in the loss, with its `key`, or give each client a data set, which is "

@@ -7,9 +7,9 @@ import federated_language as fl
 import jax
 
 from tff_xla import Population
-from tff_xla._src.client_data import compact
-from tff_xla._src.structures import foreign
-from tff_xla._src.types import PyTree
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.runtime.client_data import compact
+from tff_xla._src.values.structures import foreign
 
 
 class Schema(NamedTuple):

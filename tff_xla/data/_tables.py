@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from tff_xla import Population
-from tff_xla._src.client_data import rounding
-from tff_xla._src.types import PyTree
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.runtime.client_data import rounding
 from tff_xla.data import _classes, _libraries, _masks, _row_labels, _schemas
 
 Classes = dict[Hashable, tuple[Any, ...]]

@@ -4,7 +4,7 @@ import federated_language as fl
 import tensorflow as tf
 from federated_language.proto import computation_pb2
 
-from tests.tensorflow import harness
+from tests.frontends.tensorflow import harness
 
 
 def leaf(fn, *specs):

@@ -1,6 +1,7 @@
 """Turns JAX functions, HLO modules and protos into local computations.
 
-`protos` picks the front end for a proto. `jax` is for the functions that users give to
-`tff_xla.computation`, and `hlo` for what TFF's own JAX front end serialised. TensorFlow
-graphs have their own package, `tensorflow`.
+Read `local_computation` first: it is what every front end produces. `protos` picks the
+front end for a proto. `jax` is for the functions that users give to
+`tff_xla.computation`, `tensorflow` for graphs, and `hlo` for what TFF's own JAX front
+end serialised.
 """

@@ -6,8 +6,8 @@ import itertools
 import federated_language as fl
 from federated_language.proto.computation_pb2 import Computation
 
-from tff_xla._src import local_computation
-from tff_xla._src.jaxprs.fingerprints import Fingerprint, Hasher
+from tff_xla._src.base.jaxprs.fingerprints import Fingerprint, Hasher
+from tff_xla._src.frontends import local_computation
 
 Names = collections.ChainMap[str, int]
 

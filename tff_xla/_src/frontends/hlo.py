@@ -20,9 +20,10 @@ from jax.extend import mlir as conversions
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import func, stablehlo
 
-from tff_xla._src import compat, errors, structures
-from tff_xla._src.local_computation import LocalComputation
-from tff_xla._src.types import Arrays, Aval
+from tff_xla._src.base import compat, errors
+from tff_xla._src.base.types import Arrays, Aval
+from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.values import structures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -5,9 +5,8 @@ import weakref
 
 from federated_language.proto import computation_pb2
 
-from tff_xla._src import local_computation, tensorflow
-from tff_xla._src.frontends import hlo
-from tff_xla._src.local_computation import LocalComputation
+from tff_xla._src.frontends import hlo, local_computation, tensorflow
+from tff_xla._src.frontends.local_computation import LocalComputation
 
 _protos = weakref.WeakKeyDictionary[LocalComputation, computation_pb2.Computation]()
 

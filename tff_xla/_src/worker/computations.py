@@ -5,12 +5,13 @@ import warnings
 import federated_language as fl
 from federated_language.proto import computation_pb2
 
-from tff_xla._src import errors, structures
-from tff_xla._src.client_data import pending
-from tff_xla._src.client_data.per_client import PlanValue
-from tff_xla._src.compiler import plan as plans
-from tff_xla._src.devices import meshes
-from tff_xla._src.execution import invocation
+from tff_xla._src.base import errors
+from tff_xla._src.compiler.planning import plan as plans
+from tff_xla._src.runtime.client_data import pending
+from tff_xla._src.runtime.client_data.per_client import PlanValue
+from tff_xla._src.runtime.devices import meshes
+from tff_xla._src.runtime.execution import invocation
+from tff_xla._src.values import structures
 from tff_xla._src.worker import remote, values, wire
 
 Result = tuple[list[wire.Value], list[Warning | str]]  # With the warnings to show.

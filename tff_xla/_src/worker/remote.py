@@ -10,13 +10,14 @@ import federated_language as fl
 import numpy as np
 from federated_language.proto import computation_pb2
 
-from tff_xla._src import compat, errors, structures
-from tff_xla._src.client_data import pending
-from tff_xla._src.client_data.per_client import PlanValue
-from tff_xla._src.execution import debug_nans
+from tff_xla._src.base import compat, errors
 from tff_xla._src.frontends import protos
-from tff_xla._src.local_computation import DatasetUse, LocalComputation
-from tff_xla._src.sequences import FlatValue
+from tff_xla._src.frontends.local_computation import DatasetUse, LocalComputation
+from tff_xla._src.runtime.client_data import pending
+from tff_xla._src.runtime.client_data.per_client import PlanValue
+from tff_xla._src.runtime.execution import debug_nans
+from tff_xla._src.values import structures
+from tff_xla._src.values.sequences import FlatValue
 from tff_xla._src.worker import values, wire
 
 # Sends a request to the bridge, and returns its answer as flat values of these types.

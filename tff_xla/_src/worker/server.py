@@ -7,9 +7,10 @@ from typing import IO
 
 import federated_language as fl
 
-from tff_xla._src import errors, structures
-from tff_xla._src.client_data.per_client import PlanValue
-from tff_xla._src.devices import meshes
+from tff_xla._src.base import errors
+from tff_xla._src.runtime.client_data.per_client import PlanValue
+from tff_xla._src.runtime.devices import meshes
+from tff_xla._src.values import structures
 from tff_xla._src.worker import computations, values, wire
 
 

@@ -21,9 +21,9 @@ from typing import Any
 import federated_language as fl
 import numpy as np
 
-from tff_xla._src import sequences, structures
-from tff_xla._src.client_data.pending import Pending
-from tff_xla._src.client_data.per_client import HostData, PerClient, PlanValue
+from tff_xla._src.runtime.client_data.pending import Pending
+from tff_xla._src.runtime.client_data.per_client import HostData, PerClient, PlanValue
+from tff_xla._src.values import sequences, structures
 from tff_xla._src.worker import wire
 
 Picks = Sequence[np.ndarray | slice]  # For each element, its rows.

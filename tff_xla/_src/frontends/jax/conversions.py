@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import padding, sequences, structures
+from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.jax import outlines
-from tff_xla._src.sequences import FlatValue
-from tff_xla._src.types import PyTree
+from tff_xla._src.passes import padding
+from tff_xla._src.values import sequences, structures
+from tff_xla._src.values.sequences import FlatValue
 
 
 def to_pytree(values: Iterable[object], type_spec: fl.Type) -> PyTree:

@@ -11,12 +11,12 @@ import federated_language as fl
 import jax
 from federated_language.common_libs import structure
 
-from tff_xla._src import structures
+from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.jax import closures, conversions, environment, signature
 from tff_xla._src.frontends.jax.definitions import Definition
-from tff_xla._src.local_computation import LocalComputation, register
-from tff_xla._src.sequences import FlatValue
-from tff_xla._src.types import PyTree
+from tff_xla._src.frontends.local_computation import LocalComputation, register
+from tff_xla._src.values import structures
+from tff_xla._src.values.sequences import FlatValue
 
 
 def computation(*args: Any) -> Any:

@@ -16,9 +16,11 @@ import federated_language as fl
 import jax
 from jax.extend import core
 
-from tff_xla._src import caches, compat, effects, errors, jaxprs, structures
+from tff_xla._src.base import caches, compat, errors, jaxprs
 from tff_xla._src.frontends.jax import closures, environment, replay, signature, traces
-from tff_xla._src.sequences import FlatValue
+from tff_xla._src.passes import effects
+from tff_xla._src.values import structures
+from tff_xla._src.values.sequences import FlatValue
 
 # A definition is never freed, so only the jaxprs that were used last are kept.
 _first_traces = caches.LRUCache[Any](1024)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import federated_language as fl
 import jax
 
-from tff_xla._src import caches, compat, sequences, structures
+from tff_xla._src.base import caches, compat
+from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends import protos
 from tff_xla._src.frontends.jax import closures, conversions
-from tff_xla._src.sequences import FlatValue
-from tff_xla._src.types import PyTree
+from tff_xla._src.values import sequences, structures
+from tff_xla._src.values.sequences import FlatValue
 
 _called = caches.ByComputation(lambda c: protos.from_proto(c.to_proto()), math.inf)
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from tff_xla._src import compat, jaxprs, sequences
-from tff_xla._src.padding.python_sizes import reals
-from tff_xla._src.sequences import base, loops
-from tff_xla._src.types import Aval, PyTree, Size
+from tff_xla._src.base import compat, jaxprs
+from tff_xla._src.base.types import Aval, PyTree, Size
+from tff_xla._src.passes.padding.python_sizes import reals
+from tff_xla._src.values import sequences
+from tff_xla._src.values.sequences import base, loops
 
 HANDLE = jax.core.ShapedArray((), np.int32)  # What a sequence is in the trace.
 

@@ -16,11 +16,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from tff_xla._src import compat, jaxprs, sequences
+from tff_xla._src.base import compat, jaxprs
+from tff_xla._src.base.types import Jaxpr, Size
 from tff_xla._src.frontends.jax import outlines
-from tff_xla._src.padding import analysis, symbols
-from tff_xla._src.padding.python_sizes import reals
-from tff_xla._src.types import Jaxpr, Size
+from tff_xla._src.passes.padding import analysis, symbols
+from tff_xla._src.passes.padding.python_sizes import reals
+from tff_xla._src.values import sequences
 
 Sizes = Mapping[str, Size]  # The value of each of the trace's symbols.
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from tff_xla._src import effects, errors, jaxprs, structures
+from tff_xla._src.base import errors, jaxprs
+from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.jax import (
     closures,
     conversions,
@@ -25,8 +26,9 @@ from tff_xla._src.frontends.jax import (
     traces,
 )
 from tff_xla._src.frontends.jax.traces import Sizes
-from tff_xla._src.sequences import FlatValue
-from tff_xla._src.types import PyTree
+from tff_xla._src.passes import effects
+from tff_xla._src.values import structures
+from tff_xla._src.values.sequences import FlatValue
 
 
 def _all(size: int) -> Sizes:

@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src import effects, jaxprs, padding, sequences, structures
-from tff_xla._src.effects import primitives
+from tff_xla._src.base import jaxprs
+from tff_xla._src.base.jaxprs.fingerprints import Hasher
+from tff_xla._src.base.types import Aval, PyTree, Size
 from tff_xla._src.frontends.jax import outlines, replay
-from tff_xla._src.jaxprs.fingerprints import Hasher
-from tff_xla._src.padding import symbols
-from tff_xla._src.padding.python_sizes import int_methods
-from tff_xla._src.sequences import FlatValue
-from tff_xla._src.types import Aval, PyTree, Size
+from tff_xla._src.passes import effects, padding
+from tff_xla._src.passes.effects import primitives
+from tff_xla._src.passes.padding import symbols
+from tff_xla._src.passes.padding.python_sizes import int_methods
+from tff_xla._src.values import sequences, structures
+from tff_xla._src.values.sequences import FlatValue
 
 Function = Callable[[Sequence[FlatValue]], Sequence[FlatValue]]
 # It gives an unknown size, from the number of its tensor and of its axis.

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import jax
 import numpy as np
 
-from tff_xla._src import compat
+from tff_xla._src.base import compat
 from tff_xla._src.frontends.jax.closures import code
 
 # A name for a variable or an attribute, a position for an item, or else a pair.

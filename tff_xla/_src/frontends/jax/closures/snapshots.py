@@ -10,10 +10,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tff_xla._src import errors, jaxprs
+from tff_xla._src.base import errors, jaxprs
+from tff_xla._src.base.types import Jaxpr
 from tff_xla._src.frontends.jax.closures import code, copies, graph, kinds
 from tff_xla._src.frontends.jax.closures.graph import Node
-from tff_xla._src.types import Jaxpr
 
 _BINDINGS = (kinds.Cell, kinds.Function)
 _recorded = contextvars.ContextVar[set["Snapshot"] | None]("recorded", default=None)

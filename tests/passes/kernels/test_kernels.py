@@ -1,0 +1,267 @@
+"""Each kernel equals the operations that it replaces, and replaces those it should."""
+
+import ctypes
+import os
+import pathlib
+import re
+import runpy
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from tests.passes.kernels import cases
+from tff_xla._src.base import jaxprs
+from tff_xla._src.passes import kernels
+from tff_xla._src.passes.kernels import library
+
+ROOT = pathlib.Path(__file__).parents[3]
+RNG = np.random.default_rng(0)
+IMAGES = "NHWC", "HWIO", "NHWC"
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu" or os.environ.get(library.SWITCH) == "off",
+    reason="The kernels are for a CPU.",
+)
+
+
+@pytest.fixture(autouse=True)
+def loaded():
+    assert kernels.status().instruction_set, kernels.status().text
+
+
+def whole(*shape):
+    return RNG.integers(-2, 3, shape).astype(np.float32)
+
+
+def run(fn, *args):
+    return cases.with_kernels(fn, *args).lower().compile()(*args)
+
+
+def primitives(program):
+    return {eqn.primitive.name for eqn in jaxprs.walk(program.jaxpr)}
+
+
+def in_a_process(*arguments, **variables):
+    ended = subprocess.run(
+        [sys.executable, "-m", "tests.passes.kernels.cases", *map(str, arguments)],
+        env=os.environ | variables,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+@pytest.mark.parametrize("kind", cases.KINDS)
+def test_random_code(kind):
+    called = [cases.check(kind, seed) for seed in range(3 * cases.SHARES[kind])]
+    assert sum(map(bool, called)) >= len(called) / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", library.INSTRUCTION_SETS)
+def test_each_instruction_set(name):
+    printed = in_a_process(100, 8, **{library.SWITCH: name})
+    if library.INSTRUCTION_SETS[name] not in printed:
+        pytest.skip("This processor lacks it.")
+    assert "recurrence" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It preloads GCC's library.")
+def test_under_address_sanitizer(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    name, jaxlib = kernels.status().instruction_set, sys.modules["jaxlib"].__file__
+    built = runpy.run_path("setup.py")["library"](name, jaxlib)
+    flags = [f"-I{folder}" for folder in built.include_dirs]
+    flags += [f"-D{macro}={value}" for macro, value in built.define_macros]
+    flags += [
+        *built.extra_compile_args,
+        "-O1",
+        "-fsanitize=address",
+        "-shared",
+        "-fPIC",
+    ]
+    subprocess.run(["g++", *flags, *built.sources, "-o", tmp_path / "a.so"], check=True)
+    runtimes = (
+        subprocess.check_output(["g++", f"-print-file-name={file}"], text=True).strip()
+        for file in ("libasan.so", "libstdc++.so")
+    )
+    variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    assert "recurrence" in in_a_process(200, 4, tmp_path / "a.so", **variables)
+
+
+def test_a_step_of_sgd_is_only_kernels_and_copies_no_weights():
+    def step(_, weights, x):
+        def loss(weights):
+            hidden = jax.nn.relu(x @ weights[0] + weights[2])
+            return (hidden @ weights[1] * x).sum()
+
+        gradients = jax.grad(loss)(weights)
+        return [w - 2 * g for w, g in zip(weights, gradients, strict=True)]
+
+    def train(steps, x, *weights):
+        return lax.fori_loop(0, steps, lambda i, w: step(i, w, x), list(weights))
+
+    args = np.int32(1), whole(20, 70), whole(70, 90), whole(90, 70), whole(90)
+    program = cases.compare(train, *args)
+    assert cases.called(program) == ["product"] * 5
+    assert not primitives(program) & {"dot_general", "max", "select_n", "transpose"}
+    text = program.lower().compile().as_text()
+    [body] = (part for part in text.split("\n\n") if "custom-call(" in part)
+    assert not re.search(r"f32\[\d+,\d+\]\S* copy\(", body)
+
+
+def test_a_recurrent_layers_gradient_is_one_product_after_the_loop():
+    def loss(w, xs):
+        return lax.scan(lambda h, x: (h @ w + x, None), xs[0], xs)[0].sum()
+
+    program = cases.compare(jax.grad(loss), whole(128, 128), whole(2, 4, 128))
+    scans = [eqn for eqn in program.jaxpr.eqns if eqn.primitive.name == "scan"]
+    assert len(cases.called(program)) == 3
+    assert (128, 128) not in [var.aval.shape for eqn in scans for var in eqn.outvars]
+
+
+def test_a_result_may_be_added_to_its_own_factor():
+    def fn(x, w):
+        x = jnp.abs(x)
+        return x.reshape(-1) + (x.reshape(2, 150, 200) @ w).reshape(-1)
+
+    assert cases.called(cases.compare(fn, whole(300, 200), whole(200, 200)))
+
+
+def test_blank_parts_of_an_image_stay_zeros_and_ties():
+    """Across the borders too, where fewer taps are summed."""
+    x = np.zeros((3, 12, 12, 40), np.float32)
+    x[:, 0, 0] = x[:, 6, 6] = RNG.normal(size=40)
+    x[:, 0, 1] = x[:, 6, 7] = RNG.normal(size=40)
+    x[:, 1, :2] = x[:, 7, 6:8] = RNG.normal(size=(2, 40))
+    kernel = RNG.normal(size=(3, 3, 40, 24)).astype(np.float32)
+
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, IMAGES)
+
+    [y] = np.asarray(run(convolve, x, kernel))
+    np.testing.assert_allclose(y, convolve(x, kernel), atol=1e-4)
+    np.testing.assert_array_equal(y[:, :3, :3], y[:, 6:9, 6:9])
+    assert not y[:, 10:].any()
+
+
+def test_an_update_rounds_its_product_first():
+    x, g = np.eye(64, dtype=np.float32), RNG.normal(size=(64, 64)).astype(np.float32)
+    [new] = run(lambda w, x, g: w - 0.1 * (x.T @ g), np.float32(0.1) * g, x, g)
+    assert not np.any(new)
+
+
+def test_long_sums_stay_exact():
+    x = np.full((2**20, 16), 0.1, np.float32)
+
+    def sums(x):
+        return x.T @ jnp.ones_like(x), x.sum(0), x.reshape(16, -1).sum(1)
+
+    for got in run(sums, x):
+        np.testing.assert_allclose(got, 0.1 * 2**20, rtol=3e-6)
+
+
+def test_no_bit_depends_on_the_number_of_threads():
+    x, w = (RNG.normal(size=s).astype(np.float32) for s in [(40, 1100), (1100, 700)])
+
+    def products(x, w):
+        return x @ w, x[:20] @ w, x @ w @ w.T, x.T @ x
+
+    with cases.everywhere():
+        compiled = cases.with_kernels(products, x, w).lower().compile()
+    set_cores = library._load(kernels.status().instruction_set).tff_xla_set_cores
+    results = []
+    try:
+        for cores in (1, 2, 7):
+            set_cores(ctypes.c_int(cores))
+            results.append(jax.device_get(compiled(x, w)))
+    finally:
+        set_cores(kernels.cores())
+    for other in results[1:]:
+        jax.tree.map(np.testing.assert_array_equal, other, results[0])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.astype(np.float16) @ x.astype(np.float16),
+        lambda x: x.astype(np.int32) @ x.astype(np.int32),
+        lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"),
+        lambda x: x[:8, :8] @ x[:8, :8],
+    ],
+    ids=["float16", "int32", "an algorithm", "tiny"],
+)
+def test_what_is_left_to_xla(fn):
+    assert cases.called(cases.with_kernels(fn, whole(64, 64))) == []
+
+
+def test_a_plan_that_does_not_fit_is_refused():
+    """Each number of a right plan is changed in turn; none may reach other memory."""
+    x, header = whole(4, 4), [1, 0, 1, 0, 0, 0, 0, 0, 0]
+    plan = [*header, 0, 0, 0, 0, 1, 1, 4, 0, 1, 1, -1, 4, 4, 0, 4, -1, 4, 1, 4, 0, -1]
+    np.testing.assert_array_equal(library.call("product", [x, x], (4, 4), plan), x @ x)
+    places = [3, 4, 5, 7, 8, *range(9, 28), 29]
+    wrong = [[*plan[:i], 2**30, *plan[i + 1 :]] for i in places]
+    for each in (*wrong, plan[:5], plan[:-1]):
+        with pytest.raises(Exception, match="plan does not fit"):
+            library.call("product", [x, x], (4, 4), each).block_until_ready()
+
+
+@pytest.mark.parametrize("count", [0, 1, 70 * 70])
+def test_any_and_all(count):
+    x = RNG.permutation(np.arange(70 * 70) < count).reshape(70, 70)
+    program = cases.compare(
+        lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40)
+    )
+    assert cases.called(program).count("reduce_rows") == 3
+
+
+def test_a_bias_beside_a_masked_axis_of_size_one():
+    def fn(x, y, bias, size):
+        z = jnp.tensordot(x, y, 1)
+        keep = lax.broadcast_in_dim(lax.iota(np.int32, 1) < size, z.shape, [2])
+        return lax.select(keep, z, jnp.zeros_like(z)) + bias
+
+    args = whole(32, 40), whole(40, 48, 1), whole(48, 1), np.int32(1)
+    assert cases.called(cases.compare(fn, *args))
+
+
+def test_a_long_chain_of_slices():
+    def fn(x):
+        for _ in range(1100):
+            x = lax.slice(x, [1], x.shape)
+        return x.reshape(40, 40) @ x.reshape(40, 40)
+
+    x = whole(2700)
+    [got] = run(fn, x)
+    np.testing.assert_array_equal(
+        got, np.linalg.matrix_power(x[1100:].reshape(40, 40), 2)
+    )
+
+
+def test_a_checkpoint_that_reads_a_reference():
+    constant = {"grad": False} if jax.__version_info__ >= (0, 12, 2) else {}
+
+    def gradient(x):
+        ones = jax.new_ref(jnp.ones(4), **constant)
+        return jax.grad(
+            jax.checkpoint(lambda x: ((x @ x) ** 2).sum() * ones[...].sum())
+        )(x)
+
+    assert cases.called(cases.compare(gradient, whole(40, 40)))
+
+
+def test_one_layer_of_a_stack_of_bfloat16():
+    stack = whole(5, 64, 64).astype(jnp.bfloat16)
+    program = cases.compare(
+        lambda w, x: w[3].astype(np.float32) @ x, stack, whole(64, 20)
+    )
+    assert cases.called(program)

@@ -1,0 +1,245 @@
+"""One pass over the clients: a loop on each device, and then the collectives."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from tff_xla._src.base import jaxprs
+from tff_xla._src.base.types import Array, Arrays, PyTree
+from tff_xla._src.compiler.lowering import (
+    accumulators,
+    chunks,
+    error_codes,
+    local_calls,
+    short_clients,
+)
+from tff_xla._src.compiler.lowering.accumulators import Device
+from tff_xla._src.compiler.lowering.client_inputs import StackedInput
+from tff_xla._src.compiler.lowering.local_calls import EffectSource, Env
+from tff_xla._src.compiler.lowering.options import AXIS, Options
+from tff_xla._src.compiler.lowering.program_primitive import Body
+from tff_xla._src.compiler.planning import plan as plans
+from tff_xla._src.compiler.planning import reductions
+from tff_xla._src.compiler.planning.plan import Aggregate, Var
+from tff_xla._src.compiler.planning.stages import Stage
+from tff_xla._src.passes import batching, kernels, padding, rewrites
+
+
+class ClientPass:
+    """Runs each device's clients through their steps and into the accumulators."""
+
+    def __init__(self, stage: Stage, options: Options) -> None:
+        self._stage, self._options = stage, options
+        self._makers = plans.makers(stage.clients)
+        self._reads = plans.free_vars([*stage.clients, *stage.aggregations])
+        self.chunk_size = 1  # As last traced.
+
+    def run_clients(self, outer: Device) -> tuple[PyTree, Env]:
+        """Returns each device's states, and the client values that outlive the pass.
+
+        `outer` is the view from outside the devices, with all that is known so far.
+        """
+        own = [var for var in self._reads if var.per_client]
+        shared = [var for var in self._reads if not var.per_client]
+
+        def on_device(device: Device, inputs: PyTree) -> PyTree:
+            states, kept, code = self._loop(device, dict(zip(own, inputs, strict=True)))
+            return jax.tree.map(lambda x: x[None], (states, code)), kept
+
+        inputs = [outer.shared[var] for var in own]
+        specs = [x.specs() for x in inputs], P(AXIS)
+        states, kept = self._shard(on_device, outer, shared, inputs, specs)
+        return states, dict(zip(self._stage.kept, map(StackedInput, kept), strict=True))
+
+    def combine(self, outer: Device, states: PyTree) -> tuple[Env, Array]:
+        """Returns the results of the aggregations, and the pass's error code."""
+        steps = self._stage.aggregations
+        customs = [step for step in steps if isinstance(step, Aggregate)]
+        shared = [var for step in customs for var in step.merge_captured]
+
+        def on_device(device: Device, own: PyTree) -> PyTree:
+            states, code = jax.tree.map(lambda x: x[0], own)
+            results = []
+            for step, state in zip(steps, states, strict=True):
+                with local_calls.blame(step):
+                    outputs, merge_code = accumulators.of(step, device).combine(state)
+                results += outputs
+                code = error_codes.first(code, merge_code)
+            if not device.source.failures:
+                return results, error_codes.PASSED
+            codes = accumulators.over_devices(lax.all_gather, code[None], tiled=True)
+            return results, error_codes.first_row(codes)
+
+        results, code = self._shard(on_device, outer, shared, states, (P(AXIS), P()))
+        return dict(zip(plans.makers(steps), results, strict=True)), code
+
+    def _shard(
+        self, fn: Body, outer: Device, shared: list[Var], x: PyTree, specs: PyTree
+    ) -> PyTree:
+        """Runs `fn(device, x)` on each device. `specs` shard `x` and the result."""
+
+        # Inside a `shard_map`, its arguments must replace the arrays outside it.
+        def inside(values: PyTree, x: PyTree, slots: PyTree, entropy: Array) -> PyTree:
+            source = dataclasses.replace(outer.source, entropy=entropy)
+            return fn(Device(dict(zip(shared, values, strict=True)), slots, source), x)
+
+        values = [outer.shared[var] for var in shared]
+        return jax.shard_map(
+            functools.partial(_without_empty_operands, inside),
+            mesh=self._options.mesh,
+            in_specs=(P(), specs[0], outer.slot_table.specs(), P()),
+            out_specs=specs[1],
+            axis_names={AXIS},  # The user's code may shard over any other axis.
+            check_vma=False,
+        )(values, x, outer.slot_table, outer.source.entropy)
+
+    def _client(self, device: Device, inputs: Env, slot: jax.Array) -> PyTree:
+        """Runs one client; returns its members, its kept values and its error code."""
+        env = device.shared | {var: x.read(slot) for var, x in inputs.items()}
+        scope, steps = device.scope(slot), self._stage.aggregations
+        scope.run(self._stage.clients, env)
+        members = [[scope.evaluated(s, env[v]) for v in s.members] for s in steps]
+        kept = [scope.evaluated(self._makers[v], env[v]) for v in self._stage.kept]
+        return members, kept, scope.error_code()
+
+    def _loop(self, device: Device, inputs: Env) -> PyTree:
+        """Returns one device's accumulated states, kept values and error code."""
+        options, slots = self._options, len(device.slot_table.clients)
+        tuned = options.rewrites and not options.differentiable
+        # Code that is worth compiling for several sizes is too large for a CPU to run
+        # in chunks, unless the user asks for them.
+        looped = tuned and chunks.prefers_loop(options)
+        # However often a client is traced, it draws the same unseeded numbers.
+        stream = itertools.repeat(next(device.source.streams))
+        source = dataclasses.replace(device.source, streams=stream)
+        code = functools.partial(
+            self._client, dataclasses.replace(device, source=source)
+        )
+        with padding.bucketed(looped, kernels.takes if options.kernels else None):
+            client, consts = short_clients.trace(code, inputs)
+        client = client.pruned()
+        accelerator = options.accelerator_forms
+        if accelerator and not options.differentiable:
+            client, consts = _for_accelerator(client, consts, slots, options)
+        count, store = device.slot_table.counts[0], accumulators.Store(device)
+        self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
+        rule = rewrites.evaluate if tuned else jaxprs.bind
+        run = functools.partial(client, consts, rule=rule)
+
+        def accumulate(method: str, *lists: PyTree, where: PyTree = ()) -> PyTree:
+            """Calls a method of each accumulator, on its entry in each of `lists`."""
+            results = []
+            for step, *args in zip(self._stage.aggregations, *lists, strict=True):
+                with local_calls.blame(step):
+                    accumulator = accumulators.of(step, device)
+                    results.append(getattr(accumulator, method)(*args, *where))
+            return results
+
+        def run_alone(slot: Array) -> PyTree:
+            if not options.calls_kernels:
+                return run(slot)
+            flat = kernels.evaluate(client.jaxpr, [slot], consts)
+            return jax.tree.unflatten(jax.tree.structure(client.out_shape), flat)
+
+        def add_client(carry: PyTree, slot: Array) -> PyTree:
+            members, kept, code = run_alone(slot)
+            return (
+                accumulate("add", carry[0], members, where=[slot]),
+                store.add(carry[1], kept, slot),
+                error_codes.first(carry[2], code),
+            )
+
+        def run_chunk(slots: jax.Array, real: jax.Array) -> PyTree:
+            if options.differentiable:  # Each call is a primitive that batches itself.
+                return jax.vmap(run)(slots)
+            code, own = _rewritten(client, consts, rule) if tuned else (client, consts)
+            results = batching.vmap(
+                code.jaxpr, own, [slots], [True], active=real, accelerator=accelerator
+            )
+            return jax.tree.unflatten(jax.tree.structure(client.out_shape), results)
+
+        def add_chunk(carry: PyTree, index: Array) -> PyTree:
+            rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
+            real = rows < count  # The spare rows repeat the last client.
+            members, kept, codes = run_chunk(jnp.minimum(rows, count - 1), real)
+            codes = jnp.where(real[:, None], codes, error_codes.PASSED[None])
+            where = [index * chunk, real]
+            return (
+                accumulate("add_chunk", carry[0], members, where=where),
+                store.add_chunk(carry[1], kept, *where),
+                error_codes.first(carry[2], error_codes.first_row(codes)),
+            )
+
+        members, kept, _ = client.out_shape
+        start = accumulate("start", members), store.start(kept), error_codes.PASSED
+        add: Body = add_client if chunk == 1 else add_chunk
+        steps, most = (count + chunk - 1) // np.int32(chunk), -(-slots // chunk)
+        if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
+            return add(start, np.int32(0))
+        each = [accumulators.of(step, device) for step in self._stage.aggregations]
+        return _in_blocks(device.source, each, add, start, steps, most)
+
+
+def _in_blocks(
+    source: EffectSource,
+    each: list[accumulators.Accumulator],
+    add: Body,
+    start: PyTree,
+    steps: Array,
+    most: int,
+) -> PyTree:
+    """As `source.loop`, but sums do not drift. One block gives the same bits."""
+    totals = [a.start_totals(state) for a, state in zip(each, start[0], strict=True)]
+    elements = sum(x.size for x in jax.tree.leaves(totals))
+    if not elements or most <= (size := reductions.block_size(elements)):
+        return source.loop(add, start, steps, most)
+
+    def add_block(both: PyTree, number: Array) -> PyTree:
+        totals, carry = both
+        first = number * size
+        length = jnp.minimum(steps - first, size)
+        states, *rest = source.loop(lambda x, i: add(x, first + i), carry, length, size)
+        ended = [a.end_block(*x) for a, *x in zip(each, totals, states, strict=True)]
+        return [x for x, _ in ended], ([x for _, x in ended], *rest)
+
+    blocks = (steps + size - 1) // np.int32(size)
+    totals, (states, *rest) = source.loop(
+        add_block, (totals, start), blocks, -(-most // size)
+    )
+    return [
+        a.with_totals(*x) for a, *x in zip(each, totals, states, strict=True)
+    ], *rest
+
+
+def _for_accelerator(
+    client: jaxprs.Traced, consts: Arrays, slots: int, options: Options
+) -> tuple[jaxprs.Traced, Arrays]:
+    if any(eqn.primitive.name == "scan" for eqn in jaxprs.walk(client.jaxpr)):
+        faster = _rewritten(client, consts, kernels.with_scans_rearranged)
+        if chunks.has_room(faster[0].jaxpr, client.jaxpr, slots, options):
+            client, consts = faster
+    return _rewritten(client, consts, rewrites.on_accelerator)
+
+
+def _rewritten(
+    client: jaxprs.Traced, consts: Arrays, rule: jaxprs.Rule
+) -> tuple[jaxprs.Traced, Arrays]:
+    return jaxprs.trace(functools.partial(client, consts, rule=rule), np.int32(0))
+
+
+def _without_empty_operands(fn: Body, *args: PyTree) -> PyTree:
+    """Runs `fn` with empty arrays of its own, for those that it takes or closes over.
+
+    XLA's compiler in jaxlib 0.11 crashes on a `shard_map` that reads an empty operand.
+    """
+    traced, consts = jaxprs.trace(fn, *args)
+    consts, args = jax.tree.map(
+        lambda x: x if jnp.size(x) else jnp.zeros_like(x), (consts, args)
+    )
+    return traced(consts, *args)

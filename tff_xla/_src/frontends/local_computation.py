@@ -1,0 +1,106 @@
+"""The one type that every front end produces, and the registry of those made in JAX."""
+
+import dataclasses
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import federated_language as fl
+from federated_language.proto import computation_pb2
+
+from tff_xla._src.base.jaxprs.fingerprints import Hasher
+
+_MAX_CONSTANT_BYTES = 2**32
+
+
+def require_moderate_constants(size: int) -> None:
+    """Refuses huge constants: one can declare any shape while it stores one value."""
+    if size > _MAX_CONSTANT_BYTES:
+        raise ValueError(
+            f"Constants declare impossible shapes, of {size:,} bytes in all; the limit "
+            "is 4 GiB. If they are right, use `tf.fill`, or pass them as arguments."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetUse:
+    """What a TensorFlow graph does with datasets; see `compiler.pipelines`."""
+
+    redraws: bool = False  # Those that it returns may differ from pass to pass.
+    rereads: bool = False  # It may go over one of those that it takes more than once.
+    # Runs it, and leaves those that it returns for another graph to evaluate.
+    as_pipelines: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LocalComputation:
+    """Unplaced code, as a JAX function from flat values to flat values.
+
+    It runs with 64-bit types on, either traced or on concrete values:
+
+    * A tensor is a NumPy or JAX array. When traced, its sizes may be symbolic.
+    * A tensor of strings is a NumPy array of `bytes` objects, traced or not.
+    * A sequence is a `sequences.Sequence` of tuples of flat values. When traced it is
+      `Indexed`, or `Listed` if it is empty or holds strings.
+
+    If it cannot be traced it raises `NotCompilableError`, and is then run stepwise.
+    """
+
+    name: str
+    signature: fl.FunctionType
+    function: Callable[[Sequence[Any]], Sequence[Any]]
+    unsupported: frozenset[str] = frozenset()  # Ops that keep it from running at all.
+    # If set, another process runs it when it is not compiled. This takes the flat
+    # values of all the clients and their number, or `None`, and returns all results.
+    elsewhere: Callable[[Sequence[Any], int | None], list[Any]] | None = None
+    is_remote: bool = False  # Whether it always runs `elsewhere`, and is never traced.
+    datasets: DatasetUse = DatasetUse()
+    # Of a JAX function: the hashes of its first trace, and its Python code, which
+    # `function` may replace with that trace.
+    hashed: Hasher | None = None
+    as_written: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+    # Keeps that trace for as long as the given computation, which runs it, is alive.
+    keep_with: Callable[[object], None] | None = None
+
+
+_TYPE_URL = "tff_xla/leaf-key"
+_registered: dict[bytes, LocalComputation] = {}
+
+
+class ForeignComputationError(LookupError):
+    """The proto holds a key that another process registered."""
+
+
+def register(local_comp: LocalComputation) -> fl.framework.ConcreteComputation:
+    """Returns an `fl` computation that stands for `local_comp`.
+
+    `fl` copies a computation's proto into its callers, and keeps no reference to the
+    Python object. So the proto holds a key, and this module holds `local_comp` for the
+    life of the process.
+    """
+    key = uuid.uuid4().bytes
+    _registered[key] = local_comp
+    proto = computation_pb2.Computation(type=local_comp.signature.to_proto())
+    proto.xla.hlo_module.type_url = _TYPE_URL
+    proto.xla.hlo_module.value = key
+    return fl.framework.ConcreteComputation(
+        computation_proto=proto,
+        context_stack=fl.framework.get_context_stack(),
+        annotated_type=local_comp.signature,
+    )
+
+
+def holds_key(proto: computation_pb2.Computation) -> bool:
+    """Tells whether `register` made this proto."""
+    return proto.xla.hlo_module.type_url == _TYPE_URL
+
+
+def find(proto: computation_pb2.Computation) -> LocalComputation:
+    """Returns the local computation whose key `proto` holds."""
+    if (local_comp := _registered.get(proto.xla.hlo_module.value)) is None:
+        raise ForeignComputationError(
+            "This computation refers to a `tff_xla.computation` of another process. "
+            "That is a Python function, which is not serialised with the "
+            "computation: run the code that defines the computation in this process."
+        )
+    return local_comp

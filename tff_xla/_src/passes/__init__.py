@@ -1,0 +1,1 @@
+"""Transforms jaxprs. Nothing here knows of placements or plans."""

@@ -1,0 +1,102 @@
+"""Runs a short batch at a smaller bound, where its padding would cost much.
+
+A heavy call is compiled for two or four bounds, its *buckets*, and each batch runs in
+the smallest that holds it. Our CPU kernels skip the padding by themselves, so with
+them only long axes get buckets, for the sake of the other operations.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+from jax import lax
+
+from tff_xla._src.base import jaxprs
+from tff_xla._src.base.types import Arrays, Aval, Jaxpr
+from tff_xla._src.passes.padding import analysis, arrays, interpreter, symbols
+from tff_xla._src.passes.padding.registry import Op
+from tff_xla._src.passes.padding.sizes import Sizes
+
+_FEWEST_MULTIPLICATIONS = 2**23
+_WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
+_MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
+_HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
+
+# Tells from its operands and its multiplications whether a kernel takes a product.
+Takes = Callable[[Sequence[Aval], int], bool]
+
+_enabled = contextvars.ContextVar("buckets", default=False)
+_takes = contextvars.ContextVar[Takes | None]("takes", default=None)
+
+
+@contextlib.contextmanager
+def bucketed(enabled: bool, takes: Takes | None = None) -> Iterator[None]:
+    """Allows buckets in a trace. It must not be mapped: `vmap` runs every branch."""
+    tokens = _enabled.set(enabled), _takes.set(takes if enabled else None)
+    try:
+        yield
+    finally:
+        _enabled.reset(tokens[0])
+        _takes.reset(tokens[1])
+
+
+def trimmed(
+    op: Op, result: jax.Array, terms: int, axes: Sequence[int] | None = None
+) -> jax.Array:
+    """Zeroes the padding of a product, if that lets a kernel leave it out."""
+    takes = _takes.get()
+    if takes and takes([*op.avals, *op.out_avals], result.size * terms):
+        return op.sizes.mask(result, op.out_shape, 0, axes)
+    return result
+
+
+def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
+    """As `interpreter.run`, but at a part of the bound if that will do."""
+    if not _enabled.get() or not _has_one_size(jaxpr, sizes):
+        return interpreter.run(jaxpr, sizes, args)
+    [(name, size)] = sizes.values.items()
+    bound = symbols.bound_of(name)
+    if bound <= _MANY_ROWS and _kernels_suffice(jaxpr):
+        return interpreter.run(jaxpr, sizes, args)
+    whole, consts = jaxprs.trace(lambda: interpreter.run(jaxpr, sizes, args))
+    equations = list(jaxprs.walk(whole.jaxpr))
+    work = sum(map(jaxprs.multiplications, equations))
+    copies = _WORK_PER_RESULT * sum(result.size for result in whole.out_shape)
+    wanted = 4 if work >= _HEAVY or bound >= _MANY_ROWS else 2
+    parts = min(wanted, bound, _MOST_EQUATIONS // len(equations) if work else 0)
+    if parts < 2 or work < max(_FEWEST_MULTIPLICATIONS, copies):
+        return whole(consts)
+
+    def within(limit: int) -> Arrays:
+        bucket = dataclasses.replace(sizes, limit=limit)
+        shapes = [bucket.bounds(aval.shape) for aval in jaxprs.avals(jaxpr.invars)]
+        results = interpreter.run(jaxpr, bucket, list(map(arrays.fit, args, shapes)))
+        pairs = zip(results, whole.out_shape, strict=True)
+        return [arrays.fit(arrays.as_array(x), like.shape) for x, like in pairs]
+
+    limits = [bound * part // parts for part in range(1, parts)]
+    branches = [functools.partial(within, limit) for limit in limits]
+    index = (size > np.array(limits, np.int32)).sum(dtype=np.int32)
+    return lax.switch(index, [*branches, functools.partial(whole, consts)])
+
+
+def _kernels_suffice(jaxpr: Jaxpr) -> bool:
+    """Tells whether they take each product that is heavy enough to matter."""
+    takes, names = _takes.get(), ("conv_general_dilated", "dot_general")
+    return takes is not None and all(
+        takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), _HEAVY)
+        for eqn in jaxprs.walk(jaxpr)
+        if eqn.primitive.name in names
+    )
+
+
+def _has_one_size(jaxpr: Jaxpr, sizes: Sizes) -> bool:
+    return (
+        len(sizes.values) == 1
+        and analysis.free_symbols(jaxpr) == sizes.values.keys()
+        and all(e.primitive.name != analysis.INNER_CALL for e in jaxprs.walk(jaxpr))
+    )

@@ -1,0 +1,236 @@
+"""A call inside another stays a primitive until the outer one is evaluated.
+
+The derivative of masked code is NaN. So the primitive holds the symbolic jaxpr, and
+JAX's transformations apply to that, before any padding. Its operands are the values
+of its symbols, then the jaxpr's arguments, padded.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from tff_xla._src.base import compat, jaxprs
+from tff_xla._src.base.types import Arrays, Aval, Jaxpr, PyTree
+from tff_xla._src.passes.padding import (
+    analysis,
+    buckets,
+    interpreter,
+    registry,
+    symbols,
+)
+from tff_xla._src.passes.padding.sizes import Sizes
+
+T = TypeVar("T")
+
+
+def bind(
+    traced: jaxprs.Traced,
+    consts: Sequence[jax.Array],
+    args: Sequence[jax.Array],
+    sizes: Sizes,
+    scope: symbols.Scope,
+) -> Arrays:
+    """Like `interpreter.run`, but deferred."""
+    jaxpr, count = traced.jaxpr, len(consts)
+    operands = [*consts, *args]
+    if consts:
+        # A parameter must not hold tracers, so constants become arguments.
+        jaxpr = jaxprs.trace(
+            lambda *xs: jaxprs.interpret(traced.jaxpr, xs[count:], consts=xs[:count]),
+            *jaxprs.avals([*jaxpr.constvars, *jaxpr.invars]),
+        )[0].jaxpr
+    params = {"jaxpr": jaxpr, "names": tuple(sizes.values), "scope": scope}
+    results = inner_call_p.bind(*sizes.values.values(), *operands, **params)
+    # A loop that is differentiated can then see that a residual does not change.
+    forwarded = dict(zip(map(id, jaxpr.invars), operands, strict=True))
+    return [
+        forwarded.get(id(v), x) for v, x in zip(jaxpr.outvars, results, strict=True)
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The operands and the parameters of the primitive."""
+
+    operands: Sequence[Any]
+    jaxpr: Jaxpr
+    names: tuple[str, ...]
+    scope: symbols.Scope
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(dict(zip(self.names, self.operands, strict=False)))
+
+    @property
+    def args(self) -> Sequence[Any]:
+        return self.operands[len(self.names) :]
+
+    @property
+    def avals(self) -> list[Aval]:
+        return jaxprs.avals(self.jaxpr.invars)
+
+    def restricted(
+        self, args: Sequence[object], inputs: Sequence[int], outputs: Sequence[int]
+    ) -> Callable[..., PyTree]:
+        """Returns the jaxpr as a function from some inputs to some outputs, and all."""
+
+        def fn(*values: jax.Array) -> PyTree:
+            merged = _place(args, inputs, values)
+            results = jaxprs.interpret(self.jaxpr, merged)
+            return _pick(results, outputs), results
+
+        return fn
+
+    def derive(
+        self, fn: Callable[..., PyTree], avals: Sequence[object], args: Sequence[Any]
+    ) -> Arrays:
+        """Calls another function under the same symbols."""
+        try:
+            with self.scope.tracing(self.names):
+                traced, consts = jaxprs.trace(fn, *avals)
+                analysis.require_supported(traced.jaxpr)
+        except Exception:
+            # Some derivatives need exact sizes. `expand` can start again with those.
+            self.scope.late_failure = True
+            raise
+        return bind(traced, consts, args, self.sizes, self.scope)
+
+
+def _pick(items: Sequence[T], indices: Sequence[int]) -> list[T]:
+    return [items[i] for i in indices]
+
+
+def _place(
+    items: Sequence[object], indices: Sequence[int], new: Sequence[object]
+) -> list[Any]:
+    replaced = dict(zip(indices, new, strict=True))
+    return [replaced.get(i, item) for i, item in enumerate(items)]
+
+
+def _evaluate(*operands: jax.Array, **params: Any) -> Arrays:
+    call = _Call(operands, **params)
+    return interpreter.run(call.jaxpr, call.sizes, call.args)
+
+
+@registry.rule(analysis.INNER_CALL)
+def _expand(op: registry.Op) -> Arrays:
+    call = _Call(op.args, **op.params)
+    sizes = Sizes({**op.sizes.values, **call.sizes.values}, op.sizes.live)
+    return buckets.run(call.jaxpr, sizes, call.args)
+
+
+def _abstract_eval(*operands: Aval, **params: Any) -> tuple[list[Aval], object]:
+    call = _Call(operands, **params)
+    avals = jaxprs.avals(call.jaxpr.outvars)
+    padded = [aval.update(shape=call.sizes.bounds(aval.shape)) for aval in avals]
+    return padded, call.jaxpr.effects
+
+
+def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[Any]]:
+    """Makes one call for the results and the residuals, and one that is linear."""
+    call = _Call(primals, **params)
+    tangents = tangents[len(call.names) :]
+    out_avals = jaxprs.avals(call.jaxpr.outvars)
+    inputs = [i for i, t in enumerate(tangents) if not isinstance(t, compat.Zero)]
+    inexact = [jnp.issubdtype(aval.dtype, jnp.inexact) for aval in out_avals]
+    outputs = [i for i, flag in enumerate(inexact) if flag]
+    tangent_avals = [aval.to_tangent_aval() for aval in _pick(call.avals, inputs)]
+    derivatives = []
+
+    def forward(*args: jax.Array) -> Arrays:
+        fn = call.restricted(args, inputs, outputs)
+        _, derivative, results = jax.linearize(fn, *_pick(args, inputs), has_aux=True)
+        traced, residuals = jaxprs.trace(derivative, *tangent_avals)
+        derivatives.append(traced)
+        return [*results, *residuals]
+
+    both = call.derive(forward, call.avals, call.args)
+    results, residuals = both[: len(out_avals)], both[len(out_avals) :]
+    linear = derivatives[0].jaxpr
+    moving = _dependent_outputs(linear)
+
+    def push(*args: jax.Array) -> Arrays:
+        consts, rest = args[: len(residuals)], args[len(residuals) :]
+        return _pick(jaxprs.interpret(linear, rest, consts=consts), moving)
+
+    avals = jaxprs.avals([*linear.constvars, *linear.invars])
+    pushed = call.derive(push, avals, [*residuals, *_pick(tangents, inputs)])
+    zeros = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    return results, _place(zeros, _pick(outputs, moving), pushed)
+
+
+def _dependent_outputs(jaxpr: Jaxpr) -> list[int]:
+    reached = set(map(id, jaxpr.invars))
+    for eqn in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return [i for i, var in enumerate(jaxpr.outvars) if id(var) in reached]
+
+
+def _transpose(
+    cotangents: Any, *operands: Any, **params: Any
+) -> list[jax.Array | None]:
+    call = _Call(operands, **params)
+    inputs = [i for i, x in enumerate(call.args) if compat.is_undefined_primal(x)]
+    known = [i for i in range(len(call.args)) if i not in inputs]
+    outputs = [i for i, ct in enumerate(cotangents) if not isinstance(ct, compat.Zero)]
+    linear_avals = _pick(call.avals, inputs)
+
+    def pull(*args: jax.Array) -> PyTree:
+        given = _place(call.avals, known, args[: len(known)])
+        fn = call.restricted(given, inputs, outputs)
+        transposed = jax.linear_transpose(lambda *xs: fn(*xs)[0], *linear_avals)
+        return transposed(list(args[len(known) :]))
+
+    avals = _pick(call.avals, known) + _pick(jaxprs.avals(call.jaxpr.outvars), outputs)
+    args = _pick(call.args, known) + _pick(cotangents, outputs)
+    pairs = zip(call.derive(pull, avals, args), linear_avals, strict=True)
+    # Padding may be a copy of real rows, to which its cotangent would be added.
+    pulled = [call.sizes.mask(x, aval.shape, 0) for x, aval in pairs]
+    return [None] * len(call.names) + _place([None] * len(call.args), inputs, pulled)
+
+
+def _batch(axis: Any, operands: Arrays, dims: Any, **params: Any) -> tuple[Any, Any]:
+    count = len(params["jaxpr"].outvars)
+    mapped = [i for i, dim in enumerate(dims) if dim is not None]
+    if not mapped and not params["jaxpr"].effects:
+        return inner_call_p.bind(*operands, **params), [None] * count
+    stacked = [jnp.moveaxis(operands[i], dims[i], 0) for i in mapped]
+    call = _Call(_place(operands, mapped, stacked), **params)
+    if any(dim is not None for dim in dims[: len(call.names)]):
+        # Each member has its own sizes, so they cannot share a symbol.
+        def member(xs: Arrays) -> PyTree:
+            return inner_call_p.bind(*_place(operands, mapped, xs), **params)
+
+        return lax.map(member, stacked), [0] * count
+    in_axes = tuple(None if dim is None else 0 for dim in dims[len(call.names) :])
+    avals = [
+        aval if dim is None else core.unmapped_aval(axis.size, 0, aval)
+        for aval, dim in zip(call.avals, in_axes, strict=True)
+    ]
+    fn = jax.vmap(
+        lambda *args: jaxprs.interpret(call.jaxpr, args),
+        in_axes,
+        axis_name=axis.name,
+        axis_size=axis.size,
+    )
+    return call.derive(fn, avals, call.args), [0] * count
+
+
+inner_call_p = compat.define_primitive(
+    analysis.INNER_CALL,
+    _abstract_eval,
+    multiple_results=True,
+    effectful=True,
+    # JAX's caches can carry a trace that holds the primitive out of its `expand`.
+    impl=_evaluate,
+    lowering=compat.lower_fun(_evaluate),
+    jvp=_jvp,
+    transpose=_transpose,
+    batch_with_axis=_batch,
+)

@@ -1,0 +1,278 @@
+"""Checks the argument of a call, and turns it into flat values."""
+
+import abc
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import federated_language as fl
+import jax
+import numpy as np
+
+from tff_xla._src.base.types import Array, PyTree
+from tff_xla._src.runtime.client_data import bulk_convert, host_copies, per_client
+from tff_xla._src.runtime.client_data.client_values import ClientValues
+from tff_xla._src.runtime.client_data.population import Cohort, Population
+from tff_xla._src.values import structures
+from tff_xla._src.values.structures import MismatchError, foreign
+
+Held = Population | Cohort | ClientValues
+
+
+class Reader(abc.ABC):
+    """The one walk over an argument. A subclass builds what it needs from each part.
+
+    A value at the clients has one of three forms:
+
+    - held: an object of ours, such as a cohort or an earlier result;
+    - a stack: arrays whose first axis is the clients;
+    - a list, or any other iterable, with one member for each client.
+
+    If its members are structs, it may also be one struct whose fields are held or are
+    stacks. The methods for the three forms return the number of clients.
+    """
+
+    held: tuple[type, ...] = (Population, Cohort, ClientValues)
+    count: int | None = None  # The number of clients, once a value at them is read.
+
+    @abc.abstractmethod
+    def add_tensor(self, value: object, type_spec: fl.TensorType) -> None:
+        """Takes a tensor that does not vary by client."""
+
+    @abc.abstractmethod
+    def add_sequence(self, value: object, type_spec: fl.SequenceType) -> None:
+        """Takes a sequence that does not vary by client."""
+
+    @abc.abstractmethod
+    def add_held(self, value: Any, member: fl.Type) -> int:
+        """Takes an instance of a class in `held`."""
+
+    @abc.abstractmethod
+    def add_stack(self, value: object, member: fl.Type) -> int:
+        """Takes a value for which `is_stack` is true."""
+
+    @abc.abstractmethod
+    def add_list(self, value: object, member: fl.Type) -> int:
+        """Takes any other value at the clients, and refuses what it cannot list."""
+
+    @abc.abstractmethod
+    def is_stack(self, value: object, member: fl.Type) -> bool:
+        """Tells whether `value` is a stack. `member` is a tensor or sequence type."""
+
+    def fields(
+        self, value: object, type_spec: fl.StructType
+    ) -> Iterable[tuple[object, fl.Type]]:
+        """Lists the fields to read in a struct of stacks, each with its type."""
+        return zip(structures.fields(value, type_spec), type_spec, strict=True)
+
+    def read(self, value: object, type_spec: fl.Type | None) -> None:
+        """Reads a whole argument. Its type is `None` if the computation takes none."""
+        if type_spec is not None:
+            structures.flatten(value, type_spec, self.read_part)
+
+    def read_part(self, value: object, type_spec: fl.Type) -> None:
+        """Reads what is not a struct. A function is skipped: it is in the plan."""
+        if isinstance(type_spec, fl.TensorType):
+            self.add_tensor(value, type_spec)
+        elif isinstance(type_spec, fl.FederatedType):
+            read = self.read if type_spec.all_equal else self.read_clients
+            read(value, type_spec.member)
+        elif isinstance(type_spec, fl.SequenceType):
+            self.add_sequence(value, type_spec)
+
+    def read_clients(self, value: object, member: fl.Type) -> None:
+        """Reads a value at the clients."""
+        if (
+            not isinstance(value, self.held)
+            and _may_be_struct(value, member)
+            and self._holds_all_clients(value, member)
+        ):
+            self.read_fields(value, member)
+        else:
+            self.read_whole(value, member)
+
+    def read_fields(self, value: object, member: fl.StructType) -> None:
+        """Reads a struct of stacks."""
+        for child, field in self.fields(value, member):
+            if isinstance(child, self.held) or not isinstance(field, fl.StructType):
+                self.read_whole(child, field)
+            else:
+                self.read_fields(child, field)
+
+    def read_whole(self, value: object, member: fl.Type) -> None:
+        """Reads a value in one of the three forms, and checks its number of clients."""
+        if isinstance(value, self.held):
+            count = self.add_held(value, member)
+        elif not isinstance(member, fl.StructType) and self.is_stack(value, member):
+            count = self.add_stack(value, member)
+        else:
+            count = self.add_list(value, member)
+        if self.count not in (None, count):
+            expected = f"{self.count} clients, as in the values before it"
+            raise MismatchError(expected, f"{count} clients")
+        self.count = count
+
+    def _holds_all_clients(self, value: object, member: fl.Type) -> bool:
+        """Tells whether `value` is held, a stack, or a struct of such values."""
+        if isinstance(value, self.held):
+            return True
+        if not isinstance(member, fl.StructType):
+            return self.is_stack(value, member)
+        try:
+            fields = self.fields(value, member)
+        except MismatchError:
+            return False
+        return all(self._holds_all_clients(child, field) for child, field in fields)
+
+
+class ConcreteReader(Reader):
+    """Builds the flat values of a plain call, in which nothing is traced."""
+
+    def __init__(self) -> None:
+        self.flat_values: list[per_client.PlanValue] = []
+
+    def read_part(self, value: object, type_spec: fl.Type) -> None:
+        if isinstance(value, jax.core.Tracer):
+            got = "a JAX tracer; call the computation outside `jit`, `grad` and `vmap`"
+            raise MismatchError(type_spec, got)
+        super().read_part(value, type_spec)
+
+    def is_stack(self, value: object, member: fl.Type) -> bool:
+        return hasattr(value, "shape")  # The arrays of other libraries count too.
+
+    def add_tensor(self, value: object, type_spec: fl.TensorType) -> None:
+        tensor = structures.to_tensor(value, type_spec)
+        self.flat_values.append(host_copies.private(tensor))
+
+    def add_sequence(self, value: object, type_spec: fl.SequenceType) -> None:
+        if _is_stacked_sequence(value, type_spec):
+            value = _unstacked(value, type_spec.element)
+        [data] = bulk_convert.split([value], type_spec, lambda _: "")
+        self.flat_values.append(per_client.host_copy(data.member(0)))
+
+    def add_held(self, value: Held, member: fl.Type) -> int:
+        values = value._flat_values_as(member)
+        if isinstance(value, ClientValues) and not values:
+            return self.add_list(value, member)  # Another type, which may convert.
+        self.flat_values += values
+        return len(value)
+
+    def add_stack(self, value: object, member: fl.Type) -> int:
+        if not (
+            isinstance(value, jax.Array)
+            and isinstance(member, fl.TensorType)
+            and value.ndim > 0
+            and value.dtype == member.dtype
+            and structures.fits(value.shape[1:], member)
+        ):
+            return self.add_list(value, member)  # It is converted on the host.
+        places = np.arange(len(value), dtype=np.int32)
+        if host_copies.may_be_a_view(value):
+            with jax.enable_x64(True):
+                value = jax.device_put(host_copies.private(value))
+        self.flat_values.append(per_client.DeviceData(value, places))
+        return len(places)
+
+    def add_list(self, value: object, member: fl.Type) -> int:
+        members = list_clients(value, member)
+        self.flat_values += bulk_convert.split(members, member, ", client {}".format)
+        return len(members)
+
+
+def flatten_argument(
+    value: object, type_spec: fl.Type | None
+) -> tuple[list[per_client.PlanValue], int | None]:
+    """Returns the flat values, and the number of clients if the argument has any."""
+    reader = ConcreteReader()
+    try:  # `structures.inside` would do the same, but each call passes here.
+        reader.read(value, type_spec)
+    except MismatchError as error:
+        raise error.at("argument") from None
+    return reader.flat_values, reader.count
+
+
+class _IdFinder(ConcreteReader):
+    """Looks for the first cohort, and converts nothing."""
+
+    ids: Sequence[Hashable] | None = None
+
+    def read_part(self, value: object, type_spec: fl.Type) -> None:
+        if isinstance(type_spec, fl.FederatedType) and not type_spec.all_equal:
+            self.read_clients(value, type_spec.member)
+
+    def read_whole(self, value: object, member: fl.Type) -> None:
+        if self.ids is None and isinstance(value, Population | Cohort):
+            self.ids = value.ids
+
+
+def ids_of(value: object, type_spec: fl.Type | None) -> Sequence[Hashable] | None:
+    """Returns the clients' ids, if a valid argument holds a cohort."""
+    finder = _IdFinder()
+    finder.read(value, type_spec)
+    return finder.ids
+
+
+def list_clients(
+    value: object, member: fl.Type, keep: Callable[[object], object] = host_copies.take
+) -> Sequence[object]:
+    """Lists the members of a value at the clients. `keep` is as in `as_list`."""
+    if _is_stacked_sequence(value, member):
+        rows = _unstacked(value, member.element)
+        return [_unstacked(row, member.element) for row in rows]
+    return bulk_convert.as_list(value, fl.FederatedType(member, fl.CLIENTS), keep)
+
+
+def has_arrays(
+    value: object, type_spec: fl.Type, accept: Callable[[Array, fl.Type], bool]
+) -> bool:
+    """Tells whether `value` has an acceptable array for each flat value of a type."""
+
+    def is_accepted(x: object, part: fl.Type) -> bool:
+        return isinstance(x, jax.Array | np.ndarray) and accept(x, part)
+
+    try:
+        found = structures.flatten(value, type_spec, is_accepted)
+    except MismatchError:
+        return False
+    return bool(found) and all(found)
+
+
+def _may_be_struct(value: object, type_spec: fl.Type) -> bool:
+    """Tells whether `value` could be one struct, rather than a list of them.
+
+    A list or a tuple can be only if the type declares that container.
+    """
+    if not isinstance(type_spec, fl.StructType):
+        return False
+    if type(value) in (list, tuple) and (
+        type(value) is not (type_spec.python_container or tuple)
+        or any(dict(type_spec.items()))
+    ):
+        return False
+    return bool(structures.flat_types(type_spec))
+
+
+def _is_stacked_sequence(value: object, type_spec: fl.Type) -> bool:
+    """Tells a struct of arrays from a list of the structs that are the elements."""
+    return (
+        isinstance(type_spec, fl.SequenceType)
+        and _may_be_struct(value, type_spec.element)
+        and not foreign.is_table(value)
+        and has_arrays(value, type_spec.element, lambda x, _: not foreign.is_table(x))
+    )
+
+
+def _unstacked(value: object, type_spec: fl.StructType) -> Iterable[PyTree]:
+    """Lists the rows of a struct of arrays, each as nested tuples."""
+    shapes = structures.flatten(value, type_spec, lambda x, _: x.shape)
+    sizes = sorted({shape[:1] for shape in shapes})
+    if len(sizes) > 1 or sizes == [()]:
+        expected = f"equally long arrays for {type_spec}"
+        raise MismatchError(expected, f"the shapes {shapes}")
+
+    def rows(part: object, kind: fl.Type) -> Iterable[PyTree]:
+        if not isinstance(kind, fl.StructType):
+            return np.asanyarray(part)
+        columns = list(map(rows, structures.fields(part, kind), kind))
+        return list(zip(*columns, strict=True)) if columns else [()] * sizes[0][0]
+
+    return rows(value, type_spec)

@@ -1,0 +1,187 @@
+"""One computation in one context: from its argument to its result."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Callable, Sequence
+
+import federated_language as fl
+import jax
+from federated_language.framework import ConcreteComputation
+from federated_language.proto.computation_pb2 import Computation
+
+from tff_xla._src.base import caches, compat, errors, tracebacks
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.compiler.planning import to_plan
+from tff_xla._src.frontends import protos
+from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.passes import effects
+from tff_xla._src.runtime.client_data import arguments, client_values, per_client
+from tff_xla._src.runtime.client_data.per_client import HostData, PlanValue
+from tff_xla._src.runtime.devices import meshes
+from tff_xla._src.runtime.execution import debug_nans, deferred_checks, error_context
+from tff_xla._src.runtime.execution.plan_runner import Causes, Runner
+from tff_xla._src.runtime.execution.stepwise import Env
+from tff_xla._src.values import structures
+
+# Is given the inputs of a plan, what its steps made, and the number of clients.
+Inspect = Callable[[Env, Env, int], None]
+Values = list[PlanValue]
+
+_PROGRAMS = 16  # For each computation.
+
+
+class Program:
+    """A computation's plan, ready to be called on the devices of one context.
+
+    It holds no reference to the computation, so that it can be dropped with it.
+    """
+
+    def __init__(
+        self,
+        computation: ConcreteComputation,
+        devices: meshes.Devices,
+        read_local: to_plan.LocalReader = protos.from_proto,
+        functions: Sequence[Computation] = (),
+        differentiable: bool = False,
+    ) -> None:
+        self.signature: fl.FunctionType = computation.type_signature
+        proto = computation.to_proto()
+        join_from = math.inf if differentiable else _join_from(devices)
+        found: list[LocalComputation] = []
+
+        def read(node: Computation) -> LocalComputation:
+            found.append(read_local(node))
+            return found[-1]
+
+        self.plan = to_plan.make_plan(proto, read, functions, join_from)
+        for local_comp in found:
+            if local_comp.keep_with:
+                local_comp.keep_with(computation)
+        self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
+        self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
+        self.runner = Runner(self.plan, devices, _WarnOnce())
+        self.tally = effects.turns.Tally()
+
+    def __call__(
+        self, argument: object, default_num_clients: int, inspect: Inspect | None = None
+    ) -> PyTree:
+        values, count = self.flat_values(argument, default_num_clients, inspect)
+        return client_values.to_python(values, self.signature.result, count)
+
+    def flat_values(
+        self, argument: object, default_num_clients: int, inspect: Inspect | None = None
+    ) -> tuple[Values, int]:
+        """Returns the flat values of the result, and the number of clients."""
+        parameter = self.signature.parameter
+        values, count = arguments.flatten_argument(argument, parameter)
+        count = default_num_clients if count is None else count
+
+        def explain(error: Exception) -> None:
+            compat.note_version(error)
+            error_context.add_id(error, arguments.ids_of(argument, parameter))
+
+        with deferred_checks.one_call(explain):
+            return self.run(values, count, inspect), count
+
+    def run(self, values: Values, count: int, inspect: Inspect | None = None) -> Values:
+        """Returns the flat values of the result, given those of the argument."""
+        env = dict(zip(self.plan.inputs, values, strict=True))
+        with jax.enable_x64(True), self._mesh_scope(), self.tally.call(count):
+            if debug_nans.wanted():
+                made = debug_nans.run(self.runner, env, count)
+            else:
+                made = self.runner.run(env, count)
+            if inspect is not None:
+                inspect(env, made, count)
+            if self._given is not None:
+                made = {var: _on(self._given, value) for var, value in made.items()}
+        return [made[v] if v in made else _passed_on(env[v]) for v in self.plan.outputs]
+
+    def _mesh_scope(self) -> contextlib.AbstractContextManager[object]:
+        """Makes `PartitionSpec`s in the user's code mean our mesh, whatever is set."""
+        if self._mesh is None and jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self._mesh)
+
+
+def _on(mesh: jax.sharding.Mesh, value: PlanValue) -> PlanValue:
+    """Returns an array on the caller's own mesh, so that it combines with theirs."""
+    if not isinstance(sharding := getattr(value, "sharding", None), jax.NamedSharding):
+        return value
+    return jax.device_put(value, jax.NamedSharding(mesh, sharding.spec))
+
+
+def _passed_on(value: PlanValue) -> PlanValue:
+    """Copies the caller's own arrays, which may change before the result is read."""
+    if isinstance(value, HostData):
+        return HostData.of(value.type_spec, per_client.members(value, len(value)))
+    if isinstance(value, jax.Array):  # Either of the two may be donated.
+        with jax.enable_x64(True), debug_nans.unchecked():
+            return value.copy()
+    return value
+
+
+class _WarnOnce:
+    def __init__(self) -> None:
+        self._warned = False
+
+    def __call__(self, causes: Causes) -> None:
+        if self._warned:
+            return
+        parts = {f"{s.name} is not compiled: {c}": None for s, c in causes.items()}
+        warnings.warn(
+            f"{'; '.join(parts)}. That part runs stepwise, which is slower.",
+            errors.FallbackWarning,
+            stacklevel=tracebacks.stacklevel(),
+        )
+        self._warned = True  # Not before: a warning that is an error must recur.
+
+
+def _join_from(devices: meshes.Devices) -> float:
+    """Returns how many small tensors are worth joining. Our kernels split for free."""
+    if len(devices.mesh.axis_names) > 1:  # The user's sharding would be lost.
+        return math.inf
+    return 8 if devices.options.calls_kernels else 256
+
+
+class Programs:
+    """A computation has one program for each precision and choice of functions."""
+
+    def __init__(self, comp: ConcreteComputation, devices: meshes.Devices) -> None:
+        self._parameter, self._devices = comp.type_signature.parameter, devices
+        types = structures.flat_types(self._parameter)
+        self._takes_functions = any(isinstance(t, fl.FunctionType) for t in types)
+        self._programs = caches.LRUCache[Program](_PROGRAMS)
+
+    def get(
+        self, comp: ConcreteComputation, argument: object, differentiable: bool = False
+    ) -> Program:
+        """Returns the program for a call with this argument."""
+        functions: list[Computation] = []
+        # The precision is compiled into the program.
+        key = [jax.default_matmul_precision.value, differentiable]
+        if self._takes_functions:
+            with structures.inside("argument"):
+                found = structures.flatten(argument, self._parameter, _proto_of)
+            functions = [proto for proto in found if proto is not None]
+            key += [proto.SerializeToString(deterministic=True) for proto in functions]
+        return self._programs.get(
+            tuple(key),
+            lambda: Program(
+                comp, self._devices, protos.from_proto, functions, differentiable
+            ),
+        )
+
+
+def _proto_of(value: object, type_spec: fl.Type) -> Computation | None:
+    if not isinstance(type_spec, fl.FunctionType):
+        return None
+    if isinstance(value, fl.framework.PolymorphicComputation):
+        value = value.fn_for_argument_type(type_spec.parameter)
+    if not isinstance(value, ConcreteComputation):
+        got = structures.describe(value)
+        raise structures.MismatchError(f"a computation {type_spec}", got)
+    if not type_spec.is_assignable_from(value.type_signature):
+        raise structures.MismatchError(type_spec, str(value.type_signature))
+    return value.to_proto()
