@@ -25,6 +25,10 @@ _MOVED: dict[str, dict[str, str]] = {
         "Known": "values.sequences.pytrees:Static",
         "Unrolled": "values.sequences.pytrees:Unrolled",
     },
+    "padding.values": {
+        "Dim": "passes.padding.values:Dim",
+        "Padded": "passes.padding.values:Padded",
+    },
     "runtime.clients": {
         "OnDevice": "runtime.client_data.per_client:DeviceData",
         "OnHost": "runtime.client_data.per_client:HostData",
@@ -34,6 +38,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "runtime.results": {
         "ClientValues": "runtime.client_data.client_values:ClientValues"
     },
+    "sequences.columns": {"Column": "values.sequences.columns:Column"},
     "sequences.crossing": {"Table": "values.sequences.pytrees:StackedSequence"},
     "traceable.packed": {"Packed": "entry_points.to_jax.packed:Packed"},
 }
@@ -57,7 +62,8 @@ def install() -> None:
 
 def _find(places: dict[str, str], name: str) -> object:
     if name in places:
-        return _renaming(pkgutil.resolve_name(f"tff_xla._src.{places[name]}"))
+        cls = pkgutil.resolve_name(f"tff_xla._src.{places[name]}")
+        return cls if name == "Padded" else _renaming(cls)  # A treedef names it.
     if name in sys.modules["tff_xla"].__all__:
         return getattr(sys.modules["tff_xla"], name)
     raise AttributeError(name)
