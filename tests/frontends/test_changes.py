@@ -30,7 +30,6 @@ from tests import programs
 from tests.frontends import test_closures
 from tests.programs import ROWS
 from tff_xla import learning
-from tff_xla._src.frontends.jax import definitions
 
 pytestmark = pytest.mark.usefixtures("compiled")
 
@@ -352,18 +351,6 @@ def test_jaxs_settings_around_a_call_are_no_change(spec):
     comp = tff_xla.to_jax(tff_xla.computation(lambda x: x[: len(x)] @ x, spec))
     with jax.default_matmul_precision("highest"):
         assert "HIGHEST" in jax.jit(comp).lower(jnp.ones(2)).as_text()
-
-
-def test_a_trace_that_was_dropped_is_still_compared(monkeypatch):
-    monkeypatch.setattr(definitions._first_traces, "_size", 0)
-    monkeypatch.setattr(definitions._first_traces, "_values", collections.OrderedDict())
-    fn, set_rate = environment()
-    set_rate(2.0)
-    first, second = (tff_xla.computation(fn, np.float32) for _ in range(2))
-    assert first(1) == 2
-    set_rate(5.0)
-    with pytest.raises(ValueError, match="has changed"):
-        second(1)
 
 
 def test_an_injected_schedule_sees_its_variables_as_they_were():

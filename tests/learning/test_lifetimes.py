@@ -131,9 +131,7 @@ def test_a_dropped_process_frees_its_model(api):
     parts = trainer, trainer.model, trainer.table, trainer.model.params
     alive = [*map(weakref.ref, jax.tree.leaves(parts))]
     del trainer, parts
-    for _ in range(2):  # What is compiled is dropped when its computation is.
-        gc.collect()
-        jax.clear_caches()
+    gc.collect()
     assert [reference() for reference in alive] == [None] * len(alive)
 
 

@@ -53,9 +53,9 @@ def test_rounds_with_changing_cohorts_leave_nothing(compiled):
 
 
 @pytest.mark.slow
-def test_a_dropped_computation_leaves_only_its_local_computation(compiled):
+def test_a_dropped_computation_leaves_nothing(compiled):
     objects, arrays, executables = growth(long_runs.computations(), 2, 4)
-    assert objects < 80 and arrays <= 0 and executables <= 0
+    assert objects < 30 and arrays <= 0 and executables <= 0
 
 
 @pytest.mark.slow

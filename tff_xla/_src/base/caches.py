@@ -1,10 +1,11 @@
 """Caches that forget what was used least recently."""
 
 import collections
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -30,18 +31,39 @@ class LRUCache(Generic[T]):
         self._values.pop(key, None)
 
 
-class ByComputation(Generic[T]):
-    """Keeps what `make` made of a computation for as long as that lives."""
+class ByOwner(Generic[T]):
+    """Keeps a value for each owner, while both the owner and this cache are alive.
 
-    def __init__(self, make: Callable[[Any], T], size: float = 128) -> None:
-        self._make = make
-        self._recent = LRUCache[tuple[T, object]](size)
+    The value is stored on the owner. A value may lead back to its owner, as a program
+    does whose loss is a method of the object that holds the computation. Stored here,
+    it would keep the owner alive; stored there, it is in a cycle that Python collects.
+    """
 
-    def get(self, comp: object) -> T:
-        # By identity: hashing serialises the proto, and equality ignores containers.
-        key, recent = id(comp), self._recent
+    def __init__(self, size: float = 128) -> None:
+        self._tickets = LRUCache[_Ticket](size)
 
-        def make() -> tuple[T, object]:
-            return self._make(comp), weakref.ref(comp, lambda _: recent.forget(key))
+    def get(self, owner: object, make: Callable[[], T]) -> T:
+        # By identity: a computation's hash is slow, and its `==` ignores containers.
+        key, tickets = id(owner), weakref.ref(self._tickets)
 
-        return recent.get(key, make)[0]
+        def forget(_: object) -> None:
+            if (alive := tickets()) is not None:
+                alive.forget(key)
+
+        def issue() -> _Ticket:
+            ticket = _Ticket(weakref.ref(owner, forget))
+            values = vars(owner).setdefault(
+                "_tff_xla_cached", weakref.WeakKeyDictionary()
+            )
+            values[ticket] = make()
+            return ticket
+
+        ticket = self._tickets.get(key, issue)
+        return vars(owner)["_tff_xla_cached"][ticket]
+
+
+@dataclasses.dataclass(eq=False)
+class _Ticket:
+    """The weak key of a value, which is therefore dropped when its ticket is."""
+
+    watcher: weakref.ref[object]  # Drops the ticket when the owner is freed.

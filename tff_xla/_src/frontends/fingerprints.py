@@ -7,7 +7,7 @@ import federated_language as fl
 from federated_language.proto.computation_pb2 import Computation
 
 from tff_xla._src.base.jaxprs.fingerprints import Fingerprint, Hasher
-from tff_xla._src.frontends import local_computation
+from tff_xla._src.frontends import registry
 
 Names = collections.ChainMap[str, int]
 
@@ -73,8 +73,8 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
             case "literal":
                 hasher.words(str(fl.Type.from_proto(node.type)))
                 hasher.constant(fl.array_from_proto(node.literal.value))
-            case "xla" if local_computation.holds_key(node):
-                local_comp = local_computation.find(node)
+            case "xla" if registry.holds_key(node):
+                local_comp = registry.find(node)
                 hasher.words(str(local_comp.signature))
                 if local_comp.hashed is None:
                     raise TypeError(f"{local_comp.name} has no fingerprint.")
@@ -84,6 +84,5 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
             case _:
                 hasher.data(node.SerializeToString(deterministic=True))
 
-    # To a subclass, `to_proto` may mean that the caller keeps the proto.
-    add(fl.framework.ConcreteComputation.to_proto(computation), Names())
+    add(registry.proto_of(computation), Names())
     return hasher.result()

@@ -1,12 +1,10 @@
-"""The one type that every front end produces, and the registry of those made in JAX."""
+"""The one type that every front end produces."""
 
 import dataclasses
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import federated_language as fl
-from federated_language.proto import computation_pb2
 
 from tff_xla._src.base.jaxprs.fingerprints import Hasher
 
@@ -24,7 +22,7 @@ def require_moderate_constants(size: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class DatasetUse:
-    """What a TensorFlow graph does with datasets; see `compiler.pipelines`."""
+    """What a TensorFlow graph does with datasets; see `planning.pipelines`."""
 
     redraws: bool = False  # Those that it returns may differ from pass to pass.
     rereads: bool = False  # It may go over one of those that it takes more than once.
@@ -59,48 +57,3 @@ class LocalComputation:
     # `function` may replace with that trace.
     hashed: Hasher | None = None
     as_written: Callable[[Sequence[Any]], Sequence[Any]] | None = None
-    # Keeps that trace for as long as the given computation, which runs it, is alive.
-    keep_with: Callable[[object], None] | None = None
-
-
-_TYPE_URL = "tff_xla/leaf-key"
-_registered: dict[bytes, LocalComputation] = {}
-
-
-class ForeignComputationError(LookupError):
-    """The proto holds a key that another process registered."""
-
-
-def register(local_comp: LocalComputation) -> fl.framework.ConcreteComputation:
-    """Returns an `fl` computation that stands for `local_comp`.
-
-    `fl` copies a computation's proto into its callers, and keeps no reference to the
-    Python object. So the proto holds a key, and this module holds `local_comp` for the
-    life of the process.
-    """
-    key = uuid.uuid4().bytes
-    _registered[key] = local_comp
-    proto = computation_pb2.Computation(type=local_comp.signature.to_proto())
-    proto.xla.hlo_module.type_url = _TYPE_URL
-    proto.xla.hlo_module.value = key
-    return fl.framework.ConcreteComputation(
-        computation_proto=proto,
-        context_stack=fl.framework.get_context_stack(),
-        annotated_type=local_comp.signature,
-    )
-
-
-def holds_key(proto: computation_pb2.Computation) -> bool:
-    """Tells whether `register` made this proto."""
-    return proto.xla.hlo_module.type_url == _TYPE_URL
-
-
-def find(proto: computation_pb2.Computation) -> LocalComputation:
-    """Returns the local computation whose key `proto` holds."""
-    if (local_comp := _registered.get(proto.xla.hlo_module.value)) is None:
-        raise ForeignComputationError(
-            "This computation refers to a `tff_xla.computation` of another process. "
-            "That is a Python function, which is not serialised with the "
-            "computation: run the code that defines the computation in this process."
-        )
-    return local_comp

@@ -5,7 +5,7 @@ import weakref
 
 from federated_language.proto import computation_pb2
 
-from tff_xla._src.frontends import hlo, local_computation, tensorflow
+from tff_xla._src.frontends import hlo, registry, tensorflow
 from tff_xla._src.frontends.local_computation import LocalComputation
 
 _protos = weakref.WeakKeyDictionary[LocalComputation, computation_pb2.Computation]()
@@ -15,8 +15,8 @@ def from_proto(proto: computation_pb2.Computation) -> LocalComputation:
     """Returns the local computation of a proto that is `tensorflow` or `xla`."""
     if proto.HasField("tensorflow"):
         return tensorflow.from_proto(proto)
-    if local_computation.holds_key(proto):
-        return local_computation.find(proto)
+    if registry.holds_key(proto):
+        return registry.find(proto)
     return hlo.from_proto(proto)
 
 
@@ -31,5 +31,5 @@ def from_proto_for_writing(proto: computation_pb2.Computation) -> LocalComputati
 def to_proto(local_comp: LocalComputation) -> computation_pb2.Computation:
     """Returns the proto that it was read from, or else one that refers to it."""
     if local_comp not in _protos:
-        _protos[local_comp] = local_computation.register(local_comp).to_proto()
+        _protos[local_comp] = registry.proto_of(registry.register(local_comp))
     return _protos[local_comp]

@@ -14,7 +14,7 @@ from federated_language import Value
 
 import tff_xla
 from tff_xla.data import _schemas
-from tff_xla.learning._algorithms import lifetimes, local_weights, measured, results
+from tff_xla.learning._algorithms import local_weights, measured, results
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client, Message, Trainer
 from tff_xla.learning._algorithms.state import State
@@ -64,7 +64,6 @@ class Evaluation:
         self._model, self._data = model, model._data_type(batched=batch_size is None)
         self._trainer = Trainer(model, Batching(batch_size, shuffle=True), trains=False)
         self._personalize = personalize and tff_xla.capture(personalize)
-        self._owner = lifetimes.Owner()
         weights = Weights(model.params, model.state, model.frozen)
         self._types = (
             fl.FederatedType(tff_xla.type_of(weights), fl.SERVER),
@@ -253,27 +252,27 @@ class Evaluation:
         return self._rounds[key](*arguments[:3], own, state.shared, others)
 
     def _require_unchanged(self) -> None:
-        """Most of the computations are only defined when a call needs them."""
+        """Raises if the user's code has changed; call it before tracing that again."""
         self._model._require_unchanged(training=False)
         if self._first_trace:
             self._first_trace.require_unchanged("`personalize`", "evaluation")
 
     def _shared_round(self, result: results.Result) -> fl.Computation:
-        evaluate = self._owner.weakly(result.at_client)
+        evaluate = tff_xla.capture(result.at_client)
 
         # `clock` is the seed and the round.
         def run(weights: Value, clock: Value, data: Value, tags: Value) -> Value:
             keys = round_keys(clock[0], clock[1], tags).clients
             found = apply(evaluate, fl.federated_broadcast(weights), data, keys)
-            return result.gathered(found, self._owner)
+            return result.gathered(found)
 
-        return self._owner.attach(fl.federated_computation(run, *self._types))
+        return fl.federated_computation(run, *self._types)
 
     def _personal_round(
         self, result: results.Result, shared: fl.Type, own: fl.Type, trains: bool
     ) -> fl.Computation:
         step = functools.partial(_personally, result, self._personalize, trains)
-        evaluate = self._owner.weakly(functools.update_wrapper(step, _personally))
+        evaluate = tff_xla.capture(functools.update_wrapper(step, _personally))
 
         def run(
             weights: Value,
@@ -286,11 +285,11 @@ class Evaluation:
             keys = round_keys(clock[0], clock[1], own.tag).clients
             message = fl.federated_broadcast(apply(_message, clock[1], weights, shared))
             found = apply(evaluate, message, own, data, train, keys)
-            return result.gathered(found, self._owner)
+            return result.gathered(found)
 
         placed = fl.FederatedType(own, fl.CLIENTS), fl.FederatedType(shared, fl.SERVER)
         types = *self._types[:3], *placed, self._types[2]
-        return self._owner.attach(fl.federated_computation(run, *types))
+        return fl.federated_computation(run, *types)
 
 
 def _message(round: jax.Array, weights: Weights, shared: PyTree) -> Message:
@@ -333,7 +332,7 @@ def _personally(
 
 
 def _refuse_other_types(ids: Sequence[Hashable], trained: Sequence[Hashable]) -> None:
-    """Such a client would be taken for a new one, and get the first weights."""
+    """Refuses an id such as `"3"` for `3`, which would get a new client's weights."""
 
     def text(client: Hashable) -> str:
         return client.decode(errors="replace") if type(client) is bytes else str(client)

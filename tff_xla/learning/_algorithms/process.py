@@ -23,7 +23,6 @@ from tff_xla.learning._aggregators import aggregators, leaks, ledger, noise, tra
 from tff_xla.learning._algorithms import (
     accountant,
     continuing,
-    lifetimes,
     optimizers,
     server,
     steps,
@@ -80,9 +79,8 @@ class Process:
         self._server = server.Server(model, algorithm, self._steps, optimizer)
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
-        self._owner = lifetimes.Owner()
-        self._client_step = self._owner.weakly(self._steps.client_step)
-        self._server_step = self._owner.weakly(self._server.step)
+        self._client_step = tff_xla.capture(self._steps.client_step)
+        self._server_step = tff_xla.capture(self._server.step)
         state = jax.eval_shape(self._first_state, model.params, model.state)
         self._first = state._replace(clients=self._first_store())
         if holds(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
@@ -110,7 +108,7 @@ class Process:
                 fl.FederatedType(tff_xla.type_of(self._values.common), fl.SERVER)
             )
         body = self._round if self._values.common else self._round_without_values
-        self.round = self._owner.attach(fl.federated_computation(body, *types))
+        self.round = fl.federated_computation(body, *types)
         self._fingerprint = functools.cache(
             functools.partial(tff_xla.fingerprint, self.round)
         )

@@ -12,7 +12,6 @@ import numpy as np
 
 import tff_xla
 from tff_xla.learning._algorithms.client import Trainer
-from tff_xla.learning._algorithms.lifetimes import Owner
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
 from tff_xla.learning._metrics import Totals, dependence
@@ -35,7 +34,7 @@ class Result(abc.ABC):
         return self.trainer.evaluate(weights, data, key)
 
     @abc.abstractmethod
-    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+    def gathered(self, found: fl.Value) -> fl.Value:
         """Returns the computation's result, given that of each client."""
 
     @abc.abstractmethod
@@ -53,16 +52,16 @@ class Result(abc.ABC):
 
 
 class Overall(Result):
-    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
-        return apply(owner.weakly(self.metrics), over_clients(found))
+    def gathered(self, found: fl.Value) -> fl.Value:
+        return apply(self.metrics, over_clients(found))
 
     def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
         return found
 
 
 class ByClient(Result):
-    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
-        return tff_xla.federated_stack(apply(owner.weakly(self.metrics), found))
+    def gathered(self, found: fl.Value) -> fl.Value:
+        return tff_xla.federated_stack(apply(self.metrics, found))
 
     def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:
         return _frame(jax.device_get(found), _index(ids))
@@ -90,7 +89,7 @@ class ByExample(Result):
         size = self.trainer.batching.batch_size
         return (data if size is None else data.batch(size)).map(measure)
 
-    def gathered(self, found: fl.Value, owner: Owner) -> fl.Value:
+    def gathered(self, found: fl.Value) -> fl.Value:
         return found
 
     def on_host(self, found: PyTree, ids: Sequence[Hashable]) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import federated_language as fl
 import jax
 
-from tff_xla.learning._algorithms import lifetimes
 from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.process import Process
 from tff_xla.learning._algorithms.state import State
@@ -19,7 +18,7 @@ from tff_xla.learning._metrics import graphs
 
 def of(process: Process) -> set[str]:
     """Traces the round of a process that has hyperparameters once more."""
-    found = queue.SimpleQueue[Any]()  # `capture` would give each step its own list.
+    found = queue.SimpleQueue[Any]()  # Not a list: a captured function may get a copy.
 
     def watched(step: Callable[[PyTree], PyTree], values: dict[str, Any]) -> PyTree:
         graph = graphs.flattened([jax.make_jaxpr(step)(values)])
@@ -36,9 +35,8 @@ def of(process: Process) -> set[str]:
     def server_step(state: State, values: PyTree, *rest: PyTree) -> PyTree:
         return watched(lambda x: process._server_step(state, x, *rest), values)
 
-    probe, owner = copy.copy(process), lifetimes.Owner()
-    probe._client_step = owner.weakly(client_step)
-    probe._server_step = owner.weakly(server_step)
+    probe = copy.copy(process)
+    probe._client_step, probe._server_step = client_step, server_step
     fl.federated_computation(probe._round, *process.round.type_signature.parameter)
     return set(process._values.common).difference(
         *(found.get() for _ in range(found.qsize()))

@@ -6,7 +6,6 @@ it meets another type, so this gives it a further argument whose size is always 
 """
 
 import itertools
-import weakref
 from collections.abc import Callable
 
 import federated_language as fl
@@ -21,12 +20,10 @@ class FirstTrace:
     """Traces `fn` for arguments of these types, and raises what that raises."""
 
     def __init__(self, fn: Callable[..., PyTree], *types: fl.Type) -> None:
-        self._fn, self._types, self._sizes = fn, types, itertools.count()
-        reference = weakref.ref(fn)  # A local computation is never freed.
+        self._types, self._sizes = types, itertools.count()
 
         def traced(marker: jax.Array, *args: PyTree) -> PyTree:
-            function = reference()
-            return function(*args) if function and not marker.size else ()
+            return () if marker.size else fn(*args)  # Only the first type runs `fn`.
 
         self._computation = tff_xla.computation(traced)
         self._meet_another_type()

@@ -9,7 +9,7 @@ import federated_language as fl
 from federated_language.proto import computation_pb2
 
 from tff_xla._src.compiler import planning as compiler
-from tff_xla._src.frontends.local_computation import ForeignComputationError
+from tff_xla._src.frontends.registry import UnknownKeyError
 
 _LARGEST = 2**31 - 1  # What protobuf can parse.
 # A gzipped file may expand to this many bytes, or else by this factor.
@@ -95,6 +95,6 @@ def _parse(data: bytes) -> fl.framework.ConcreteComputation:
         raise ValueError("it holds no function")
     computation = fl.framework.ConcreteComputation.from_proto(proto)
     # Planning finds what is corrupt. What is whole but cannot run is refused at a call.
-    with contextlib.suppress(NotImplementedError, ForeignComputationError):
+    with contextlib.suppress(NotImplementedError, UnknownKeyError):
         compiler.make_plan(proto)
     return computation

@@ -15,7 +15,7 @@ from tff_xla._src.compiler.planning.builder import types_of
 from tff_xla._src.compiler.planning.intrinsics import placement
 from tff_xla._src.compiler.planning.placements import Place
 from tff_xla._src.compiler.planning.plan import Var
-from tff_xla._src.frontends import protos
+from tff_xla._src.frontends import protos, registry
 from tff_xla._src.frontends.local_computation import LocalComputation
 from tff_xla._src.values import structures
 
@@ -36,7 +36,7 @@ _MAP = {
 
 def plan_of(comp: fl.framework.ConcreteComputation) -> plans.Plan:
     """Returns a plan whose local computations keep the protos that they came from."""
-    return to_plan.make_plan(comp.to_proto(), protos.from_proto_for_writing)
+    return to_plan.make_plan(registry.proto_of(comp), protos.from_proto_for_writing)
 
 
 def to_computation(

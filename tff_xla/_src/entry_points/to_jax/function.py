@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import weakref
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,7 +27,7 @@ from tff_xla._src.values import structures
 from tff_xla._src.values.sequences import pytrees
 
 _LAYOUTS = 16  # For each computation in each context.
-_kept = weakref.WeakKeyDictionary[invocation.Program, caches.LRUCache["_Traced"]]()
+_kept = caches.ByOwner[caches.LRUCache["_Traced"]](math.inf)  # By program.
 
 
 def to_jax(
@@ -106,7 +106,7 @@ def _call(
         return _Traced(code, tree, flat, context.devices)
 
     layout = tree, count, jax.enable_x64.value, *((x.shape, x.dtype) for x in flat)
-    traced = _kept.setdefault(source, caches.LRUCache(_LAYOUTS)).get(layout, make)
+    traced = _kept.get(source, lambda: caches.LRUCache(_LAYOUTS)).get(layout, make)
     if traced.drawing:
         flat[-1] = _next_entropy(source, count) if entropy is None else entropy
     results, code = traced.function(*map(_unsharded, flat))

@@ -14,7 +14,8 @@ from federated_language.common_libs import structure
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.jax import closures, conversions, environment, signature
 from tff_xla._src.frontends.jax.definitions import Definition
-from tff_xla._src.frontends.local_computation import LocalComputation, register
+from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.frontends.registry import register
 from tff_xla._src.values import structures
 from tff_xla._src.values.sequences import FlatValue
 
@@ -123,7 +124,7 @@ def _make(
         args = [value for key, value in fields if not key]
         return fn(*args, *(named.pop(key) for key in unnamed if key in named), **named)
 
-    with _locating(fn), closures.recording() as called:
+    with _locating(fn):
         trials, x64 = signature.infer(body, parameter)
     result = trials[0].result
 
@@ -138,24 +139,19 @@ def _make(
 
     type_spec = fl.FunctionType(parameter, result)
     defined = Definition(name, function, parameter, trials, x64)
-    for captured in called:  # Such as the step of a model that is held weakly.
-        defined.forget_with(captured)
     local_comp = LocalComputation(
         f"`{name}`",
         type_spec,
         defined,
         hashed=defined.hashed,
         as_written=defined.as_written,
-        keep_with=defined.keep_with,
     )
-    computation = register(local_comp)
-    defined.keep_with(computation, runs=False)
-    return computation, defined
+    return register(local_comp), defined
 
 
 @contextlib.contextmanager
 def _locating(fn: Callable[..., object]) -> Iterator[None]:
-    """An error about a function's result has no line of it in its traceback."""
+    """Adds the function's file and line to an error whose traceback lacks them."""
     try:
         yield
     except TypeError as error:

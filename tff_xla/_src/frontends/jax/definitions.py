@@ -8,7 +8,6 @@ is replayed at the call's sizes, and where it does not hold for them the call fa
 """
 
 import contextlib
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,16 +15,13 @@ import federated_language as fl
 import jax
 from jax.extend import core
 
-from tff_xla._src.base import caches, compat, errors, jaxprs
+from tff_xla._src.base import compat, errors, jaxprs
 from tff_xla._src.frontends.jax import closures, environment, replay, signature, traces
 from tff_xla._src.passes import effects
 from tff_xla._src.values import structures
 from tff_xla._src.values.sequences import FlatValue
 
-# A definition is never freed, so only the jaxprs that were used last are kept.
-_first_traces = caches.LRUCache[Any](1024)
-
-# They change a jaxpr, and users set them around a call, as around one of `jax.jit`.
+# Settings that change a jaxpr. A user may set them around a call, as with `jax.jit`.
 _SETTINGS: tuple[Any, ...] = (
     jax.default_matmul_precision,
     jax.default_prng_impl,
@@ -33,7 +29,7 @@ _SETTINGS: tuple[Any, ...] = (
     jax.numpy_rank_promotion,
     jax.threefry_partitionable,
 )
-# It is a part of the key of JAX's caches, so a new value makes `jit` trace again.
+# JAX's caches are keyed by this context, so a new value makes `jit` trace again.
 _epoch = jax.make_user_context()
 
 
@@ -72,26 +68,7 @@ class Definition:
         self._is_fixed = first.is_general and all(
             isinstance(t, fl.TensorType) and None not in t.shape for t in types
         )
-        self._holders, self._has_run = 0, False
-        _first_traces.get(self, lambda: first)
-
-    def forget_with(self, owner: object) -> None:
-        """Drops the first trace once `owner` is freed, and so the arrays in it."""
-        weakref.finalize(owner, _first_traces.forget, self).atexit = False
-
-    def keep_with(self, computation: object, *, runs: bool = True) -> None:
-        """Keeps the first trace for a computation that holds this function.
-
-        It is dropped with the last of them, once one has run. Before that, a federated
-        computation may hold the function, and `fl` does not tell us so.
-        """
-        self._holders, self._has_run = self._holders + 1, self._has_run or runs
-        weakref.finalize(computation, self._release).atexit = False
-
-    def _release(self) -> None:
-        self._holders -= 1
-        if self._has_run and not self._holders:
-            _first_traces.forget(self)
+        self._first = first
 
     def __call__(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
         if self._is_fixed and self._is_traced_alike():
@@ -115,7 +92,11 @@ class Definition:
             raise self._changed()
 
     def _is_traced_alike(self) -> bool:
-        """Eager code may be under a debugger, and some libraries look at the mesh."""
+        """Tells whether this call is traced with the settings of the first trace.
+
+        An eager call runs the Python code, so that a debugger stops in it. The mesh
+        counts as a setting, since some libraries trace other code under one.
+        """
         mesh = jax.sharding.get_abstract_mesh()
         return (
             compat.is_tracing()
@@ -124,14 +105,11 @@ class Definition:
         )
 
     def _replay(self, values: Sequence[FlatValue]) -> list[FlatValue]:
-        first = _first_traces.get(self, lambda: None)
-        if first is None:
-            raise replay.DoesNotServeError
         with self._as_defined():
-            if first.hashed().result() != self.hashed.result():
+            if self._first.hashed().result() != self.hashed.result():
                 raise replay.DoesNotServeError
         with environment.user_code(self._x64):
-            return [environment.lazily(x, self._x64) for x in first(values)]
+            return [environment.lazily(x, self._x64) for x in self._first(values)]
 
     def _is_unchanged(self) -> bool:
         call, (checked_in, verdict) = effects.turns.this_call(), self._verdict
@@ -139,8 +117,6 @@ class Definition:
             with self._as_defined(), closures.checked():
                 try:
                     now = self._way(self._function)
-                except ReferenceError:  # What it calls has been freed.
-                    raise
                 except Exception:
                     now = None
                 verdict = (
@@ -155,10 +131,10 @@ class Definition:
         with contextlib.ExitStack() as stack:
             for setting, value in zip(_SETTINGS, self._settings, strict=True):
                 stack.enter_context(setting(value))
-            # Only by way of no mesh does JAX change to one of another size.
+            # JAX refuses to replace a mesh by one of another size, so clear it first.
             for mesh in jax.sharding.AbstractMesh((), ()), self._mesh:
                 stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
-            if self._may_be_cached:  # Only then, since JAX keeps all that it traces.
+            if self._may_be_cached:  # Each epoch adds entries to JAX's caches.
                 stack.enter_context(_epoch(object()))
             with environment.user_code(self._x64), jax.disable_jit(False):
                 yield

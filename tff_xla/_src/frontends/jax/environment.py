@@ -9,12 +9,13 @@ import jax
 
 from tff_xla._src.base import caches, compat
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.frontends import protos
+from tff_xla._src.frontends import protos, registry
 from tff_xla._src.frontends.jax import closures, conversions
+from tff_xla._src.frontends.local_computation import LocalComputation
 from tff_xla._src.values import sequences, structures
 from tff_xla._src.values.sequences import FlatValue
 
-_called = caches.ByComputation(lambda c: protos.from_proto(c.to_proto()), math.inf)
+_called = caches.ByOwner[LocalComputation](math.inf)
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ class _LocalContext(fl.framework.SyncContext):
     """Lets one local computation call another."""
 
     def invoke(self, comp: fl.framework.ConcreteComputation, arg: PyTree) -> PyTree:
-        proto, signature = comp.to_proto(), comp.type_signature
+        proto, signature = registry.proto_of(comp), comp.type_signature
         if proto.WhichOneof("computation") not in ("tensorflow", "xla"):
             raise TypeError(
                 "A `tff_xla.computation` cannot call a federated computation. Call "
@@ -50,5 +51,7 @@ class _LocalContext(fl.framework.SyncContext):
             parameter = signature.parameter
             values = [] if parameter is None else conversions.flatten(arg, parameter)
         with jax.enable_x64(True):
-            results = _called.get(comp).function(values)
+            results = _called.get(comp, lambda: protos.from_proto(proto)).function(
+                values
+            )
         return conversions.to_pytree(results, signature.result)

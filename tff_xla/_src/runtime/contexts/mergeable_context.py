@@ -102,12 +102,12 @@ class MergeableContext(fl.framework.SyncContext):
             raise ValueError(
                 f"`num_subrounds` must be at least 1, got {num_subrounds}."
             )
-        self._compiled = caches.ByComputation(Subrounds)
+        self._compiled = caches.ByOwner[Subrounds]()
 
     def invoke(self, comp: fl.Computation, arg: object = None) -> PyTree:
         if isinstance(comp, mergeable_form.MergeableCompForm):
             comp = comp._whole
-        parts, divided = self._compiled.get(comp), _Divided()
+        parts, divided = self._compiled.get(comp, lambda: Subrounds(comp)), _Divided()
         with structures.inside("argument"):
             divided.read(arg, parts.signature.parameter)
         values, count = _wait(lambda: self._run(parts, divided))

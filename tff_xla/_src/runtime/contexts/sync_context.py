@@ -21,7 +21,7 @@ class SyncContext(fl.framework.SyncContext):
                 f"`default_num_clients` must be at least 0, got {default_num_clients}."
             )
         self.default_num_clients, self.devices = default_num_clients, devices
-        self._programs = caches.ByComputation(lambda c: invocation.Programs(c, devices))
+        self._programs = caches.ByOwner[invocation.Programs]()
 
     def invoke(self, comp: fl.Computation, arg: object) -> PyTree:
         return self.program(comp, arg)(arg, self.default_num_clients)
@@ -30,7 +30,10 @@ class SyncContext(fl.framework.SyncContext):
         self, comp: fl.Computation, arg: object = None, differentiable: bool = False
     ) -> invocation.Program:
         """Returns the program for a call. Only functions in `arg` matter."""
-        return self._programs.get(comp).get(comp, arg, differentiable)
+        programs = self._programs.get(
+            comp, lambda: invocation.Programs(comp, self.devices)
+        )
+        return programs.get(comp, arg, differentiable)
 
 
 def create_sync_local_xla_execution_context(

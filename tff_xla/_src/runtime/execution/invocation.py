@@ -3,6 +3,7 @@
 import contextlib
 import math
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 
 import federated_language as fl
@@ -13,8 +14,7 @@ from federated_language.proto.computation_pb2 import Computation
 from tff_xla._src.base import caches, compat, errors, tracebacks
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.compiler.planning import to_plan
-from tff_xla._src.frontends import protos
-from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.frontends import protos, registry
 from tff_xla._src.passes import effects
 from tff_xla._src.runtime.client_data import arguments, client_values, per_client
 from tff_xla._src.runtime.client_data.per_client import HostData, PlanValue
@@ -24,7 +24,7 @@ from tff_xla._src.runtime.execution.plan_runner import Causes, Runner
 from tff_xla._src.runtime.execution.stepwise import Env
 from tff_xla._src.values import structures
 
-# Is given the inputs of a plan, what its steps made, and the number of clients.
+# A callback that gets a plan's inputs, what its steps made, and the number of clients.
 Inspect = Callable[[Env, Env, int], None]
 Values = list[PlanValue]
 
@@ -32,10 +32,7 @@ _PROGRAMS = 16  # For each computation.
 
 
 class Program:
-    """A computation's plan, ready to be called on the devices of one context.
-
-    It holds no reference to the computation, so that it can be dropped with it.
-    """
+    """A computation's plan, ready to be called on the devices of one context."""
 
     def __init__(
         self,
@@ -46,18 +43,9 @@ class Program:
         differentiable: bool = False,
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
-        proto = computation.to_proto()
+        proto = registry.proto_of(computation)
         join_from = math.inf if differentiable else _join_from(devices)
-        found: list[LocalComputation] = []
-
-        def read(node: Computation) -> LocalComputation:
-            found.append(read_local(node))
-            return found[-1]
-
-        self.plan = to_plan.make_plan(proto, read, functions, join_from)
-        for local_comp in found:
-            if local_comp.keep_with:
-                local_comp.keep_with(computation)
+        self.plan = to_plan.make_plan(proto, read_local, functions, join_from)
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
         self.runner = Runner(self.plan, devices, _WarnOnce())
@@ -135,11 +123,16 @@ class _WarnOnce:
             errors.FallbackWarning,
             stacklevel=tracebacks.stacklevel(),
         )
-        self._warned = True  # Not before: a warning that is an error must recur.
+        self._warned = (
+            True  # Set last, so that a warning made an error is raised again.
+        )
 
 
 def _join_from(devices: meshes.Devices) -> float:
-    """Returns how many small tensors are worth joining. Our kernels split for free."""
+    """Returns from what number on small tensors are joined, to be summed as one.
+
+    It is low with our kernels, since they split the sum again without a copy.
+    """
     if len(devices.mesh.axis_names) > 1:  # The user's sharding would be lost.
         return math.inf
     return 8 if devices.options.calls_kernels else 256
@@ -152,29 +145,41 @@ class Programs:
         self._parameter, self._devices = comp.type_signature.parameter, devices
         types = structures.flat_types(self._parameter)
         self._takes_functions = any(isinstance(t, fl.FunctionType) for t in types)
-        self._programs = caches.LRUCache[Program](_PROGRAMS)
+        self._programs = caches.LRUCache[tuple[Program, object]](_PROGRAMS)
 
     def get(
         self, comp: ConcreteComputation, argument: object, differentiable: bool = False
     ) -> Program:
         """Returns the program for a call with this argument."""
-        functions: list[Computation] = []
-        # The precision is compiled into the program.
-        key = [jax.default_matmul_precision.value, differentiable]
+        passed: list[ConcreteComputation] = []
         if self._takes_functions:
             with structures.inside("argument"):
-                found = structures.flatten(argument, self._parameter, _proto_of)
-            functions = [proto for proto in found if proto is not None]
-            key += [proto.SerializeToString(deterministic=True) for proto in functions]
-        return self._programs.get(
-            tuple(key),
-            lambda: Program(
-                comp, self._devices, protos.from_proto, functions, differentiable
-            ),
+                found = structures.flatten(argument, self._parameter, _as_function)
+            passed = [function for function in found if function is not None]
+        functions = list(map(registry.proto_of, passed))
+        key = (
+            jax.default_matmul_precision.value,  # It is compiled into the program.
+            differentiable,
+            *(proto.SerializeToString(deterministic=True) for proto in functions),
         )
+        programs = self._programs
+
+        def make() -> tuple[Program, object]:
+            # The plan holds the JAX functions of what was passed, so it goes with that.
+            watchers = [
+                weakref.ref(function, lambda _: programs.forget(key))
+                for function, proto in zip(passed, functions, strict=True)
+                if any(registry.entries_in(proto))
+            ]
+            read = protos.from_proto
+            return Program(
+                comp, self._devices, read, functions, differentiable
+            ), watchers
+
+        return programs.get(key, make)[0]
 
 
-def _proto_of(value: object, type_spec: fl.Type) -> Computation | None:
+def _as_function(value: object, type_spec: fl.Type) -> ConcreteComputation | None:
     if not isinstance(type_spec, fl.FunctionType):
         return None
     if isinstance(value, fl.framework.PolymorphicComputation):
@@ -184,4 +189,4 @@ def _proto_of(value: object, type_spec: fl.Type) -> Computation | None:
         raise structures.MismatchError(f"a computation {type_spec}", got)
     if not type_spec.is_assignable_from(value.type_signature):
         raise structures.MismatchError(type_spec, str(value.type_signature))
-    return value.to_proto()
+    return value
