@@ -9,6 +9,7 @@ import shutil
 import sys
 
 from benchmarks import environments, results, tables
+from benchmarks.field_workloads import JOBS
 from benchmarks.parts import CHOICES, PARTS
 from benchmarks.systems import FORMS, SYSTEMS
 from benchmarks.trials import Arena, Record
@@ -23,7 +24,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--parts", nargs="+", choices=[*PARTS, "all"], default=["rounds"])
-    add("--workloads", "--cases", nargs="+", choices=CHOICES)
+    add("--workloads", "--cases", nargs="+", choices=CHOICES | JOBS)
     add("--systems", nargs="+", choices=SYSTEMS)
     add("--rounds", type=int, default=20, help="after the first (default: 20)")
     add("--scale", type=float, default=1, help="multiplies cohorts and populations")
@@ -81,6 +82,10 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         n is not None and n <= 0 for n in (args.jobs, args.time_limit, args.timeout)
     ):
         parser.error("--jobs, --time-limit and --timeout must be positive")
+    for name in args.workloads or () if "all" not in args.parts else ():
+        if not any(name in (JOBS if p == "field" else CHOICES) for p in args.parts):
+            remedy = "add" if name in JOBS else "it is not a job of"
+            parser.error(f"these parts do not run {name}: {remedy} the part `field`")
     return args
 
 
@@ -141,7 +146,7 @@ def main(argv: list[str] | None = None) -> None:
     if "missing" in statuses:
         print("To add the missing systems, use --install or --python.", file=sys.stderr)
     if statuses & {"failed", "disagrees"}:
-        raise SystemExit("A system failed, or its weights disagree: see the tables.")
+        raise SystemExit("A system failed, or its results disagree: see the tables.")
 
 
 if __name__ == "__main__":

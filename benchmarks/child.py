@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.systems import System
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Outcome, Workload
 
 _PACKAGES = ("jax", "flax", "tensorflow", "torch")
 _SIMULATORS = ("tff_xla", "tensorflow_federated", "drjax", "fedjax", "pfl")
@@ -26,7 +26,7 @@ class Contestant:
     def set_up(self, system: System, workload: Workload) -> float:
         factory = pkgutil.resolve_name(f"benchmarks.{system.factory}")
         self._system, self._workload = system, workload
-        self._weights = workload.weights()
+        self._weights, self._losses = workload.weights(), []
         start = time.perf_counter()
         self._step = factory(workload, **system.options)
         return time.perf_counter() - start
@@ -38,6 +38,9 @@ class Contestant:
         ids = self._workload.cohort_ids(number)
         start = time.perf_counter()
         self._weights = self._step(self._weights, ids)
+        if isinstance(self._weights, Outcome):
+            self._weights, loss = self._weights
+            self._losses.append(loss)
         for w in self._weights:
             if hasattr(w, "block_until_ready"):
                 w.block_until_ready()
@@ -53,7 +56,7 @@ class Contestant:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[name] = importlib.metadata.version(name)
         versions["python"] = platform.python_version()
-        return {"versions": versions, **self._device()}
+        return {"versions": versions, "losses": self._losses, **self._device()}
 
     def _device(self) -> dict[str, Any]:
         first = self._weights[0]

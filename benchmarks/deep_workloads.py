@@ -5,12 +5,15 @@ import itertools
 from benchmarks.workloads import Shape, Workload
 
 _CLASSES = 100
+# One ReLU that rounding opens or closes moves a gradient by 1%, and the next by 5%.
+DEEP_TOLERANCE = 0.1
 
 
 def _workload(name: str, kernels: list[Shape]) -> Workload:
     shapes = (*kernels, (kernels[-1][-1], _CLASSES))
-    # One ReLU that rounding opens or closes moves a gradient by 1%, and the next by 5%.
-    return Workload(name, (24, 24, 3), _CLASSES, shapes, 16, 2, 10, 16, tolerance=0.1)
+    return Workload(
+        name, (24, 24, 3), _CLASSES, shapes, 16, 2, 10, 16, tolerance=DEEP_TOLERANCE
+    )
 
 
 def _resnet() -> list[Shape]:

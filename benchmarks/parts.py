@@ -5,19 +5,23 @@ import os
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from benchmarks.deep_workloads import DEEP
+from benchmarks.field_workloads import JOBS
 from benchmarks.forms import SWITCHES
-from benchmarks.systems import SYSTEMS, System, applies
+from benchmarks.systems import LEARNING, PER_CORE, SYSTEMS, System, applies
 from benchmarks.trials import Arena, Record
 from benchmarks.workloads import CIFAR10, OVER_SQL, WORKLOADS, Workload
 
 CHOICES = WORKLOADS | {w.name: w for w in (CIFAR10, OVER_SQL)}
 
 
-def _workloads(args: Namespace, *default: str) -> list[Workload]:
-    return [CHOICES[name].scaled(args.scale) for name in args.workloads or default]
+def _workloads(
+    args: Namespace, *default: str, among: Mapping[str, Workload] = CHOICES
+) -> list[Workload]:
+    names = args.workloads or default
+    return [among[name].scaled(args.scale) for name in names if name in among]
 
 
 def _systems(args: Namespace, workload: Workload, *among: str) -> dict[str, System]:
@@ -49,6 +53,14 @@ def rounds(arena: Arena, args: Namespace) -> Iterator[Record]:
         cohorts = map(workload.cohort_ids, range(args.rounds + 1))
         work = {"flops": [int(sizes[ids].sum()) * flops for ids in cohorts]}
         yield _paired(arena, systems, workload, args.rounds) | work
+
+
+def field(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Nine jobs as papers run them, beside PyTorch with a process for each core."""
+    every = {"population": LEARNING} | PER_CORE
+    systems = {key: every[key] for key in every if key in args.systems}
+    for job in _workloads(args, *JOBS, among=JOBS):
+        yield _paired(arena, systems, job, args.rounds)
 
 
 def clients(arena: Arena, args: Namespace) -> Iterator[Record]:
@@ -165,5 +177,5 @@ def scan(arena: Arena, args: Namespace) -> Iterator[Record]:
 
 PARTS = {
     p.__name__: p
-    for p in (rounds, clients, devices, calls, cache, rewrites, forms, scan)
+    for p in (rounds, field, clients, devices, calls, cache, rewrites, forms, scan)
 }

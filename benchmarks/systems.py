@@ -1,9 +1,10 @@
 """The table of the systems that run FedAvg. To add a peer, add a row."""
 
 import dataclasses
+import os
 from typing import Any
 
-from benchmarks.environments import OURS
+from benchmarks.environments import OURS, ROOT
 from benchmarks.workloads import SqlWorkload, TextWorkload, Workload
 
 
@@ -20,6 +21,24 @@ def _by_hand(layout: str, form: str, title: str) -> System:
     title = f"JAX by hand, {layout}, {title}"
     return System(title, f"by_hand:{layout}", options={"form": form})
 
+
+def _per_core(title: str, *, compiled: bool) -> System:
+    cache = "TORCHINDUCTOR_CACHE_DIR"  # It is kept: filling it takes minutes a model.
+    variables = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # Each core has a process already.
+        cache: os.environ.get(cache, str(ROOT / "build/benchmarks/inductor")),
+    }
+    options = {"compiled": compiled}
+    return System(title, "peers.torch_cores:fed_avg", "torch", options, variables)
+
+
+PER_CORE = {
+    "torch-cores": _per_core("PyTorch per core", compiled=False),
+    "torch-compiled": _per_core("PyTorch per core, compiled", compiled=True),
+}
+# What `population` stands for in the part `field`.
+LEARNING = System("tff_xla", "field_models:fed_avg")
 
 # Other ways to write convolutions. Which is best on an accelerator is measured.
 FORMS = {
@@ -41,9 +60,10 @@ SYSTEMS = {
     "pfl": System("pfl-research", "peers.pfl_averaging:fed_avg", "torch"),
     "torch": System("PyTorch loop", "peers.torch_loop:fed_avg", "torch"),
     "torch-vmap": System("PyTorch vmap", "peers.torch_vmap:fed_avg", "torch"),
+    **PER_CORE,
 }
 BY_HAND = ("loop", "vmap", *FORMS)
-PEERS = ("tff", "fedjax", "drjax", "pfl", "torch", "torch-vmap")
+PEERS = ("tff", "fedjax", "drjax", "pfl", "torch", "torch-vmap", *PER_CORE)
 
 
 def applies(system: System, workload: Workload) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import results
 from benchmarks.results import fastest, finished, later
-from benchmarks.systems import BY_HAND, PEERS
+from benchmarks.systems import BY_HAND, PEERS, PER_CORE
 from benchmarks.trials import Record
 
 Row = dict[str, str]
@@ -21,12 +21,14 @@ def markdown(trials: list[Record]) -> str:
         if summary := [_summary(t) for t in own if t["part"] == "rounds"]:
             blocks += [
                 "## tff_xla from a `Population`, and the bridge",
-                _table(summary),
+                table(summary),
             ]
+        if jobs := _jobs([t for t in own if t["part"] == "field"]):
+            blocks += ["## The jobs, beside PyTorch at its best", table(jobs)]
         for part, (heading, _, _) in _PARTS.items():
             if rows := [row for t in own if t["part"] == part for row in _rows(t)]:
-                blocks += [f"## {heading}", _table(rows)]
-        blocks += ["## Versions", _table(_versions(own))]
+                blocks += [f"## {heading}", table(rows)]
+        blocks += ["## Versions", table(_versions(own))]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -49,7 +51,7 @@ def _method(trials: list[Record]) -> str:
     return text
 
 
-def _table(rows: list[Row]) -> str:
+def table(rows: list[Row]) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [name for name in names if any(row.get(name) for row in rows)]
     cells = ([row.get(name, "") for name in columns] for row in rows)
@@ -109,6 +111,32 @@ def _summary(trial: Record) -> Row:
     }
 
 
+def _jobs(trials: list[Record]) -> list[Row]:
+    rows, speeds = [], []
+    for trial in trials:
+        entries, peer = finished(trial), fastest(trial, PER_CORE)
+        if peer and (ours := entries.get("population")):
+            speeds.append(np.median(np.divide(*results.paired(peer, ours))))
+            first = min(entries[k]["seconds"][0] for k in PER_CORE if k in entries)
+            rows.append(
+                {
+                    "Job": f"`{trial['workload']}`",
+                    "Speed over PyTorch": _ratio(peer, ours),
+                    "The faster PyTorch": peer["title"],
+                    "Later rounds, ours and PyTorch's": ", ".join(
+                        f"{_number(np.median(later(e)) * 1e3)} ms" for e in (ours, peer)
+                    ),
+                    "First round, ours and PyTorch's quickest": (
+                        f"{ours['seconds'][0]:.1f} s, {first:.1f} s"
+                    ),
+                }
+            )
+    if len(rows) > 1:
+        mean = _number(np.exp(np.log(speeds).mean()))
+        rows.append({"Job": "Geometric mean", "Speed over PyTorch": mean})
+    return rows
+
+
 def _ahead(ours: Record, entries: Record) -> str:
     number = results.ahead_from(ours, (entries[key] for key in PEERS if key in entries))
     return f"{number:,.0f}" if np.isfinite(number) else "never"
@@ -143,6 +171,16 @@ def _rounds(trial: Record) -> Cells:
             "Share of the product rate": f"{_number(100 * share)}%",
             "Stopped after": f"{count} rounds" if count < trial["rounds"] else "",
             "Ran on": "the CPU" if on_cpu else "",
+        }
+        yield key, _costs(entry) | cells
+
+
+def _field(trial: Record) -> Cells:
+    for key, entry in finished(trial).items():
+        difference = entry.get("loss_difference")
+        cells = {
+            "Losses' difference": f"{difference:.0e}" if difference else "",
+            "Last loss": f"{entry['losses'][-1]:.5f}",
         }
         yield key, _costs(entry) | cells
 
@@ -207,6 +245,7 @@ def _versions(trials: list[Record]) -> list[Row]:
 
 _PARTS = {
     "rounds": ("Every system", "System", _rounds),
+    "field": ("Every system on the jobs", "System", _field),
     "clients": ("More clients, on `logreg`", "Clients", _clients),
     "devices": ("More devices", "Devices", _devices),
     "calls": ("A cached call", "Computation", _calls),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.environments import OURS, ROOT
+from benchmarks.field_workloads import Job
 from benchmarks.processes import Child, ChildError
 from benchmarks.systems import System
 from benchmarks.workloads import Workload
@@ -45,7 +46,7 @@ class Arena:
             with contextlib.closing(_Turns(self, group, records, weights)) as turns:
                 turns.start()
                 turns.run(rounds)
-        if compare and len(weights) > 1:
+        if compare and len({key for key, _ in weights}) > 1:
             self._compare(entries, records, weights)
         return records
 
@@ -55,14 +56,31 @@ class Arena:
         records: Record,
         weights: dict[tuple[str, int], np.ndarray],
     ) -> None:
-        """Compares each entry with the first whose weights were kept at its end."""
-        for key, record in records.items():
-            if record["status"] == "ok":
-                count = len(record["seconds"])
+        """Compares each entry with the first whose results were kept as late."""
+        done = {key: r for key, r in records.items() if r["status"] == "ok"}
+        losses = next((r["losses"] for r in done.values() if r["losses"]), [])
+        for key, record in done.items():
+            workload = entries[key][1]
+            is_job, limit = isinstance(workload, Job), workload.tolerance
+            if record["losses"]:
+                record |= self.loss_agreement(record["losses"], losses, limit / 5)
+            if not is_job or workload.optimizer is not None:
+                count = 1 if is_job else len(record["seconds"])
                 want = next(own for (_, n), own in weights.items() if n == count)
-                start = np.concatenate([w.ravel() for w in entries[key][1].weights()])
-                limit = entries[key][1].tolerance
+                start = np.concatenate([w.ravel() for w in workload.weights()])
                 record |= self.agreement(weights[key, count], want, start, limit)
+
+    def loss_agreement(
+        self, got: list[float], want: list[float], limit: float
+    ) -> Record:
+        """Compares the losses of the rounds that both ran."""
+        count = min(len(got), len(want))
+        differences = np.abs(np.divide(got[:count], want[:count]) - 1)
+        worst = int(np.argmax(differences))  # Or the first NaN.
+        if differences[worst] < (limit if self._is_exact() else 0.03):
+            return {"loss_difference": float(differences[worst])}
+        cause = f"Its loss in round {worst} is {got[worst]:g}, and not {want[worst]:g}."
+        return {"status": "disagrees", "cause": cause}
 
     def agreement(
         self,
@@ -73,14 +91,15 @@ class Arena:
     ) -> Record:
         """Compares with how far training moved the weights, so no lost step hides."""
         difference = float(np.linalg.norm(got - want) / np.linalg.norm(want - start))
-        # By default accelerators round the factors of a product to TF32 or bfloat16.
-        exact = (
-            self.machine["platform"] == "cpu" or self.machine["precision"] == "highest"
-        )
-        if difference < (limit if exact else 0.15):
+        if difference < (limit if self._is_exact() else 0.15):
             return {"difference": difference}
         cause = f"Its weights are off by {difference:.1%} of their change."
         return {"status": "disagrees", "cause": cause}
+
+    def _is_exact(self) -> bool:
+        """By default accelerators round a product's factors to TF32 or bfloat16."""
+        machine = self.machine
+        return machine["platform"] == "cpu" or machine["precision"] == "highest"
 
     def start(self, system: System) -> Child:
         variables = {
@@ -119,6 +138,8 @@ class _Turns:
                 record["setup_seconds"] = child.ask("set_up", system, workload)
                 record["seconds"] = child.ask("run_rounds", range(1))
                 child.note_memory()
+                if isinstance(workload, Job):  # Deep models amplify rounding fast.
+                    self._keep_weights(key)
 
         for key, (system, _) in self._entries.items():
             self._children[key] = self._arena.start(system)

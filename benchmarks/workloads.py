@@ -7,7 +7,7 @@ is short), and move the model by the example-weighted mean of the clients' chang
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,13 @@ HEADS = 4  # Of the transformer's attention.
 
 Examples = tuple[np.ndarray, np.ndarray]
 Shape = tuple[int, ...]
-Round = Callable[[Any, np.ndarray], Any]  # From weights and a cohort's ids to weights.
+# From weights and a cohort's ids to weights, or to an `Outcome`.
+Round = Callable[[Any, np.ndarray], Any]
+
+
+class Outcome(NamedTuple):
+    weights: list[Any]
+    loss: float  # The mean over the cohort's examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,7 +184,7 @@ def _text(name: str, shapes: dict[str, Shape]) -> TextWorkload:
     )
 
 
-def _dense(path: str, inputs: int, outputs: int) -> dict[str, Shape]:
+def dense_shapes(path: str, inputs: int, outputs: int) -> dict[str, Shape]:
     return {f"{path}/kernel": (inputs, outputs), f"{path}/bias": (outputs,)}
 
 
@@ -186,8 +192,8 @@ def _lstm(embedding: int, hidden: int) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"embed/embedding": (_CHARACTERS, embedding)}
     for gate in "ifgo":
         shapes[f"cell/i{gate}/kernel"] = (embedding, hidden)
-        shapes |= _dense(f"cell/h{gate}", hidden, hidden)
-    return shapes | _dense("head", hidden, _CHARACTERS)
+        shapes |= dense_shapes(f"cell/h{gate}", hidden, hidden)
+    return shapes | dense_shapes("head", hidden, _CHARACTERS)
 
 
 def _transformer(width: int, blocks: int) -> dict[str, Shape]:
@@ -198,11 +204,11 @@ def _transformer(width: int, blocks: int) -> dict[str, Shape]:
     for i in range(blocks):
         for norm in ("norm1", "norm2"):
             shapes |= {f"block{i}/{norm}/{p}": (width,) for p in ("scale", "bias")}
-        shapes |= _dense(f"block{i}/qkv", width, 3 * width)
-        shapes |= _dense(f"block{i}/out", width, width)
-        shapes |= _dense(f"block{i}/up", width, 4 * width)
-        shapes |= _dense(f"block{i}/down", 4 * width, width)
-    return shapes | _dense("head", width, _CHARACTERS)
+        shapes |= dense_shapes(f"block{i}/qkv", width, 3 * width)
+        shapes |= dense_shapes(f"block{i}/out", width, width)
+        shapes |= dense_shapes(f"block{i}/up", width, 4 * width)
+        shapes |= dense_shapes(f"block{i}/down", 4 * width, width)
+    return shapes | dense_shapes("head", width, _CHARACTERS)
 
 
 def _cnn(side: int, channels: int, classes: int) -> tuple[Shape, ...]:

@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peers.torch_models import DEVICE, Weights, finished, loss, tensor
+from benchmarks.peers.torch_models import (
+    DEVICE,
+    Weights,
+    batches_of,
+    descend,
+    finished,
+    loss,
+)
 from benchmarks.workloads import Round, Workload
 
 
 def fed_avg(workload: Workload) -> Round:
-    clients = [
-        [(tensor(x), tensor(y)) for x, y in workload.batches(client)]
-        for client in workload.each_client()
-    ]
-    sizes = workload.sizes().tolist()
+    clients, sizes = batches_of(workload), workload.sizes().tolist()
 
     def step(weights: Any, ids: np.ndarray) -> Weights:
         weights = [torch.as_tensor(w, device=DEVICE) for w in weights]
@@ -22,9 +25,7 @@ def fed_avg(workload: Workload) -> Round:
         for i in ids:
             local = [w.clone().requires_grad_() for w in weights]
             for x, y in clients[i]:
-                grads = torch.autograd.grad(loss(workload, local, x, y), local)
-                with torch.no_grad():
-                    torch._foreach_add_(local, grads, alpha=-workload.learning_rate)
+                descend(local, loss(workload, local, x, y), workload.learning_rate)
             with torch.no_grad():
                 torch._foreach_add_(total, local, alpha=sizes[i])
         n = sum(sizes[i] for i in ids)

@@ -22,6 +22,21 @@ def tensor(array: np.ndarray) -> torch.Tensor:
     return torch.tensor(array, dtype=dtype, device=DEVICE)
 
 
+def batches_of(workload: Workload) -> list[list[tuple[torch.Tensor, torch.Tensor]]]:
+    """Returns each client's batches."""
+    return [
+        [(tensor(x), tensor(y)) for x, y in workload.batches(client)]
+        for client in workload.each_client()
+    ]
+
+
+def descend(weights: Weights, loss: torch.Tensor, rate: float) -> None:
+    """Takes a step of SGD, in place."""
+    grads = torch.autograd.grad(loss, weights)
+    with torch.no_grad():
+        torch._foreach_add_(weights, grads, alpha=-rate)
+
+
 def finished(weights: Weights) -> Weights:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
@@ -39,21 +54,23 @@ def logits(
 ) -> torch.Tensor:
     """The `fused` kernels of the LSTM and of attention do not all run under `vmap`."""
     if not isinstance(workload, TextWorkload):
-        return _stack(weights, x)
+        return stack(weights, x)
     named = dict(zip(workload.weight_names, weights, strict=True))
     model = _lstm if "cell/ii/kernel" in named else _transformer
     hidden = model(named, F.embedding(x, named["embed/embedding"]), fused)
     return _dense(named, "head", hidden)
 
 
-def _stack(weights: Weights, x: torch.Tensor) -> torch.Tensor:
+def stack(weights: Weights, x: torch.Tensor, pool_each: bool = False) -> torch.Tensor:
+    """Dense layers, after two convolutions and their pools if `x` holds images."""
     if x.ndim == 4:
         x = x.permute(0, 3, 1, 2)
-        for kernel, bias in zip(weights[0:4:2], weights[1:4:2], strict=True):
-            x = F.relu(F.conv2d(x, kernel.permute(3, 2, 0, 1), bias))
-        x, weights = F.max_pool2d(x, 2).permute(0, 2, 3, 1).flatten(1), weights[4:]
+        for i, pools in (0, pool_each), (2, True):
+            x = F.conv2d(x, weights[i].permute(3, 2, 0, 1), weights[i + 1]).relu_()
+            x = F.max_pool2d(x, 2) if pools else x
+        x, weights = x.permute(0, 2, 3, 1).flatten(1), weights[4:]
     for kernel, bias in zip(weights[:-2:2], weights[1:-2:2], strict=True):
-        x = F.relu(torch.addmm(bias, x, kernel))
+        x = torch.addmm(bias, x, kernel).relu_()
     return torch.addmm(weights[-1], x, weights[-2])
 
 

@@ -1,0 +1,149 @@
+"""The jobs in `tff_xla.learning`, with Flax models as a user writes them."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import traverse_util
+
+import tff_xla
+from benchmarks import field_workloads as field
+from benchmarks.field_workloads import Job
+from benchmarks.workloads import Outcome, Round
+from tff_xla import learning
+
+
+def _mlp(job: Job, x: jax.Array) -> jax.Array:
+    for _ in range(2):
+        x = nn.relu(nn.Dense(200)(x))
+    return nn.Dense(job.classes)(x)
+
+
+def _cnn(job: Job, x: jax.Array) -> jax.Array:
+    for width in (32, 64):
+        x = nn.relu(nn.Conv(width, (3, 3), padding="VALID")(x))
+    x = nn.max_pool(x, (2, 2), (2, 2))
+    x = nn.relu(nn.Dense(128)(x.reshape(x.shape[0], -1)))
+    return nn.Dense(job.classes)(x)
+
+
+def _lenet(job: Job, x: jax.Array) -> jax.Array:
+    for width in (6, 16):
+        x = nn.relu(nn.Conv(width, (5, 5), padding="VALID")(x))
+        x = nn.max_pool(x, (2, 2), (2, 2))
+    x = x.reshape(x.shape[0], -1)
+    for width in (120, 84):
+        x = nn.relu(nn.Dense(width)(x))
+    return nn.Dense(job.classes)(x)
+
+
+def _resnet(job: Job, x: jax.Array) -> jax.Array:
+    def convolve(x: jax.Array, width: int, size: int, stride: int) -> jax.Array:
+        x = nn.Conv(width, (size, size), stride, padding=size // 2, use_bias=False)(x)
+        return (nn.BatchNorm(False) if job.model == "resnet20" else nn.GroupNorm(2))(x)
+
+    widths = field.RESNETS[job.model]
+    x = nn.relu(convolve(x, widths[0], 3, 1))
+    for width in widths:
+        stride = 1 if width == x.shape[-1] else 2
+        y = convolve(nn.relu(convolve(x, width, 3, stride)), width, 3, 1)
+        x = nn.relu(y + (x if stride == 1 else convolve(x, width, 1, 2)))
+    return nn.Dense(job.classes)(x.mean((1, 2)))
+
+
+def _gpt(job: Job, text: jax.Array) -> jax.Array:
+    width, length = field.GPT_WIDTH, text.shape[1]
+    embed, mask = nn.Embed(job.vocabulary, width), nn.make_causal_mask(text)
+    x = embed(text) + nn.Embed(length, width)(jnp.arange(length))
+    for _ in range(field.GPT_BLOCKS):
+        attention = nn.MultiHeadDotProductAttention(field.GPT_HEADS)
+        x += attention(nn.LayerNorm()(x), mask=mask)
+        wide = nn.Dense(4 * width)(nn.LayerNorm()(x))
+        x += nn.Dense(width)(nn.gelu(wide))
+    return embed.attend(nn.LayerNorm()(x))
+
+
+def _recommender(job: Job, items: jax.Array) -> jax.Array:
+    x = nn.relu(nn.Dense(64)(nn.Embed(job.vocabulary, 32)(items).mean(1)))
+    return nn.Dense(job.classes)(x)
+
+
+_MODELS = {
+    "mlp": _mlp,
+    "cnn": _cnn,
+    "lenet": _lenet,
+    "resnet20": _resnet,
+    "resnet18": _resnet,
+    "gpt": _gpt,
+    "recommender": _recommender,
+}
+_OPTIMIZERS = {
+    "sgd": optax.sgd,
+    "momentum": lambda rate: optax.chain(
+        optax.add_decayed_weights(field.WEIGHT_DECAY), optax.sgd(rate, field.MOMENTUM)
+    ),
+    "adamw": lambda rate: optax.adamw(rate, weight_decay=field.WEIGHT_DECAY),
+    "dpsgd": lambda rate: optax.contrib.dpsgd(
+        rate, field.CLIP, field.NOISE_MULTIPLIER, 0
+    ),
+}
+
+
+class Net(nn.Module):
+    job: Job
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return _MODELS[self.job.model](self.job, x)
+
+
+def _variables(job: Job) -> dict[str, Any]:
+    """Returns what `Net.init` would, with the job's weights."""
+    x = np.zeros((1, *job.features), np.int32 if job.vocabulary else np.float32)
+    types = jax.eval_shape(Net(job).init, jax.random.key(0), x)
+    names = (f"params/{name}" for name in job.weight_names)
+    given = dict(zip(names, job.weights(), strict=True))
+    arrays = {
+        path: np.full(like.shape, path.endswith("var"), np.float32)
+        if path.startswith("batch_stats")
+        else given[path].reshape(like.shape)  # Attention has an axis for its heads.
+        for path, like in traverse_util.flatten_dict(types, sep="/").items()
+    }
+    return jax.device_put(traverse_util.unflatten_dict(arrays, sep="/"))
+
+
+def fed_avg(job: Job) -> Round:
+    def loss(net: Net, batch: dict[str, jax.Array]) -> jax.Array:
+        logits, labels = net(batch["x"]), batch["y"]
+        if job.model == "gpt":
+            logits, labels = logits[:, :-1], batch["x"][:, 1:]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+    tff_xla.set_sync_local_xla_execution_context()
+    clients = tff_xla.Population(
+        {i: {"x": x, "y": y} for i, (x, y) in enumerate(job.each_client())}
+    )
+    model = learning.from_linen(Net(job), _variables(job), loss, clients)
+
+    def outcome(params: Any, metrics: Any) -> Outcome:
+        named = traverse_util.flatten_dict(params, sep="/")
+        return Outcome([named[n] for n in job.weight_names], float(metrics["loss"]))
+
+    if job.optimizer is None:
+        evaluate = learning.Evaluation(model, batch_size=job.batch)
+        params = model.params
+        return lambda _, ids: outcome(params, evaluate(params, clients[ids.tolist()]))
+
+    optimizer = _OPTIMIZERS[job.optimizer](job.learning_rate)
+    process = learning.fed_avg(model, optimizer, batch_size=job.batch, shuffle=False)
+    state = process.initialize()
+
+    def step(_: Any, ids: np.ndarray) -> Outcome:
+        nonlocal state
+        state, metrics = process.next(state, clients[ids.tolist()])
+        return outcome(state.params, metrics)
+
+    return step
