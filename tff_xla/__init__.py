@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tff_xla import native
 from tff_xla._src import old_pickles as _old_pickles
+from tff_xla._src import pickles as _pickles
 from tff_xla._src.base.errors import FallbackWarning
 from tff_xla._src.compiler.planning import federated_stack
 from tff_xla._src.compiler.planning.load import load
@@ -13,6 +14,7 @@ from tff_xla._src.entry_points.to_jax import pack, to_jax
 from tff_xla._src.entry_points.verify import verify
 from tff_xla._src.frontends.fingerprints import fingerprint
 from tff_xla._src.frontends.jax import capture, computation
+from tff_xla._src.pickles import from_pickled
 from tff_xla._src.runtime.client_data.population import Population
 from tff_xla._src.runtime.contexts.async_context import (
     create_async_local_xla_execution_context,
@@ -36,6 +38,7 @@ __all__ = [
     "explain",
     "federated_stack",
     "fingerprint",
+    "from_pickled",
     "load",
     "native",
     "pack",
@@ -46,6 +49,9 @@ __all__ = [
     "verify",
 ]
 
+for _name in {*__all__} - {"native"}:  # A pickle then names this module.
+    globals()[_name].__module__ = __name__
+_pickles.install()
 _old_pickles.install()
 
 if TYPE_CHECKING:

@@ -25,3 +25,5 @@ __all__ = [
     "set_async_local_cpp_execution_context",
     "set_sync_local_cpp_execution_context",
 ]
+
+FallbackWarning.__module__ = __name__  # A pickle then names this module.

@@ -1,14 +1,11 @@
-"""What a type checker tells users, and the names under which old pickles look."""
+"""What a type checker tells users."""
 
 import pathlib
-import pickle
 import re
 import subprocess
 import sys
 
 import pytest
-
-from tff_xla import learning
 
 # Each line that ends in a comment has that error, and no other line has any.
 USER = """
@@ -52,27 +49,3 @@ def test_mypy_accepts_right_uses_and_finds_wrong_ones(tmp_path):
     found = re.findall(r"user\.py:(\d+): error: .*\[(.*)\]$", report, re.M)
     lines = enumerate(USER.splitlines(), 1)
     assert found == [(str(i), x.split("# ")[1]) for i, x in lines if "# " in x], report
-
-
-@pytest.mark.parametrize(
-    "path",
-    [
-        "_aggregators.Aggregator",
-        "_algorithms.fed_avg",
-        "_checkpoints.save_checkpoint",
-        "_clipping.clip",
-        "_data.population",
-        "_evaluation.Evaluation",
-        "_flax.from_nnx",
-        "_history.History",
-        "_model.Model",
-        "_privacy.private_mean",
-        "_process.State",
-        "_store.ClientStore",
-        "_training.train",
-    ],
-)
-def test_a_pickle_finds_a_name_where_an_earlier_release_had_it(path):
-    module, name = path.split(".")
-    stored = f"ctff_xla.learning.{module}\n{name}\n.".encode()
-    assert pickle.loads(stored) is getattr(learning, name)

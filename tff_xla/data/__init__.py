@@ -28,3 +28,6 @@ __all__ = [
     "shakespeare",
     "train_test_split",
 ]
+
+for _name in __all__:  # A pickle then names this module.
+    globals()[_name].__module__ = __name__

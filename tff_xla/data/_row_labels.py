@@ -37,7 +37,7 @@ def positions(
         try:
             return every[rows,]  # This also reads masks and slices.
         except IndexError as error:
-            raise _NoSuchRowsError(
+            raise ValueError(
                 f"The rows of the client {client!r} are not positions among {count} "
                 "examples. Index labels need a `pandas.Index`, and data that have that "
                 f"index. {_REMEDY}"
@@ -63,10 +63,6 @@ def _require_same_order(a: pd.Index, b: pd.Index) -> None:
         )
 
 
-class _NoSuchRowsError(ValueError, IndexError):
-    """Rows that the data do not have."""
-
-
 def _indexes(columns: Sequence[Any]) -> list[pd.Index]:
     """Lists the different indexes of those columns that have one."""
     found: list[pd.Index] = []
@@ -88,7 +84,7 @@ def _look_up(client: Hashable, labels: Any, lookups: list[_Lookup]) -> np.ndarra
     import pandas as pd
 
     if not lookups:
-        raise _NoSuchRowsError(
+        raise ValueError(
             f"The rows of the client {client!r} are index labels, but the data have no "
             f"index. {_REMEDY} Or pass the frame's own columns."
         )
@@ -101,7 +97,7 @@ def _look_up(client: Hashable, labels: Any, lookups: list[_Lookup]) -> np.ndarra
     labels = labels if isinstance(labels, pd.Index) else pd.Index(labels)
     if (found := lookup.rows(labels)) is None:
         missing = labels[~labels.isin(lookup.index)].tolist()[0]
-        raise _NoSuchRowsError(
+        raise ValueError(
             f"The client {client!r} has the label {missing!r}, which is not in the "
             "data's index. Group the frame that the data come from."
         )

@@ -20,7 +20,6 @@ class Schema(NamedTuple):
         features: For the path of each matrix in an example, the names of its columns.
     """
 
-    # Users' pickles of models hold the name of this class.
     classes: Mapping[Hashable, tuple[Any, ...]] = {}
     features: Mapping[str, tuple[Hashable, ...]] = {}
 

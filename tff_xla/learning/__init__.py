@@ -8,8 +8,6 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 
 # This package uses only the public API. Read `_algorithms/process.py` first.
 
-import sys
-
 from tff_xla.learning._aggregators import (
     Aggregator,
     adaptive_clip,
@@ -53,6 +51,7 @@ from tff_xla.learning._models import (
     from_linen,
     from_nnx,
 )
+from tff_xla.learning._old_formats import pickles as _old_pickles
 from tff_xla.learning._training import (
     History,
     load_checkpoint,
@@ -108,8 +107,6 @@ __all__ = [
     "zero_non_finite",
 ]
 
-# A pickle names the private module that defined a class or a function. These modules of
-# earlier releases are gone. Four more are now folders, which export the same names.
-_GONE = "checkpoints clipping evaluation flax history model privacy process store"
-for _name in _GONE.split():
-    sys.modules[f"{__name__}._{_name}"] = sys.modules[__name__]
+for _name in __all__:  # A pickle then names this module.
+    globals()[_name].__module__ = __name__
+_old_pickles.install({_name: globals()[_name] for _name in __all__})

@@ -7,6 +7,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+PICKLE_FORMAT = 3  # The formats 1 and 2 carried no number.
+
+
+def pickle_format(number: int) -> None:
+    """Refuses a pickle that a later release wrote."""
+    if number > PICKLE_FORMAT:
+        raise ValueError(
+            f"The pickle has the format {number}, and this tff_xla reads those up to "
+            f"{PICKLE_FORMAT}. Upgrade tff_xla."
+        )
+
 
 def count(name: str, value: object, least: int = 1) -> int:
     """Returns `value`, which must be an integer of at least `least`."""

@@ -39,6 +39,10 @@ class EndlessError(NeedsNativeError):
 class CheckError(tf.errors.InvalidArgumentError, ValueError):
     """An assert has failed in a pass: in its pipeline, or its local computation."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle names TensorFlow's class, since this one is private."""
+        return tf.errors.InvalidArgumentError, (self.node_def, self.op, self.message)
+
 
 class RedrawsError(Exception):
     """A dataset gives other elements in each pass, and may be read more than once."""

@@ -8,9 +8,6 @@ from federated_language import Value
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators, clipping, noise
-
-# Pickles name it in this module.
-from tff_xla.learning._aggregators.accounting import epsilon  # noqa: F401
 from tff_xla.learning._aggregators.aggregators import Aggregator, Result
 from tff_xla.learning._aggregators.noise import Noise, Release
 from tff_xla.learning._federated import Keys, PyTree, apply

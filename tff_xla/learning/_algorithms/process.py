@@ -28,7 +28,7 @@ from tff_xla.learning._algorithms import (
     steps,
 )
 from tff_xla.learning._algorithms.client import Message
-from tff_xla.learning._algorithms.state import State  # Pickles name it in this module.
+from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._data import ClientStore, client_ids
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import (

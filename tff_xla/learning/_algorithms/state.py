@@ -1,11 +1,14 @@
 """`State`, which is all that changes from round to round."""
 
-from typing import NamedTuple
+import copyreg
+from typing import Any, NamedTuple
 
 import jax
 
+from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import accounting
-from tff_xla.learning._aggregators.ledger import Ledger, entries_of
+from tff_xla.learning._aggregators.ledger import Draw, Ledger, entries_of
+from tff_xla.learning._aggregators.noise import Declared, Noise, Settings
 from tff_xla.learning._data import ClientStore
 from tff_xla.learning._federated import PyTree
 
@@ -33,7 +36,7 @@ class State(NamedTuple):
         (0, 5.0)
     """
 
-    # Checkpoints hold the names of these fields.
+    # Checkpoints and pickles hold the names of these fields.
     round: jax.Array
     seed: jax.Array
     params: PyTree
@@ -75,3 +78,20 @@ class State(NamedTuple):
                 "earlier release pickled has none either."
             )
         return accounting.spent(entries_of(self.ledger), delta, accountant)
+
+    @classmethod
+    def _from_pickled(cls, format: int, kind: str, fields: dict[str, Any]) -> Any:
+        """Rebuilds a state or a record in it. Pickles hold this method's name."""
+        _checks.pickle_format(format)
+        return _RECORDS[kind](**fields)
+
+
+def _reduce(record: Any) -> tuple[Any, ...]:
+    stored = _checks.PICKLE_FORMAT, type(record).__name__, record._asdict()
+    return State._from_pickled, stored
+
+
+# A pickle has their fields as plain data, so that it names no private class.
+_RECORDS = {x.__name__: x for x in (State, Ledger, Draw, Noise, Settings, Declared)}
+for _record in _RECORDS.values():
+    copyreg.pickle(_record, _reduce)

@@ -10,9 +10,6 @@ import numpy as np
 import tff_xla
 from tff_xla.data import _randomness, _row_labels, _schemas, _spellings, _tables
 from tff_xla.learning._data import client_ids
-
-# Pickles name these in this module.
-from tff_xla.learning._data.partitions import split_dirichlet, split_iid, split_shards  # noqa: F401
 from tff_xla.learning._federated import PyTree
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_xla.learning import _checks
 from tff_xla.learning._data import client_ids, persistent_maps
 from tff_xla.learning._federated import PyTree
 
@@ -36,11 +37,13 @@ class ClientStore:
         self._count = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        # Users' pickles hold these names. They hold a dict, since hashes do not last.
+        # The states go in a dict, since `_entries` depends on this process's hashes.
         states = {i: persistent_maps.get(self._entries, i)[1] for i in self.ids}
-        return {"_tree": self._tree, "_initial": self._initial, "_states": states}
+        stored = {"_tree": self._tree, "_initial": self._initial, "_states": states}
+        return stored | {"format": _checks.PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        _checks.pickle_format(state.get("format", 0))
         self._tree, self._initial = state["_tree"], state["_initial"]
         entries = {i: (n, x) for n, (i, x) in enumerate(state["_states"].items())}
         self._entries, self._count = persistent_maps.updated({}, entries), len(entries)

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 import tff_xla
 from tff_xla.data import Masked, _schemas
+from tff_xla.learning import _checks
 from tff_xla.learning._data import splits
 from tff_xla.learning._federated import PyTree, T, is_key
 from tff_xla.learning._metrics import Measures, graphs, measures, trials
@@ -74,12 +75,11 @@ class Model:
         (3,)
     """
 
-    # An adapter sets these to train as its library does. Older pickles lack them.
+    # An adapter sets these to train as its library does.
     _constraint: Callable[[PyTree], PyTree] | None = None
     _scales_loss = False
     _writes_params = False  # If so, the loss returns the new `params` last.
 
-    # Users' pickles hold the names of these attributes.
     def __init__(
         self,
         loss: Loss,
@@ -100,8 +100,15 @@ class Model:
         self._check_schema(batch)
         self._first_traces = self._traced()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickles hold the attributes' names, so renaming one needs a new format.
+        plain = {"_schema": tuple(self._schema), "format": _checks.PICKLE_FORMAT}
+        return vars(self) | plain
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        _checks.pickle_format(attributes.pop("format", 0))
+        schema = _schemas.Schema(*attributes.get("_schema", ()))
+        vars(self).update(attributes, _schema=schema)
         if not any(attributes.get("_first_traces", {}).values()):  # As in a pickle.
             self._first_traces = self._traced()
 
@@ -136,8 +143,7 @@ class Model:
 
     def _check_schema(self, clients: object) -> None:
         """Refuses clients whose codes or features differ from the other data's."""
-        known = getattr(self, "_schema", _schemas.Schema())  # Old pickles have none.
-        self._schema = known.merged(clients, self._batch)
+        self._schema = self._schema.merged(clients, self._batch)
 
     def _data_type(self, batched: bool) -> finiteness.DataType:
         """Returns the type of a client's batches, or of its single examples."""

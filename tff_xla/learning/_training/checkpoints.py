@@ -20,7 +20,8 @@ from jax.experimental import multihost_utils
 from tff_xla.learning import _checks
 from tff_xla.learning._federated import PyTree, T
 from tff_xla.learning._models import Model
-from tff_xla.learning._training import folders, format_1, named_arrays
+from tff_xla.learning._old_formats import checkpoints as format_1
+from tff_xla.learning._training import folders, named_arrays
 from tff_xla.learning._training.folders import Directory
 from tff_xla.learning._training.rounds import Round
 

@@ -4,6 +4,8 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
+from tff_xla.learning import _checks
+
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
@@ -25,6 +27,13 @@ class History(list[dict[str, Any]]):
         >>> history.to_pandas()["loss"].to_dict()
         {1: 0.5}
     """
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"format": _checks.PICKLE_FORMAT}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        _checks.pickle_format(attributes.pop("format", 0))
+        vars(self).update(attributes)
 
     @functools.cached_property
     def cohorts(self) -> list[tuple[Any, ...] | None]:

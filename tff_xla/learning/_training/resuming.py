@@ -11,9 +11,9 @@ import tff_xla
 from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._algorithms import State
 from tff_xla.learning._federated import T, map_nodes
+from tff_xla.learning._old_formats import checkpoints as format_1
 from tff_xla.learning._training import (
     checkpoints,
-    format_1,
     identity,
     named_arrays,
     summaries,

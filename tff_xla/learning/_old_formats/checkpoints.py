@@ -1,6 +1,6 @@
 """Reads checkpoints of the format 1, which had their history in the manifest.
 
-They have no fingerprint and no ledger. `continuing.py` migrates the states themselves.
+They have no fingerprint and no ledger. `states.py` migrates the states themselves.
 """
 
 import math
@@ -18,6 +18,7 @@ from tff_xla.learning._aggregators.noise import Noise, found_in
 from tff_xla.learning._algorithms import State, continuing
 from tff_xla.learning._data import client_ids
 from tff_xla.learning._federated import T, map_nodes, nodes
+from tff_xla.learning._old_formats import states
 from tff_xla.learning._training import identity, named_arrays, rounds
 from tff_xla.learning._training.cohorts import Cohorts
 from tff_xla.learning._training.rounds import Round
@@ -45,9 +46,7 @@ def like(state: T, dtypes: dict[str, str]) -> T:
             leaf.astype(dtypes[name]) if was_narrow and "optimizer/" in name else leaf
         )
 
-    return jax.tree.map_with_path(
-        old, map_nodes(continuing.as_in_format_1, state, State)
-    )
+    return jax.tree.map_with_path(old, map_nodes(states.as_in_format_1, state, State))
 
 
 def migrated(state: T, new: T, notes: dict[str, Any]) -> T:
