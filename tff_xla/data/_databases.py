@@ -12,7 +12,8 @@ import numpy as np
 
 from tff_xla import Population
 from tff_xla._src.base.types import PyTree
-from tff_xla.data import _examples, _randomness, _splits
+from tff_xla._src.runtime.client_data import examples
+from tff_xla.data import _examples, _randomness
 
 Preprocess = Callable[[dict[str, np.ndarray]], PyTree]
 
@@ -105,24 +106,30 @@ def from_tff(
     forms = {
         tuple(
             (x.dtype, x.shape[1:])
-            for x in map(np.asarray, jax.tree.leaves(m, _is_list))
+            for x in map(np.asarray, jax.tree.leaves(m, examples.is_list))
         )
         for m in members.values()
     } - {()}
     if len(forms) == 1 and all(dtype.kind in "biuf" for dtype, _ in forms.pop()):
-        return _splits.of_clients(jax.tree.map(np.asarray, members, is_leaf=_is_list))
+        return _of_columns(jax.tree.map(np.asarray, members, is_leaf=examples.is_list))
     return Population({client: _as_client(x) for client, x in members.items()})
 
 
-def _is_list(node: object) -> bool:
-    return type(node) is list
+def _of_columns(members: dict[object, PyTree]) -> Population:
+    """Joins clients whose columns are alike. One without examples may be `()`."""
+    counts = list(map(examples.count, members.values()))
+    filled = list(itertools.compress(members.values(), counts))
+    filled = filled or list(members.values())
+    columns = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
+    rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+    return Population.from_columns(columns, dict(zip(members, rows, strict=True)))
 
 
 def _as_client(columns: PyTree) -> PyTree:
     """A tuple would be taken for a list of elements, so its rows are listed."""
     if not isinstance(columns, tuple):
         return columns
-    leaves, tree = jax.tree.flatten(columns, _is_list)
+    leaves, tree = jax.tree.flatten(columns, examples.is_list)
     return [jax.tree.unflatten(tree, row) for row in zip(*leaves, strict=True)]
 
 

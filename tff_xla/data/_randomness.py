@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tff_xla import Population
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.runtime.client_data import checksums, random_data
+from tff_xla._src.runtime.client_data import random_data, store
 
 _REMEDY = (
     "Augment in the loss, with its `key`, or give each client a data set, which is "
@@ -32,20 +32,8 @@ def require_fixed(name: str, make: Callable[[], PyTree]) -> None:
 
 def require_fixed_loads(population: Population) -> None:
     """Refuses a population from `from_function` whose function draws arrays."""
-    if population._load is None or not len(population):
+    held = population._store
+    if not isinstance(held, store.Loaded) or not held.ids:
         return
-    load, first = population._load.__wrapped__, population.ids[0]
-    if not isinstance(population._load(first), random_data.Source):
-        require_fixed("load", lambda: load(first))
-
-
-def fixed_examples(client: object, source: random_data.Source) -> PyTree:
-    """Returns a shuffled client's examples in a fixed order; refuses other draws."""
-    first, second = (random_data.in_fixed_order(random_data.draw(source)) for _ in "12")
-    if checksums.of_clients([first]) != checksums.of_clients([second]):
-        raise ValueError(
-            f"The examples of the client {client!r} are random, and a split would keep "
-            "one draw of them. Split the data before you augment them, or split with "
-            '`by="client"`.'
-        )
-    return first
+    if not isinstance(held.client(0), random_data.Source):
+        require_fixed("load", lambda: held.load(held.ids[0]))

@@ -46,6 +46,16 @@ def positions(
     return {client: find(client, rows) for client, rows in clients.items()}
 
 
+def grouped(codes: np.ndarray) -> dict[Any, np.ndarray]:
+    """Returns the positions at which each value is in `codes`, by sorted value."""
+    order = np.argsort(codes, kind="stable")
+    ordered = codes[order]
+    starts = np.flatnonzero(np.r_[len(order) > 0, ordered[1:] != ordered[:-1]])
+    bounds = itertools.pairwise([*starts.tolist(), len(order)])
+    rows = [order[start:end] for start, end in bounds]
+    return dict(zip(ordered[starts].tolist(), rows, strict=True))
+
+
 def require_one_order(columns: Sequence[object]) -> None:
     """Refuses columns that pandas would pair otherwise than by position."""
     for pair in itertools.combinations(_indexes(columns), 2):
@@ -135,8 +145,6 @@ class _Lookup:
         return found is not None and set(found) != set(rows)
 
     @functools.cached_property
-    def _by_label(self) -> tuple[pd.Index, list[np.ndarray]]:
+    def _by_label(self) -> tuple[pd.Index, dict[int, np.ndarray]]:
         unique = self.index.unique()
-        codes = unique.get_indexer(self.index)
-        order = np.argsort(codes, kind="stable")
-        return unique, np.split(order, np.cumsum(np.bincount(codes)))
+        return unique, grouped(unique.get_indexer(self.index))

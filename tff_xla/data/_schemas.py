@@ -8,7 +8,7 @@ import jax
 
 from tff_xla import Population
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.runtime.client_data import compact
+from tff_xla._src.runtime.client_data import examples, store
 from tff_xla._src.values.structures import foreign
 
 
@@ -50,8 +50,9 @@ def of(clients: object) -> Schema:
     if not isinstance(population, Population):
         return Schema()
     if population._schema is None:
-        members = population._data if isinstance(population._data, list) else ()
-        first = next((x for x in members if type(x) is not list), None)
+        first = next(
+            (x for x in population._store.objects if type(x) is not list), None
+        )
         population._schema = of_columns(first)
     return population._schema
 
@@ -62,10 +63,10 @@ def widened(batch: PyTree, clients: object) -> PyTree | None:
     A file's column of whole numbers is read as integers, though another file may have
     a 4.5 in it. The result is `None` if the types fit as they are.
     """
-    data = getattr(getattr(clients, "_population", clients), "_data", None)
-    if not isinstance(data, compact.Compact) or not data.leaves:
+    held = getattr(getattr(clients, "_population", clients), "_store", None)
+    if not isinstance(held, store.Arrays) or not held.leaves:
         return None
-    columns, types = _by_path(data.tree.unflatten(data.leaves)), _by_path(batch)
+    columns, types = _by_path(held.build(held.leaves)), _by_path(batch)
     floats = {
         path: fl.TensorType(jax.dtypes.canonicalize_dtype(float), x.shape)
         for path, x in types.items()
@@ -86,7 +87,7 @@ def of_columns(columns: PyTree) -> Schema:
 
 
 def _by_path(tree: PyTree) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree, lambda node: type(node) is list)
+    leaves = jax.tree.leaves_with_path(tree, examples.is_list)
     return {jax.tree_util.keystr(path): leaf for path, leaf in leaves}
 
 

@@ -207,12 +207,8 @@ def _grouped(key: Any, table: Any, client: Hashable) -> dict[Hashable, np.ndarra
 
     ids = Column(client, table[client], key).ids()
     numbers, names = ids if isinstance(ids, tuple) else (ids, None)
-    order = np.argsort(numbers, kind="stable")
-    ordered = numbers[order]
-    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
-    keys = ordered[starts].tolist()
-    bounds = zip(keys, starts.tolist(), [*starts[1:].tolist(), len(order)], strict=True)
-    return {names[i] if names else i: order[start:end] for i, start, end in bounds}
+    groups = _row_labels.grouped(numbers)
+    return {names[i]: rows for i, rows in groups.items()} if names else groups
 
 
 class _Stack:

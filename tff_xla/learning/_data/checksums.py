@@ -14,7 +14,7 @@ def checksum(population: tff_xla.Population) -> str:
     all the ids, and the examples of eight evenly spaced clients. Of one with random
     data sets it covers only the ids.
     """
-    both = hashlib.sha256(f"{len(population)} {population._checksum()}".encode())
-    with contextlib.suppress(TypeError):  # A process of one's own may take any ids.
+    both = hashlib.sha256(f"{len(population)} {population._store.checksum()}".encode())
+    with contextlib.suppress(TypeError):  # Ids that are not plain are left out.
         both.update(ascii(client_ids.listed(population.ids)).encode())
     return both.hexdigest()[:32]

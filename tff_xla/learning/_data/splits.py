@@ -73,24 +73,19 @@ def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
         and getattr(owners.dtype, "kind", "O") in "iu"
         and not pd.isna(owners).any()
     ):
-        codes, ids = np.asarray(owners), None
-    else:
-        listed = client_ids.listed(owners)
-        texts = collections.Counter(x for x in listed if isinstance(x, str))
-        if fault := _spellings.misspelt(texts):
-            raise ValueError(
-                f"The column of ids has {fault.text!r} in row "
-                f"{listed.index(fault.text)}, counting from 0. {fault.cause}. If it is "
-                "a client of its own, pass a mapping from each id to its rows."
-            )
-        ids = sorted(set(listed), key=lambda client: (type(client).__name__, client))
-        codes = np.fromiter(map({x: i for i, x in enumerate(ids)}.get, listed), np.intp)
-    order = np.argsort(codes, kind="stable")
-    starts = np.flatnonzero(np.diff(codes[order])) + 1
-    rows = np.split(order, starts) if len(order) else []
-    return dict(zip(ids or [int(codes[x[0]]) for x in rows], rows, strict=True)), len(
-        codes
-    )
+        return _row_labels.grouped(np.asarray(owners)), len(owners)
+    listed = client_ids.listed(owners)
+    texts = collections.Counter(x for x in listed if isinstance(x, str))
+    if fault := _spellings.misspelt(texts):
+        raise ValueError(
+            f"The column of ids has {fault.text!r} in row "
+            f"{listed.index(fault.text)}, counting from 0. {fault.cause}. If it is "
+            "a client of its own, pass a mapping from each id to its rows."
+        )
+    ids = sorted(set(listed), key=lambda client: (type(client).__name__, client))
+    codes = np.fromiter(map({x: i for i, x in enumerate(ids)}.get, listed), np.intp)
+    groups = _row_labels.grouped(codes)
+    return dict(zip(ids, groups.values(), strict=True)), len(codes)
 
 
 def _as_arrays(parts: list[Any]) -> list[np.ndarray] | None:

@@ -5,8 +5,9 @@ the tensors and sequences that are left of a type without its structs and placem
 
 The clients' data are held at three levels:
 
-1. Users hold whole values. A `Population` has the data of all clients, a `Cohort` picks
-   some of them, `ClientValues` is a result at the clients, and `to_jax` adds `Packed`.
+1. Users hold whole values. A `Population` has the data of all clients in a `store`, a
+   `Cohort` picks some of them, `ClientValues` is a result at the clients, and `to_jax`
+   adds `Packed`.
 2. Between programs, each flat value at the clients is one `per_client.PerClient`:
    `HostData` for NumPy arrays, `CohortView` for some clients of a population,
    `DeviceData` for what a program left on the devices, and `LazyData` for clients that

@@ -1,14 +1,14 @@
 """Checks the argument of a call, and turns it into flat values."""
 
 import abc
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import federated_language as fl
 import jax
 import numpy as np
 
-from tff_xla._src.base.types import Array, PyTree
+from tff_xla._src.base.types import Array
 from tff_xla._src.runtime.client_data import bulk_convert, host_copies, per_client
 from tff_xla._src.runtime.client_data.client_values import ClientValues
 from tff_xla._src.runtime.client_data.population import Cohort, Population
@@ -129,6 +129,7 @@ class ConcreteReader(Reader):
 
     def __init__(self) -> None:
         self.flat_values: list[per_client.PlanValue] = []
+        self.cohort: Population | Cohort | None = None  # The first; errors use its ids.
 
     def read_part(self, value: object, type_spec: fl.Type) -> None:
         if isinstance(value, jax.core.Tracer):
@@ -145,7 +146,7 @@ class ConcreteReader(Reader):
 
     def add_sequence(self, value: object, type_spec: fl.SequenceType) -> None:
         if _is_stacked_sequence(value, type_spec):
-            value = _unstacked(value, type_spec.element)
+            value = bulk_convert.rows(value, type_spec.element, stacked=True)
         [data] = bulk_convert.split([value], type_spec, lambda _: "")
         self.flat_values.append(per_client.host_copy(data.member(0)))
 
@@ -153,6 +154,8 @@ class ConcreteReader(Reader):
         values = value._flat_values_as(member)
         if isinstance(value, ClientValues) and not values:
             return self.add_list(value, member)  # Another type, which may convert.
+        if self.cohort is None and not isinstance(value, ClientValues):
+            self.cohort = value
         self.flat_values += values
         return len(value)
 
@@ -178,37 +181,22 @@ class ConcreteReader(Reader):
         return len(members)
 
 
+def read_argument(value: object, type_spec: fl.Type | None) -> ConcreteReader:
+    """Returns a reader that has read the argument of a plain call."""
+    reader = ConcreteReader()
+    try:  # `structures.inside` would do the same, but is slower, and this runs often.
+        reader.read(value, type_spec)
+    except MismatchError as error:
+        raise error.at("argument") from None
+    return reader
+
+
 def flatten_argument(
     value: object, type_spec: fl.Type | None
 ) -> tuple[list[per_client.PlanValue], int | None]:
     """Returns the flat values, and the number of clients if the argument has any."""
-    reader = ConcreteReader()
-    try:  # `structures.inside` would do the same, but each call passes here.
-        reader.read(value, type_spec)
-    except MismatchError as error:
-        raise error.at("argument") from None
+    reader = read_argument(value, type_spec)
     return reader.flat_values, reader.count
-
-
-class _IdFinder(ConcreteReader):
-    """Looks for the first cohort, and converts nothing."""
-
-    ids: Sequence[Hashable] | None = None
-
-    def read_part(self, value: object, type_spec: fl.Type) -> None:
-        if isinstance(type_spec, fl.FederatedType) and not type_spec.all_equal:
-            self.read_clients(value, type_spec.member)
-
-    def read_whole(self, value: object, member: fl.Type) -> None:
-        if self.ids is None and isinstance(value, Population | Cohort):
-            self.ids = value.ids
-
-
-def ids_of(value: object, type_spec: fl.Type | None) -> Sequence[Hashable] | None:
-    """Returns the clients' ids, if a valid argument holds a cohort."""
-    finder = _IdFinder()
-    finder.read(value, type_spec)
-    return finder.ids
 
 
 def list_clients(
@@ -216,8 +204,8 @@ def list_clients(
 ) -> Sequence[object]:
     """Lists the members of a value at the clients. `keep` is as in `as_list`."""
     if _is_stacked_sequence(value, member):
-        rows = _unstacked(value, member.element)
-        return [_unstacked(row, member.element) for row in rows]
+        clients = bulk_convert.rows(value, member.element, stacked=True)
+        return [bulk_convert.rows(x, member.element, stacked=True) for x in clients]
     return bulk_convert.as_list(value, fl.FederatedType(member, fl.CLIENTS), keep)
 
 
@@ -259,20 +247,3 @@ def _is_stacked_sequence(value: object, type_spec: fl.Type) -> bool:
         and not foreign.is_table(value)
         and has_arrays(value, type_spec.element, lambda x, _: not foreign.is_table(x))
     )
-
-
-def _unstacked(value: object, type_spec: fl.StructType) -> Iterable[PyTree]:
-    """Lists the rows of a struct of arrays, each as nested tuples."""
-    shapes = structures.flatten(value, type_spec, lambda x, _: x.shape)
-    sizes = sorted({shape[:1] for shape in shapes})
-    if len(sizes) > 1 or sizes == [()]:
-        expected = f"equally long arrays for {type_spec}"
-        raise MismatchError(expected, f"the shapes {shapes}")
-
-    def rows(part: object, kind: fl.Type) -> Iterable[PyTree]:
-        if not isinstance(kind, fl.StructType):
-            return np.asanyarray(part)
-        columns = list(map(rows, structures.fields(part, kind), kind))
-        return list(zip(*columns, strict=True)) if columns else [()] * sizes[0][0]
-
-    return rows(value, type_spec)

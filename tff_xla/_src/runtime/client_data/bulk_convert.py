@@ -57,7 +57,7 @@ def as_list(
         got = "a mapping; pass its values, or a `tff_xla.Population` of it"
         raise MismatchError(f"a list with a {item} for each client", got)
     if isinstance(value, Mapping) and isinstance(item, fl.StructType):
-        return _rows(value, item)
+        return rows(value, item)
     if foreign.is_table(value) and isinstance(item, fl.StructType):
         columns = map(np.asarray, structures.fields(value, item))  # Each has a dtype.
         return list(zip(*columns, strict=True))
@@ -70,15 +70,23 @@ def as_list(
     raise MismatchError(f"a list for {type_spec}", structures.describe(value))
 
 
-def _rows(columns: Any, element: fl.Type) -> Sequence[object]:
-    """Lists the elements that a tree of columns holds."""
-    if not isinstance(element, fl.StructType) or not isinstance(
-        columns, Mapping | tuple
+def rows(columns: Any, element: fl.Type, stacked: bool = False) -> Sequence[object]:
+    """Lists the elements that a tree of columns holds, each as nested tuples.
+
+    Mappings and tuples are structs, and all else is a column. With `stacked`, the
+    columns are known to be arrays, so any container is a struct.
+    """
+    if not isinstance(element, fl.StructType) or not (
+        stacked or isinstance(columns, Mapping | tuple)
     ):
         return as_list(columns, fl.SequenceType(element))
-    parts = list(map(_rows, structures.fields(columns, element), element))
-    if len(set(map(len, parts))) > 1:
-        raise MismatchError("columns of one length", f"those of {[*map(len, parts)]}")
+    pairs = list(zip(structures.fields(columns, element), element, strict=True))
+    parts = [rows(column, field, stacked) for column, field in pairs]
+    for i, (column, field) in enumerate(pairs):
+        if not parts[i] and not structures.flat_types(field):  # `()` is in every row.
+            parts[i] = [column] * max(map(len, parts))
+    if len(set(lengths := list(map(len, parts)))) > 1:
+        raise MismatchError("equally long columns", f"the lengths {lengths}")
     return list(zip(*parts, strict=True))
 
 
@@ -98,7 +106,7 @@ def _tensors(
     values: Sequence[object], type_spec: fl.TensorType, where: Where
 ) -> HostData:
     if values and type_spec.dtype.kind != "U":
-        with contextlib.suppress(MismatchError):  # It is found again below.
+        with contextlib.suppress(MismatchError):  # Raised again below, with its place.
             if (value := _alike(values, type_spec)) is not None:
                 return value
     arrays = each(lambda x: structures.to_tensor(x, type_spec), values, where)
@@ -144,8 +152,8 @@ def _fields(values: Sequence[Any], type_spec: fl.StructType, where: Where) -> Co
     return _columns(values, range(len(type_spec)))
 
 
-def _columns(rows: Sequence[Any], keys: Iterable[int | str]) -> Columns:
-    return [list(map(operator.itemgetter(key), rows)) for key in keys]
+def _columns(values: Sequence[Any], keys: Iterable[int | str]) -> Columns:
+    return [list(map(operator.itemgetter(key), values)) for key in keys]
 
 
 def _sequences(

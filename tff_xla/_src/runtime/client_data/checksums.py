@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.runtime.client_data import compact
+from tff_xla._src.runtime.client_data import examples
 from tff_xla._src.runtime.client_data.per_client import Joined
 from tff_xla._src.values import structures
 from tff_xla._src.values.structures import foreign
@@ -23,20 +23,28 @@ from tff_xla._src.values.structures import foreign
 _CHUNK = 1 << 20  # How many numbers are converted at once.
 
 
-def of_clients(clients: compact.Compact | Iterable[PyTree]) -> str:
+def of_clients(clients: Iterable[PyTree]) -> str:
     """Returns the hash. An object without numbers or fields counts by its class."""
     columns = collections.defaultdict[str, _Column](_Column)
-    if isinstance(clients, compact.Compact):
-        filled = np.flatnonzero(clients.lengths)
-        for path, leaf in zip(_paths(clients.tree), clients.leaves, strict=False):
-            columns[path].add_joined(leaf)
-            columns[path].owners = np.c_[filled, clients.lengths[filled]]
-    else:
-        for position, client in enumerate(clients):
-            for path, rows in _columns(client):
-                if count := len(rows):
-                    columns[path].add(rows)
-                    columns[path].owners.append((position, count))
+    for position, client in enumerate(clients):
+        for path, rows in _columns(client):
+            if count := len(rows):
+                columns[path].add(rows)
+                columns[path].owners.append((position, count))
+    return _digest(columns)
+
+
+def of_joined(element: PyTree, lengths: np.ndarray) -> str:
+    """As `of_clients`, for an element with a `Joined` of all clients at each leaf."""
+    columns = collections.defaultdict[str, _Column](_Column)
+    (leaves, tree), filled = jax.tree.flatten(element), np.flatnonzero(lengths)
+    for path, leaf in zip(_paths(tree), leaves, strict=True):
+        columns[path].add_joined(leaf)
+        columns[path].owners = np.c_[filled, lengths[filled]]
+    return _digest(columns)
+
+
+def _digest(columns: "dict[str, _Column]") -> str:
     parts = (f"{path!a}{columns[path].digest()}" for path in sorted(columns))
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
@@ -47,7 +55,7 @@ class _Column:
     def __init__(self) -> None:
         self.owners: Any = []  # A client's position, and how many rows it has.
         self._values = hashlib.sha256()
-        self._forms: list[list[Any]] = []  # A form, and how many rows on end have it.
+        self._forms: list[list[Any]] = []  # Each dtype and shape, and its run of rows.
 
     def add(self, rows: Any) -> None:
         """Takes an array or a list of rows."""
@@ -79,7 +87,7 @@ class _Column:
         return f"{self._values.hexdigest()}{owners.hexdigest()}{self._forms}"
 
     def _add_fields(self, row: object) -> None:
-        leaves, tree = jax.tree.flatten(_as_tree(row), _is_list)
+        leaves, tree = jax.tree.flatten(_as_tree(row), examples.is_list)
         if leaves and leaves[0] is row:
             leaves = [type(row).__name__]
         for path, leaf in zip(_paths(tree), leaves, strict=True):
@@ -122,29 +130,29 @@ def _columns(client: PyTree) -> Iterable[tuple[str, Any]]:
     """Lists the path and the rows of each column of a client."""
     if type(client) is list:
         leaves, tree = jax.tree.flatten(
-            client, lambda x: _is_list(x) and x is not client
+            client, lambda x: examples.is_list(x) and x is not client
         )
         elements = set(jax.tree_util.treedef_children(tree))
         if len(elements) != 1:
             return [("", client)]
         paths = _paths(elements.pop())
         return [(path, leaves[i :: len(paths)]) for i, path in enumerate(paths)]
-    leaves, tree = jax.tree.flatten(client, _is_list)
+    leaves, tree = jax.tree.flatten(client, examples.is_list)
     found: list[tuple[str, Any]] = []
     for path, leaf in zip(_paths(tree), leaves, strict=True):
         if foreign.is_pandas(leaf) and leaf.ndim == 2:
             named = enumerate(leaf.items())  # As a matrix, its order counts too.
             found += [(f"{path}/{i}/{name}", x) for i, (name, x) in named]
         else:
-            found.append((path, leaf if _is_list(leaf) or np.ndim(leaf) else [leaf]))
+            found.append(
+                (path, leaf if examples.is_list(leaf) or np.ndim(leaf) else [leaf])
+            )
     return found
 
 
 @functools.lru_cache
 def _paths(tree: Any) -> list[str]:
     """Names the leaves by their keys alone, since JAX may print paths otherwise."""
-    if tree is None:
-        return []
     numbered = tree.unflatten(range(tree.num_leaves))
     return [
         "".join(f"/{_key(entry)}" for entry in path)
@@ -159,7 +167,3 @@ def _key(entry: object) -> object:
 def _as_tree(value: object) -> PyTree:
     has_fields = dataclasses.is_dataclass(value) or hasattr(value, "__attrs_attrs__")
     return dict(structures.attributes(value)) if has_fields else value
-
-
-def _is_list(node: object) -> bool:
-    return type(node) is list

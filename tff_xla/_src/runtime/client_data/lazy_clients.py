@@ -18,57 +18,47 @@ _Outline = tuple[list[list[Sequence[int] | None]], list[int] | None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Source:
-    """A cohort to load, and the type of its members."""
+class LazyData(PerClient):
+    """The flat value at `index` of a cohort that is not loaded yet."""
 
     load: Callable[[Hashable], object]
-    ids: Sequence[Hashable]
-    type_spec: fl.Type
-
-    def read(self, positions: Sequence[int]) -> list[HostData]:
-        """Loads some of the cohort, and returns its flat values."""
-        ids = [self.ids[position] for position in positions]
-        with structures.inside("population"):
-            members = list(map(self.load, ids))
-            return bulk_convert.split(members, self.type_spec, bulk_convert.by_id(ids))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class LazyData(PerClient):
-    """One flat value of a cohort that is not loaded. The others share its `source`."""
-
-    source: _Source
+    ids: tuple[Hashable, ...]
+    member_type: fl.Type
     index: int
 
     def __len__(self) -> int:
-        return len(self.source.ids)
+        return len(self.ids)
+
+    def read(self, positions: Sequence[int]) -> list[HostData]:
+        """Loads some of the cohort, and returns all their flat values."""
+        ids = [self.ids[position] for position in positions]
+        with structures.inside("population"):
+            members, where = list(map(self.load, ids)), bulk_convert.by_id(ids)
+            return bulk_convert.split(members, self.member_type, where)
 
     def member(self, client: int) -> sequences.FlatValue:
-        return self.source.read([client])[self.index].member(0)
+        return self.read([client])[self.index].member(0)
 
     def select(self, clients: np.ndarray) -> "LazyData":
-        ids = [self.source.ids[client] for client in clients]
-        return LazyData(dataclasses.replace(self.source, ids=ids), self.index)
+        return dataclasses.replace(self, ids=tuple(self.ids[i] for i in clients))
 
     def to_host(self, type_spec: fl.Type) -> HostData:
-        return self.source.read(range(len(self)))[self.index]
-
-
-def flat_values(
-    load: Callable[[Hashable], object], ids: Sequence[Hashable], member: fl.Type
-) -> list[LazyData]:
-    """Returns the flat values of the cohort `ids`, without loading it."""
-    source = _Source(load, ids, member)
-    return [LazyData(source, i) for i in range(len(structures.flat_types(member)))]
+        return self.read(range(len(self)))[self.index]
 
 
 def loaded(values: Sequence[PlanValue], mesh: jax.sharding.Mesh) -> list[PlanValue]:
     """Loads this host's share. Other hosts' clients have only their shapes."""
-    read = functools.cache(lambda source: _read_share(source, mesh))
-    return [read(x.source)[x.index] if isinstance(x, LazyData) else x for x in values]
+    cohorts: dict[Hashable, list[HostData]] = {}
+
+    def read(value: LazyData) -> HostData:
+        if (key := (value.load, value.ids)) not in cohorts:
+            cohorts[key] = _read_share(value, mesh)
+        return cohorts[key][value.index]
+
+    return [read(x) if isinstance(x, LazyData) else x for x in values]
 
 
-def _read_share(source: _Source, mesh: jax.sharding.Mesh) -> list[HostData]:
+def _read_share(source: LazyData, mesh: jax.sharding.Mesh) -> list[HostData]:
     if not mesh.is_multi_process:
         return source.read(range(len(source.ids)))
     shares, here = multihost.shares(mesh, len(source.ids)), jax.process_index()
@@ -83,7 +73,7 @@ def _read_share(source: _Source, mesh: jax.sharding.Mesh) -> list[HostData]:
     for process, message in messages.items():
         if isinstance(message, str):
             raise RuntimeError(f"Host {process} could not load its clients: {message}")
-    types = structures.flat_types(source.type_spec)
+    types = structures.flat_types(source.member_type)
     pieces = [
         own[i]
         if i in own

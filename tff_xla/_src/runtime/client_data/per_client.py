@@ -3,7 +3,6 @@
 import abc
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,49 +21,72 @@ Shapes = Sequence[tuple[int, ...]]
 Measured = list[int | np.ndarray]  # For each axis, its one size or each array's size.
 
 TAKES_STRINGS = "it takes strings from clients or sequences"
+CHUNK_BYTES = 1 << 22  # Large buffers are copied in pieces, to keep temporaries small.
 
 
 class Joined(Sequence[np.ndarray]):
     """How a population stores a part of its `HostData`: end to end in one buffer.
 
-    The arrays differ at most in `sizes`, the lengths of their first axes. The buffer is
-    taken over, and aligned in place so that CPU devices can read it without a copy.
+    The arrays differ at most in `sizes`, the lengths of their first axes; a scalar is
+    one row. A device reads each array with as many rows as the longest, rounded up, so
+    spare rows follow the last if the sizes vary.
     """
 
-    def __init__(
-        self,
-        buffer: bytearray,
-        sizes: np.ndarray,
-        dtype: np.dtype,
-        rank: int,
-        inner: tuple[int, ...],
-    ) -> None:
-        self.sizes, self._rank, self._ends = sizes, rank, np.cumsum(sizes)
-        # The last array is read with as many rows as the longest, rounded up.
-        used, rows = len(buffer), int(self._ends[-1]) + columns.bucket(int(sizes.max()))
-        size = rows * math.prod(inner) * dtype.itemsize
-        buffer += bytes(size - used + columns.ALIGNMENT)
-        raw = np.frombuffer(buffer, np.uint8)
-        start = -raw.ctypes.data % columns.ALIGNMENT
-        memoryview(buffer)[start : start + used] = memoryview(buffer)[:used]
-        self._rows = raw[start : start + size].view(dtype).reshape(rows, *inner)
+    def __init__(self, rows: np.ndarray, sizes: np.ndarray, rank: int) -> None:
+        self._rows, self.sizes, self._rank = rows, sizes, rank
+
+    @classmethod
+    def of_rows(cls, column: np.ndarray) -> "Joined":
+        """Returns a view in which each row of `column` is one of the arrays."""
+        count, size, *inner = column.shape if column.ndim > 1 else (len(column), 1)
+        sizes = np.broadcast_to(np.int32(size), count)
+        joined = cls(column.reshape(count * size, *inner), sizes, column.ndim - 1)
+        joined.stacked = column
+        return joined
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, index: Any) -> Any:
+        if self.stacked is not None:
+            return self.stacked[index, ...]
         end = self._ends[index]
-        rows = self._rows[end - self.sizes[index] : end]
-        return rows if self._rank else rows.reshape(())
+        return self._rows[end - self.sizes[index] : end]
 
-    def stacked(self) -> np.ndarray:
-        """Returns a view with a row for each array, if they all have one shape."""
+    @functools.cached_property
+    def stacked(self) -> Any:
+        """A view with a row for each array, or `None` if their sizes vary."""
+        if np.ptp(self.sizes):
+            return None
         shape = [int(self.sizes[0]), *self._rows.shape[1:]] if self._rank else []
         return self.end_to_end().reshape(len(self), *shape)
 
+    @functools.cached_property
+    def _ends(self) -> np.ndarray:
+        """Only made if the sizes vary: it can be larger than a narrow column."""
+        return np.cumsum(self.sizes)
+
     def end_to_end(self) -> np.ndarray:
         """Returns a view of the arrays, joined along their first axes."""
-        return self._rows[: self._ends[-1]]
+        return self._rows[: self.sizes.sum()]
+
+    def as_type(self, tensor: fl.TensorType) -> "Joined":
+        """Returns the arrays in the dtype of `tensor`, or raises `MismatchError`."""
+        inner = self[0].shape[1:]
+        for size in (self.sizes.min(), self.sizes.max()):
+            shape = (int(size), *inner) if self._rank else ()
+            if not structures.fits(shape, tensor):
+                raise structures.MismatchError(tensor, f"the shape {shape}")
+        if tensor.dtype == self._rows.dtype:
+            return self
+        if structures.has_text(tensor):
+            raise structures.MismatchError(tensor, "numbers")
+        rows = columns.aligned_empty(self._rows.shape, tensor.dtype)
+        old, new, step = self._rows.ravel(), rows.ravel(), CHUNK_BYTES // rows.itemsize
+        flat = fl.TensorType(tensor.dtype, [None])
+        for i in range(0, len(old) or 1, step):  # An empty one must convert too.
+            new[i : i + step] = structures.to_tensor(old[i : i + step], flat)
+        return Joined(rows, self.sizes, self._rank)
 
     @functools.cached_property
     def has_fractions(self) -> bool:
@@ -77,7 +99,7 @@ class Joined(Sequence[np.ndarray]):
 
     def measure(self) -> Measured:
         """As `columns.measure` of the arrays' shapes."""
-        first = self.sizes if np.ptp(self.sizes) else int(self.sizes[0])
+        first = self.sizes if self.stacked is None else int(self.sizes[0])
         return [first, *self._rows.shape[1:]] if self._rank else []
 
     def column(self, axes: columns.Axes) -> columns.Column:
@@ -87,7 +109,7 @@ class Joined(Sequence[np.ndarray]):
             offsets = (self._ends - self.sizes).astype(np.int32)
             sizes, dims = (self.sizes, *fixed[1:]), (dim, *fixed[1:])
             return columns.Column(self._rows, offsets, sizes, dims)
-        return columns.Column(self.stacked(), None, fixed, fixed)
+        return columns.Column(self.stacked, None, fixed, fixed)
 
 
 class PerClient(abc.ABC):

@@ -1,9 +1,6 @@
 """`tff_xla.Population`, and its cohorts."""
 
-import contextlib
 import functools
-import itertools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,22 +11,17 @@ from numpy.typing import ArrayLike
 
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.runtime.client_data import (
-    bulk_convert,
-    checksums,
-    compact,
+    examples,
     host_copies,
-    lazy_clients,
     masks,
     random_data,
     rounding,
+    store,
 )
-from tff_xla._src.runtime.client_data.per_client import CohortView, HostData, PerClient
-from tff_xla._src.values import structures
+from tff_xla._src.runtime.client_data.per_client import PerClient
 from tff_xla._src.values.structures import foreign
 
 Id = TypeVar("Id", bound=Hashable)
-
-_SAMPLED = 8  # How many clients of `from_function` a checksum loads.
 
 
 class Population:
@@ -61,29 +53,26 @@ class Population:
         [0.0, 3.0]
     """
 
+    _positional = False  # Whether the ids are positions in a list.
+    _schema: Any = None  # `tff_xla.data` notes here what codes stand for.
+
     def __init__(self, clients: Iterable[object]) -> None:
         if foreign.is_table(clients):
             raise TypeError(
                 "Group the rows by client first: "
                 "`Population(dict(list(frame.groupby(column))))`."
             )
-        members = clients.values() if isinstance(clients, Mapping) else clients
-        with_datasets: dict[int, object] = {}
+        if isinstance(clients, Mapping):
+            self._store = store.of(clients.values(), clients)
+        else:
+            self._store, self._positional = store.of(clients), True
 
-        def copied(position: int, member: object) -> object:
-            if random_data.datasets_in(member):
-                with_datasets[position] = member
-            return host_copies.take(member)
-
-        numbered = enumerate(foreign.in_one_order(members))
-        self._data = compact.store(itertools.starmap(copied, numbered))
-        self._sources = random_data.sources(with_datasets)
-        self._positional = not isinstance(clients, Mapping)
-        self._ids = tuple(range(len(self._data)) if self._positional else clients)
-        self._by_type: dict[fl.Type, list[HostData]] = {}
-        self._lock = threading.Lock()
-        self._load: Any = None  # The cached function of `from_function`.
-        self._schema: Any = None  # `tff_xla.data` notes here what codes stand for.
+    @classmethod
+    def _of(cls, held: store.Store, schema: Any = None) -> "Population":
+        """Returns the population of a store that is made already."""
+        population = cls.__new__(cls)
+        population._store, population._schema = held, schema
+        return population
 
     @classmethod
     def from_function(
@@ -100,14 +89,14 @@ class Population:
         Returns:
             A population, of which each host loads only the clients that it runs.
         """
-        population = cls(dict.fromkeys(ids, 0))
-        population._load = functools.lru_cache(cache_size)(random_data.keeping(load))
-        return population
+        return cls._of(store.Loaded(tuple(dict.fromkeys(ids)), load, cache_size))
 
     @classmethod
     def _of_one_draw(cls, clients: Mapping[Any, object]) -> "Population":
         """Returns a population for a single call, which reads its data sets once."""
-        return cls({key: host_copies.take(x) for key, x in clients.items()})
+        return cls._of(
+            store.of_one_draw(foreign.in_one_order(clients.values()), clients)
+        )
 
     @classmethod
     def from_columns(
@@ -123,17 +112,13 @@ class Population:
         Returns:
             A population that holds one copy of those rows.
         """
-        for column in jax.tree.leaves(columns, lambda x: type(x) is list):
+
+        def as_array(column: Any) -> Any:
             rounding.require_exact_matrix(column)
-        columns = jax.tree.map(
-            lambda x: (
-                x
-                if hasattr(x, "dtype") and not foreign.is_pandas(x)
-                else foreign.to_numpy(x)
-            ),
-            columns,
-            is_leaf=lambda x: type(x) is list,
-        )
+            is_array = hasattr(column, "dtype") and not foreign.is_pandas(column)
+            return column if is_array else foreign.to_numpy(column)
+
+        columns = jax.tree.map(as_array, columns, is_leaf=examples.is_list)
         leaves = jax.tree.leaves(columns)
         if len({x.shape[:1] for x in leaves}) != 1 or any(
             x.dtype.kind in "OSUMm" or not x.shape for x in leaves
@@ -145,12 +130,8 @@ class Population:
         positions = [np.asarray(x, None if len(x) else np.intp) for x in rows.values()]  # type: ignore[arg-type]
         if any(x.dtype.kind not in "iu" or x.ndim != 1 for x in positions):
             raise TypeError("A client's rows must be a list of integer positions.")
-        population = cls(dict.fromkeys(rows, ()))
-        if any(map(len, positions)):
-            population._data = compact.gathered(
-                columns, [x.astype(np.intp, copy=False) for x in positions]
-            )
-        return population
+        positions = [x.astype(np.intp, copy=False) for x in positions]
+        return cls._of(store.of_rows(columns, tuple(rows), positions))
 
     def client(self, id: Hashable) -> PyTree:
         """Reads one client's data back.
@@ -162,34 +143,15 @@ class Population:
             A copy, in the form in which it was given: a list of elements, or columns.
         """
         [index] = self[[id]]._indices
-        return host_copies.take(random_data.draw(self._kept(index)))
-
-    def _kept(self, index: int) -> PyTree:
-        """Returns a client's data, which may not be changed, or else its source."""
-        if self._load is not None:
-            return self._load(self._ids[index])
-        if index in self._sources:
-            return self._sources[index]
-        if isinstance(self._data, compact.Compact):
-            return self._data.member(index)
-        return self._data[index]
-
-    def _checksum(self) -> str:
-        """Hashes the clients' data; of `from_function`, those of a few clients."""
-        if self._load is None:
-            return "random" if self._sources else checksums.of_clients(self._data)
-        spread = np.linspace(0, len(self) - 1, min(len(self), _SAMPLED), dtype=int)
-        loaded = list(map(self._kept, spread))
-        is_random = any(isinstance(x, random_data.Source) for x in loaded)
-        return "random" if is_random else checksums.of_clients(loaded)
+        return host_copies.take(random_data.draw(self._store.client(index)))
 
     @property
     def ids(self) -> tuple[Any, ...]:
         """The keys of the mapping, or the positions in the list."""
-        return self._ids
+        return self._store.ids
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._store.ids)
 
     def __repr__(self) -> str:
         return f"<Population of {len(self)} clients>"
@@ -198,7 +160,7 @@ class Population:
         """Returns the cohort of `ids`, in their order, or of a slice or a mask."""
         if isinstance(ids, slice):
             bounded = (ids.start, ids.stop) != (None, None)
-            moved = (type(k) is int and k != i for i, k in enumerate(self._ids))
+            moved = (type(k) is int and k != i for i, k in enumerate(self._store.ids))
             if bounded and any(moved):
                 raise TypeError(
                     "A slice could mean ids or positions; pass a list of ids."
@@ -224,38 +186,14 @@ class Population:
 
     @functools.cached_property
     def _index(self) -> dict[Hashable, int]:
-        return {key: index for index, key in enumerate(self._ids)}
+        return {key: index for index, key in enumerate(self._store.ids)}
 
     def _flat_values_as(self, member: fl.Type) -> Sequence[PerClient]:
         return self[:]._flat_values_as(member)
 
-    def _converted(self, member: fl.Type) -> list[HostData]:
-        """Returns the flat values of all clients, converted once for each type."""
-        with self._lock:
-            if member not in self._by_type:
-                self._by_type[member] = _split(self._data, self._ids, member)
-            return self._by_type[member]
-
-
-def _split(
-    members: compact.Compact | list[PyTree], ids: Sequence[Hashable], member: fl.Type
-) -> list[HostData]:
-    """Returns the flat values of these clients, for members of a type."""
-    if isinstance(members, compact.Compact):
-        if values := members.flat_values(member):
-            return values
-        members = members.members()
-    split = functools.partial(
-        bulk_convert.split, members, member, bulk_convert.by_id(ids)
-    )
-    if any(type(x) is tuple for x in members):  # It may list elements, or columns.
-        with contextlib.suppress(structures.MismatchError):
-            return split()
-    return compact.by_column(members, member) or split()
-
 
 def _are_positions(ids: object, count: int) -> bool:
-    """Tells an array that needs no lookup for each id."""
+    """Tells whether `ids` is an array of valid positions, which needs no lookup."""
     return (
         type(ids) is np.ndarray
         and (ids.ndim, ids.dtype.kind) == (1, "i")
@@ -292,11 +230,4 @@ class Cohort:
 
     def _flat_values_as(self, member: fl.Type) -> Sequence[PerClient]:
         """Returns the flat values of the cohort, for members of this type."""
-        population = self._population
-        if population._load is not None:
-            load = random_data.for_one_call(population._load)
-            return lazy_clients.flat_values(load, self.ids, member)
-        if population._sources:
-            drawn = (random_data.draw(population._kept(i)) for i in self._indices)
-            return _split(compact.store(drawn), self.ids, member)
-        return [CohortView(x, self._indices) for x in population._converted(member)]
+        return self._population._store.flat_values(member, self._indices)

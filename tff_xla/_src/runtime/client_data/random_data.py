@@ -16,7 +16,7 @@ from tff_xla._src.runtime.client_data import checksums, host_copies
 from tff_xla._src.values.structures import foreign
 
 HEAD = 16  # How many elements of a data set are compared.
-_READS = 16  # In all, so that a few small data sets get more than two each.
+_READS = 16  # Shared among the data sets, so a few small ones are read more often.
 _PROBES = 8  # How many of the clients that a function loads are tried.
 
 
@@ -32,10 +32,15 @@ def draw(kept: object) -> object:
     return host_copies.take(kept.client) if isinstance(kept, Source) else kept
 
 
+def given(kept: object) -> object:
+    """As `draw`, but leaves a `Source`'s data sets unread."""
+    return kept.client if isinstance(kept, Source) else kept
+
+
 def sources(clients: Mapping[int, PyTree]) -> dict[int, Source]:
     """Of clients that have been read, returns those to read anew for each call.
 
-    If one is random, so may all be: a rare augmentation does not show in each.
+    If one is random, all are read anew, since a rare augmentation may not show in each.
     """
     if not any_random([part for x in clients.values() for part in datasets_in(x)]):
         return {}
@@ -98,9 +103,17 @@ def varies(make: Callable[[], PyTree], calls: int = 4) -> bool:
     return len(set(results)) > 1
 
 
-def in_fixed_order(drawn: PyTree) -> PyTree:
-    """Sorts a list of elements by their contents, which undoes a shuffle."""
-    return sorted(drawn, key=_contents) if type(drawn) is list else drawn
+def fixed_examples(client: Hashable, source: Source) -> PyTree:
+    """Returns a shuffled client's examples in a fixed order; refuses other draws."""
+    draws: list[Any] = [draw(source), draw(source)]
+    first, second = (sorted(x, key=_contents) if type(x) is list else x for x in draws)
+    if checksums.of_clients([first]) != checksums.of_clients([second]):
+        raise ValueError(
+            f"The examples of the client {client!r} are random, and a split would keep "
+            "one draw of them. Split the data before you augment them, or split with "
+            '`by="client"`.'
+        )
+    return first
 
 
 def _can_be_read_again(client: PyTree) -> bool:

@@ -61,13 +61,13 @@ class Program:
         self, argument: object, default_num_clients: int, inspect: Inspect | None = None
     ) -> tuple[Values, int]:
         """Returns the flat values of the result, and the number of clients."""
-        parameter = self.signature.parameter
-        values, count = arguments.flatten_argument(argument, parameter)
-        count = default_num_clients if count is None else count
+        reader = arguments.read_argument(argument, self.signature.parameter)
+        values, cohort = reader.flat_values, reader.cohort
+        count = default_num_clients if reader.count is None else reader.count
 
         def explain(error: Exception) -> None:
             compat.note_version(error)
-            error_context.add_id(error, arguments.ids_of(argument, parameter))
+            error_context.add_id(error, None if cohort is None else cohort.ids)
 
         with deferred_checks.one_call(explain):
             return self.run(values, count, inspect), count
