@@ -212,7 +212,10 @@ def _grouped(key: Any, table: Any, client: Hashable) -> dict[Hashable, np.ndarra
 
 
 class _Stack:
-    """Columns side by side, in JAX's dtype. Only rows that are read are stacked."""
+    """Columns side by side, in JAX's dtype.
+
+    `Population.from_columns` indexes it in chunks, so no whole copy is made on the way.
+    """
 
     def __init__(self, columns: list[np.ndarray], shape: tuple[int, ...]) -> None:
         from tff_xla.data._columns import narrowed
@@ -221,7 +224,8 @@ class _Stack:
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         parts = [x[rows].reshape(len(rows), -1) for x in self._columns]
-        return np.concatenate(parts, 1, dtype=self.dtype, casting="unsafe")
+        stacked = np.concatenate(parts, 1, dtype=self.dtype, casting="unsafe")
+        return stacked.reshape(len(rows), *self.shape[1:])
 
 
 def _examples(
