@@ -178,7 +178,9 @@ def test_each_form_holds_out_the_same_rows(form):
             assert np.ravel(jax.tree.leaves(part.client(name))).tolist() == list(want)
 
 
-@pytest.mark.parametrize("through", ["a call", "train"])
+@pytest.mark.parametrize(
+    "through", ["a call", pytest.param("train", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("container", [dict, tuple])
 @pytest.mark.parametrize("width", [1, 50])
 def test_columns_are_held_once_after_a_round(through, container, width, compiled):

@@ -75,6 +75,7 @@ def gather(
 def _taken_apart(client: PyTree) -> tuple[_Kind, list[list[Any]], int] | None:
     """Returns a regular client's kind, the arrays of each leaf, and its length."""
     leaves: list[Any] = []
+    structure: Any
     try:
         if type(client) is list:
             leaves, tree = jax.tree.flatten(client)

@@ -59,7 +59,8 @@ def of(clients: Iterable[PyTree], ids: Iterable[Hashable] | None = None) -> "Sto
 def of_rows(columns: PyTree, ids: Ids, rows: Sequence[np.ndarray]) -> "Arrays":
     """Copies for each id its rows of the columns, which are a sequence of examples."""
     leaves, tree = jax.tree.flatten(columns)
-    return Arrays(ids, tree.unflatten, *joining.gather(leaves, rows), "rows")
+    build = functools.partial(jax.tree.unflatten, tree)
+    return Arrays(ids, build, *joining.gather(leaves, rows), "rows")
 
 
 def of_one_draw(clients: Iterable[PyTree], ids: Iterable[Hashable] | None) -> "Store":
