@@ -26,6 +26,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--parts", nargs="+", choices=[*PARTS, "all"], default=["rounds"])
     add("--workloads", "--cases", nargs="+", choices=CHOICES | JOBS)
     add("--systems", nargs="+", choices=SYSTEMS)
+    add("--without", nargs="+", metavar="PASS", help="for `passes` (default: each)")
     add("--rounds", type=int, default=20, help="after the first (default: 20)")
     add("--scale", type=float, default=1, help="multiplies cohorts and populations")
     add(

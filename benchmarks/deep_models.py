@@ -1,4 +1,4 @@
-"""The deep workloads' models, and their round with the CPU rewrites on or off."""
+"""The deep workloads' models, and their round."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,6 @@ import tff_xla
 from benchmarks import compiled
 from benchmarks.models import Weights, cross_entropy
 from benchmarks.workloads import Round, Workload
-from tff_xla._src.passes.rewrites import table
 
 
 def _layer(x: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:
@@ -45,15 +44,13 @@ def _mobilenet(kernels: Iterator[jax.Array], x: jax.Array) -> jax.Array:
     return x
 
 
-def fed_avg(workload: Workload, *, rewrites: bool) -> Round:
+def fed_avg(workload: Workload) -> Round:
     """Each round starts from the first weights: these models amplify rounding fast."""
     body = {"resnet18": _resnet, "mobilenet": _mobilenet}[workload.name]
 
     def losses(weights: Weights, x: jax.Array, y: jax.Array) -> jax.Array:
         return cross_entropy(body(iter(weights[:-1]), x).mean((1, 2)) @ weights[-1], y)
 
-    if not rewrites:
-        table.RULES.clear()
     tff_xla.set_sync_local_xla_execution_context()
     start = jax.device_put(workload.weights())
     run = compiled.fed_avg(start, workload.features, losses)

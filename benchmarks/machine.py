@@ -42,13 +42,15 @@ def _flops_rate() -> float:
 
 
 def describe() -> dict[str, Any]:
-    tff_xla.create_sync_local_xla_execution_context()  # It makes a device of each core.
+    # It makes a device of each core.
+    context = tff_xla.create_sync_local_xla_execution_context()
     return {
         "processor": _processor(),
         "memory_bytes": psutil.virtual_memory().total,
         "system": platform.system(),
         "platform": jax.default_backend(),
         "forced": os.environ.get("TFF_XLA_FORCE_ACCELERATOR") == "1",
+        "passes": [each.name for each in context.devices.options.passes],
         "kernels": kernels.status().instruction_set,
         "device": jax.devices()[0].device_kind,
         "devices": jax.device_count(),

@@ -2,14 +2,12 @@
 
 import dataclasses
 import os
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 
 from benchmarks.deep_workloads import DEEP
 from benchmarks.field_workloads import JOBS
-from benchmarks.forms import SWITCHES
 from benchmarks.systems import LEARNING, PER_CORE, SYSTEMS, System, applies
 from benchmarks.trials import Arena, Record
 from benchmarks.workloads import CIFAR10, OVER_SQL, WORKLOADS, Workload
@@ -130,32 +128,31 @@ def cache(arena: Arena, args: Namespace) -> Iterator[Record]:
         yield _record(workload, records)
 
 
+def _without(system: System, names: str) -> System:
+    variables = system.variables | {"TFF_XLA_WITHOUT_PASSES": names}
+    return dataclasses.replace(system, title=f"without {names}", variables=variables)
+
+
 def rewrites(arena: Arena, args: Namespace) -> Iterator[Record]:
     """A ResNet-18 and a MobileNet, without and with the CPU rewrites and kernels."""
-    on = System("with the kernels", "deep_models:fed_avg", options={"rewrites": True})
+    on = System("with the kernels", "deep_models:fed_avg")
     alone = dataclasses.replace(on, title="alone", variables={"TFF_XLA_KERNELS": "off"})
-    off = dataclasses.replace(alone, title="off", options={"rewrites": False})
+    off = _without(alone, "convolutions,transposed_products,tiled_pools,scatters")
     systems = {"off": off, "rewrites": alone, "on": on}
     for workload in DEEP:
         yield _paired(arena, systems, workload.scaled(args.scale), args.rounds)
 
 
-def forms(arena: Arena, args: Namespace) -> Iterator[Record]:
-    """On an accelerator: without each of its forms in turn, and with bfloat16."""
-    if arena.machine["platform"] == "cpu" and not arena.machine["forced"]:
-        print(
-            "The part `forms` needs an accelerator, and is left out.", file=sys.stderr
-        )
-        return
+def passes(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """Without each compiler pass in turn; on an accelerator, also with bfloat16."""
     ours = dataclasses.replace(SYSTEMS["population"], title="all")
-    bfloat16 = {"JAX_DEFAULT_MATMUL_PRECISION": "BF16_BF16_F32"}
-    systems = {"all": ours} | {
-        name: System(f"without {name}", "forms:fed_avg", options={"without": name})
-        for name in SWITCHES
-    }
-    systems["bfloat16"] = dataclasses.replace(
-        ours, title="all, in bfloat16", variables=bfloat16
-    )
+    names = args.without or arena.machine["passes"]
+    systems = {"all": ours} | {name: _without(ours, name) for name in names}
+    if not args.without and arena.machine["platform"] != "cpu":
+        bfloat16 = {"JAX_DEFAULT_MATMUL_PRECISION": "BF16_BF16_F32"}
+        systems["bfloat16"] = dataclasses.replace(
+            ours, title="all, in bfloat16", variables=bfloat16
+        )
     for workload in _workloads(args, CIFAR10.name, *WORKLOADS):
         if applies(ours, workload):
             yield _paired(arena, systems, workload, args.rounds)
@@ -177,5 +174,5 @@ def scan(arena: Arena, args: Namespace) -> Iterator[Record]:
 
 PARTS = {
     p.__name__: p
-    for p in (rounds, field, clients, devices, calls, cache, rewrites, forms, scan)
+    for p in (rounds, field, clients, devices, calls, cache, rewrites, passes, scan)
 }

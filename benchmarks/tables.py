@@ -255,9 +255,9 @@ _PARTS = {
         "Rewrites",
         functools.partial(_over, {"off": "off", "rewrites": "rewrites alone"}),
     ),
-    "forms": (
-        "The forms for an accelerator",
-        "Forms",
+    "passes": (
+        "The compiler passes",
+        "Passes",
         functools.partial(_over, {"all": "all"}),
     ),
     "scan": (

@@ -11,6 +11,7 @@ import sys
 import time
 
 from tests.search import programs, searching
+from tff_xla._src.passes import targets
 
 
 def _options():
@@ -69,6 +70,7 @@ def main():
             program = searching.draw(strategy, seed)
             verdict = judge(program)
             counts["programs"] += 1
+            counts.update(verdict.passes)
             if verdict.stepwise:
                 counts["stepwise"] += 1
                 print(f"# Program {number} ran stepwise: {verdict.stepwise!r:.300}")
@@ -84,6 +86,8 @@ def main():
                     break
             if counts["programs"] % 25 == 0:
                 print(f"# So far: {_summary(counts)}")
+    changed = ", ".join(f"{name} {counts[name]}" for name in targets.NAMES)
+    print(f"# Programs that each pass changed: {changed}.")
     print(f"# {_summary(counts)}, in {sum(os.times()[:4]):.0f} s of CPU time.")
     sys.exit(counts["disagreed"] > 0)
 

@@ -18,6 +18,8 @@ import dataclasses
 
 from hypothesis import strategies as st
 
+from tff_xla._src.passes import targets
+
 KINDS = {
     "jax": "tests.search.jax_programs",
     "accelerator": "tests.search.jax_programs.for_accelerators",
@@ -37,6 +39,7 @@ class Settings:
     # "everywhere" gives the CPU kernels even the smallest operations, and small code
     # and data the forms that are meant for large ones; "off" gives the kernels none.
     kernels: str = "default"
+    without: str = ""  # The names of compiler passes to switch off.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,11 @@ class Program:
         )
 
 
+def _passes(count):
+    names = st.lists(st.sampled_from(targets.NAMES), min_size=count, max_size=count)
+    return names.map(",".join)
+
+
 def settings(**fixed):
     """A strategy for `Settings`. A keyword replaces the strategy for that field."""
     fields = {
@@ -65,5 +73,6 @@ def settings(**fixed):
         "jax_first": st.sampled_from([False, False, False, True]),
         "accelerator": st.sampled_from([False, False, False, True]),
         "kernels": st.sampled_from(["everywhere", "everywhere", "default", "off"]),
+        "without": st.sampled_from([0, 0, 0, 1, 4]).flatmap(_passes),
     }
     return st.builds(Settings, **fields | fixed)

@@ -15,7 +15,8 @@ from tests.passes.kernels import cases
 from tests.search import comparison
 from tff_xla._src.compiler.lowering import short_clients
 from tff_xla._src.compiler.planning import reductions
-from tff_xla._src.passes import kernels
+from tff_xla._src.passes import kernels, targets
+from tff_xla._src.passes.pipeline import Pipeline
 from tff_xla._src.runtime.execution import invocation
 from tff_xla._src.values.sequences import indexed
 
@@ -48,7 +49,7 @@ def expected(module, settings):
 
 
 def compiled(module, settings):
-    """Returns the result of each call, and why a part ran stepwise, if one did."""
+    """Returns each call's result, why a part ran stepwise, and the passes used."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[: settings.devices]), ("clients",))
     forced = {"TFF_XLA_FORCE_ACCELERATOR": "1"} if settings.accelerator else {}
     status = (
@@ -57,7 +58,7 @@ def compiled(module, settings):
         else kernels.status()
     )
     with (
-        mock.patch.dict(os.environ, forced),
+        mock.patch.dict(os.environ, forced | {targets.SWITCH: settings.without}),
         mock.patch.object(kernels, "status", lambda: status),
     ):
         context = tff_xla.create_sync_local_xla_execution_context(
@@ -68,12 +69,25 @@ def compiled(module, settings):
         fl.framework.get_context_stack().install(context),
         _everywhere() if settings.kernels == "everywhere" else contextlib.nullcontext(),
         warnings.catch_warnings(record=True) as caught,
+        _passes_used() as used,
     ):
         warnings.simplefilter("always", tff_xla.FallbackWarning)
         call = _differentiated(module, _FEEDS[settings.feed](module["build"]()))
         results = [comparison.on_host(call(*args)) for args in module["CALLS"]]
     causes = (w.message for w in caught if w.category is tff_xla.FallbackWarning)
-    return results, str(next(causes, ""))
+    return results, str(next(causes, "")), tuple(used)
+
+
+@contextlib.contextmanager
+def _passes_used():
+    used, use = set(), Pipeline.use
+
+    def noting(pipeline, each):
+        used.update([each.name] * (on := use(pipeline, each)))
+        return on
+
+    with mock.patch.object(Pipeline, "use", noting):
+        yield used
 
 
 @contextlib.contextmanager
@@ -97,7 +111,7 @@ def reproduce(module, settings):
     """Raises if the compiled program disagrees with its oracle."""
     start(settings.jax_first)
     want, tolerance = expected(module, settings)
-    got, _ = compiled(module, settings)
+    got, *_ = compiled(module, settings)
     difference = comparison.difference(got, want, tolerance, "calls")
     assert difference is None, difference
 

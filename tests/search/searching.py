@@ -14,6 +14,7 @@ class Verdict:
     finding: str = ""  # A short label, or nothing if the program agrees.
     details: str = ""
     stepwise: str = ""  # Why a part was not compiled.
+    passes: tuple[str, ...] = ()  # The compiler passes that changed the program.
 
 
 class Judge:
@@ -32,12 +33,12 @@ class Judge:
         except workers.Failure as failure:
             return Verdict(f"{failure.args[0]} in the oracle", failure.args[1])
         try:
-            got, stepwise = self._compilers[program.settings.jax_first].run(program)
+            got, *notes = self._compilers[program.settings.jax_first].run(program)
         except workers.Failure as failure:
             return Verdict(*failure.args)
         if difference := comparison.difference(got, want, tolerance, "calls"):
-            return Verdict("wrong result", difference, stepwise)
-        return Verdict(stepwise=stepwise)
+            return Verdict("wrong result", difference, *notes)
+        return Verdict("", "", *notes)
 
     def close(self):
         for worker in (self._oracle, *self._compilers.values()):

@@ -71,7 +71,7 @@ def _serve(pipe, function, jax_first):
         # one device does not and the others do, on any machine.
         cores = list(os.sched_getaffinity(0))
         os.sched_setaffinity(0, random.sample(cores, min(2, len(cores))))
-    from tests.search import running  # Only workers import JAX.
+    from tests.search import running  # Only workers start JAX.
 
     if function == "expected":
         running.start_oracle()

@@ -13,7 +13,8 @@ from jax import lax
 from tests import ways
 from tests.passes.padding import oracle
 from tff_xla._src.base import jaxprs
-from tff_xla._src.passes import batching
+from tff_xla._src.passes import batching, targets
+from tff_xla._src.passes.pipeline import Pipeline
 
 RNG = np.random.default_rng(0)
 COUNTS = np.array([3, 0, 9, 1, 1, 4, 0, 2, 7, 1, 1, 2, 0, 1, 5, 1, 2, 1], np.int32)
@@ -26,10 +27,12 @@ def compare(fn, shared, rows, accelerator, active=None):
     traced, consts = jaxprs.trace(fn, shared, first)
     flags = [False] * len(jax.tree.leaves(shared)) + [True] * len(jax.tree.leaves(rows))
 
+    pipeline = Pipeline(targets.ACCELERATOR if accelerator else targets.CPU)
+
     def chunk(active, *args):
         args = jax.tree.leaves(args)
         return batching.vmap(
-            traced.jaxpr, consts, args, flags, active=active, accelerator=accelerator
+            traced.jaxpr, consts, args, flags, active=active, pipeline=pipeline
         )
 
     program = jax.jit(chunk).trace(active, shared, rows)

@@ -18,8 +18,9 @@ from jax import lax
 
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
-from tff_xla._src.passes import kernels, rewrites
-from tff_xla._src.passes.kernels import interpreter, library, pools, products, regions
+from tff_xla._src.passes import kernels, repairs, targets, thresholds
+from tff_xla._src.passes.kernels import library, pools, products, regions
+from tff_xla._src.passes.pipeline import Pipeline
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
 QUICKLY = {
@@ -32,7 +33,7 @@ QUICKLY = {
 def everywhere():
     """Uses the kernels however small an operation is, and shares each among threads."""
     with (
-        mock.patch.multiple(interpreter, _FEWEST_MULTIPLICATIONS=1, _FEWEST_ELEMENTS=1),
+        mock.patch.multiple(thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1),
         mock.patch.object(products, "_WORK_PER_THREAD", 2**10),
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),
@@ -43,7 +44,8 @@ def everywhere():
 def with_kernels(fn, *args):
     """Returns `fn` traced with the kernels in it."""
     traced, consts = jaxprs.trace(fn, *args)
-    return jax.jit(lambda *a: kernels.evaluate(traced.jaxpr, a, consts)).trace(*args)
+    pipeline = Pipeline(targets.CPU_WITH_KERNELS)
+    return jax.jit(lambda *a: pipeline.evaluate(traced.jaxpr, a, consts)).trace(*args)
 
 
 def called(program):
@@ -56,7 +58,7 @@ def compare(fn, *args):
     """Asserts that the kernels change no number; returns the function with them."""
     program = with_kernels(fn, *args)
     traced, consts = jaxprs.trace(fn, *args)
-    plain = jax.jit(lambda *a: traced(consts, *a, rule=rewrites.repaired))
+    plain = jax.jit(lambda *a: traced(consts, *a, rule=repairs.repaired))
     want = jax.tree.leaves(plain.lower(*args).compile(QUICKLY)(*args))
     for got, expected in zip(
         program.lower().compile(QUICKLY)(*args), want, strict=True

@@ -9,6 +9,7 @@ from tests.passes.padding.oracle import B, floats
 from tff_xla._src.base import jaxprs
 from tff_xla._src.passes import padding
 from tff_xla._src.passes.padding import buckets
+from tff_xla._src.passes.pipeline import Pipeline
 
 # Programs in which only the number of rows varies.
 QUICK = ["pad", "softmax"]
@@ -17,7 +18,7 @@ SLOW = ["decompositions", "gathers", "scan over columns", "scatters", "sort", "w
 
 def bucketed(fn, args):
     """The data are made inside the outer call, as a sequence's elements are."""
-    with padding.bucketed(True):
+    with padding.with_passes(Pipeline([buckets.BUCKETS])):
         return padding.expand(lambda: padding.call(fn, *args))
 
 

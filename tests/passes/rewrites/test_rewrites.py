@@ -13,8 +13,10 @@ import tff_xla
 from tests import programs
 from tests.passes.padding import oracle
 from tff_xla._src.base import compat, jaxprs
-from tff_xla._src.passes import rewrites
+from tff_xla._src.passes import repairs, targets
+from tff_xla._src.passes.pipeline import Pipeline
 
+REWRITE = Pipeline(targets.CPU).rule
 RNG = np.random.default_rng(0)
 
 
@@ -29,7 +31,7 @@ def compare(fn, *shapes):
 
     def rewritten(*args):
         traced, consts = jaxprs.trace(with_gradients, *args)
-        return traced(consts, *args, rule=rewrites.evaluate)
+        return traced(consts, *args, rule=REWRITE)
 
     program = jax.jit(rewritten).trace(*args)
     got = program.lower().compile(oracle.QUICKLY)(*args)
@@ -132,7 +134,7 @@ def has_negative_padding(eqn):
     return convolves and np.min(eqn.params["padding"]) < 0
 
 
-@pytest.mark.parametrize("rule", [rewrites.evaluate, rewrites.repaired])
+@pytest.mark.parametrize("rule", [REWRITE, repairs.repaired])
 @pytest.mark.parametrize("wrap", [by_platform, in_a_mapped_while])
 def test_rules_reach_inside_unusual_control_flow(wrap, rule):
     x = RNG.integers(-2, 3, (1, 1, 6)).astype(np.float32)
@@ -184,7 +186,7 @@ def test_short_floats_under_strict_promotion(groups):
     gradient = jax.grad(lambda *args: fn(*args).sum(), (0, 1))
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         traced, consts = jaxprs.trace(gradient, *args)
-        got = jax.jit(lambda *a: traced(consts, *a, rule=rewrites.evaluate))(*args)
+        got = jax.jit(lambda *a: traced(consts, *a, rule=REWRITE))(*args)
     jax.tree.map(np.testing.assert_array_equal, got, jax.jit(gradient)(*args))
 
 
@@ -221,7 +223,7 @@ def test_picking_one_window(index, mode):
     with jax.enable_x64(True):  # As in a program, where sizes may be NumPy's integers.
         x = jax.ShapeDtypeStruct(tuple(np.array([2, 4, 5])), np.float32)
         traced, consts = jaxprs.trace(jax.grad(lambda x: pick(x).sum()), x)
-        got = jax.eval_shape(lambda x: traced(consts, x, rule=rewrites.evaluate), x)
+        got = jax.eval_shape(lambda x: traced(consts, x, rule=REWRITE), x)
     assert (got.shape, got.dtype) == (x.shape, x.dtype)
 
 

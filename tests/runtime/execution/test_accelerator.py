@@ -17,11 +17,12 @@ import numpy as np
 import pytest
 
 import tff_xla
-from benchmarks import accelerator, compiled, forms
+from benchmarks import accelerator, compiled
 from benchmarks.workloads import CIFAR10, WORKLOADS
 from tests import programs, ways
 from tests.conformance import replay
 from tests.programs import WEIGHTS, at_clients
+from tff_xla._src.passes import targets
 from tff_xla._src.runtime.execution import executable
 
 SMALL_CIFAR10 = dataclasses.replace(CIFAR10, population=24, cohort=24)
@@ -208,7 +209,7 @@ def test_a_recurrent_layer_and_its_labels_leave_no_sum_or_scatter_in_loops(
 
 
 @pytest.mark.slow
-def test_each_switch_of_the_benchmark_changes_a_program(create, monkeypatch):
+def test_switching_off_each_pass_changes_a_program(create, monkeypatch):
     def stop(self, traced):
         raise Lowered(traced.lower().as_text())
 
@@ -222,13 +223,14 @@ def test_each_switch_of_the_benchmark_changes_a_program(create, monkeypatch):
         return lowered.value.args[0]
 
     monkeypatch.setattr(executable.Executable, "_compile", stop)
-    where = {"scans": "lstm", "smaller chunks": "mlp", "light loops": "logreg"}
-    for form, switch in forms.SWITCHES.items():
+    where = {"scans": "lstm", "smaller_chunks": "mlp", "light_loops": "logreg"}
+    for form in {each.name for each in targets.ACCELERATOR} - {"short_clients"}:
         workload = (
             WORKLOADS[where[form]].scaled(0.3) if form in where else SMALL_CIFAR10
         )
         usual = text(workload)
-        with switch:
+        with monkeypatch.context() as patch:
+            patch.setenv(targets.SWITCH, form)
             assert text(workload) != usual, form
 
 

@@ -1,4 +1,4 @@
-"""The table behind intrinsics, padding rules, rewrites and TensorFlow's ops."""
+"""The table behind intrinsics, padding rules and TensorFlow's ops."""
 
 from collections.abc import Callable
 from typing import TypeVar

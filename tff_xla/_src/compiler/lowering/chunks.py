@@ -21,7 +21,7 @@ import jax
 from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import Jaxpr
 from tff_xla._src.compiler.lowering.options import AXIS, Options
-from tff_xla._src.passes import batching, effects
+from tff_xla._src.passes import batching, effects, targets
 from tff_xla._src.values.sequences import columns
 
 _ACCELERATOR_CHUNK = 2**14  # The largest, unless the user chooses.
@@ -44,7 +44,8 @@ def validated(chunk_size: int | None) -> int | None:
 def options(mesh: jax.sharding.Mesh, chunk_size: int | None, memory: int) -> Options:
     """Returns a context's options. `memory` is an accelerator's bytes, 0 for a CPU."""
     most = chunk_size or (_ACCELERATOR_CHUNK if memory else 1)
-    return Options(mesh, chunk_size, memory // 2, most, on_cpu=not memory)
+    off = targets.switched_off()
+    return Options(mesh, chunk_size, memory // 2, most, not memory, switched_off=off)
 
 
 def prefers_loop(options: Options) -> bool:

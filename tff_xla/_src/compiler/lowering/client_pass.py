@@ -20,7 +20,7 @@ from tff_xla._src.compiler.lowering import (
     short_clients,
 )
 from tff_xla._src.compiler.lowering.accumulators import Device
-from tff_xla._src.compiler.lowering.client_inputs import StackedInput
+from tff_xla._src.compiler.lowering.client_inputs import RaggedInput, StackedInput
 from tff_xla._src.compiler.lowering.local_calls import EffectSource, Env
 from tff_xla._src.compiler.lowering.options import AXIS, Options
 from tff_xla._src.compiler.lowering.program_primitive import Body
@@ -28,14 +28,15 @@ from tff_xla._src.compiler.planning import plan as plans
 from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.compiler.planning.plan import Aggregate, Var
 from tff_xla._src.compiler.planning.stages import Stage
-from tff_xla._src.passes import batching, kernels, padding, rewrites
+from tff_xla._src.passes import batching, padding, scans, targets
+from tff_xla._src.passes.pipeline import Pipeline
 
 
 class ClientPass:
     """Runs each device's clients through their steps and into the accumulators."""
 
-    def __init__(self, stage: Stage, options: Options) -> None:
-        self._stage, self._options = stage, options
+    def __init__(self, stage: Stage, options: Options, pipeline: Pipeline) -> None:
+        self._stage, self._options, self._pipeline = stage, options, pipeline
         self._makers = plans.makers(stage.clients)
         self._reads = plans.free_vars([*stage.clients, *stage.aggregations])
         self.chunk_size = 1  # As last traced.
@@ -108,29 +109,61 @@ class ClientPass:
         kept = [scope.evaluated(self._makers[v], env[v]) for v in self._stage.kept]
         return members, kept, scope.error_code()
 
-    def _loop(self, device: Device, inputs: Env) -> PyTree:
-        """Returns one device's accumulated states, kept values and error code."""
-        options, slots = self._options, len(device.slot_table.clients)
-        tuned = options.rewrites and not options.differentiable
-        # Code that is worth compiling for several sizes is too large for a CPU to run
-        # in chunks, unless the user asks for them.
-        looped = tuned and chunks.prefers_loop(options)
+    def _traced(self, device: Device, inputs: Env) -> tuple[jaxprs.Traced, Arrays]:
+        """Returns a client's code, as a function of its slot, and its constants."""
         # However often a client is traced, it draws the same unseeded numbers.
         stream = itertools.repeat(next(device.source.streams))
         source = dataclasses.replace(device.source, streams=stream)
         code = functools.partial(
             self._client, dataclasses.replace(device, source=source)
         )
-        with padding.bucketed(looped, kernels.takes if options.kernels else None):
-            client, consts = short_clients.trace(code, inputs)
-        client = client.pruned()
-        accelerator = options.accelerator_forms
-        if accelerator and not options.differentiable:
-            client, consts = _for_accelerator(client, consts, slots, options)
+        if any(isinstance(x, RaggedInput) and x.one_length for x in inputs.values()):
+            self._pipeline.use(targets.ONE_LENGTH)
+        # Code that is worth compiling for several sizes is too large for a CPU to run
+        # in chunks, unless the user asks for them.
+        looped = chunks.prefers_loop(self._options)
+        with padding.with_passes(self._pipeline if looped else Pipeline()):
+            client, consts = short_clients.trace(code, inputs, self._pipeline)
+        return client.pruned(), consts
+
+    def _prepared(self, device: Device, inputs: Env) -> tuple[Body, Body, PyTree]:
+        """Applies the passes, and chooses the size of a chunk.
+
+        Returns the functions that run one slot and a chunk, and the shapes of a result.
+        """
+        options, pipeline = self._options, self._pipeline
+        client, consts = self._traced(device, inputs)
+        slots, tree = (
+            len(device.slot_table.clients),
+            jax.tree.structure(client.out_shape),
+        )
+        pending = Pipeline()  # The passes that are still to be applied.
+        if not options.on_cpu:  # Its chunk is sized by the memory of the final code.
+            client, consts = _within_memory(client, consts, slots, options, pipeline)
+        elif not options.differentiable:  # There, each call applies them itself.
+            pending = pipeline
+        self.chunk_size = chunks.size(client.jaxpr, slots, options)
+
+        def run_alone(slot: Array) -> PyTree:
+            return tree.unflatten(pending.evaluate(client.jaxpr, [slot], consts))
+
+        def run_chunk(slots: jax.Array, real: jax.Array) -> PyTree:
+            if options.differentiable:  # Each call is a primitive that batches itself.
+                return jax.vmap(run_alone)(slots)
+            mappable = pending.only(targets.CPU.__contains__)  # Our kernels are not.
+            code, own = _after(mappable, client, consts)
+            results = batching.vmap(
+                code.jaxpr, own, [slots], [True], active=real, pipeline=pipeline
+            )
+            return tree.unflatten(results)
+
+        return run_alone, run_chunk, client.out_shape
+
+    def _loop(self, device: Device, inputs: Env) -> PyTree:
+        """Returns one device's accumulated states, kept values and error code."""
+        run_alone, run_chunk, (members, kept, _) = self._prepared(device, inputs)
         count, store = device.slot_table.counts[0], accumulators.Store(device)
-        self.chunk_size = chunk = chunks.size(client.jaxpr, slots, options)
-        rule = rewrites.evaluate if tuned else jaxprs.bind
-        run = functools.partial(client, consts, rule=rule)
+        chunk, slots = self.chunk_size, len(device.slot_table.clients)
 
         def accumulate(method: str, *lists: PyTree, where: PyTree = ()) -> PyTree:
             """Calls a method of each accumulator, on its entry in each of `lists`."""
@@ -141,12 +174,6 @@ class ClientPass:
                     results.append(getattr(accumulator, method)(*args, *where))
             return results
 
-        def run_alone(slot: Array) -> PyTree:
-            if not options.calls_kernels:
-                return run(slot)
-            flat = kernels.evaluate(client.jaxpr, [slot], consts)
-            return jax.tree.unflatten(jax.tree.structure(client.out_shape), flat)
-
         def add_client(carry: PyTree, slot: Array) -> PyTree:
             members, kept, code = run_alone(slot)
             return (
@@ -154,15 +181,6 @@ class ClientPass:
                 store.add(carry[1], kept, slot),
                 error_codes.first(carry[2], code),
             )
-
-        def run_chunk(slots: jax.Array, real: jax.Array) -> PyTree:
-            if options.differentiable:  # Each call is a primitive that batches itself.
-                return jax.vmap(run)(slots)
-            code, own = _rewritten(client, consts, rule) if tuned else (client, consts)
-            results = batching.vmap(
-                code.jaxpr, own, [slots], [True], active=real, accelerator=accelerator
-            )
-            return jax.tree.unflatten(jax.tree.structure(client.out_shape), results)
 
         def add_chunk(carry: PyTree, index: Array) -> PyTree:
             rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
@@ -176,11 +194,12 @@ class ClientPass:
                 error_codes.first(carry[2], error_codes.first_row(codes)),
             )
 
-        members, kept, _ = client.out_shape
         start = accumulate("start", members), store.start(kept), error_codes.PASSED
         add: Body = add_client if chunk == 1 else add_chunk
         steps, most = (count + chunk - 1) // np.int32(chunk), -(-slots // chunk)
-        if most == 1 and options.mesh.size == 1:  # A loop would ask the host twice.
+        if (
+            most == 1 and self._options.mesh.size == 1
+        ):  # A loop would ask the host twice.
             return add(start, np.int32(0))
         each = [accumulators.of(step, device) for step in self._stage.aggregations]
         return _in_blocks(device.source, each, add, start, steps, most)
@@ -217,20 +236,36 @@ def _in_blocks(
     ], *rest
 
 
-def _for_accelerator(
-    client: jaxprs.Traced, consts: Arrays, slots: int, options: Options
+def _within_memory(
+    client: jaxprs.Traced,
+    consts: Arrays,
+    slots: int,
+    options: Options,
+    pipeline: Pipeline,
 ) -> tuple[jaxprs.Traced, Arrays]:
-    if any(eqn.primitive.name == "scan" for eqn in jaxprs.walk(client.jaxpr)):
-        faster = _rewritten(client, consts, kernels.with_scans_rearranged)
-        if chunks.has_room(faster[0].jaxpr, client.jaxpr, slots, options):
-            client, consts = faster
-    return _rewritten(client, consts, rewrites.on_accelerator)
+    """Applies the passes, except that of the scans if it stores too much."""
+    if options.differentiable:
+        return client, consts
+    trial, scan = Pipeline(pipeline.passes), scans.FOR_ACCELERATOR
+    faster = _after(trial, client, consts)
+    if scan.name in trial.changed and not chunks.has_room(
+        faster[0].jaxpr, client.jaxpr, slots, options
+    ):
+        return _after(pipeline.only(lambda each: each is not scan), client, consts)
+    pipeline.changed |= trial.changed
+    return faster
 
 
-def _rewritten(
-    client: jaxprs.Traced, consts: Arrays, rule: jaxprs.Rule
+def _after(
+    pipeline: Pipeline, client: jaxprs.Traced, consts: Arrays
 ) -> tuple[jaxprs.Traced, Arrays]:
-    return jaxprs.trace(functools.partial(client, consts, rule=rule), np.int32(0))
+    if not any(map(pipeline.wants, jaxprs.walk(client.jaxpr))):
+        return client, consts
+    tree = jax.tree.structure(client.out_shape)
+    return jaxprs.trace(
+        lambda slot: tree.unflatten(pipeline.evaluate(client.jaxpr, [slot], consts)),
+        np.int32(0),
+    )
 
 
 def _without_empty_operands(fn: Body, *args: PyTree) -> PyTree:

@@ -23,7 +23,7 @@ from tff_xla._src.compiler.lowering.program_primitive import (
     floating,
 )
 from tff_xla._src.frontends.jax import environment
-from tff_xla._src.passes import effects, padding, rewrites
+from tff_xla._src.passes import effects, padding, repairs
 from tff_xla._src.passes.effects import State
 from tff_xla._src.passes.padding import arrays
 from tff_xla._src.values.sequences import pytrees
@@ -80,7 +80,7 @@ def call(
                     "from a seed or a key that it takes as an argument"
                 )
             unused = effects.Failures()  # The call itself reports the checks that fail.
-            return effects.discharge(fn, state, unused, rewrites.repaired)[1]
+            return effects.discharge(fn, state, unused, repairs.repaired)[1]
 
     primal: Defined = Defined(value, smooth, finish, Home(), rule)
     return primal(*flat)

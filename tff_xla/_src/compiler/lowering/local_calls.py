@@ -22,7 +22,7 @@ from tff_xla._src.compiler.lowering.error_codes import SERVER
 from tff_xla._src.compiler.lowering.program_primitive import Body
 from tff_xla._src.compiler.planning.plan import Call, Step, Var
 from tff_xla._src.frontends.local_computation import LocalComputation
-from tff_xla._src.passes import effects, padding, rewrites
+from tff_xla._src.passes import effects, padding, repairs
 from tff_xla._src.values import sequences
 from tff_xla._src.values.sequences import pytrees
 
@@ -81,7 +81,7 @@ class EffectScope:
         source: EffectSource,
         client: ArrayLike = SERVER,
         turn: ArrayLike = 0,
-        rule: jaxprs.Rule = rewrites.repaired,
+        rule: jaxprs.Rule = repairs.repaired,
     ) -> None:
         """If a traced loop starts the scope anew, its `turn` keeps the draws apart."""
         stream, on_server = next(source.streams), client is SERVER

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import Array, PyTree
 from tff_xla._src.compiler.lowering import error_codes
 from tff_xla._src.compiler.lowering.accumulators import Device
@@ -20,7 +19,9 @@ from tff_xla._src.compiler.lowering.local_calls import EffectScope, EffectSource
 from tff_xla._src.compiler.lowering.options import Options
 from tff_xla._src.compiler.planning import stages
 from tff_xla._src.compiler.planning.plan import Plan, Var, makers
-from tff_xla._src.passes import effects, kernels, rewrites
+from tff_xla._src.passes import effects
+from tff_xla._src.passes.kernels import splits
+from tff_xla._src.passes.pipeline import Pipeline
 
 
 class Inputs(NamedTuple):
@@ -48,8 +49,9 @@ class Lowered:
         """`drawing`, if given, gets the names of the steps that need the entropy."""
         self._plan, self._options, self._drawing = plan, options, drawing
         self._stages = stages.into_stages(plan)
+        self.pipeline = Pipeline(options.passes)
         self.passes = {
-            index: ClientPass(stage, options)
+            index: ClientPass(stage, options, self.pipeline)
             for index, stage in enumerate(self._stages)
             if stage.clients or stage.aggregations
         }
@@ -57,9 +59,8 @@ class Lowered:
         self._vars = [*plan.inputs, *self._makers]
         self._failures = effects.Failures()
         self._streams = itertools.count()
-        self._late_rule: jaxprs.Rule | None = None
-        if options.differentiable:  # Rewrites have no derivatives, so they come last.
-            self._late_rule = rewrites.evaluate if options.rewrites else jaxprs.bind
+        # Rewrites have no derivatives, so they come last.
+        self._late_rule = self.pipeline.rule if options.differentiable else None
 
     def __call__(self, inputs: Inputs) -> tuple[list[PyTree], list[Array]]:
         """Returns the outputs, and the error codes of the checks."""
@@ -103,11 +104,7 @@ class Lowered:
             totals, code = self.passes[index - 1].combine(outer, earlier[-1][1])
             env |= totals
             codes.append(code)
-        rule = (
-            kernels.split_or_repaired
-            if self._options.calls_kernels
-            else rewrites.repaired
-        )
+        rule = functools.partial(splits.split_or_repaired, self.pipeline)
         server = EffectScope(source, rule=rule)
         if index < len(self._stages):
             server.run(self._stages[index].server, env)

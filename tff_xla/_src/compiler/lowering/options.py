@@ -4,6 +4,9 @@ import dataclasses
 
 import jax
 
+from tff_xla._src.passes import targets
+from tff_xla._src.passes.pipeline import Pass
+
 AXIS = "clients"  # The axis of the mesh over which the clients are spread.
 
 
@@ -18,18 +21,20 @@ class Options:
     on_cpu: bool  # Otherwise the clients run as on an accelerator.
     kernels: bool = False  # Whether our CPU kernels are there to be used.
     differentiable: bool = False  # Whether JAX may still transform the program.
+    switched_off: frozenset[str] = frozenset()  # The names of compiler passes.
 
     @property
-    def rewrites(self) -> bool:
-        """Rewrites flatten arrays, which would undo their sharding over other axes."""
-        return self.on_cpu and len(self.mesh.axis_names) == 1
-
-    @property
-    def accelerator_forms(self) -> bool:
-        """They too are only for a mesh with one axis."""
-        return not self.on_cpu and len(self.mesh.axis_names) == 1
+    def passes(self) -> tuple[Pass, ...]:
+        """The compiler passes for these devices, in order."""
+        target = targets.choose(
+            on_cpu=self.on_cpu,
+            kernels=self.kernels,
+            differentiable=self.differentiable,
+            mesh_axes=len(self.mesh.axis_names),
+        )
+        return tuple(each for each in target if each.name not in self.switched_off)
 
     @property
     def calls_kernels(self) -> bool:
-        """Our kernels have no derivatives either."""
-        return self.kernels and self.rewrites and not self.differentiable
+        """Whether any of those is only for a CPU that has our kernels."""
+        return self.passes != dataclasses.replace(self, kernels=False).passes

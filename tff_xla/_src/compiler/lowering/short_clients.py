@@ -19,6 +19,8 @@ from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import Array, Arrays, Jaxpr, PyTree
 from tff_xla._src.compiler.lowering.client_inputs import RaggedInput
 from tff_xla._src.compiler.lowering.local_calls import Env
+from tff_xla._src.passes import targets
+from tff_xla._src.passes.pipeline import Pipeline
 from tff_xla._src.values.sequences import columns
 
 _CAPACITIES = 2**24, 2**20, 2**16, 2**12, 2**8
@@ -40,20 +42,27 @@ def capacities(capacity: int, mean_length: float, clients: int) -> tuple[int, ..
     return tuple(found)
 
 
-def trace(client: Client, inputs: Env) -> tuple[jaxprs.Traced, Arrays]:
+def trace(
+    client: Client, inputs: Env, pipeline: Pipeline
+) -> tuple[jaxprs.Traced, Arrays]:
     """Traces `client` as a function of its slot, with a branch for short sequences."""
     whole, consts = jaxprs.trace(functools.partial(client, inputs), np.int32(0))
     uneven = {
         var: x
         for var, x in inputs.items()
-        if isinstance(x, RaggedInput) and x.lengths is not None and x.smaller_capacities
+        if targets.SHORT_CLIENTS in pipeline.passes
+        and isinstance(x, RaggedInput)
+        and x.lengths is not None
+        and x.smaller_capacities
     }
     if not any(_matters(x.capacity, whole.pruned().jaxpr) for x in uneven.values()):
         return whole, consts
     smaller = {var: x.smaller() for var, x in uneven.items()}
-    short, own = trace(client, inputs | smaller)
+    short, own = trace(client, inputs | smaller, pipeline)
     if not _same_layout(short.out_shape, whole.out_shape):  # It keeps a sequence.
         return whole, consts
+
+    pipeline.use(targets.SHORT_CLIENTS)
 
     def either(slot: Array) -> PyTree:
         fits = [columns.row(x.lengths, slot) <= x.capacity for x in smaller.values()]

@@ -39,10 +39,11 @@ def explain(
 
     Returns:
         A report that prints as text, and shows as a picture in a notebook: the stages,
-        the collectives, what is not compiled and why, and the memory. Its attribute
-        `passes` counts the compiled passes over the clients, `not_compiled` lists the
-        parts that run stepwise, and `memory` is XLA's estimate of the bytes on each
-        device, or `None` without arguments.
+        the collectives, what is not compiled and why, the memory, and the compiler
+        passes that changed the program. Its attribute `passes` counts the compiled
+        passes over the clients, `not_compiled` lists the parts that run stepwise, and
+        `memory` is XLA's estimate of the bytes on each device, or `None` without
+        arguments.
 
     Examples:
         >>> @fl.federated_computation(fl.FederatedType(np.float32, fl.CLIENTS))
@@ -81,6 +82,7 @@ class _Examiner:
         """`given` tells whether `env` holds the arguments of a real call."""
         self._devices, self._env, self._count, self._given = devices, env, count, given
         self._programs, self._guessed, self._untraced = 0, False, False
+        self._changed: set[str] = set()  # The compiler passes that changed a part.
         self.memory: list[tuple[int, int, int]] = []  # Arguments, results and scratch.
 
     def examine(self, runner: Runner) -> Iterator[Block]:
@@ -118,6 +120,7 @@ class _Examiner:
                 raise
             self._programs, self._untraced = self._programs + 1, True
             return {}
+        self._changed |= executable.lowered.pipeline.changed
         self._programs += len(executable.programs)
         for use in filter(None, (p.memory_analysis() for p in executable.programs)):
             sizes = use.argument_size_in_bytes, use.output_size_in_bytes
@@ -138,6 +141,9 @@ class _Examiner:
             total, *sizes = map(report.size, (sum(largest), *largest))
             detail = "arguments {}, results {}, scratch {}".format(*sizes)
             lines += [f"memory on each device, as XLA estimates it: {total}", detail]
+        names = [each.name for each in self._devices.options.passes]
+        if changed := [name for name in names if name in self._changed]:
+            lines.append(f"compiler passes that changed it: {', '.join(changed)}")
         if not self._given:
             lines.append(
                 "Without arguments, all the data are taken to have one shape. Pass "

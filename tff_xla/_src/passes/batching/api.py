@@ -17,6 +17,7 @@ from tff_xla._src.passes.batching import (
     while_loops,
 )
 from tff_xla._src.passes.batching.values import Batched, Chunk, Value
+from tff_xla._src.passes.pipeline import Pipeline
 
 _CONTROL_FLOW = {
     "cond": control_flow.cond,
@@ -32,7 +33,7 @@ def vmap(
     batched: Sequence[bool],
     *,
     active: jax.Array | None = None,
-    accelerator: bool = False,
+    pipeline: Pipeline | None = None,
 ) -> Arrays:
     """Returns each result of `jaxpr` with a row for each row of the `batched` args.
 
@@ -41,7 +42,7 @@ def vmap(
     """
     given = [Batched(x) if flag else x for x, flag in zip(args, batched, strict=True)]
     size = next(len(x.rows) for x in given if isinstance(x, Batched))
-    chunk = Chunk(size, active, accelerator)
+    chunk = Chunk(size, active, pipeline or Pipeline())
     return list(map(chunk.rows, _run(jaxpr, chunk, given, consts)))
 
 
@@ -100,10 +101,15 @@ def _straight(
     mapped = [var for var in read if var in batched]
 
     def rule(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
-        convolves = chunk.accelerator and eqn.primitive.name == "conv_general_dilated"
-        if convolves and all(analysis.is_batched(eqn.invars, batched)):
+        convolves = eqn.primitive.name == "conv_general_dilated"
+        if (
+            convolves
+            and all(analysis.is_batched(eqn.invars, batched))
+            and convolutions.fits(eqn)
+            and chunk.pipeline.use(convolutions.BATCHED_PRODUCTS)
+        ):
             return convolutions.of_one_client(eqn, args)
-        if eqn.primitive.name == "conv_general_dilated":
+        if convolves:
             # With one, which a gradient has, JAX cannot batch only a grouped kernel.
             return jaxprs.bind(eqn, args, out_sharding=None)
         if eqn.primitive.name == "clamp":  # JAX cannot batch only its upper limit.

@@ -17,14 +17,14 @@ from jax.extend import core
 from tff_xla._src.base import dtypes, jaxprs
 from tff_xla._src.base.jaxprs.convolutions import Ints
 from tff_xla._src.base.types import Arrays
+from tff_xla._src.passes.pipeline import Pass
 
+BATCHED_PRODUCTS = Pass("batched_convolutions")
 _MOST_SHIFTS = 49
 
 
 def of_one_client(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> Arrays:
-    """Evaluates a convolution, in a form that is fast under `vmap`."""
-    if not _is_rewritten(eqn):
-        return jaxprs.bind(eqn, args)
+    """Evaluates a convolution that `fits`, in a form that is fast under `vmap`."""
     (x, kernel), params = args, eqn.params
     numbers = params["dimension_numbers"]
     (batch, feature, *space), (out, into, *window), result_spec = numbers
@@ -53,7 +53,7 @@ def of_one_client(eqn: core.JaxprEqn, args: Sequence[jax.Array]) -> Arrays:
 
 def scratch_bytes(eqn: core.JaxprEqn) -> int:
     """Bounds the memory that the patches of an equation take."""
-    if eqn.primitive.name != "conv_general_dilated" or not _is_rewritten(eqn):
+    if eqn.primitive.name != "conv_general_dilated" or not fits(eqn):
         return 0
     x, _ = jaxprs.avals(eqn.invars)
     return min(map(math.prod, _extents(eqn))) * x.size * x.dtype.itemsize
@@ -67,7 +67,8 @@ def _extents(eqn: core.JaxprEqn) -> tuple[list[int], list[int]]:
     return taps, positions
 
 
-def _is_rewritten(eqn: core.JaxprEqn) -> bool:
+def fits(eqn: core.JaxprEqn) -> bool:
+    """Tells whether a convolution has one group, and few enough shifts to list them."""
     return (
         eqn.params["feature_group_count"] * eqn.params["batch_group_count"] == 1
         and all(aval.size for aval in jaxprs.avals([*eqn.invars, *eqn.outvars]))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from tff_xla._src.base.types import ArrayLike, Jaxpr
+from tff_xla._src.passes.pipeline import Pipeline
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +29,7 @@ class Chunk:
 
     size: int
     active: jax.Array | None  # Those that would run it alone too; `None` for all.
-    accelerator: bool  # Whether to use the forms that are faster on one.
+    pipeline: Pipeline  # It tells which of the faster forms to use.
     in_loop: bool = False
     may_be_idle: bool = False  # Whether no client at all may be active.
 

@@ -14,6 +14,11 @@ from tff_xla._src.base import compat, jaxprs
 from tff_xla._src.base.types import Jaxpr
 from tff_xla._src.passes.batching import analysis, values
 from tff_xla._src.passes.batching.values import Batched, Chunk, Run, Value
+from tff_xla._src.passes.pipeline import Pass
+
+FIRST_STEP = Pass("first_step")
+LIGHT_LOOPS = Pass("light_loops")
+SMALLER_CHUNKS = Pass("smaller_chunks")
 
 _SHRINK, _MOST_SIZES = 4, 3
 _STEPS, _FEW_EQUATIONS = 4, 400  # Of a light loop: for each test, and in its body.
@@ -31,13 +36,15 @@ def while_loop(
     test_consts, body_consts, carry = jaxprs.while_operands(eqn, args)
     flags, uneven = analysis.of_while(eqn, values.flags_of(args))
     test, body = eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    outermost = chunk.accelerator and not chunk.in_loop
+    outermost = not chunk.in_loop
     loop = _Loop(test, body, run, test_consts, body_consts, outermost)
     if not uneven and jaxprs.predicate_shape(eqn) == ():
         return loop.together(chunk, carry, flags)
     inner = dataclasses.replace(chunk, in_loop=True)
     state = loop.goes_on(inner, carry), chunk.matching(carry, [True] * len(carry))
-    carry = loop.apart(inner, state, _sizes(chunk.size, body) if outermost else [])
+    sizes = _sizes(chunk.size, body) if outermost else []
+    shrinks = sizes and chunk.pipeline.use(SMALLER_CHUNKS)
+    carry = loop.apart(inner, state, sizes if shrinks else [])
     # A result that is the same for all is right in any active client's row.
     row = 0 if chunk.active is None else lax.argmax(chunk.active, 0, np.int32)
     pairs = zip(carry, flags, strict=True)
@@ -79,7 +86,7 @@ class _Loop:
     run: Run
     test_consts: list[Value]
     body_consts: list[Value]
-    outermost: bool  # On an accelerator. Only such a loop gets the faster forms.
+    outermost: bool  # Only such a loop gets the faster forms.
 
     def together(
         self, chunk: Chunk, carry: list[Value], flags: list[bool]
@@ -99,7 +106,8 @@ class _Loop:
         def copied(carry: list[Value]) -> list[Value]:
             return chunk.matching(carry, flags)
 
-        if self.outermost and _shares_first_step(self.body, carry, flags, chunk.size):
+        shares = _shares_first_step(self.body, carry, flags, chunk.size)
+        if self.outermost and shares and chunk.pipeline.use(FIRST_STEP):
             carry = lax.cond(test(carry), body, copied, carry)
         return lax.while_loop(test, body, copied(carry))
 
@@ -121,7 +129,8 @@ class _Loop:
 
     def steps(self, chunk: Chunk, state: State) -> State:
         """A GPU waits for the host at each test, so light steps go several to one."""
-        if not (self.outermost and _is_light(self.body, chunk.size)):
+        light = self.outermost and _is_light(self.body, chunk.size)
+        if not (light and chunk.pipeline.use(LIGHT_LOOPS)):
             return self.step(chunk, state)
         return lax.scan(
             lambda s, _: (self.step(chunk, s), None), state, length=_STEPS, unroll=True

@@ -2,8 +2,9 @@
 
 import math
 
-from tff_xla._src.passes.kernels import patterns, regions, views
-from tff_xla._src.passes.kernels.graph import Node, Value
+from tff_xla._src.passes import patterns
+from tff_xla._src.passes.graph import Node, Value
+from tff_xla._src.passes.kernels import regions, views
 from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis
 

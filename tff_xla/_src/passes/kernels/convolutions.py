@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_xla._src.base import jaxprs
+from tff_xla._src.passes.graph import Node
 from tff_xla._src.passes.kernels import contractions, regions, views
-from tff_xla._src.passes.kernels.graph import Node
 from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis
 

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src.passes.kernels import library, patterns, regions
-from tff_xla._src.passes.kernels.graph import Node, Shape
+from tff_xla._src.passes import patterns
+from tff_xla._src.passes.graph import Node, Shape
+from tff_xla._src.passes.kernels import library, regions
 
 _LARGEST_WINDOW = 64
 _ELEMENTS_PER_THREAD = 2**18

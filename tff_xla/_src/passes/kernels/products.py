@@ -15,8 +15,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src.passes.kernels import library, patterns, regions, views
-from tff_xla._src.passes.kernels.graph import Node, Shape, Value
+from tff_xla._src.passes import patterns
+from tff_xla._src.passes.graph import Node, Shape, Value
+from tff_xla._src.passes.kernels import library, regions, views
 from tff_xla._src.passes.kernels.regions import Region
 
 NAME = "tff_xla_product"
@@ -217,10 +218,10 @@ def update_in_place(node: Node, result: Node) -> None:
     # An input of a loop's body is a constant of the loop, unless the body renews it.
     if addend.node is None and result not in node.output.users:
         return
-    product.in_place = True
     # XLA copies the addend unless it can tell that the others have read it.
     earlier = dict.fromkeys(reader.output for reader in readers if reader.name == NAME)
-    node.read([*node.inputs, *earlier])
+    in_place = dataclasses.replace(product, in_place=True)
+    node.replace(NAME, in_place, [*node.inputs, *earlier])
 
 
 def _readers(value: Value) -> Sequence[Node]:

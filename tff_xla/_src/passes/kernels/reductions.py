@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
 
-from tff_xla._src.base import jaxprs
-from tff_xla._src.passes.kernels import library, patterns, regions, views
-from tff_xla._src.passes.kernels.graph import Node, Value
+from tff_xla._src.passes import patterns, thresholds
+from tff_xla._src.passes.graph import Node, Value
+from tff_xla._src.passes.kernels import library, regions, views
 from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis
 
@@ -27,9 +26,11 @@ def _trailing(shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
     )
 
 
-def in_two_steps(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
+def in_two_steps(node: Node) -> Callable[[jax.Array], jax.Array] | None:
     """A sum over early axes and the last, as in a group norm, takes the last apart."""
-    [aval], axes = jaxprs.avals(eqn.invars), eqn.params["axes"]
+    aval, axes = node.inputs[0].aval, node.params["axes"]
+    if not thresholds.is_large(node.eqn):
+        return None
     first = _trailing(aval.shape, axes)
     earlier = tuple(axis for axis in axes if axis < first)
     if math.prod(aval.shape[axis] for axis in earlier) == 1:
@@ -40,12 +41,12 @@ def in_two_steps(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
     return lambda x: lax.reduce_sum(lax.reduce_sum(x, earlier), later)
 
 
-def as_maximum(eqn: core.JaxprEqn) -> Callable[[jax.Array], jax.Array] | None:
+def as_maximum(node: Node) -> Callable[[jax.Array], jax.Array] | None:
     """`any` and `all` of a whole tensor, as in TFF's check that an update is finite."""
-    [aval], axes = jaxprs.avals(eqn.invars), eqn.params["axes"]
+    aval, axes = node.inputs[0].aval, node.params["axes"]
     if aval.dtype != np.bool_ or len(axes) < aval.ndim or aval.size < _MANY_FLAGS:
         return None
-    if eqn.primitive.name == "reduce_or":
+    if node.name == "reduce_or":
         return lambda x: lax.reduce_max(x.astype(np.float32), axes) > 0
     return lambda x: ~(lax.reduce_max((~x).astype(np.float32), axes) > 0)
 

@@ -8,17 +8,22 @@ from jax.extend import core
 
 from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import Arrays
-from tff_xla._src.passes import rewrites
+from tff_xla._src.passes import repairs
+from tff_xla._src.passes.pipeline import Pass, Pipeline
 
+SPLITS = Pass("split_kernel")
 _MANY = 4
 
 
-def split_or_repaired(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
-    """As `rewrites.repaired`, for code that is neither mapped nor differentiated."""
+def split_or_repaired(
+    pipeline: Pipeline, eqn: core.JaxprEqn, args: Arrays
+) -> Sequence[jax.Array]:
+    """Evaluates an equation of the server's, as a rule for `jaxprs.interpret`."""
     if eqn.primitive.name != "split" or eqn.params["axis"] or len(eqn.outvars) < _MANY:
-        return rewrites.repaired(eqn, args)
+        return repairs.repaired(eqn, args)
     avals = jaxprs.avals(eqn.outvars)
-    if avals[0].dtype not in (np.float16, np.float32, np.float64) or avals[0].weak_type:
-        return rewrites.repaired(eqn, args)
+    floats = avals[0].dtype in (np.float16, np.float32, np.float64)
+    if not floats or avals[0].weak_type or not pipeline.use(SPLITS):
+        return repairs.repaired(eqn, args)
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
     return jax.ffi.ffi_call("tff_xla_split", shapes)(*args)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from tff_xla._src.passes.kernels.graph import Node, Shape, Value
+from tff_xla._src.passes.graph import Node, Shape, Value
 
 
 @dataclasses.dataclass(frozen=True)

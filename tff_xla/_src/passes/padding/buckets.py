@@ -9,54 +9,54 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 from jax import lax
 
 from tff_xla._src.base import jaxprs
-from tff_xla._src.base.types import Arrays, Aval, Jaxpr
+from tff_xla._src.base.types import Arrays, Jaxpr
+from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.padding import analysis, arrays, interpreter, symbols
 from tff_xla._src.passes.padding.registry import Op
 from tff_xla._src.passes.padding.sizes import Sizes
+from tff_xla._src.passes.pipeline import Pass, Pipeline
 
 _FEWEST_MULTIPLICATIONS = 2**23
 _WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
 _MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
 _HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
 
-# Tells from its operands and its multiplications whether a kernel takes a product.
-Takes = Callable[[Sequence[Aval], int], bool]
+BUCKETS, TRIMMING = Pass("buckets"), Pass("trimming")
 
-_enabled = contextvars.ContextVar("buckets", default=False)
-_takes = contextvars.ContextVar[Takes | None]("takes", default=None)
+# The user's code lies between the caller that has the pipeline and the padding rules.
+_pipeline = contextvars.ContextVar("pipeline", default=Pipeline())  # noqa: B039
 
 
 @contextlib.contextmanager
-def bucketed(enabled: bool, takes: Takes | None = None) -> Iterator[None]:
-    """Allows buckets in a trace. It must not be mapped: `vmap` runs every branch."""
-    tokens = _enabled.set(enabled), _takes.set(takes if enabled else None)
+def with_passes(pipeline: Pipeline) -> Iterator[None]:
+    """Surrounds a trace that will not be mapped, since `vmap` runs every bucket."""
+    token = _pipeline.set(pipeline)
     try:
         yield
     finally:
-        _enabled.reset(tokens[0])
-        _takes.reset(tokens[1])
+        _pipeline.reset(token)
 
 
 def trimmed(
     op: Op, result: jax.Array, terms: int, axes: Sequence[int] | None = None
 ) -> jax.Array:
     """Zeroes the padding of a product, if that lets a kernel leave it out."""
-    takes = _takes.get()
-    if takes and takes([*op.avals, *op.out_avals], result.size * terms):
+    large = thresholds.takes([*op.avals, *op.out_avals], result.size * terms)
+    if large and _pipeline.get().use(TRIMMING):
         return op.sizes.mask(result, op.out_shape, 0, axes)
     return result
 
 
 def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
     """As `interpreter.run`, but at a part of the bound if that will do."""
-    if not _enabled.get() or not _has_one_size(jaxpr, sizes):
+    if BUCKETS not in _pipeline.get().passes or not _has_one_size(jaxpr, sizes):
         return interpreter.run(jaxpr, sizes, args)
     [(name, size)] = sizes.values.items()
     bound = symbols.bound_of(name)
@@ -70,6 +70,8 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
     parts = min(wanted, bound, _MOST_EQUATIONS // len(equations) if work else 0)
     if parts < 2 or work < max(_FEWEST_MULTIPLICATIONS, copies):
         return whole(consts)
+
+    _pipeline.get().use(BUCKETS)
 
     def within(limit: int) -> Arrays:
         bucket = dataclasses.replace(sizes, limit=limit)
@@ -86,9 +88,9 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
 
 def _kernels_suffice(jaxpr: Jaxpr) -> bool:
     """Tells whether they take each product that is heavy enough to matter."""
-    takes, names = _takes.get(), ("conv_general_dilated", "dot_general")
-    return takes is not None and all(
-        takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), _HEAVY)
+    names = "conv_general_dilated", "dot_general"
+    return TRIMMING in _pipeline.get().passes and all(
+        thresholds.takes(jaxprs.avals([*eqn.invars, *eqn.outvars]), _HEAVY)
         for eqn in jaxprs.walk(jaxpr)
         if eqn.primitive.name in names
     )

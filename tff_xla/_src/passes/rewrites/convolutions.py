@@ -11,7 +11,8 @@ from jax import lax
 
 from tff_xla._src.base import dtypes, jaxprs
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.passes.rewrites import table
+from tff_xla._src.passes.pipeline import Rewrite
+from tff_xla._src.passes.rewrites.layouts import laid_out
 
 _FEW_CHANNELS = 16
 _LARGEST_PATCHES = 2**24  # Elements.
@@ -19,7 +20,6 @@ _MOST_SHIFTS = 25
 _MOVES = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
 
 
-@table.rule("conv_general_dilated")
 def _convolution(x: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array | None:
     same = x.dtype == kernel.dtype == (params["preferred_element_type"] or x.dtype)
     if not 3 <= x.ndim <= 5 or not same or x.dtype == bool:
@@ -60,7 +60,7 @@ class _ChannelsLast:
                 return self._by_example()
             if channels < _FEW_CHANNELS and patches * channels <= _LARGEST_PATCHES:
                 return self._by_patches()
-        return self._direct(table.laid_out(x), table.laid_out(self.kernel))
+        return self._direct(laid_out(x), laid_out(self.kernel))
 
     def _direct(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         rank = x.ndim - 2
@@ -111,17 +111,17 @@ class _ChannelsLast:
         """Adds one shifted product for each tap."""
         x = jaxprs.bordered(self.x, self.params)
         taps = _wide(self.kernel).reshape(math.prod(self.window), -1)
-        x = table.laid_out(jnp.repeat(x, self.shape[-1] // x.shape[-1], -1))
+        x = laid_out(jnp.repeat(x, self.shape[-1] // x.shape[-1], -1))
         views = jaxprs.shifted(x, self.window, self.dilations, self.space, self.strides)
         total: Any = sum(_wide(v) * tap for v, tap in zip(views, taps, strict=True))
-        return table.laid_out(total.astype(x.dtype))
+        return laid_out(total.astype(x.dtype))
 
     def _depthwise_gradient(self) -> jax.Array:
         """Here `x` has a group for each channel, and the kernel is the cotangent."""
         x, channels = jaxprs.bordered(self.x, self.params), self.shape[-1]
         examples = jnp.repeat(jnp.swapaxes(x, 0, -1), channels // len(x), -1)
-        g = table.laid_out(_wide(jnp.moveaxis(self.kernel, -2, 0)))
-        x = table.laid_out(examples)
+        g = laid_out(_wide(jnp.moveaxis(self.kernel, -2, 0)))
+        x = laid_out(examples)
         views = jaxprs.shifted(x, self.space, self.strides, self.window, self.dilations)
         sums = [(_wide(view) * g).reshape(-1, channels).sum(0) for view in views]
         return jnp.stack(sums).astype(x.dtype).reshape(self.shape)
@@ -129,3 +129,6 @@ class _ChannelsLast:
 
 def _wide(x: jax.Array) -> jax.Array:
     return x.astype(dtypes.accumulation_dtype(x.dtype))
+
+
+CONVOLUTIONS = Rewrite("convolutions", {"conv_general_dilated": _convolution})

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.base.types import Arrays
-from tff_xla._src.passes.rewrites import table
+from tff_xla._src.passes.pipeline import Rewrite
+from tff_xla._src.passes.rewrites.layouts import laid_out
 
 _LARGEST_WINDOW = 16
 
@@ -34,17 +36,15 @@ def _members(tiles: jax.Array) -> Arrays:
     ]
 
 
-@table.rule("reduce_window_max")
-def maximum(x: jax.Array, **params: Any) -> jax.Array | None:
+def _maximum(x: jax.Array, **params: Any) -> jax.Array | None:
     dilations = {*params["base_dilation"], *params["window_dilation"]}
     if dilations != {1} or (tiles := _tiles(x, params)) is None:
         return None
     return functools.reduce(lax.max, _members(tiles))
 
 
-@table.rule("select_and_scatter_add")
-def gradient(
-    g: jax.Array, x: jax.Array, *, store: Any = table.laid_out, **params: Any
+def _gradient(
+    store: Callable[[jax.Array], jax.Array], g: jax.Array, x: jax.Array, **params: Any
 ) -> jax.Array | None:
     """All of the gradient goes to the first maximum, with XLA's own comparisons."""
     if params["select_prim"] is not lax.ge_p or (tiles := _tiles(x, params)) is None:
@@ -67,3 +67,12 @@ def gradient(
     spread = store(spread).reshape(covered)
     rest = [(0, n - c, 0) for n, c in zip(x.shape, covered, strict=True)]
     return lax.pad(spread, zero, rest)
+
+
+def _rewrite(store: Callable[[jax.Array], jax.Array]) -> Rewrite:
+    gradient = functools.partial(_gradient, store)
+    rules = {"reduce_window_max": _maximum, "select_and_scatter_add": gradient}
+    return Rewrite("tiled_pools", rules)  # type: ignore[arg-type]
+
+
+FOR_CPU, FOR_ACCELERATOR = _rewrite(laid_out), _rewrite(lambda x: x)

@@ -8,11 +8,10 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.base.types import ArrayLike
-from tff_xla._src.passes.rewrites import table
+from tff_xla._src.passes.pipeline import Rewrite
 
 
-@table.rule("scatter-add")
-def scatter_add(
+def _scatter_add(
     x: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any
 ) -> jax.Array | None:
     if indices.dtype.kind != "i" or indices.dtype.itemsize < 4 or x.dtype == bool:
@@ -54,3 +53,15 @@ def _one_for_each_row(
     if params["mode"] == lax.GatherScatterMode.CLIP:
         index = jnp.clip(index, 0, int(x.shape[-1]) - 1)
     return jnp.where(index == jnp.arange(x.shape[-1], dtype=np.int32), x + updates, x)
+
+
+def _in_a_chunk(
+    x: jax.Array, indices: jax.Array, updates: jax.Array, **params: Any
+) -> jax.Array | None:
+    if indices.ndim == 1:  # Under `vmap`, the update of a window is a scatter again.
+        return None
+    return _scatter_add(x, indices, updates, **params)
+
+
+FOR_CPU = Rewrite("scatters", {"scatter-add": _scatter_add})
+FOR_ACCELERATOR = Rewrite("scatters", {"scatter-add": _in_a_chunk})

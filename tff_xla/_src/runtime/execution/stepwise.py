@@ -16,7 +16,7 @@ from tff_xla._src.base import errors
 from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.compiler.planning.plan import Aggregate, Call, Reduce, Step, Var
 from tff_xla._src.frontends.local_computation import LocalComputation
-from tff_xla._src.passes import effects, padding, rewrites
+from tff_xla._src.passes import effects, padding, repairs
 from tff_xla._src.runtime.client_data import pending, per_client
 from tff_xla._src.runtime.client_data.per_client import HostData, PerClient, PlanValue
 from tff_xla._src.runtime.devices import multihost
@@ -78,7 +78,7 @@ def _on_client(client: int, local_comp: LocalComputation, values: Values) -> Val
 
 def call(local_comp: LocalComputation, values: Values) -> Values:
     """Runs a local computation once, on concrete values."""
-    rewrites.repair_eager_convolutions()
+    repairs.repair_eager_convolutions()
     try:
         return list(map(_concrete, local_comp.function(list(map(local, values)))))
     except errors.NotCompilableError as error:

@@ -12,7 +12,7 @@ from tff_xla._src.base.types import Array, PyTree
 from tff_xla._src.compiler import lowering
 from tff_xla._src.compiler.lowering import RaggedInput, StackedInput, short_clients
 from tff_xla._src.compiler.planning.plan import Var
-from tff_xla._src.passes import padding
+from tff_xla._src.passes import padding, targets
 from tff_xla._src.runtime.client_data import per_client
 from tff_xla._src.runtime.client_data.per_client import CohortView, DeviceData, HostData
 from tff_xla._src.runtime.devices import meshes, multihost
@@ -108,7 +108,7 @@ class InputBuilder:
             renamed = resident.renamed[key] = _renamed(own, name)
         lengths = self._assignment.by_slot(slots, value.lengths)
         capacity = resident.bounds.capacity(value.clients)
-        same = resident.bounds.one_length and not self._devices.options.on_cpu
+        wanted = targets.ONE_LENGTH in self._devices.options.passes
         return RaggedInput(
             renamed,
             starts,
@@ -116,7 +116,7 @@ class InputBuilder:
             capacity,
             (),
             replicated=True,
-            one_length=same,
+            one_length=wanted and resident.bounds.one_length,
             smaller_capacities=short_clients.capacities(
                 capacity, resident.bounds.mean, len(value.clients)
             ),

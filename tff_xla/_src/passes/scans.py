@@ -3,7 +3,6 @@
 In each step, the gradient of such a layer adds a product of a few rows to a whole
 matrix, and multiplies by the transposed weights. Here the factors are stacked instead,
 for one long product after the loop, and the weights are transposed once, before it.
-This needs none of our kernels, so it also serves an accelerator.
 """
 
 import dataclasses
@@ -17,8 +16,9 @@ from jax.extend import core
 
 from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import Arrays
-from tff_xla._src.passes.kernels import patterns
-from tff_xla._src.passes.kernels.graph import Graph, Node, Value
+from tff_xla._src.passes import patterns
+from tff_xla._src.passes.graph import Graph, Node, Value
+from tff_xla._src.passes.pipeline import GraphPass
 
 _MOST_STACKED = 2**22  # Elements. A scan may be there to save memory.
 _MOVES = "reshape", "slice", "split", "squeeze", "transpose"
@@ -37,22 +37,12 @@ class _Sum:
         return total
 
 
-def evaluate(eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
-    """A rule for `jaxprs.interpret` that only rearranges scans, at any depth."""
-    if eqn.primitive.name == "scan" and (faster := rearranged(eqn, evaluate)):
-        return faster(*args)
-    if all(inner.primitive.name != "scan" for inner in jaxprs.nested(eqn)):
-        return jaxprs.bind(eqn, args)
-    return jaxprs.descend(eqn, args, functools.partial(jaxprs.interpret, rule=evaluate))
-
-
 def rearranged(
-    eqn: core.JaxprEqn, rule: jaxprs.Rule = jaxprs.bind
+    matters: Callable[[core.JaxprEqn], bool], node: Node
 ) -> Callable[..., Arrays] | None:
-    """Returns a function that does what a `scan` does, if there is a faster one.
-
-    `rule` evaluates the equations that stay in the body.
-    """
+    """Returns a faster form of a `scan` that has a product which `matters`, if any."""
+    if not any(map(matters, jaxprs.nested(eqn := node.eqn))):
+        return None
     graph = Graph(eqn.params["jaxpr"], [None] * len(eqn.invars))
     consts, carries, _ = jaxprs.scan_operands(eqn, graph.inputs)
     length, results = eqn.params["length"], graph.result.inputs
@@ -61,7 +51,7 @@ def rearranged(
     turned = [node for node in graph.nodes if _is_transposed(node, consts)]
     if length < 2 or not (sums or turned):
         return None
-    return functools.partial(_scan, eqn, graph, sums, turned, rule)
+    return functools.partial(_scan, eqn, graph, sums, turned)
 
 
 def _sum(carry: Value, result: Value, length: int) -> _Sum | None:
@@ -94,7 +84,6 @@ def _scan(
     graph: Graph,
     sums: dict[int, _Sum],
     turned: list[Node],
-    rule: jaxprs.Rule,
     *args: jax.Array,
 ) -> Arrays:
     consts, initial, scanned = jaxprs.scan_operands(eqn, args)
@@ -113,7 +102,7 @@ def _scan(
         given = [*consts, *map(carried.get, range(len(initial))), *xs]
         for value, array in zip(graph.inputs, given, strict=True):
             value.array = array
-        outputs = graph.evaluate(rule)
+        outputs = graph.evaluate(jaxprs.bind)
         return outputs[: len(kept)], outputs[len(kept) :]
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
@@ -142,3 +131,14 @@ def _over_steps(product: Node, stacks: Sequence[jax.Array]) -> jax.Array:
     (left, right), batch = numbers
     numbers = ((0, *left), (0, *right)), batch
     return jaxprs.bind(product.eqn, stacks, dimension_numbers=numbers)[0]
+
+
+def _rearrange_all(graph: Graph) -> None:
+    graph.expand(functools.partial(rearranged, _is_named("dot_general")), "scan")
+
+
+def _is_named(name: str) -> Callable[[core.JaxprEqn], bool]:
+    return lambda eqn: eqn.primitive.name == name
+
+
+FOR_ACCELERATOR = GraphPass("scans", _rearrange_all, _is_named("scan"))

@@ -1,11 +1,28 @@
 """A jaxpr as a graph, in which a value knows what makes it and what uses it.
 
 Calls are inlined, so that a pattern may reach across a `jit`. Control flow stays one
-node, and its bodies become graphs of their own.
+node, and its bodies become graphs of their own. This pass turns `-(-x) + y` into
+`x + y`, wherever a jaxpr negates anything:
+
+    def _direct(node: Node) -> Callable[..., jax.Array] | None:
+        outer = node.inputs[0].made_by("neg")
+        if not (inner := outer and outer.inputs[0].made_by("neg")):
+            return None
+        node.read([inner.inputs[0], node.inputs[1]])
+        return lax.add
+
+    NEGATIONS = GraphPass(
+        "negations",
+        lambda graph: graph.expand(_direct, "add"),
+        lambda eqn: eqn.primitive.name == "neg",
+    )
+
+Later passes see the equations that `Graph.expand` adds. `Node.replace` instead hides a
+function in one node, as the call of a kernel needs.
 """
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -94,28 +111,56 @@ class Node:
         return not (self.eqn.effects or any(value.users for value in self.outputs))
 
 
+# Returns a function from a node's inputs to its outputs, or `None` to keep the node.
+Substitute = Callable[[Node], Callable[..., Any] | None]
+
+
 class Graph:
     """The nodes of a jaxpr, in order. The last, `result`, reads its outputs."""
 
     def __init__(
-        self,
-        jaxpr: Jaxpr,
-        args: Sequence[Any],
-        consts: Sequence[Any] | None = None,
-        substitute: Callable[[core.JaxprEqn], Callable[..., Any] | None] | None = None,
+        self, jaxpr: Jaxpr, args: Sequence[Any], consts: Sequence[Any] | None = None
     ) -> None:
-        """`substitute` may give a function to inline in place of an equation."""
-        self._substitute = substitute
         self.nodes: list[Node] = []
-        self._known: dict[Hashable, Any] = {}
+        self._literals: dict[Hashable, Value] = {}
+        self._shared: dict[Hashable, list[Value]] = {}
         given = jaxprs.inputs(jaxpr, args, consts)
         inputs = {var: Value(var.aval, array=x) for var, x in given.items()}  # type: ignore[arg-type]
         self.inputs = [inputs[var] for var in compat.opened(jaxpr)[0].invars]
-        outputs = self._inline(jaxpr, inputs)
-        self.result = Node("result", None, len(self.nodes))  # type: ignore[arg-type]
-        self.result.read(outputs)
+        self.result = Node("result", None, 0)  # type: ignore[arg-type]
+        self.result.read(self._inline(jaxpr, inputs))
+        self._prune()
+
+    def named(self, *names: str) -> Iterator[Node]:
+        """Yields such nodes in order, except those that are removed meanwhile."""
+        return (node for node in self.nodes if node.name in names and not node.removed)
+
+    def contents(self) -> list[Any]:
+        """Returns something that compares unequal once a pass has changed a node."""
+        return [(node, node.run, node.inputs) for node in (*self.nodes, self.result)]
+
+    def expand(self, substitute: Substitute, *names: str) -> None:
+        """Puts the equations of a function in the place of each node that gets one."""
+        old, self.nodes = self.nodes, []
+        for node in old:
+            wanted = node.name in names and not node.removed
+            if not (function := substitute(node) if wanted else None):
+                node.position = len(self.nodes)
+                self.nodes.append(node)
+                continue
+            with jaxprs.context_of(node.eqn):
+                callee = jax.make_jaxpr(function)(*(x.aval for x in node.inputs))
+            self._shared = {}  # What it held may come later, or have been removed.
+            new = dict(zip(node.outputs, self._call(callee, node.inputs), strict=True))
+            for user in dict.fromkeys(u for x in node.outputs for u in x.users):
+                user.read([new.get(x, x) for x in user.inputs])
+            node.read([])
+        self._prune()
+
+    def _prune(self) -> None:
+        self.result.position = len(self.nodes)
         for node in reversed(self.nodes):
-            if node.is_unused():
+            if not node.removed and node.is_unused():
                 node.read([])
                 node.removed = True
 
@@ -143,23 +188,22 @@ class Graph:
         value = Value(atom.aval, array=atom.val, literal=True)
         if value.shape:
             return value
-        return self._known.setdefault(
-            (atom.aval, np.asarray(atom.val).tobytes()), value
-        )
+        key = atom.aval, np.asarray(atom.val).tobytes()
+        return self._literals.setdefault(key, value)
+
+    def _call(self, callee: Jaxpr, inputs: list[Value]) -> list[Value]:
+        jaxpr, consts = compat.opened(callee)
+        pairs = zip(jaxprs.avals(jaxpr.constvars), consts, strict=True)
+        own = [Value(aval, array=x) for aval, x in pairs]
+        return self._inline(jaxpr, jaxprs.inputs(jaxpr, inputs, own))
 
     def _apply(self, eqn: core.JaxprEqn, inputs: list[Value]) -> list[Value]:
         name, callee = eqn.primitive.name, jaxprs.callee(eqn)
-        if self._substitute and (function := self._substitute(eqn)):
-            with jaxprs.context_of(eqn):
-                callee = jax.make_jaxpr(function)(*jaxprs.avals(eqn.invars))
         if callee is not None:
             if compat.prevents_cse(eqn):
                 barrier = Node("barrier", eqn, len(self.nodes), jaxprs.recomputed)
                 inputs = self._add(barrier, inputs, jaxprs.avals(eqn.invars))
-            jaxpr, consts = compat.opened(callee)
-            pairs = zip(jaxprs.avals(jaxpr.constvars), consts, strict=True)
-            own = [Value(aval, array=x) for aval, x in pairs]
-            return self._inline(jaxpr, jaxprs.inputs(jaxpr, inputs, own))
+            return self._call(callee, inputs)
         if name == "stop_gradient":
             return inputs
         node, avals = Node(name, eqn, len(self.nodes)), jaxprs.avals(eqn.outvars)
@@ -167,9 +211,9 @@ class Graph:
         if not (of_sizes or name in _MOVES):
             return self._add(node, inputs, avals)
         key = name, *inputs, *eqn.params.items()
-        if key not in self._known:
-            self._known[key] = self._add(node, inputs, avals)
-        return self._known[key]
+        if key not in self._shared:
+            self._shared[key] = self._add(node, inputs, avals)
+        return self._shared[key]
 
     def _add(self, node: Node, inputs: list[Value], avals: list[Aval]) -> list[Value]:
         node.read(inputs)

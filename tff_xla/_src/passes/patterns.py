@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_xla._src.passes.kernels.graph import Node, Value
+from tff_xla._src.passes.graph import Node, Value
 
 Limits = dict[int, Value]  # For some axes, the int32 scalar at which they end.
 

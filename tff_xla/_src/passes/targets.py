@@ -1,0 +1,113 @@
+"""Which compiler passes a client's code goes through on each target, in order.
+
+Three steps make the code right, on every target, and cannot be switched off: `padding`
+gives it fixed shapes, `effects` makes it pure, and `repairs` avoids faults of XLA's.
+The passes here only make it faster. Each looks for its own pattern, and most leave a
+given model alone; `tff_xla.explain` names those that changed a program.
+
+`TFF_XLA_WITHOUT_PASSES=buckets,scans` switches passes off by name, in the contexts that
+are made while it is set. The docstring of this package says how to add one.
+"""
+
+import os
+
+from tff_xla._src.passes import scans
+from tff_xla._src.passes.batching import convolutions as batched_convolutions
+from tff_xla._src.passes.batching import while_loops
+from tff_xla._src.passes.kernels import placing, splits
+from tff_xla._src.passes.padding import buckets
+from tff_xla._src.passes.pipeline import Pass
+from tff_xla._src.passes.rewrites import convolutions, dot_general, max_pool, scatters
+
+SWITCH = "TFF_XLA_WITHOUT_PASSES"
+
+# These two change how a client's data are read, so `compiler.lowering` has their code.
+SHORT_CLIENTS = Pass("short_clients")
+ONE_LENGTH = Pass("one_length")
+
+# A CPU that runs one client at a time, as it does by default, and has the kernels.
+CPU_WITH_KERNELS: tuple[Pass, ...] = (
+    # While the client is traced:
+    SHORT_CLIENTS,
+    buckets.BUCKETS,
+    buckets.TRIMMING,
+    # On the graph of its jaxpr:
+    placing.SCANS,
+    placing.WIDENING,
+    placing.ANY_AND_ALL,
+    placing.TWO_STEP_SUMS,
+    placing.PRODUCTS,
+    placing.REDUCTIONS,
+    placing.POOLS,
+    placing.UPDATES_IN_PLACE,
+    # On each equation that is left to XLA:
+    convolutions.CONVOLUTIONS,
+    dot_general.TRANSPOSED_PRODUCTS,
+    max_pool.FOR_CPU,
+    scatters.FOR_CPU,
+    # At the server, and not in a client's code:
+    splits.SPLITS,
+)
+
+# A CPU without the kernels, or one that runs its clients in chunks.
+CPU: tuple[Pass, ...] = (
+    SHORT_CLIENTS,
+    buckets.BUCKETS,
+    convolutions.CONVOLUTIONS,
+    dot_general.TRANSPOSED_PRODUCTS,
+    max_pool.FOR_CPU,
+    scatters.FOR_CPU,
+)
+
+# A GPU or a TPU.
+ACCELERATOR: tuple[Pass, ...] = (
+    SHORT_CLIENTS,
+    ONE_LENGTH,
+    scans.FOR_ACCELERATOR,
+    max_pool.FOR_ACCELERATOR,
+    scatters.FOR_ACCELERATOR,
+    # While the client's jaxpr is mapped over a chunk:
+    batched_convolutions.BATCHED_PRODUCTS,
+    while_loops.FIRST_STEP,
+    while_loops.LIGHT_LOOPS,
+    while_loops.SMALLER_CHUNKS,
+)
+
+# A `to_jax` function on a CPU, under `jax.grad`. The kernels have no derivatives, and
+# the rewrites wait until JAX has taken all that it wants.
+DIFFERENTIABLE: tuple[Pass, ...] = (
+    SHORT_CLIENTS,
+    convolutions.CONVOLUTIONS,
+    dot_general.TRANSPOSED_PRODUCTS,
+    max_pool.FOR_CPU,
+    scatters.FOR_CPU,
+)
+
+# The same on an accelerator, and any mesh with several axes: most passes flatten
+# arrays, which would undo their sharding.
+MINIMAL: tuple[Pass, ...] = (SHORT_CLIENTS, ONE_LENGTH)
+
+NAMES = tuple(dict.fromkeys(p.name for p in (*CPU_WITH_KERNELS, *CPU, *ACCELERATOR)))
+
+
+def choose(
+    *, on_cpu: bool, kernels: bool, differentiable: bool, mesh_axes: int
+) -> tuple[Pass, ...]:
+    """Returns the list for a target."""
+    if mesh_axes > 1:
+        return MINIMAL
+    if differentiable:
+        return DIFFERENTIABLE if on_cpu else MINIMAL
+    if on_cpu:
+        return CPU_WITH_KERNELS if kernels else CPU
+    return ACCELERATOR
+
+
+def switched_off() -> frozenset[str]:
+    """Returns the names that the environment lists."""
+    names = frozenset(os.environ.get(SWITCH, "").lower().replace(",", " ").split())
+    if unknown := sorted(names.difference(NAMES)):
+        raise ValueError(
+            f"{SWITCH} names {unknown[0]!r}, but the passes are {', '.join(NAMES)}."
+        )
+    return names
