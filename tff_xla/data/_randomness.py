@@ -1,6 +1,7 @@
 """Refuses random augmentation where only one draw of it would be kept."""
 
 from collections.abc import Callable
+from typing import Any
 
 from tff_xla import Population
 from tff_xla._src.base.types import PyTree
@@ -30,10 +31,14 @@ def require_fixed(name: str, make: Callable[[], PyTree]) -> None:
         )
 
 
-def require_fixed_loads(population: Population) -> None:
-    """Refuses a population from `from_function` whose function draws arrays."""
+def for_a_run(given: Any) -> Population:
+    """Makes a population of `given`, and refuses a loader that draws its arrays."""
+    population = given if isinstance(given, Population) else Population(given)
     held = population._store
-    if not isinstance(held, store.Loaded) or not held.ids:
-        return
-    if not isinstance(held.client(0), random_data.Source):
+    if (
+        isinstance(held, store.Loaded)
+        and held.ids
+        and not isinstance(held.client(0), random_data.Source)
+    ):
         require_fixed("load", lambda: held.load(held.ids[0]))
+    return population

@@ -1,6 +1,6 @@
 """From a table with a row for each example to a population."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -132,12 +132,6 @@ def classes(population: object) -> Classes:
         {'pet': ('cat', 'dog')}
     """
     return dict(_schemas.of(population).classes)
-
-
-def require_exact_matrices(columns: Iterable[object]) -> None:
-    """Refuses a data frame whose integers would be rounded in one array with floats."""
-    for column in columns:
-        rounding.require_exact_matrix(column)
 
 
 def _listed(features: Any, tables: list[Any], others: list[Hashable]) -> list[Hashable]:

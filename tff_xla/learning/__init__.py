@@ -8,6 +8,14 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 
 # This package uses only the public API. Read `_algorithms/process.py` first.
 
+from tff_xla.data._arrays import population
+from tff_xla.data._partitions import (
+    plot_split,
+    split_dirichlet,
+    split_iid,
+    split_like,
+    split_shards,
+)
 from tff_xla.learning._aggregators import (
     Aggregator,
     adaptive_clip,
@@ -35,15 +43,7 @@ from tff_xla.learning._algorithms import (
     fed_sgd,
     scaffold,
 )
-from tff_xla.learning._data import (
-    ClientStore,
-    plot_split,
-    population,
-    split_dirichlet,
-    split_iid,
-    split_like,
-    split_shards,
-)
+from tff_xla.learning._data import ClientStore
 from tff_xla.learning._models import (
     Model,
     from_equinox,

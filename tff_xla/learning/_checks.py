@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tff_xla.data._checks import count as count
+from tff_xla.data._checks import positive as positive
+
 PICKLE_FORMAT = 3  # The formats 1 and 2 carried no number.
 
 
@@ -19,24 +22,10 @@ def pickle_format(number: int) -> None:
         )
 
 
-def count(name: str, value: object, least: int = 1) -> int:
-    """Returns `value`, which must be an integer of at least `least`."""
-    if not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"`{name}` must be an integer from {least} on, got {value!r}.")
-    return int(value)
-
-
 def within(name: str, value: float, low: float = 0, high: float = math.inf) -> float:
     """Returns `value`, which must be at least `low` and below `high`."""
     if not low <= value < high:
         raise ValueError(f"`{name}` must be in [{low}, {high}), got {value!r}.")
-    return float(value)
-
-
-def positive(name: str, value: float) -> float:
-    """Returns `value`, which must be finite and above 0."""
-    if not 0 < value < math.inf:
-        raise ValueError(f"`{name}` must be positive and finite, got {value!r}.")
     return float(value)
 
 

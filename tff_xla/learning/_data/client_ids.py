@@ -8,6 +8,8 @@ from typing import Protocol
 import numpy as np
 
 import tff_xla
+from tff_xla.data._checks import listed as listed
+from tff_xla.data._checks import plain as plain
 from tff_xla.learning._federated import PyTree
 
 
@@ -21,29 +23,6 @@ class Cohort(Protocol):
 
 # Also a mapping from each id to that client's data, or the clients' data in a list.
 CohortLike = Cohort | Iterable[PyTree]
-
-
-def plain(client: object) -> Hashable:
-    """Returns an id as a Python literal. Ids that are equal give the same one."""
-    if isinstance(client, np.generic):
-        client = client.item()
-    if isinstance(client, tuple):
-        return tuple(map(plain, client))
-    if isinstance(client, int) or (isinstance(client, float) and client.is_integer()):
-        return int(client)
-    if type(client) in (str, bytes):
-        return client
-    raise TypeError(
-        "A client's id must be a string, bytes, an integer or a tuple of those, got "
-        f"{client!r}."
-    )
-
-
-def listed(ids: Iterable[object]) -> list[Hashable]:
-    """Returns the plain ids of a list or an array."""
-    if isinstance(ids, str | bytes) or not np.iterable(ids):
-        raise TypeError(f"Expected a list of ids, such as [{ids!r}].")
-    return list(map(plain, ids.tolist() if hasattr(ids, "tolist") else ids))
 
 
 def tags(ids: Sequence[Hashable]) -> np.ndarray:

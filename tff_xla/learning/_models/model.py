@@ -13,9 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import tff_xla
-from tff_xla.data import Masked, _schemas
+from tff_xla.data import Masked, _arrays, _schemas
 from tff_xla.learning import _checks
-from tff_xla.learning._data import splits
 from tff_xla.learning._federated import PyTree, T, is_key
 from tff_xla.learning._metrics import Measures, graphs, measures, trials
 from tff_xla.learning._models import equinox_state, finiteness
@@ -299,7 +298,7 @@ def batch_type(batch: PyTree) -> PyTree:
         )
         if type(batch) is list and batch:
             batch = jax.tree.map(lambda x: np.asarray(x)[None], batch[0])
-    parts, tree = splits.columns(batch)
+    parts, tree = _arrays.columns(batch)
     types = jax.tree.unflatten(tree, map(_tensor_type, parts))
 
     def varying(part: PyTree) -> PyTree:

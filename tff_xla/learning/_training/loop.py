@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from tff_xla.data import _randomness
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import accounting, noise
 from tff_xla.learning._algorithms import Process
-from tff_xla.learning._data import random_datasets
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import T
 from tff_xla.learning._training import rounds as running
@@ -102,7 +102,7 @@ def train(
     _checks.count("evaluate_every", evaluate_every)
     _checks.count("checkpoint_every", checkpoint_every)
     changed = [changed] if isinstance(changed, str) else list(changed)
-    clients = random_datasets.read(population)
+    clients = _randomness.for_a_run(population)
     cohorts = Cohorts(process, clients, cohort_size, seed, sampler, dropout)
     initial = process.initialize(seed)
     done = running.had_by(state)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tff_xla.data import _randomness
 from tff_xla.learning._algorithms import Process, unused_values
-from tff_xla.learning._data import random_datasets
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._training.loop import train
 
@@ -57,7 +57,7 @@ def sweep(
     import pandas as pd
     from tqdm import auto
 
-    clients = random_datasets.read(population)
+    clients = _randomness.for_a_run(population)
     axes = [
         np.asarray(list(x) if np.iterable(x) else [x]).tolist() for x in grid.values()
     ]

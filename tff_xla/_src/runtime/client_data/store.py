@@ -65,13 +65,12 @@ def of_rows(columns: PyTree, ids: Ids, rows: Sequence[np.ndarray]) -> "Arrays":
 
 def of_one_draw(clients: Iterable[PyTree], ids: Iterable[Hashable] | None) -> "Store":
     """As `of`, with one draw of each random data set."""
-    regular, rest = joining.join(clients)
-    arrays = Arrays((), *regular)
-    count = len(arrays.lengths)
-    arrays.ids = tuple(range(count + len(rest)) if ids is None else ids)
+    (build, leaves, lengths, form, empty_lists), rest = joining.join(clients)
+    ids = tuple(range(len(lengths) + len(rest)) if ids is None else ids)
+    arrays = Arrays(ids[: len(lengths)], build, leaves, lengths, form, empty_lists)
     if not rest:
         return arrays
-    return Store(arrays.ids, [*map(arrays.held, range(count)), *rest])
+    return Store(ids, [*map(arrays.held, range(len(lengths))), *rest])
 
 
 class Store:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 import tff_xla
-from tff_xla.data import _randomness, _row_labels, _schemas, _spellings, _tables
-from tff_xla.learning._data import client_ids
-from tff_xla.learning._federated import PyTree
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.runtime.client_data import rounding
+from tff_xla.data import _checks, _randomness, _row_labels, _schemas, _spellings
 
 
 def columns(data: PyTree) -> tuple[list[Any], jax.tree_util.PyTreeDef]:
@@ -40,7 +40,8 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
     """
     given, tree = columns(data)
     _randomness.require_fixed_columns(data)
-    _tables.require_exact_matrices(given)
+    for column in given:
+        rounding.require_exact_matrix(column)
     parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
     _row_labels.require_one_order([*given, clients])
     lengths = [len(part) for part in parts]
@@ -74,7 +75,7 @@ def _grouped(owners: Any) -> tuple[dict[Hashable, np.ndarray], int]:
         and not pd.isna(owners).any()
     ):
         return _row_labels.grouped(np.asarray(owners)), len(owners)
-    listed = client_ids.listed(owners)
+    listed = _checks.listed(owners)
     texts = collections.Counter(x for x in listed if isinstance(x, str))
     if fault := _spellings.misspelt(texts):
         raise ValueError(

@@ -8,9 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_xla.data import _row_labels, _spellings
-from tff_xla.learning import _checks
-from tff_xla.learning._data import targets
+from tff_xla.data import _checks, _row_labels, _spellings, _targets
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,15 +84,15 @@ def split_dirichlet(
         >>> list(split), sum(map(len, split.values()))
         ([0, 1, 2], 100)
     """
-    targets.require_classes(labels := targets.column(labels))
-    rng, classes = np.random.default_rng(seed), targets.codes(labels)
+    _targets.require_classes(labels := _targets.column(labels))
+    rng, classes = np.random.default_rng(seed), _targets.codes(labels)
     num_clients = _checks.count("num_clients", num_clients)
     alphas = np.full(num_clients, _checks.positive("alpha", alpha))
     owners = np.zeros(len(classes), int)
-    for rows in targets.groups(classes, 0):
+    for rows in _targets.groups(classes, 0):
         owners[rows] = rng.choice(num_clients, len(rows), p=rng.dirichlet(alphas))
     _spare(len(owners), num_clients, min_size)
-    held = targets.groups(owners, num_clients)
+    held = _targets.groups(owners, num_clients)
     _top_up(held, classes, min_size, rng)
     return dict(enumerate(held))
 
@@ -125,7 +123,7 @@ def split_shards(
     """
     num_clients = _checks.count("num_clients", num_clients)
     count = num_clients * _checks.count("shards_per_client", shards_per_client)
-    shards = np.array_split(np.argsort(targets.column(labels), kind="stable"), count)
+    shards = np.array_split(np.argsort(_targets.column(labels), kind="stable"), count)
     chosen = np.random.default_rng(seed).permutation(count).reshape(num_clients, -1)
     return dict(enumerate(np.concatenate([shards[i] for i in row]) for row in chosen))
 
@@ -156,13 +154,13 @@ def split_like(
         [2, 3]
     """
     split = _row_labels.positions(split, [labels], np.size(labels))
-    targets.require_classes(labels := targets.column(labels))
-    test_labels = targets.column(test_labels, "test_labels")
+    _targets.require_classes(labels := _targets.column(labels))
+    test_labels = _targets.column(test_labels, "test_labels")
     _require_same_classes(labels, test_labels)
     rng, count = np.random.default_rng(seed), len(labels)
-    classes = targets.codes(np.concatenate([labels, test_labels]))
+    classes = _targets.codes(np.concatenate([labels, test_labels]))
     counts = _counts(split, classes[:count], classes.max() + 1)
-    by_class = targets.groups(classes[count:], counts.shape[1])
+    by_class = _targets.groups(classes[count:], counts.shape[1])
     owners = np.full(len(test_labels), -1)
     for label in np.flatnonzero(counts.sum(0)):
         rows = rng.permutation(by_class[label])
@@ -173,7 +171,7 @@ def split_like(
             / max(len(rows), 1)
         )
         owners[rows] = np.searchsorted(np.cumsum(counts[:, label]), places, "right")
-    _, *held = targets.groups(owners + 1, len(split) + 1)
+    _, *held = _targets.groups(owners + 1, len(split) + 1)
     return dict(zip(split, held, strict=True))
 
 
@@ -196,8 +194,8 @@ def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
     from matplotlib import pyplot
 
     split = _row_labels.positions(split, [labels], np.size(labels))
-    names = np.unique(labels := targets.column(labels))
-    counts = _counts(split, targets.codes(labels), len(names)).T
+    names = np.unique(labels := _targets.column(labels))
+    counts = _counts(split, _targets.codes(labels), len(names)).T
     figure, axes = pyplot.subplots(figsize=(8, 3.5), layout="tight")
     image = axes.imshow(counts, "Blues", aspect="auto", interpolation="nearest", vmin=0)
     figure.colorbar(image, label="examples")
