@@ -166,6 +166,19 @@ def test_the_noise_multiplier_just_meets_the_budget(options):
     )
 
 
+@pytest.mark.parametrize("budget", [0.01, 0.3, 8.0, 1000.0])
+def test_the_noise_for_one_release_is_that_of_the_gaussian_mechanism(budget):
+    run = {"rounds": 1, "cohort_size": 5, "population_size": 5, "delta": 1e-5}
+    z = learning.noise_multiplier(epsilon=budget, **run)
+
+    def spent(z):
+        event = dp_accounting.GaussianDpEvent(z)
+        return dp_accounting.rdp.RdpAccountant().compose(event).get_epsilon(1e-5)
+
+    # The ledger charges for the nearest float32.
+    assert spent(z * (1 - 2**-23)) <= budget < spent(z / 1.001)
+
+
 def test_the_accountants():
     assert (
         0.7

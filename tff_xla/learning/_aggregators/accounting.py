@@ -10,6 +10,7 @@ from typing import Any
 from tff_xla.learning import _checks
 
 _MOST_NOISE = 1e6
+_TOLERANCE = 2e-4 / _MOST_NOISE  # Of the inverse of a noise multiplier.
 
 
 def epsilon(
@@ -49,17 +50,24 @@ def epsilon(
         >>> round(learning.epsilon(2.0, delta=1e-5, **run), 1)
         0.7
     """
+    multiplier = _checks.within("noise_multiplier", noise_multiplier)
+    rate, count = _releases(rounds, cohort_size, population_size, ftrl)
+    return spent([(multiplier, rate, count)], delta, accountant)
+
+
+def _releases(
+    rounds: int, cohort_size: float, population_size: int, ftrl: bool
+) -> tuple[float, int]:
+    """Returns the rate of sampling of a training's Gaussian releases, and how many."""
     rounds = _checks.count("rounds", rounds)
     size = _checks.count("population_size", population_size)
-    multiplier = _checks.within("noise_multiplier", noise_multiplier)
     if not ftrl:
-        return spent([(multiplier, cohort_size / size, rounds)], delta, accountant)
+        return cohort_size / size, rounds
     period = size // _checks.count("cohort_size", cohort_size)
     trees, rest = divmod(
         rounds, _checks.count("population_size // cohort_size", period)
     )
-    count = trees * tree_cost(period, in_turns=True) + tree_cost(rest, in_turns=True)
-    return spent([(multiplier, 1, count)], delta, accountant)
+    return 1, trees * tree_cost(period, in_turns=True) + tree_cost(rest, in_turns=True)
 
 
 def spent(
@@ -166,28 +174,22 @@ def noise_multiplier(
         >>> round(learning.noise_multiplier(epsilon=0.7, delta=1e-5, **run), 1)
         2.0
     """
+    import dp_accounting as dp
+
     budget = _checks.positive("epsilon", epsilon)
-    spent = functools.partial(
-        _epsilon,
-        rounds=rounds,
-        cohort_size=cohort_size,
-        population_size=population_size,
-        delta=_checks.positive("delta", delta),
-        accountant=accountant,
-        ftrl=ftrl,
-    )
-    high = 4.0  # From above, since the accountants are slow with little noise.
-    while spent(high) > budget:
-        if (high := 2 * high) > _MOST_NOISE:
-            raise ValueError(
-                f"No noise gives an ε as small as {budget}. Raise it or δ."
-            )
-    while spent(low := high / 1.5) <= budget and low > 1 / _MOST_NOISE:
-        high = low
-    while high > 1.001 * low:
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if spent(middle) <= budget else (middle, high)
-    return high
-
-
-_epsilon = epsilon  # There it is hidden by the parameter.
+    delta = _checks.positive("delta", delta)
+    rate, count = _releases(rounds, cohort_size, population_size, ftrl)
+    if spent([(_MOST_NOISE, rate, count)], delta, accountant) > budget:
+        raise ValueError(f"No noise gives an ε as small as {budget}. Raise it or δ.")
+    # The search goes up from its lower end. It is over the multiplier's inverse, so
+    # that it starts with much noise: the accountants are slow with little.
+    with _quietly():
+        inverse = dp.calibrate_dp_mechanism(
+            dp.pld.PLDAccountant if accountant == "pld" else dp.rdp.RdpAccountant,
+            lambda inverse: dp.SelfComposedDpEvent(_event(1 / inverse, rate), count),
+            budget,
+            delta,
+            dp.LowerEndpointAndGuess(1 / _MOST_NOISE, 0.25),
+            tol=_TOLERANCE,
+        )
+    return (1 + 1e-6) / inverse  # An aggregator's float32 of it may be rounded down.
