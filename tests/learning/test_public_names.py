@@ -1,11 +1,15 @@
-"""What a type checker tells users."""
+"""What a type checker tells users, and that the ready algorithms are as a user's."""
 
+import ast
+import inspect
 import pathlib
 import re
 import subprocess
 import sys
 
 import pytest
+
+from tff_xla import learning
 
 # Each line that ends in a comment has that error, and no other line has any.
 USER = """
@@ -49,3 +53,36 @@ def test_mypy_accepts_right_uses_and_finds_wrong_ones(tmp_path):
     found = re.findall(r"user\.py:(\d+): error: .*\[(.*)\]$", report, re.M)
     lines = enumerate(USER.splitlines(), 1)
     assert found == [(str(i), x.split("# ")[1]) for i, x in lines if "# " in x], report
+
+
+# What a ready algorithm may import beside public names. None of it can reach into a
+# process: these are annotations, checks of arguments, and plain JAX, optax or NumPy.
+HELPERS = {
+    *("AggregatorLike", "Cohort", "Filter", "Given", "OptimizerLike", "PyTree"),
+    *("Arrivals", "REPLACE", "_checks", "difference", "is_finite", "look_up", "made"),
+    *("promoted", "with_term"),
+}
+READY = [
+    name
+    for name in learning.__all__
+    if inspect.isfunction(fn := getattr(learning, name))
+    and inspect.signature(fn).return_annotation is learning.Process
+    and fn is not learning.algorithm
+]
+
+
+@pytest.mark.parametrize("name", READY)
+def test_a_ready_algorithm_uses_only_what_a_user_has(name):
+    source = pathlib.Path(inspect.getfile(getattr(learning, name))).read_text("utf-8")
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.ImportFrom(module, names) if module.startswith("tff_xla"):
+                assert {x.name for x in names} <= {*learning.__all__, *HELPERS}
+            case ast.Import(names):
+                assert not any(x.name.startswith("tff_xla.") for x in names)
+            case ast.Attribute(attr=attr):
+                assert attr == "_replace" or not attr.startswith("_")
+            case ast.ClassDef(bases=bases):
+                assert "Process" not in map(ast.unparse, bases)
+            case ast.Name(id=word):
+                assert word not in ("getattr", "setattr", "vars")

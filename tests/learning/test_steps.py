@@ -156,6 +156,47 @@ def test_evaluation_takes_plain_weights_and_fine_tunes():
         tuning(np.array(w), population)
 
 
+def scheduled(schedule, **options):
+    def step(client):
+        return client.train(optax.sgd(0.1), steps="steps")
+
+    values = {"steps": {"ann": 0}}
+    return learning.algorithm(
+        regression.model(), step, schedule=schedule, values=values, **PLAIN, **options
+    )
+
+
+def test_a_schedule_gives_the_cohorts_their_values_and_metrics():
+    def in_turns(seed, round):
+        client = ["ann", "dan", 5][(seed + round) % 3]
+        return [client], {"steps": {client: round + 1}}, {"turn": round}
+
+    process = scheduled(in_turns, shared=np.zeros(100), shared_bytes=8)
+    state, history = learning.train(process, regression.population(), rounds=2, seed=1)
+    assert_close(state.params, sgd(sgd(START, "dan", steps=1), 5, steps=2))
+    assert history.cohorts == [("dan",), (5,)] and process.cohort_ids(state) == ["ann"]
+    assert [row["turn"] for row in history] == [0, 1]
+    assert history.bytes_down == [START.nbytes + 8] * 2
+    for option in {"dropout": 0.1}, {"cohort_size": 2}, {"sampler": lambda *_: [5]}:
+        with pytest.raises(ValueError, match=r"schedule.* decides who takes part"):
+            learning.train(process, regression.population(), rounds=1, **option)
+
+
+@pytest.mark.parametrize(
+    "values, message",
+    [
+        ({"steps": 1}, "mapping from ids"),
+        ({"rate": {"ann": 1}}, "gave the value 'rate'"),
+        ({"steps": {"ann": -1}}, "whole number from 0 on"),
+        ({"steps": {"bob": 1}}, "has no client 'ann'"),
+    ],
+)
+def test_a_schedules_values_are_checked(values, message):
+    process = scheduled(lambda *_: (["ann"], values, {}))
+    with pytest.raises(ValueError, match=message):
+        process.next(process.initialize(), regression.population()[["ann"]])
+
+
 def fed_buff(**options):
     return learning.fed_buff(
         regression.model(),
@@ -209,5 +250,5 @@ def test_fed_buff_follows_the_clock_and_resumes(tmp_path):
     train(process, rounds=7, checkpoints=tmp_path)
     resumed, _ = train(process, rounds=24, checkpoints=tmp_path)
     jax.tree.map(np.testing.assert_array_equal, resumed, state)
-    with pytest.raises(ValueError, match="clock decides"):
+    with pytest.raises(ValueError, match="schedule decides"):
         process.next(state, tff_xla.Population({"ann": [], "bob": []}))

@@ -19,9 +19,6 @@ CLIENTS = dict.fromkeys("abcdefghij", 0)
 class Recording:
     """A process whose state is the cohorts so far."""
 
-    def __init__(self, noise_multiplier=None):
-        self.settings = {"noise_multiplier": noise_multiplier}
-
     def initialize(self, seed):
         return []
 
@@ -48,7 +45,15 @@ def test_cohorts_are_uniform_without_replacement_and_follow_the_seed():
 
 
 def test_under_privacy_each_client_joins_on_its_own():
-    drawn = cohorts(Recording(noise_multiplier=1.0), cohort_size=3)
+    class Private:
+        def initialize(self, seed):
+            return learning.private_mean(1.0, 1.0, 3).initialize(None)
+
+        def next(self, state, cohort):
+            return state, {}
+
+    options = {"rounds": 2000, "cohort_size": 3, "progress": False}
+    drawn = learning.train(Private(), CLIENTS, **options)[1].cohorts
     joined = np.array([[client in cohort for client in CLIENTS] for cohort in drawn])
     np.testing.assert_allclose(joined.mean(0), 0.3, atol=0.04)
     np.testing.assert_allclose(np.cov(joined.T), 0.21 * np.eye(10), atol=0.02)

@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike
-from tff_xla.learning._algorithms.arrivals import Arrivals, Buffer
-from tff_xla.learning._algorithms.client import Client, Report
+from tff_xla.learning._algorithms.arrivals import Arrivals
+from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.custom import REPLACE, algorithm
 from tff_xla.learning._algorithms.optimizers import OptimizerLike
 from tff_xla.learning._algorithms.process import Process
+from tff_xla.learning._algorithms.report import Report
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.values import Given
-from tff_xla.learning._data import client_ids
-from tff_xla.learning._data.client_ids import Cohort, CohortLike
-from tff_xla.learning._federated import Metrics, PyTree, difference
+from tff_xla.learning._data.client_ids import Cohort
+from tff_xla.learning._federated import PyTree, difference
 from tff_xla.learning._models import Model
 
 Speeds = (
@@ -98,10 +98,7 @@ def fed_buff(
         >>> [(row["time"], row["staleness"]) for row in history]
         [(1.0, 0.0), (2.0, 0.0), (2.5, 2.0)]
     """
-    ids, kept = (
-        client_ids.identify(population)[1],
-        _checks.count("max_staleness", max_staleness),
-    )
+    ids, kept = _ids_of(population), _checks.count("max_staleness", max_staleness)
     for name, count in ("buffer_size", buffer_size), ("concurrency", concurrency):
         if _checks.count(name, count) > len(ids):
             raise ValueError(f"`{name}` is {count}, but there are {len(ids)} clients.")
@@ -125,11 +122,24 @@ def fed_buff(
             lambda past, now: past.at[slot].set(now), state.shared, state.params
         )
 
-    sizes = {
-        "buffer_size": int(buffer_size),
-        "concurrency": int(concurrency),
-        "max_staleness": kept,
-    }
+    fixed = tff_xla.capture(speeds) if callable(speeds) else _speeds(speeds, ids, 0)
+
+    @functools.lru_cache(4)
+    def clock(seed: int) -> Arrivals:
+        return Arrivals(1 / _speeds(fixed, ids, seed), buffer_size, concurrency, seed)
+
+    def schedule(seed: int, round: int) -> tuple[list[Hashable], Given, dict[str, Any]]:
+        positions, ages, time = clock(seed).buffer(round)
+        cohort = [ids[i] for i in positions]
+        metrics = {
+            "time": np.float64(time),
+            "staleness": ages.mean(),
+            "too_stale": np.sum(ages > kept),
+        }
+        staleness = dict(zip(cohort, ages.tolist(), strict=True))
+        return cohort, {"staleness": staleness}, metrics
+
+    durations = np.float32(1 / _speeds(fixed, ids, 0))
     process = algorithm(
         model,
         client_step,
@@ -144,66 +154,29 @@ def fed_buff(
             lambda x: jnp.zeros((kept, *x.shape), x.dtype), model.params
         ),
         values={**(values or {}), "staleness": dict.fromkeys(ids[:1], 0)},
-        settings={"algorithm": "fed_buff", "population_size": len(ids), **sizes},
+        schedule=schedule,
+        shared_bytes=0,  # A client gets only the weights that it starts from.
+        settings={
+            "algorithm": "fed_buff",
+            "population_size": len(ids),
+            "buffer_size": int(buffer_size),
+            "concurrency": int(concurrency),
+            "max_staleness": kept,
+            "checksum of the speeds": zlib.crc32(durations.tobytes()),
+        },
     )
     if process.settings["noise_multiplier"] is not None:
         raise ValueError(
             "FedBuff's clients are not sampled as `epsilon` assumes, so it takes no "
             "private aggregator. Use `fed_avg`."
         )
-    fixed = tff_xla.capture(speeds) if callable(speeds) else _speeds(speeds, ids, 0)
-    return Buffered(process, ids, fixed)
+    return process
 
 
-class Buffered(Process):
-    """A process whose cohorts, and their staleness, follow from the seed."""
-
-    def __init__(self, process: Process, ids: Sequence[Hashable], speeds: Any) -> None:
-        vars(self).update(vars(process))
-        self._ids, self._values = ids, process._values.without("staleness")
-        down, up = process._bytes  # A client gets one copy of the weights.
-        past = sum(x.nbytes for x in jax.tree.leaves(process._algorithm.shared))
-        self._bytes = down - past, up
-        sizes: tuple[Any, Any] = (
-            self.settings["buffer_size"],
-            self.settings["concurrency"],
-        )
-        self._arrivals = functools.lru_cache(4)(
-            lambda seed: Arrivals(1 / _speeds(speeds, ids, seed), *sizes, seed)
-        )
-        durations = np.float32(1 / _speeds(speeds, ids, 0))  # Refuses bad speeds now.
-        self.settings["checksum of the speeds"] = zlib.crc32(durations.tobytes())
-
-    def cohort_ids(self, state: State) -> list[Hashable]:
-        """Returns the ids of the clients whose updates the next round takes."""
-        return [self._ids[i] for i in self._buffer(state).positions]
-
-    def next(self, state: State, cohort: CohortLike) -> tuple[State, Metrics]:
-        new, metrics = super().next(state, cohort)
-        _, staleness, time = self._buffer(state)
-        too_stale = np.sum(staleness > self.settings["max_staleness"])
-        own = {
-            "time": np.float64(time),
-            "staleness": staleness.mean(),
-            "too_stale": too_stale,
-        }
-        return new, {**metrics, **own}
-
-    def _buffer(self, state: State) -> Buffer:
-        return self._arrivals(int(state.seed)).buffer(int(state.round))
-
-    def _own_values(
-        self, state: State, ids: Sequence[Hashable]
-    ) -> dict[str, np.ndarray]:
-        if list(ids) != self.cohort_ids(state):
-            raise ValueError(
-                "FedBuff's clock decides who takes part. Use `train` without a sampler "
-                "or dropout, or pass `population[process.cohort_ids(state)]`."
-            )
-        staleness = self._buffer(state).staleness.astype(
-            jax.dtypes.canonicalize_dtype(int)
-        )
-        return super()._own_values(state, ids) | {"staleness": staleness}
+def _ids_of(clients: Any) -> Sequence[Hashable]:
+    if hasattr(clients, "ids"):
+        return clients.ids
+    return list(clients) if isinstance(clients, Mapping) else range(len(clients))
 
 
 def _speeds(speeds: Any, ids: Sequence[Hashable], seed: int) -> np.ndarray:

@@ -12,10 +12,11 @@ from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike
 from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._algorithms.batching import Batching
-from tff_xla.learning._algorithms.client import Client, Report
+from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.optimizers import OptimizerLike
 from tff_xla.learning._algorithms.process import Process
-from tff_xla.learning._algorithms.steps import Algorithm, ServerStep
+from tff_xla.learning._algorithms.report import Report
+from tff_xla.learning._algorithms.steps import Algorithm, Schedule, ServerStep
 from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._federated import PyTree
 from tff_xla.learning._models.model import Model, Weights
@@ -38,7 +39,9 @@ def algorithm(
     client_state: PyTree = None,
     local: local_weights.Filter | None = None,
     values: Given = None,
+    schedule: Schedule | None = None,
     update_bytes: int | None = None,
+    shared_bytes: int | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Process:
     """Makes a process of your own. `fed_avg` and the others are made with it.
@@ -64,7 +67,12 @@ def algorithm(
         client_state: Its first state at each client. Cohorts then need ids.
         local: As for `fed_avg`.
         values: As for `fed_avg`. A client finds them in `client.values`.
+        schedule: For an algorithm that chooses its own cohorts. `schedule(seed, round)`
+            runs on the host, and returns the round's ids, a dict that replaces some of
+            the clients' own `values`, and a dict of metrics. It must give the same for
+            the same arguments, so put what else it depends on into `settings`.
         update_bytes: The size of an update that your step compresses, for the history.
+        shared_bytes: Likewise, how much of `shared` a client needs; by default all.
         settings: Plain numbers and strings that a checkpoint must share to be resumed.
 
     Returns:
@@ -84,7 +92,8 @@ def algorithm(
         >>> float(state.params), int(state.shared)
         (1.0, 2)
     """
-    for name, step in ("client_step", client_step), ("server_step", server_step or id):
+    optional = {"server_step": server_step or id, "schedule": schedule or id}
+    for name, step in {"client_step": client_step, **optional}.items():
         if not callable(step):
             raise TypeError(f"`{name}` must be a function, got {step!r}.")
     batching = Batching(batch_size, epochs, shuffle, steps)
@@ -95,6 +104,8 @@ def algorithm(
         client_state = local_weights.stored(own, client_state)
     if update_bytes is not None:
         update_bytes = _checks.count("update_bytes", update_bytes)
+    if shared_bytes is None:
+        shared_bytes = sum(x.nbytes for x in jax.tree.leaves(shared))
     parts = Algorithm(
         tff_xla.capture(client_step),  # They are traced again later.
         None if server_step is None else tff_xla.capture(server_step),
@@ -103,7 +114,9 @@ def algorithm(
         shared,
         client_state,
         Values(values),
+        schedule,
         update_bytes,
+        _checks.count("shared_bytes", shared_bytes, least=0),
         sends_gradients=client_step is Client.full_gradient,
     )
     return Process(model, parts, server_optimizer, aggregator)

@@ -16,8 +16,9 @@ import tff_xla
 from tff_xla.data import _schemas
 from tff_xla.learning._algorithms import local_weights, measured, results
 from tff_xla.learning._algorithms.batching import Batching
-from tff_xla.learning._algorithms.client import Client, Message, Trainer
+from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.trainer import Message, Trainer
 from tff_xla.learning._data.client_ids import CohortLike, identify, tags
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, round_keys
 from tff_xla.learning._models import finiteness

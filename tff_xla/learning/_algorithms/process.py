@@ -27,8 +27,9 @@ from tff_xla.learning._algorithms import (
     server,
     steps,
 )
-from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.trainer import Message
+from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._data import ClientStore, client_ids
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import (
@@ -165,12 +166,25 @@ class Process:
         """
         cohort, ids = client_ids.identify(cohort)
         state = continuing.fitted(state, self._first)
-        new, metrics, client_states = self.round(*self._arguments(state, cohort, ids))
+        values, scheduled = self._for_round(state, ids)
+        arguments = self._arguments(state, cohort, ids, values)
+        new, metrics, client_states = self.round(*arguments)
         new = accountant.recorded(state, new, ids)
         if state.clients is not None:
             new = new._replace(clients=state.clients.updated(ids, client_states))
         self._monitor.add(new, metrics, cohort)
-        return new, metrics
+        return new, {**metrics, **scheduled} if scheduled else metrics
+
+    def cohort_ids(self, state: State) -> list[Hashable]:
+        """Tells who takes part next, in an algorithm with a `schedule`, as FedBuff is.
+
+        Args:
+            state: The state before the round.
+
+        Returns:
+            The ids of the clients, in the order in which `next` takes them.
+        """
+        return self._scheduled(state)[0]
 
     def arguments(self, state: State, cohort: CohortLike) -> tuple[PyTree, ...]:
         """Prepares a call of `round`.
@@ -185,10 +199,11 @@ class Process:
             own values. If there are values that all share, those come last.
         """
         cohort, ids = client_ids.identify(cohort)
-        return self._arguments(continuing.fitted(state, self._first), cohort, ids)
+        state = continuing.fitted(state, self._first)
+        return self._arguments(state, cohort, ids, self._for_round(state, ids)[0])
 
     def _arguments(
-        self, state: State, cohort: CohortLike, ids: Sequence[Hashable]
+        self, state: State, cohort: CohortLike, ids: Sequence[Hashable], values: Values
     ) -> tuple[PyTree, ...]:
         self._model._check_schema(cohort)
         store = state.clients
@@ -202,7 +217,7 @@ class Process:
                 "not allow. Sample without replacement."
             )
         clients = {"tag": client_ids.tags(ids), "own": store and store.stacked(ids)}
-        if own := self._own_values(state, ids):
+        if own := values.stacked(ids):
             clients["values"] = own
         counts = (
             ledger.Ledger(*state.ledger[:2]) if self._noise and state.ledger else None
@@ -216,10 +231,27 @@ class Process:
             *[common] * bool(common),
         )
 
-    def _own_values(
+    def _scheduled(self, state: State) -> tuple[list[Hashable], Given, Metrics]:
+        if self._algorithm.schedule is None:
+            raise ValueError("The algorithm has no `schedule`, so any cohort will do.")
+        schedule = self._algorithm.schedule
+        ids, values, metrics = schedule(int(state.seed), int(state.round))
+        return client_ids.listed(ids), values, dict(metrics)
+
+    def _for_round(
         self, state: State, ids: Sequence[Hashable]
-    ) -> dict[str, np.ndarray]:
-        return self._values.stacked(ids)
+    ) -> tuple[Values, Metrics]:
+        """Returns the values of a round, and the metrics of its schedule."""
+        if self._algorithm.schedule is None:
+            return self._values, {}
+        chosen, new, metrics = self._scheduled(state)
+        if list(ids) != chosen:
+            raise ValueError(
+                "The algorithm's schedule decides who takes part. Use `train`, or pass "
+                "`population[process.cohort_ids(state)]`."
+            )
+        self._steps.check_counts(values := self._values.in_round(new))
+        return values, metrics
 
     def _first_store(self) -> ClientStore | None:
         initial = self._algorithm.client_state
@@ -276,7 +308,8 @@ class Process:
         """Works out the bytes to and from one client, from the types of a round."""
         model, steps = self._model, self._steps
         weights = steps.aggregated(model.params), steps.averaged(model.state)
-        down = sum(x.nbytes for x in jax.tree.leaves((weights, self._algorithm.shared)))
+        down = sum(x.nbytes for x in jax.tree.leaves(weights))
+        down += self._algorithm.shared_bytes
         self._bytes = down, (self._algorithm.update_bytes or update_bytes) + beside
 
 

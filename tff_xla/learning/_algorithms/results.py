@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import tff_xla
-from tff_xla.learning._algorithms.client import Trainer
+from tff_xla.learning._algorithms.trainer import Trainer
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply
 from tff_xla.learning._metrics import Totals, dependence

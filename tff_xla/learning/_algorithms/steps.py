@@ -1,7 +1,7 @@
 """The local computation around a client's step. `server.py` has the other end."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import federated_language as fl
@@ -13,14 +13,18 @@ from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
 from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._algorithms.batching import Batching
-from tff_xla.learning._algorithms.client import Client, Message, Report, Trainer
-from tff_xla.learning._algorithms.values import Values
+from tff_xla.learning._algorithms.client import Client
+from tff_xla.learning._algorithms.report import Report
+from tff_xla.learning._algorithms.trainer import Message, Trainer
+from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, promoted
 from tff_xla.learning._metrics import Formula, Totals
 from tff_xla.learning._metrics.totals import over_clients
 from tff_xla.learning._models.model import Model, Weights
 
 ServerStep = Callable[..., tuple[PyTree, ...]]
+# From the seed and the round to the ids, new `values` and metrics.
+Schedule = Callable[[int, int], tuple[Iterable[object], Given, Mapping[str, Any]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +38,9 @@ class Algorithm:
     shared: PyTree  # The first state at the server,
     client_state: PyTree  # and that at each client, with its local weights.
     values: Values
+    schedule: Schedule | None
     update_bytes: int | None
+    shared_bytes: int
     sends_gradients: bool = False  # If so, the only step is that of the server.
 
 
@@ -108,10 +114,11 @@ class Steps:
         )
 
     def _totals(self, client: Client, returned: Report, report: Any) -> Totals:
-        counted, parts = client._counted(returned.examples), {}
+        counted, parts = client._origins.of_count(returned.examples), {}
         examples = counted.totals.examples if counted else report.examples
         for name, value in report.metrics.items():
-            if origin := client._origin(returned.metrics[name], returned.examples):
+            given = returned.metrics[name]
+            if origin := client._origins.of_metric(given, returned.examples):
                 self._formulas[name], parts[name] = origin
             else:
                 self._formulas[name] = mean = Formula(value.shape)

@@ -9,9 +9,9 @@ from typing import Any
 import federated_language as fl
 import jax
 
-from tff_xla.learning._algorithms.client import Message
 from tff_xla.learning._algorithms.process import Process
 from tff_xla.learning._algorithms.state import State
+from tff_xla.learning._algorithms.trainer import Message
 from tff_xla.learning._federated import PyTree
 from tff_xla.learning._metrics import graphs
 

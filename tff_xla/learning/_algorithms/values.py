@@ -71,10 +71,15 @@ class Values:
             )
         return found
 
-    def without(self, name: str) -> "Values":
-        """Returns a copy that lacks one of the clients' own values."""
-        result = self.changed({})
-        result._own = {k: x for k, x in self._own.items() if k != name}
+    def in_round(self, new: Given) -> "Values":
+        """Returns a copy in which a schedule's values replace the clients' own."""
+        result = Values(new)
+        if odd := [*result.common, *result._own.keys() - self._own.keys()]:
+            raise ValueError(
+                f"`schedule` gave the value {odd[0]!r}. It must be a mapping from ids, "
+                "both there and in `values`, where one id is enough to show its type."
+            )
+        result.common, result._own = self.common, self._own | result._own
         return result
 
     def example(self) -> dict[str, np.ndarray]:

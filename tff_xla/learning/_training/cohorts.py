@@ -12,7 +12,7 @@ import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import ledger
 from tff_xla.learning._aggregators.noise import Noise
-from tff_xla.learning._algorithms import buffered
+from tff_xla.learning._algorithms import Process
 from tff_xla.learning._data import client_ids
 from tff_xla.learning._federated import PyTree
 
@@ -40,18 +40,17 @@ class Cohorts:
         dropout: float,
     ) -> None:
         settings = getattr(process, "settings", {})
-        self._clock = (
-            process.cohort_ids if isinstance(process, buffered.Buffered) else None
-        )
+        schedule = process._algorithm.schedule if isinstance(process, Process) else None
+        self._scheduled = process.cohort_ids if schedule else None
         self._dropout = _checks.within("dropout", dropout, 0, 1)
         if sample is not None and size is not None:
             raise ValueError("Give either `sampler` or `cohort_size`, not both.")
-        if self._clock and (
-            sample or dropout or size not in (None, settings["buffer_size"])
+        if schedule and (
+            sample or dropout or size not in (None, len([*schedule(seed, 0)[0]]))
         ):
             raise ValueError(
-                "FedBuff's clock decides who takes part, so `train` takes no "
-                "`sampler`, `dropout` or other `cohort_size` for it."
+                "The algorithm's schedule, such as FedBuff's clock, decides who takes "
+                "part. So `train` takes no `sampler`, `dropout` or other `cohort_size`."
             )
         size = _checks.count("cohort_size", len(population) if size is None else size)
         if size > len(population):
@@ -60,7 +59,6 @@ class Cohorts:
             raise ValueError(f"`population_size` is {told}, but this is {population}.")
         self.population, self.seed, self.sample = population, seed, sample
         self._size = size
-        self._is_private = settings.get("noise_multiplier") is not None
         self._order = functools.lru_cache(1)(self._permutation)
 
     @functools.cached_property
@@ -77,12 +75,12 @@ class Cohorts:
     def follows_seed(self, number: int, noise: Sequence[Noise]) -> bool:
         """Tells whether the rounds after `number` go on in an order that has begun."""
         passes = (x.place % x.settings.period for x in noise if x.settings.period)
-        return bool(self._clock and number) or any(passes)
+        return bool(self._scheduled and number) or any(passes)
 
     def draw(self, number: int, state: PyTree, noise: Sequence[Noise]) -> Drawn:
         """Returns the cohort of a round. `noise` is what `state` holds of that type."""
-        if self._clock:
-            return self._named(self._clock(state), number)
+        if self._scheduled:
+            return self._named(self._scheduled(state), number)
         if self.sample:
             given = self.sample(number, np.random.default_rng([self.seed, number]))
             return self._named(self._sampled(given), number)
@@ -100,7 +98,7 @@ class Cohorts:
             positions, order = self._order(salted, (releases + 1 - place) // period)
             asked = positions[(place - 1) * size :][:size]
         else:
-            if noise or self._is_private:
+            if noise:
                 rate = size / total
                 size = rng.binomial(total, rate)
             asked = rng.choice(total, size, replace=False)

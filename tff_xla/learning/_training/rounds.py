@@ -51,8 +51,8 @@ def continued(state: T, initial: T, cohorts: Cohorts) -> T:
     if cohorts.follows_seed(int(state.round), found_in(state)):
         raise ValueError(
             f"The state has the seed {int(state.seed)}, which decides the order in "
-            "which FedBuff's or DP-FTRL's clients go on. Leave out `seed`, or for a "
-            f"checkpoint pass `seed={int(state.seed)}`."
+            "which the clients of DP-FTRL, or of a schedule such as FedBuff's, go on. "
+            f"Leave out `seed`, or for a checkpoint pass `seed={int(state.seed)}`."
         )
     return state._replace(seed=jnp.uint32(cohorts.seed))  # type: ignore[return-value]
 

@@ -1,0 +1,50 @@
+"""`Report`, which a client's step returns."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jax.typing import ArrayLike
+
+from tff_xla.learning._federated import PyTree
+
+
+class Report(NamedTuple):
+    """What a client's step returns. Most start from that of `Client.train`.
+
+    Attributes:
+        update: A pytree like the weights. The aggregate of these is the gradient of
+            the server's optimizer, so training reports the start minus the end.
+            `None` stands for zeros.
+        weight: That of the update in the aggregate; by default the number of examples
+            that the client has.
+        state: What the client keeps for its next round. `None` keeps what it had.
+        extra: Any pytree. The server's step gets the sum of these over the clients.
+        metrics: A dict of arrays of any shape. The round reports their means over the
+            clients, weighted by `examples`. One that comes unchanged from `train` or
+            `evaluate` is computed from the sums over all the clients' examples.
+        examples: How many examples the metrics stand for; by default all the client's.
+        model_state: Batch norm's statistics and the like; by default unchanged.
+        params: The weights after training. This and the next two are not sent.
+        steps: How many steps training took.
+        optimizer_state: The last state of the client's optimizer.
+
+    Examples:
+        >>> def step(client):
+        ...     report = client.train(optax.sgd(0.5))
+        ...     return report._replace(update=report.update / report.steps)
+        >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+        >>> process = learning.algorithm(model, step, batch_size=1)
+        >>> float(process.next(process.initialize(), [[4.0, 4.0]])[0].params)
+        1.5
+    """
+
+    update: PyTree = None
+    weight: Any = None
+    state: PyTree = None
+    extra: PyTree = None
+    metrics: Mapping[str, ArrayLike] = {}
+    examples: Any = None
+    model_state: PyTree = None
+    params: PyTree = None
+    steps: Any = None
+    optimizer_state: PyTree = None
