@@ -139,4 +139,5 @@ def _read(old: Any, *row: int) -> Any:
         case "_Padded":
             sizes = (None if x is None else _read(x, *row) for x in old.sizes)
             return _read(old.data, *row)[tuple(map(slice, sizes))]
-    return np.asarray(old)[(*row, ...)]
+    index: Any = *row, ...  # The dots keep a scalar an array.
+    return np.asarray(old)[index]
