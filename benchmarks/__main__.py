@@ -11,7 +11,7 @@ import sys
 from benchmarks import environments, results, tables
 from benchmarks.field_workloads import JOBS
 from benchmarks.parts import CHOICES, PARTS
-from benchmarks.systems import FORMS, SYSTEMS
+from benchmarks.systems import FORMS, PER_CORE, SYSTEMS
 from benchmarks.trials import Arena, Record
 
 
@@ -83,10 +83,11 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         n is not None and n <= 0 for n in (args.jobs, args.time_limit, args.timeout)
     ):
         parser.error("--jobs, --time-limit and --timeout must be positive")
-    for name in args.workloads or () if "all" not in args.parts else ():
+    args.parts = list(PARTS) if "all" in args.parts else args.parts
+    for name in args.workloads or ():
         if not any(name in (JOBS if p == "field" else CHOICES) for p in args.parts):
-            remedy = "add" if name in JOBS else "it is not a job of"
-            parser.error(f"these parts do not run {name}: {remedy} the part `field`")
+            part = "field" if name in JOBS else "rounds"
+            parser.error(f"none of these parts runs {name}; `--parts {part}` does")
     return args
 
 
@@ -115,9 +116,10 @@ def _run(args: argparse.Namespace) -> list[Record]:
         arena, jobs=jobs, time_limit=args.time_limit, timeout=args.timeout
     )
     if args.systems is None:  # The best form of a convolution on a CPU is known.
-        args.systems = [key for key in SYSTEMS if platform != "cpu" or key not in FORMS]
+        left_out = FORMS if platform == "cpu" else PER_CORE
+        args.systems = [key for key in SYSTEMS if key not in left_out]
     facts = {"rounds": args.rounds, "jobs": jobs, "machine": arena.machine}
-    for part in PARTS if "all" in args.parts else args.parts:
+    for part in args.parts:
         for trial in PARTS[part](arena, args):
             print(f"Finished {part} of {trial['workload']}.", file=sys.stderr)
             trials.append({"part": part} | facts | trial)

@@ -18,7 +18,8 @@ from benchmarks.workloads import WORKLOADS
 Operation = tuple[str, str]  # Its kind and its shapes.
 
 _INSTRUCTION = re.compile(r"%([\w.-]+) = (\(.*?\)|\S+) ([\w-]+)\(([^)]*)\)(.*)")
-_CONTROL = ("while", "conditional", "call")  # Their time is that of what they run.
+# The time of the first three is that of the operations that they run.
+_NO_WORK = ("while", "conditional", "call", "parameter", "tuple", "get-tuple-element")
 
 
 def operations(hlo: str) -> Iterator[tuple[str, Operation]]:
@@ -29,7 +30,8 @@ def operations(hlo: str) -> Iterator[tuple[str, Operation]]:
         for name, shape, *_ in instructions
     }
     for name, _, opcode, operands, attributes in instructions:
-        if opcode in _CONTROL and "xla_cpu_small_call" not in attributes:
+        # A small call is compiled whole, and has no events inside.
+        if opcode in _NO_WORK and "xla_cpu_small_call" not in attributes:
             continue
         target = re.search(r'custom_call_target="(.*?)"', attributes)
         kind = target[1] if target else re.sub(r"\.\d+|\.clone", "", name)
@@ -54,12 +56,12 @@ def _events(folder: str) -> Iterator[tuple[Operation, float]]:
             yield (kind, shapes), event.duration_ns / 1e9
 
 
-def profile(name: str, rounds: int, rows: int, scale: float = 1) -> str:
+def profile(name: str, rounds: int, rows: int) -> str:
     contestant = Contestant()
     if name in JOBS:
-        contestant.set_up(LEARNING, JOBS[name].scaled(scale))
+        contestant.set_up(LEARNING, JOBS[name])
     else:
-        contestant.set_up(SYSTEMS["population"], WORKLOADS[name].scaled(scale))
+        contestant.set_up(SYSTEMS["population"], WORKLOADS[name])
     contestant.run_rounds(range(rounds))  # These cohorts now need no compilation.
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0

@@ -1,14 +1,17 @@
 """The benchmark's harness, on tiny cohorts and without the peers."""
 
+import dataclasses
 import json
 import sys
 
+import jax
 import numpy as np
 import psutil
 import pytest
 
-from benchmarks import environments, results, tables
+from benchmarks import environments, field_models, profiles, results, tables
 from benchmarks.__main__ import main
+from benchmarks.field_workloads import JOBS
 from benchmarks.systems import SYSTEMS, System
 from benchmarks.trials import Arena
 from benchmarks.workloads import WORKLOADS
@@ -66,6 +69,82 @@ def test_ten_rounds_in_one_call_agree_with_ten_calls(tmp_path):
     (record,) = json.loads((tmp_path / "run.json").read_text())
     assert record["entries"]["scan"]["difference"] < 1e-4
     assert "Time over ten calls" in (tmp_path / "run.md").read_text("utf-8")
+
+
+def test_a_job_runs_and_reports_its_loss(tmp_path):
+    options = ["--parts=field", "--workloads=mlp-adamw", "--scale=0.02", "--rounds=1"]
+    systems = ["--systems", "population", "torch-cores"]
+    main([*options, *systems, "--out", str(tmp_path / "run")])
+    (record,) = json.loads((tmp_path / "run.json").read_text())
+    ours, peer = record["entries"].values()
+    assert (ours["status"], len(ours["seconds"]), len(ours["losses"])) == ("ok", 2, 2)
+    assert peer["status"] == "missing" or peer["difference"] < 1e-3
+    assert f"| {ours['losses'][-1]:.5f} |" in (tmp_path / "run.md").read_text("utf-8")
+
+
+def test_a_job_starts_from_its_weights():
+    job = dataclasses.replace(JOBS["mlp-adamw"].scaled(0.02), optimizer=None)
+    (x, y), weights = job.clients()[0], job.weights()
+    for kernel, bias in zip(weights[::2], weights[1::2], strict=True):
+        logits = x @ kernel + bias
+        x = np.maximum(logits, 0)
+    want = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(y)), y]
+    outcome = field_models.fed_avg(job)(None, np.array([0]))
+    assert outcome.loss == pytest.approx(want.mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", {job.model: name for name, job in JOBS.items()}.values()
+)
+def test_a_job_has_the_weights_of_its_flax_model(name):
+    job = JOBS[name]
+    x = np.zeros((1, *job.features), np.int32 if job.vocabulary else np.float32)
+    params = jax.eval_shape(field_models.Net(job).init, jax.random.key(0), x)["params"]
+    assert dict(
+        zip(job.weight_names, map(np.prod, job.weight_shapes), strict=True)
+    ) == {
+        jax.tree_util.keystr(path, simple=True, separator="/"): like.size
+        for path, like in jax.tree.leaves_with_path(params)
+    }
+
+
+def test_a_workload_that_no_part_runs_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["--workloads=gpt"])
+    assert "`--parts field` does" in capsys.readouterr().err
+
+
+def test_the_loss_of_every_round_is_compared():
+    agreement = arena().loss_agreement
+    assert agreement([2.002, 1.0], [2.0, 1.0, 0.5], 2e-3) == {
+        "loss_difference": pytest.approx(1e-3)
+    }
+    for wrong in (1.01, np.nan):
+        assert "in round 1" in agreement([2.0, wrong], [2.0, 1.0], 2e-3)["cause"]
+
+
+def test_each_job_is_against_the_faster_pytorch():
+    def job(name, ours, eager, compiled):
+        seconds = {"population": ours, "torch-cores": eager, "torch-compiled": compiled}
+        record = trial(name, **{key: [s] * 3 for key, s in seconds.items()})
+        for entry in record["entries"].values():
+            entry["losses"] = [1.0] * 4
+        return record | {"part": "field"}
+
+    text = tables.markdown([job("lenet", 1, 2, 3), job("gpt", 1, 9, 8)])
+    assert "| `lenet` | 2.00 (2.00 to 2.00) | PyTorch per core |" in text
+    assert "| `gpt` | 8.00 (8.00 to 8.00) | PyTorch per core, compiled |" in text
+    assert "| Geometric mean | 4.00 |" in text
+
+
+def test_the_profiler_names_operations_with_their_shapes():
+    def steps(x, w):
+        return jax.lax.fori_loop(0, 3, lambda _, x: jax.numpy.sort(x @ w), x)
+
+    x, w = np.ones((200, 300), np.float32), np.ones((300, 300), np.float32)
+    found = dict(profiles.operations(jax.jit(steps).lower(x, w).compile().as_text()))
+    assert ("sort", "[200,300] -> [200,300]") in found.values()
+    assert not any(kind == "while" for kind, _ in found.values())
 
 
 def test_systems_that_cannot_run_are_reported():
