@@ -1,8 +1,27 @@
-"""A call inside another stays a primitive until the outer one is evaluated.
+"""A padded call inside another, as a primitive that JAX can differentiate and map.
 
-The derivative of masked code is NaN. So the primitive holds the symbolic jaxpr, and
-JAX's transformations apply to that, before any padding. Its operands are the values
-of its symbols, then the jaxpr's arguments, padded.
+Take `jax.grad(lambda w: padding.call(loss, w, batch))`. If `call` padded `loss` at
+once, JAX would differentiate code like `where(is_real, log(x), 0)`. In a row of padding
+`x` may be 0. The gradient there is `0 * inf`, a NaN that the next sum spreads to `w`.
+
+So the derivative must come first, and the padding second. `call` therefore only records
+one operation, `inner_call_p`, which holds the jaxpr of `loss` with symbols for its
+sizes. The outermost `expand` pads that jaxpr once JAX has finished (`_expand`). The
+operands are the values of the symbols, and then the jaxpr's arguments, padded.
+
+JAX transforms an operation by a rule for each transformation. Each rule here applies
+the public transformation to the unpadded jaxpr, and records the result as a new such
+operation (`_Call.derive`). `jax.grad` uses two rules, in this order:
+
+1. `_jvp` uses `jax.linearize`, and records two operations. The first is the forward
+   pass, which also returns the *residuals*: the intermediate values that the derivative
+   needs. The second takes the residuals and the *tangents*, the changes of the inputs,
+   and returns the changes of the outputs. It is linear in the tangents.
+2. `_transpose` turns that second operation around, with `jax.linear_transpose`. It then
+   takes the *cotangents*, the gradients of the outputs, and returns those of the
+   inputs. That is the backward pass.
+
+`jax.vmap` uses `_batch`.
 """
 
 import dataclasses
@@ -46,7 +65,8 @@ def bind(
         )[0].jaxpr
     params = {"jaxpr": jaxpr, "names": tuple(sizes.values), "scope": scope}
     results = inner_call_p.bind(*sizes.values.values(), *operands, **params)
-    # A loop that is differentiated can then see that a residual does not change.
+    # An argument that is only passed through is returned itself. Otherwise the gradient
+    # of a loop around this call would store a copy of the weights for each step.
     forwarded = dict(zip(map(id, jaxpr.invars), operands, strict=True))
     return [
         forwarded.get(id(v), x) for v, x in zip(jaxpr.outvars, results, strict=True)
@@ -77,7 +97,10 @@ class _Call:
     def restricted(
         self, args: Sequence[object], inputs: Sequence[int], outputs: Sequence[int]
     ) -> Callable[..., PyTree]:
-        """Returns the jaxpr as a function from some inputs to some outputs, and all."""
+        """Returns the jaxpr as a function of its `inputs`, with the other `args` fixed.
+
+        The function returns the chosen `outputs`, and beside them all of the results.
+        """
 
         def fn(*values: jax.Array) -> PyTree:
             merged = _place(args, inputs, values)
@@ -89,7 +112,7 @@ class _Call:
     def derive(
         self, fn: Callable[..., PyTree], avals: Sequence[object], args: Sequence[Any]
     ) -> Arrays:
-        """Calls another function under the same symbols."""
+        """Records a call of `fn`, traced on `avals`, which have this call's symbols."""
         try:
             with self.scope.tracing(self.names):
                 traced, consts = jaxprs.trace(fn, *avals)
@@ -132,7 +155,7 @@ def _abstract_eval(*operands: Aval, **params: Any) -> tuple[list[Aval], object]:
 
 
 def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[Any]]:
-    """Makes one call for the results and the residuals, and one that is linear."""
+    """Returns the results and their tangents. `Zero` marks what does not change."""
     call = _Call(primals, **params)
     tangents = tangents[len(call.names) :]
     out_avals = jaxprs.avals(call.jaxpr.outvars)
@@ -152,6 +175,7 @@ def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[An
     both = call.derive(forward, call.avals, call.args)
     results, residuals = both[: len(out_avals)], both[len(out_avals) :]
     linear = derivatives[0].jaxpr
+    # JAX cannot transpose an output that is constant, so such a one is left a `Zero`.
     moving = _dependent_outputs(linear)
 
     def push(*args: jax.Array) -> Arrays:
@@ -175,6 +199,10 @@ def _dependent_outputs(jaxpr: Jaxpr) -> list[int]:
 def _transpose(
     cotangents: Any, *operands: Any, **params: Any
 ) -> list[jax.Array | None]:
+    """Returns a cotangent for each tangent among the operands, and `None` elsewhere.
+
+    JAX marks the tangents as "undefined primals"; the other operands are residuals.
+    """
     call = _Call(operands, **params)
     inputs = [i for i, x in enumerate(call.args) if compat.is_undefined_primal(x)]
     known = [i for i in range(len(call.args)) if i not in inputs]
@@ -190,7 +218,8 @@ def _transpose(
     avals = _pick(call.avals, known) + _pick(jaxprs.avals(call.jaxpr.outvars), outputs)
     args = _pick(call.args, known) + _pick(cotangents, outputs)
     pairs = zip(call.derive(pull, avals, args), linear_avals, strict=True)
-    # Padding may be a copy of real rows, to which its cotangent would be added.
+    # The padding of an argument may repeat its real rows. JAX would add the cotangent
+    # of that padding to theirs, so it must be zero.
     pulled = [call.sizes.mask(x, aval.shape, 0) for x, aval in pairs]
     return [None] * len(call.names) + _place([None] * len(call.args), inputs, pulled)
 

@@ -27,7 +27,7 @@ To add an intrinsic:
    ...     return builder.apply("federated_range", lambda a, b: [a - b], ends, result)
 
 2. If `fl` has no function that writes the intrinsic into a computation, write one, as
-   `compiler/stack_intrinsic.py` does. A public name must keep working in later
+   `planning/stack_intrinsic.py` does. A public name must keep working in later
    releases, so export it only if users need it. In that case, give it a docstring like
    that of `federated_stack`, import it in `tff_xla/__init__.py`, add it to `__all__`
    there, and name it in `docs/api.md`.
@@ -48,12 +48,12 @@ Nothing after the plan has to know such an intrinsic. A stack, though, holds the
 of all clients at once, and is compiled anew for each number of clients. A new `kind` of
 reduction avoids that, but these places must all learn of it:
 
-* `ReduceKind` in `compiler/plan.py` lists the kinds.
-* `compiler/reductions.py` has each kind's operation and starting value, and `_OPS` in
-  `execution/stepwise.py` has the operation in NumPy.
+* `ReduceKind` in `planning/plan.py` lists the kinds.
+* `planning/reductions.py` has each kind's operation and starting value, and `_OPS` in
+  `runtime/execution/stepwise.py` has the operation in NumPy.
 * `Elementwise` in `lowering/accumulators.py` combines the results of the devices. Like
   `reductions.identity`, it takes a kind that it does not know for a maximum.
-* `compiler/to_computation.py` writes the step back as the intrinsic `federated_<kind>`,
+* `planning/to_computation.py` writes the step back as the intrinsic `federated_<kind>`,
   so register the rule under that name.
 """
 
