@@ -1,7 +1,6 @@
 """`tff_xla.computation`."""
 
 import contextlib
-import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -78,9 +77,9 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
         self.__doc__, self._required = fn.__doc__, required
         self._fn = fn
         self._first: Definition | None = None
-        self._typed = functools.cache(self._define)
+        self._typed: dict[object, fl.Computation] = {}
 
-    def _define(self, type_spec: fl.Type, unpack: bool, x64: bool) -> fl.Computation:
+    def _define(self, type_spec: fl.Type, unpack: bool) -> fl.Computation:
         if self._first is None:
             typed, self._first = _make(self._fn, type_spec, unpack)
             return typed
@@ -97,7 +96,10 @@ class _Polymorphic(fl.framework.PolymorphicComputation):
     def fn_for_argument_type(
         self, arg_type: fl.Type, unpack: bool | None = None
     ) -> fl.Computation:
-        return self._typed(arg_type, unpack or self._required > 1, jax.enable_x64.value)
+        unpack = unpack or self._required > 1
+        if (key := (arg_type, unpack, jax.enable_x64.value)) not in self._typed:
+            self._typed[key] = self._define(arg_type, unpack)
+        return self._typed[key]
 
 
 def _make(
