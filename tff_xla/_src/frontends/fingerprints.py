@@ -45,7 +45,7 @@ def fingerprint(computation: fl.framework.ConcreteComputation) -> Fingerprint:
         kind = node.WhichOneof("computation")
         hasher.words(kind)
         match kind:
-            case "reference":  # `fl` generates the names.
+            case "reference":  # By number, since `fl` generates the names.
                 hasher.words(names[node.reference.name])
             case "selection":
                 hasher.words(node.selection.index)

@@ -23,7 +23,7 @@ def from_proto(proto: computation_pb2.Computation) -> LocalComputation:
 def from_proto_for_writing(proto: computation_pb2.Computation) -> LocalComputation:
     """Like `from_proto`, and keeps the proto for `to_proto` while the result lives."""
     local_comp = from_proto(proto)
-    if local_comp not in _protos:  # A copy, since a part keeps its whole message alive.
+    if local_comp not in _protos:  # Copied: a submessage keeps its parent alive.
         _protos[local_comp] = copy.deepcopy(proto)
     return local_comp
 

@@ -1,8 +1,9 @@
 """Notices that a function has changed before a computation is defined from it.
 
 `tff_xla.capture` cannot see all that a function reads, such as `os.environ`, but a
-trace does. A polymorphic computation compares its first trace with a new one whenever
-it meets another type, so this gives it a further argument whose size is always new.
+trace does. A polymorphic computation traces its first type again whenever it meets a
+new type, and raises if the trace differs. To trigger that check, this adds a `marker`
+argument and gives it a new size each time.
 """
 
 import itertools

@@ -170,14 +170,14 @@ class _Traced:
         self.drawing: list[str] = []  # The steps that read the entropy.
         self._trace = functools.cache(self._lower)
         value, self.check = self._trace(False)
-        if self.drawing:  # Each lowering draws its own numbers, so one must serve both.
+        if self.drawing:  # The value and its derivative must draw the same numbers.
             value, self.check = self._trace(True)
         self.function = Defined(value, self._smooth, _finish, self._home)
         if program.options.calls_kernels and not self.drawing:
             self.function.without_kernels = functools.cache(self._without_kernels)
 
     def _without_kernels(self) -> Defined:
-        """A kernel can be neither mapped nor exported."""
+        """Returns the form for `vmap` and export, which our kernels do not support."""
         value, _ = self._trace(False, kernels=False)
         return Defined(value, self._smooth, _finish, self._home)
 

@@ -30,7 +30,7 @@ def user_code(x64: bool) -> Iterator[None]:
 
 
 def lazily(value: FlatValue, x64: bool) -> FlatValue:
-    """Keeps the settings for a sequence's functions, which run later."""
+    """Makes a lazy sequence compute its elements with the settings of `user_code`."""
     if not isinstance(value, sequences.Indexed):
         return value
     element = closures.checked()(user_code(x64)(value.element))

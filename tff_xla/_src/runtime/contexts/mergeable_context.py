@@ -48,7 +48,7 @@ class _Divided(arguments.ConcreteReader):
     def read_fields(self, value: object, member: fl.StructType) -> None:
         start = len(self._sliced)
         super().read_fields(value, member)
-        # With lists for its fields, a subround would take the struct for its clients.
+        # A struct of lists would be read as one entry for each client, so use arrays.
         fields = [
             np.fromiter(x, object) if isinstance(x, list) else x
             for x in self._sliced[start:]
@@ -57,7 +57,7 @@ class _Divided(arguments.ConcreteReader):
         self._sliced[start:] = [structure.Struct(list(zip(names, fields, strict=True)))]
 
     def add_held(self, value: arguments.Held, member: fl.Type) -> int:
-        self._sliced.append(value[:])  # A population's own slices could mean ids.
+        self._sliced.append(value[:])  # A cohort is sliced by position, never by id.
         return len(value)
 
     def add_stack(self, value: object, member: fl.Type) -> int:
@@ -144,7 +144,7 @@ class MergeableContext(fl.framework.SyncContext):
             async for span, made in self._each(spans, last):
                 kept[span] |= made
         count = arg.count
-        if count is None:  # It is the default of the context.
+        if count is None:  # No argument tells it, so ask the context for its default.
             count = len(await server.invoke(parts.census, None))
         return _outputs(parts, env, list(kept.values())), count
 

@@ -104,7 +104,7 @@ def _passed_on(value: PlanValue) -> PlanValue:
     """Copies the caller's own arrays, which may change before the result is read."""
     if isinstance(value, HostData):
         return HostData.of(value.type_spec, per_client.members(value, len(value)))
-    if isinstance(value, jax.Array):  # Either of the two may be donated.
+    if isinstance(value, jax.Array):  # Donating one would delete the other too.
         with jax.enable_x64(True), debug_nans.unchecked():
             return value.copy()
     return value
@@ -133,7 +133,7 @@ def _join_from(devices: meshes.Devices) -> float:
 
     It is low with our kernels, since they split the sum again without a copy.
     """
-    if len(devices.mesh.axis_names) > 1:  # The user's sharding would be lost.
+    if len(devices.mesh.axis_names) > 1:  # Joining would lose the user's sharding.
         return math.inf
     return 8 if devices.options.calls_kernels else 256
 

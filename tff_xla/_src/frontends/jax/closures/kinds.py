@@ -170,7 +170,7 @@ class Tuple(Kind[tuple[object, ...]]):
 
 
 class Array(Kind[np.ndarray]):
-    """Its one part is its bytes."""
+    """A NumPy array is recorded as a copy of its bytes, so that writes are noticed."""
 
     def read(self, value: np.ndarray, names: Set[str]) -> Parts:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
@@ -199,7 +199,10 @@ class Module(Kind[ModuleType]):
 
 @dataclasses.dataclass
 class Class(Kind[type]):
-    """Its copy is a subclass, which to JAX would be another pytree."""
+    """A class is copied as a subclass.
+
+    A pytree class is not `copyable`: JAX would take the subclass for another type.
+    """
 
     copyable: bool
 
@@ -320,7 +323,8 @@ def _instance(value: object, home: str) -> Instance | None:
     base = next(filter(_lays_out, cls.__mro__))
     if base not in (object, types.SimpleNamespace, *_CONTAINERS):
         return None
-    # The end of a copy would close what the original holds.
+    # An object with `__del__` is not copied, since deleting the copy could release a
+    # file or a lock that the original still uses.
     if hasattr(cls, "__del__") or issubclass(cls, enum.Enum | jax.core.Tracer):
         return None
     module = code.module_of(cls)
