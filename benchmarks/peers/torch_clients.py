@@ -80,8 +80,8 @@ class Trainer:
         sums, loss = self._loss(self.arrays, x, y)
         deviation = field.CLIP * field.NOISE_MULTIPLIER
         for w, total in zip(self.arrays, sums, strict=True):
-            total.add_(torch.randn(total.shape), alpha=deviation)
-            w.sub_(total, alpha=self._rate / len(y))
+            total.add_(torch.randn_like(total), alpha=deviation)
+            w.movedim(-1, 0).sub_(total, alpha=self._rate / len(y))
         return loss
 
     @torch.inference_mode()
@@ -92,10 +92,11 @@ class Trainer:
 def _clipped_gradients(
     loss: Callable[..., Tensor], weights: Weights, x: Tensor, y: Tensor
 ) -> tuple[Weights, Tensor]:
-    """Returns the sum of the examples' clipped gradients, and their mean loss."""
+    """Returns the sum of the clipped gradients, outputs first, and the mean loss."""
     each = torch.func.vmap(torch.func.grad_and_value(loss), (None, 0, 0))
     grads, losses = each(weights, x[:, None], y[:, None])
-    norms = [torch.linalg.vector_norm(g, dim=tuple(range(1, g.ndim))) for g in grads]
+    grads = [g.movedim(-1, 1) for g in grads]  # As in memory, so that none is copied.
+    norms = [torch.linalg.vector_norm(g.flatten(1), dim=1) for g in grads]
     factors = field.CLIP / torch.stack(norms).norm(dim=0).clamp(min=field.CLIP)
     return [torch.tensordot(factors, g, 1) for g in grads], losses.mean()
 
