@@ -128,9 +128,10 @@ def fed_buff(
     def clock(seed: int) -> Arrivals:
         return Arrivals(1 / _speeds(fixed, ids, seed), buffer_size, concurrency, seed)
 
+    @functools.lru_cache(1)  # `train` and `next` both ask for each round.
     def schedule(seed: int, round: int) -> tuple[list[Hashable], Given, dict[str, Any]]:
         positions, ages, time = clock(seed).buffer(round)
-        cohort = [ids[i] for i in positions]
+        cohort = [ids[i] for i in positions.tolist()]
         metrics = {
             "time": np.float64(time),
             "staleness": ages.mean(),
