@@ -23,6 +23,8 @@ def positive(name: str, value: float) -> float:
 
 def plain(client: object) -> Hashable:
     """Returns an id as a Python literal. Ids that are equal give the same one."""
+    if type(client) in (int, str, bytes):  # The usual case comes first, for speed.
+        return client
     if isinstance(client, np.generic):
         client = client.item()
     if isinstance(client, tuple):

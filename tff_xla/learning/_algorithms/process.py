@@ -184,7 +184,7 @@ class Process:
         Returns:
             The ids of the clients, in the order in which `next` takes them.
         """
-        return self._scheduled(state)[0]
+        return client_ids.listed(self._scheduled(state)[0])
 
     def arguments(self, state: State, cohort: CohortLike) -> tuple[PyTree, ...]:
         """Prepares a call of `round`.
@@ -231,12 +231,11 @@ class Process:
             *[common] * bool(common),
         )
 
-    def _scheduled(self, state: State) -> tuple[list[Hashable], Given, Metrics]:
-        if self._algorithm.schedule is None:
+    def _scheduled(self, state: State) -> tuple[list[object], Given, Metrics]:
+        if (schedule := self._algorithm.schedule) is None:
             raise ValueError("The algorithm has no `schedule`, so any cohort will do.")
-        schedule = self._algorithm.schedule
         ids, values, metrics = schedule(int(state.seed), int(state.round))
-        return client_ids.listed(ids), values, dict(metrics)
+        return list(ids), values, dict(metrics)
 
     def _for_round(
         self, state: State, ids: Sequence[Hashable]
