@@ -117,7 +117,8 @@ def _jobs(trials: list[Record]) -> list[Row]:
         entries, peer = finished(trial), fastest(trial, PER_CORE)
         if peer and (ours := entries.get("population")):
             speeds.append(np.median(np.divide(*results.paired(peer, ours))))
-            first = min(entries[k]["seconds"][0] for k in PER_CORE if k in entries)
+            # Not the compiled one's, which leaves its compilation to the set-up.
+            first = next(entries[k]["seconds"][0] for k in PER_CORE if k in entries)
             rows.append(
                 {
                     "Job": f"`{trial['workload']}`",
@@ -126,7 +127,7 @@ def _jobs(trials: list[Record]) -> list[Row]:
                     "Later rounds, ours and PyTorch's": ", ".join(
                         f"{_number(np.median(later(e)) * 1e3)} ms" for e in (ours, peer)
                     ),
-                    "First round, ours and PyTorch's quickest": (
+                    "First round, ours and PyTorch's": (
                         f"{ours['seconds'][0]:.1f} s, {first:.1f} s"
                     ),
                 }

@@ -102,12 +102,10 @@ def _clipped_gradients(
 
 
 def _compiled(function: Callable) -> Callable:
-    """Compiles once for all sizes of a batch but 1, which needs its own program."""
+    """Compiles for as many sizes of a batch as one program can take."""
     program = torch.compile(function)
 
     def call(weights: Weights, x: Tensor, y: Tensor) -> Tensor:
-        if len(y) == 1:
-            return function(weights, x, y)
         for part in (x, y):
             torch._dynamo.maybe_mark_dynamic(part, 0)
         return program(weights, x, y)

@@ -57,6 +57,9 @@ def fed_avg(workload: Workload, *, compiled: bool = False) -> Round:
     server, *totals = (
         [w.clone().share_memory_() for w in trainer.arrays] for _ in range(1 + _cores())
     )
+    if compiled:  # Once for all workers, and never within a timed round.
+        trainer.start()(*clients[sizes.argmax()][0])
+        torch.compiler.set_stance("eager_on_recompile")
     context, pipes = multiprocessing.get_context("fork"), []
     for total in totals:
         near, far = context.Pipe()
