@@ -145,7 +145,9 @@ class ClientPass:
         self.chunk_size = chunks.size(client.jaxpr, slots, options)
 
         def run_alone(slot: Array) -> PyTree:
-            return tree.unflatten(pending.evaluate(client.jaxpr, [slot], consts))
+            return jax.tree.unflatten(
+                tree, pending.evaluate(client.jaxpr, [slot], consts)
+            )
 
         def run_chunk(slots: jax.Array, real: jax.Array) -> PyTree:
             if options.differentiable:  # Each call is a primitive that batches itself.
@@ -155,7 +157,7 @@ class ClientPass:
             results = batching.vmap(
                 code.jaxpr, own, [slots], [True], active=real, pipeline=pipeline
             )
-            return tree.unflatten(results)
+            return jax.tree.unflatten(tree, results)
 
         return run_alone, run_chunk, client.out_shape
 
@@ -263,7 +265,9 @@ def _after(
         return client, consts
     tree = jax.tree.structure(client.out_shape)
     return jaxprs.trace(
-        lambda slot: tree.unflatten(pipeline.evaluate(client.jaxpr, [slot], consts)),
+        lambda slot: jax.tree.unflatten(
+            tree, pipeline.evaluate(client.jaxpr, [slot], consts)
+        ),
         np.int32(0),
     )
 
