@@ -153,7 +153,8 @@ def copies_of_tables():
     """Counts those on the devices, and the NumPy arrays that any object refers to."""
     gc.collect()
     gc.collect()  # What the callbacks of weak references let go of.
-    objects = gc.get_objects()
+    # On Python 3.12.1, listing what `_asyncio` refers to hangs the next collection.
+    objects = [x for x in gc.get_objects() if type(x) is not type(gc)]
     found = gc.get_referents(*objects)
     # Python does not list a tuple or a dict that holds only arrays.
     found += gc.get_referents(*(x for x in found if not gc.is_tracked(x)))
