@@ -1,6 +1,7 @@
 """Dataset transformations as arithmetic on the indices of a sequence."""
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -259,12 +260,9 @@ def scan(source: Indexed, step: Closure, initial: Element) -> Indexed:
 def zipped(sources: Sequence[Indexed], rows: Sequence[object]) -> Indexed:
     """Elements side by side. Sizes are known to agree only where `rows` do."""
     renamers: dict[object, Callable] = collections.defaultdict(varying_dims.renamer)
-    length, capacity = sources[0].length, None
-    for source in sources:
-        length = jnp.minimum(length, source.length)
-        if source.capacity is not None:
-            least = source.capacity if capacity is None else capacity
-            capacity = jax.core.min_dim(least, source.capacity)
+    length = functools.reduce(jnp.minimum, [source.length for source in sources])
+    bounds = [source.capacity for source in sources if source.capacity is not None]
+    capacity = functools.reduce(jax.core.min_dim, bounds) if bounds else None
     pairs = list(zip(sources, rows, strict=True))
     return Indexed(
         length,

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from tff_xla._src.base import errors, jaxprs
+from tff_xla._src.base import errors, jaxprs, scopes
 from tff_xla._src.base.types import Array, PyTree, Size
 from tff_xla._src.frontends.tensorflow.interpreter import carry_template
 from tff_xla._src.frontends.tensorflow.interpreter.carry_template import abstract
@@ -197,16 +197,14 @@ def call_padded(
         structures.add(jax.tree.structure(result))
         return result
 
-    token = _depth.set(depth() + 1)
-    try:
-        result = padding.call(functools.partial(call, True), values)
-    except errors.NotCompilableError:
-        if len(structures) < 2:
-            raise
-        # It was traced for several sizes, and what is known differs between them.
-        result = padding.call(functools.partial(call, False), values)
-    finally:
-        _depth.reset(token)
+    with scopes.setting(_depth, depth() + 1):
+        try:
+            result = padding.call(functools.partial(call, True), values)
+        except errors.NotCompilableError:
+            if len(structures) < 2:
+                raise
+            # It was traced for several sizes, and what is known differs between them.
+            result = padding.call(functools.partial(call, False), values)
     result, states = jax.tree.map(
         lambda x: x.value if isinstance(x, _Kept) else x,
         result,

@@ -33,17 +33,25 @@ def _gated(is_open: jax.Array, g: jax.Array) -> jax.Array:
     return jnp.where(is_open, g, g * 0)
 
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+def _softmaxes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the softmax and its logarithm."""
+    shifted = logits - jnp.max(logits, -1, keepdims=True, initial=-jnp.inf)
+    powers = jnp.exp(shifted)
+    total = jnp.sum(powers, -1, keepdims=True)
+    return powers / total, shifted - jnp.log(total)
+
+
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "Relu": lambda x: jnp.maximum(x, 0),
     "Relu6": lambda x: jnp.minimum(jnp.maximum(x, 0), 6),
     "Elu": lambda x: jnp.where(x < 0, jnp.expm1(x), x),
     "Selu": lambda x: jnp.where(x < 0, _SELU_FLOOR * jnp.expm1(x), _SELU_SCALE * x),
     "Softplus": jax.nn.softplus,
     "Softsign": lambda x: rounding.quotient(x, jnp.abs(x) + 1),
-}
-
-# Each takes the result's gradient, and the activation's input `x` or its result `y`.
-_GRADIENTS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
+    "Softmax": lambda logits: _softmaxes(logits)[0],
+    "LogSoftmax": lambda logits: _softmaxes(logits)[1],
+    "L2Loss": lambda x: jnp.sum(jnp.square(x) * 0.5),
+    # These take the result's gradient, and the activation's input `x` or result `y`.
     "ReluGrad": lambda g, x: _gated(x > 0, g),
     "Relu6Grad": lambda g, x: _gated((x > 0) & (x < 6), g),
     "EluGrad": lambda g, y: jnp.where(y < 0, g * (y + 1), g),
@@ -53,14 +61,9 @@ _GRADIENTS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 }
 
 
-@rule(*_ACTIVATIONS)
-def _activation(node: Node, x: jax.Array) -> jax.Array:
-    return _ACTIVATIONS[node.op](x)
-
-
-@rule(*_GRADIENTS)
-def _gradient(node: Node, g: jax.Array, x: jax.Array) -> jax.Array:
-    return _GRADIENTS[node.op](g, x)
+@rule(*_FUNCTIONS)
+def _function(node: Node, *operands: jax.Array) -> jax.Array:
+    return _FUNCTIONS[node.op](*operands)
 
 
 @rule("LeakyRelu", defaults={"alpha": 0.20000000298023224})
@@ -74,24 +77,6 @@ def _leaky_relu_grad(node: Node, g: jax.Array, x: jax.Array) -> jax.Array:
 
 
 _LOSS = ("loss", "backprop")
-
-
-def _softmaxes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the softmax and its logarithm."""
-    shifted = logits - jnp.max(logits, -1, keepdims=True, initial=-jnp.inf)
-    powers = jnp.exp(shifted)
-    total = jnp.sum(powers, -1, keepdims=True)
-    return powers / total, shifted - jnp.log(total)
-
-
-@rule("Softmax")
-def _softmax(node: Node, logits: jax.Array) -> jax.Array:
-    return _softmaxes(logits)[0]
-
-
-@rule("LogSoftmax")
-def _log_softmax(node: Node, logits: jax.Array) -> jax.Array:
-    return _softmaxes(logits)[1]
 
 
 @rule("SoftmaxCrossEntropyWithLogits", outputs=_LOSS)
@@ -120,8 +105,3 @@ def _sparse_cross_entropy(
     probabilities, logarithms = _softmaxes(logits)
     loss = jnp.sum(jnp.where(chosen, -logarithms, 0), -1)
     return loss, probabilities - chosen.astype(logits.dtype)
-
-
-@rule("L2Loss")
-def _l2_loss(node: Node, x: jax.Array) -> jax.Array:
-    return jnp.sum(jnp.square(x) * 0.5)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.base.types import Array, Size
+from tff_xla._src.base.types import Array
 from tff_xla._src.frontends.tensorflow.graph import Node, rule
 from tff_xla._src.frontends.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.frontends.tensorflow.values import tensors
@@ -23,7 +23,6 @@ _ROW_UPDATES: dict[str, Callable[..., jax.Array]] = {
     "InplaceUpdate": lax.scatter,
 }
 _SCATTERS: dict[str, Callable[..., jax.Array]] = {
-    "TensorScatterUpdate": lax.scatter,
     "TensorScatterAdd": lax.scatter_add,
     "TensorScatterSub": lax.scatter_sub,
     "TensorScatterMin": lax.scatter_min,
@@ -31,26 +30,22 @@ _SCATTERS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def _check_axis(node: Node, indices: Array, size: Any) -> None:
-    if indices.dtype.itemsize < 4:
-        indices = indices.astype(np.int32)
-    if tensors.is_symbolic(size):
-        indices = jnp.asarray(indices)
-    bound = "its axis" if tensors.is_symbolic(size) else f"[0, {size})"
-    effects.check(
-        (indices >= 0) & (indices < size), f"An index is not in {bound}, in {node}."
-    )
-
-
-def _check(node: Node, indices: Array, sizes: Sequence[Size]) -> None:
+def _check(node: Node, indices: Array, sizes: Sequence[Any]) -> None:
     """Checks indices, which are vectors if there are several `sizes`."""
     if "bad_indices_policy" in node and node["bad_indices_policy"] == "IGNORE":
         return
     # Constant indices leave no check in the program.
     if isinstance(constant := tensors.origin(indices), np.ndarray):
         indices = constant
+    if indices.dtype.itemsize < 4:
+        indices = indices.astype(np.int32)
     for axis, size in enumerate(sizes):
-        _check_axis(node, indices[..., axis] if len(sizes) > 1 else indices, size)
+        index = indices[..., axis] if len(sizes) > 1 else indices
+        bound = f"[0, {size})"
+        if tensors.is_symbolic(size):
+            index, bound = jnp.asarray(index), "its axis"
+        inside = (index >= 0) & (index < size)
+        effects.check(inside, f"An index is not in {bound}, in {node}.")
 
 
 @rule("Gather", "GatherV2", defaults={"batch_dims": 0})
@@ -118,13 +113,12 @@ def _scatter(
 
 @rule(*_SCATTERS)
 def _tensor_scatter(node: Node, x: Any, indices: jax.Array, updates: Any) -> Array:
-    if node.op == "TensorScatterUpdate":
-        return _update(node, x, indices, updates)
     if structures.is_text(x):
         raise NotImplementedError("Strings can only be overwritten.")
     return _scatter(node, _SCATTERS[node.op], x, indices, updates)
 
 
+@rule("TensorScatterUpdate")
 @moves_strings
 def _update(node: Node, *inputs: jax.Array) -> jax.Array:
     return _scatter(node, lax.scatter, *inputs)

@@ -144,9 +144,8 @@ def _matmul(node: Node, a: jax.Array, b: jax.Array) -> jax.Array:
 def _batch_matmul(node: Node, x: jax.Array, y: jax.Array) -> jax.Array:
     if "Tout" in node:
         x, y = x.astype(node["Tout"]), y.astype(node["Tout"])
-    return jnp.matmul(
-        x.mT.conj() if node["adj_x"] else x, y.mT.conj() if node["adj_y"] else y
-    )
+    x = _adjoint(x) if node["adj_x"] else x
+    return jnp.matmul(x, _adjoint(y) if node["adj_y"] else y)
 
 
 @rule("Einsum")

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from tff_xla._src.base.types import Array, Size
+from tff_xla._src.base.types import Array
 from tff_xla._src.frontends.tensorflow.graph import Node, rule
 from tff_xla._src.frontends.tensorflow.values import tensors
+from tff_xla._src.frontends.tensorflow.values.tensors import same_size
 from tff_xla._src.values import structures
 
 
@@ -44,15 +45,11 @@ def _operator(node: Node, *operands: jax.Array) -> jax.Array:
 @rule("Equal", "NotEqual", defaults={"incompatible_shape_error": True})
 def _equal(node: Node, x: Array, y: Array) -> Array | np.bool_:
     if not node["incompatible_shape_error"] and not all(
-        1 in pair or tensors.same_size(*pair) or _either_is_one(*pair)
-        for pair in zip(x.shape[::-1], y.shape[::-1], strict=False)
+        1 in (a, b) or same_size(a, b) or same_size(a, 1) or same_size(b, 1)
+        for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)
     ):
         return np.bool_(node.op == "NotEqual")
     return x == y if node.op == "Equal" else x != y
-
-
-def _either_is_one(a: Size, b: Size) -> bool:
-    return tensors.same_size(a, 1) or tensors.same_size(b, 1)
 
 
 @rule("ApproximateEqual", defaults={"tolerance": 1e-5})

@@ -4,7 +4,7 @@ Each function takes the node and the op's inputs, with values in place of variab
 and returns the new values of the variables.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from jax import lax
 
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.tensorflow.graph import Node, raw_rule
-from tff_xla._src.frontends.tensorflow.values import Handle, Tensor, resources, to_jax
+from tff_xla._src.frontends.tensorflow.values import Handle, resources, to_jax
 from tff_xla._src.passes import effects
 
 Arrays = tuple[jax.Array, ...]
@@ -31,46 +31,41 @@ def _optimizer(
     """Registers `ResourceApply*`, and `ResourceSparseApply*` if it has `indices_at`."""
 
     def register(update: Update) -> Update:
-        def dense(node: Node, *inputs: Handle | Tensor) -> None:
-            handles, values, others = _separate(inputs)
-            for pair in zip(handles, update(node, *values, *others), strict=True):
-                resources.write(*pair)
-
-        def sparse(node: Node, *inputs: Handle | Tensor) -> None:
-            handles, values, others = _separate(inputs)
-            at = (indices_at or 0) - len(handles)
-            indices, gradients = others.pop(at), others[at - 1]
-            inside = (indices >= 0) & (indices < values[0].shape[0])
-            effects.check(inside, "An index is out of range.")
-
-            # One row after the other, since an index may repeat.
-            def step(values: PyTree, row: Arrays) -> tuple[PyTree, None]:
-                index, gradient = row
-                args = [*others[: at - 1], gradient, *others[at:]]
-                rows = update(node, *(x[index] for x in values), *args)
-                pairs = zip(values, rows, strict=True)
-                return [x.at[index].set(r) for x, r in pairs], None
-
-            values, _ = lax.scan(step, values, (indices, gradients))
-            for pair in zip(handles, values, strict=True):
+        def apply(node: Node, *inputs: Any) -> None:
+            handles = [x for x in inputs if isinstance(x, Handle)]
+            values = [to_jax(resources.read(handle)) for handle in handles]
+            others = list(map(to_jax, inputs[len(handles) :]))
+            if indices_at and node.op.startswith("ResourceSparse"):
+                new = _by_rows(update, node, values, others, indices_at - len(handles))
+            else:
+                new = update(node, *values, *others)
+            for pair in zip(handles, new, strict=True):
                 resources.write(*pair)
 
         for name in names:
-            raw_rule(f"ResourceApply{name}", defaults=_DEFAULTS)(dense)
-            if indices_at is not None:
-                raw_rule(f"ResourceSparseApply{name}", defaults=_DEFAULTS)(sparse)
+            raw_rule(f"ResourceApply{name}", defaults=_DEFAULTS)(apply)
+            if indices_at:
+                raw_rule(f"ResourceSparseApply{name}", defaults=_DEFAULTS)(apply)
         return update
 
     return register
 
 
-def _separate(
-    inputs: Sequence[Any],
-) -> tuple[list[Handle], list[jax.Array], list[jax.Array]]:
-    """Returns the variables among the inputs, their values, and the other inputs."""
-    handles = [x for x in inputs if isinstance(x, Handle)]
-    values = [to_jax(resources.read(handle)) for handle in handles]
-    return handles, values, list(map(to_jax, inputs[len(handles) :]))
+def _by_rows(
+    update: Update, node: Node, values: PyTree, others: list[jax.Array], at: int
+) -> Arrays:
+    """Updates the rows `others[at]` one after the other, since an index may repeat."""
+    *before, gradients, indices = others[: at + 1]
+    inside = (indices >= 0) & (indices < values[0].shape[0])
+    effects.check(inside, "An index is out of range.")
+
+    def step(values: PyTree, row: Arrays) -> tuple[PyTree, None]:
+        index, gradient = row
+        args = [*before, gradient, *others[at + 1 :]]
+        rows = update(node, *(x[index] for x in values), *args)
+        return [x.at[index].set(r) for x, r in zip(values, rows, strict=True)], None
+
+    return lax.scan(step, values, (indices, gradients))[0]
 
 
 @_optimizer("GradientDescent")

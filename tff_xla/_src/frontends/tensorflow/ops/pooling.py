@@ -71,6 +71,7 @@ def _max_pool_3d_grad(
     return jax.vjp(pick, x)[1](g)[0]
 
 
+@rule("MaxPoolGradGrad", "MaxPoolGradGradV2")
 def _at_maximum(
     node: Node, x: jax.Array, y: jax.Array, values: jax.Array, *given: jax.Array
 ) -> jax.Array:
@@ -82,9 +83,6 @@ def _at_maximum(
     for real, tap, value in reversed(list(zip(inside, seen, taps, strict=True))):
         result = jnp.where(real & (tap == y), value, result)
     return result
-
-
-rule("MaxPoolGradGrad", "MaxPoolGradGradV2")(_at_maximum)
 
 
 @rule(

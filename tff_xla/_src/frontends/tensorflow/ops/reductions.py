@@ -17,7 +17,7 @@ from tff_xla._src.passes import effects
 Axes = tuple[int, ...]
 
 
-def distinct_axes(axes: jax.Array, rank: int) -> Axes:
+def _distinct_axes(axes: jax.Array, rank: int) -> Axes:
     """Returns the axes that a tensor lists, counted from the front."""
     listed = tensors.integers(axes, "the axis")
     if any(not -rank <= axis < rank for axis in listed):
@@ -45,29 +45,15 @@ def _mean(x: jax.Array, axes: Axes) -> jax.Array:
     return rounding.quotient(total, tensors.scalar(count, total.dtype))
 
 
-def _extreme(dtype: np.dtype, sign: int) -> float:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).max if sign > 0 else np.iinfo(dtype).min
-    return sign * np.inf
-
-
-def _max(x: jax.Array, axes: Axes) -> jax.Array:
-    return lax.reduce(x, np.array(_extreme(x.dtype, -1), x.dtype), lax.max, axes)
-
-
-def _min(x: jax.Array, axes: Axes) -> jax.Array:
-    return lax.reduce(x, np.array(_extreme(x.dtype, 1), x.dtype), lax.min, axes)
-
-
 _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
     "All": lax.reduce_and,
     "Any": lax.reduce_or,
     "EuclideanNorm": lambda x, axes: jnp.sqrt(
         _sum(rounding.product(x, jnp.conj(x)), axes)
     ),
-    "Max": _max,
+    "Max": lax.reduce_max,
     "Mean": _mean,
-    "Min": _min,
+    "Min": lax.reduce_min,
     "Prod": lax.reduce_prod,
     "Sum": _sum,
 }
@@ -75,7 +61,7 @@ _REDUCTIONS: dict[str, Callable[[jax.Array, Axes], jax.Array]] = {
 
 @rule(*_REDUCTIONS, defaults={"keep_dims": False})
 def _reduce(node: Node, x: jax.Array, axis: jax.Array) -> jax.Array:
-    axes = distinct_axes(axis, x.ndim)
+    axes = _distinct_axes(axis, x.ndim)
     if not axes and node.op != "EuclideanNorm":
         return x
     result = rounding.rounded(_REDUCTIONS[node.op](x, axes).astype(x.dtype))
@@ -84,7 +70,7 @@ def _reduce(node: Node, x: jax.Array, axis: jax.Array) -> jax.Array:
 
 @rule("ArgMax", "ArgMin", defaults={"output_type": np.dtype(np.int64)})
 def _arg_extreme(node: Node, x: jax.Array, dimension: jax.Array) -> jax.Array:
-    [axis] = distinct_axes(dimension, x.ndim)
+    [axis] = _distinct_axes(dimension, x.ndim)
     effects.check(x.shape[axis] != 0, f"Reduction axis {axis} is empty")
     if x.shape[axis] == 0:
         return jnp.zeros(x.shape[:axis] + x.shape[axis + 1 :], node["output_type"])
@@ -105,7 +91,7 @@ _CUMULATIVE: dict[str, tuple[Callable[..., jax.Array], float]] = {
 
 @rule(*_CUMULATIVE, defaults={"exclusive": False, "reverse": False})
 def _cumulative(node: Node, x: jax.Array, dimension: jax.Array) -> jax.Array:
-    [axis] = distinct_axes(dimension, x.ndim)
+    [axis] = _distinct_axes(dimension, x.ndim)
     accumulate, identity = _CUMULATIVE[node.op]
     if node["exclusive"] and x.shape[axis] != 0:
         step = -1 if node["reverse"] else 1

@@ -46,19 +46,14 @@ def _stream(node: Node, seeds: Sequence[jax.Array], shape: Shape) -> philox.Stre
 
 
 @seeding.rule(*_FLOATS, dtype=np.dtype(np.float32))
-def _floats(node: Node, shape: jax.Array, *seeds: jax.Array) -> jax.Array:
-    sizes = tensors.shape(shape)
-    return _FLOATS[node.op](_stream(node, seeds, sizes), sizes, node["dtype"])
-
-
 @seeding.rule(
     "StatelessRandomUniformFullInt",
     "StatelessRandomUniformFullIntV2",
     dtype=np.dtype(np.uint64),
 )
-def _bits(node: Node, shape: jax.Array, *seeds: jax.Array) -> jax.Array:
-    sizes = tensors.shape(shape)
-    return distributions.bits(_stream(node, seeds, sizes), sizes, node["dtype"])
+def _fill(node: Node, shape: jax.Array, *seeds: jax.Array) -> jax.Array:
+    sizes, draw = tensors.shape(shape), _FLOATS.get(node.op, distributions.bits)
+    return draw(_stream(node, seeds, sizes), sizes, node["dtype"])
 
 
 @seeding.rule(

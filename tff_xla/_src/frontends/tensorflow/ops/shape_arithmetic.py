@@ -4,7 +4,6 @@ These are shortcuts, which the evaluator tries before the general rule of an op.
 keep symbolic sizes symbolic, and spare a compilation for each constant.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable
@@ -16,6 +15,7 @@ import numpy as np
 from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.tensorflow.graph import Node
 from tff_xla._src.frontends.tensorflow.graph.op_registry import shortcut
+from tff_xla._src.frontends.tensorflow.strings.string_tensors import each
 from tff_xla._src.frontends.tensorflow.values import Tensor, tensors
 from tff_xla._src.frontends.tensorflow.values.data_movement import move
 from tff_xla._src.frontends.tensorflow.values.tensors import Sizes
@@ -49,13 +49,14 @@ _LOGIC: dict[str, np.ufunc] = {
     "LogicalNot": np.logical_not,
     "LogicalOr": np.logical_or,
 }
-_REDUCTIONS: dict[str, Callable[..., Size]] = {
-    "All": all,
-    "Any": any,
-    "Max": lambda xs: functools.reduce(jax.core.max_dim, xs),
-    "Min": lambda xs: functools.reduce(jax.core.min_dim, xs),
-    "Prod": math.prod,
-    "Sum": sum,
+# With `identity=None`, NumPy lets a function reduce several axes at once.
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "All": np.all,
+    "Any": np.any,
+    "Max": np.frompyfunc(jax.core.max_dim, 2, 1, identity=None).reduce,
+    "Min": np.frompyfunc(jax.core.min_dim, 2, 1, identity=None).reduce,
+    "Prod": np.prod,
+    "Sum": np.sum,
 }
 
 
@@ -71,8 +72,7 @@ def _elementwise(fn: Callable[..., object], *values: Static) -> np.ndarray | Non
         arrays = np.broadcast_arrays(*(tensors.symbolic(x, "") for x in values))
     except ValueError:
         return None
-    items = map(fn, *(array.flat for array in arrays))
-    return np.fromiter(items, object).reshape(arrays[0].shape)
+    return each(fn, *arrays)
 
 
 def _tensor(items: np.ndarray | None, dtype: np.dtype) -> Static:
@@ -115,14 +115,10 @@ def _reduce(node: Node, x: Static, axes: Static) -> Static:
         return NotImplemented
     if any(not -x.ndim <= axis < x.ndim for axis in axes.flat):
         return NotImplemented
-    reduced = sorted({int(axis) % x.ndim for axis in axes.flat})
-    kept = [axis for axis in range(x.ndim) if axis not in reduced]
-    counts = [math.prod(x.shape[axis] for axis in group) for group in (kept, reduced)]
-    rows = tensors.symbolic(x, "").transpose(kept + reduced).reshape(counts)
-    items = np.fromiter(map(_REDUCTIONS[node.op], rows), object)
-    ones = [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
-    shape = ones if node["keep_dims"] else [x.shape[axis] for axis in kept]
-    return _tensor(items.reshape(shape), x.dtype)
+    reduced = tuple({int(axis) % x.ndim for axis in axes.flat})
+    reduce = _REDUCTIONS[node.op]
+    items = reduce(tensors.symbolic(x, ""), reduced, keepdims=node["keep_dims"])
+    return _tensor(np.array(items, object), x.dtype)
 
 
 @shortcut("Cast")
@@ -151,19 +147,3 @@ def _gather(node: Node, x: Static, indices: Any, axis: Static) -> Tensor:
     if np.any((indices < 0) | (indices >= x.shape[0])):
         return NotImplemented
     return move(lambda _, x: x[indices], x)
-
-
-@shortcut("DynamicStitch")
-def _stitch(node: Node, *values: Static) -> Static:
-    indices, data = values[: len(values) // 2], values[len(values) // 2 :]
-    pairs = list(zip(indices, data, strict=True))
-    if not _are_small(*values) or any(
-        not isinstance(i, np.ndarray) or i.shape != x.shape for i, x in pairs
-    ):
-        return NotImplemented
-    items: dict[Size, Size] = {}
-    for i, x in pairs:
-        items.update(zip(tensors.shape(i), tensors.shape(x), strict=True))
-    if set(items) != set(range(len(items))):
-        return NotImplemented
-    return tensors.from_sizes([items[i] for i in range(len(items))], data[0].dtype)

@@ -196,11 +196,7 @@ def _unravel_index(node: Node, indices: jax.Array, dims: jax.Array) -> jax.Array
     effects.check(dims > 0, f"The sizes must be positive, in {node}.")
     inside = (indices >= 0) & (indices < jnp.prod(dims))
     effects.check(inside, f"An index is out of bound, in {node}.")
-    digits = []
-    for size in reversed(list(dims)):
-        indices, digit = jnp.divmod(indices, size)
-        digits.append(digit)
-    return jnp.stack(digits[::-1])
+    return jnp.stack(jnp.unravel_index(indices, list(dims)))
 
 
 @rule("LinSpace")

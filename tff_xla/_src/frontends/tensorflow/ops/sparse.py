@@ -139,8 +139,5 @@ def _reshape(
         new[new.index(-1)] = math.prod(old) // -math.prod(new)
     if not tensors.same_size(math.prod(old), math.prod(new)):
         raise ValueError(f"Cannot reshape a sparse tensor from {old} to {new}.")
-    rest, columns = _positions(indices, old), []
-    for size in reversed(new):
-        rest, column = jnp.divmod(rest, jnp.asarray(size))
-        columns.append(column)
-    return jnp.stack(columns[::-1], -1), tensors.from_sizes(new, np.int64)
+    columns = jnp.unravel_index(_positions(indices, old), list(map(jnp.asarray, new)))
+    return jnp.stack(columns, -1), tensors.from_sizes(new, np.int64)

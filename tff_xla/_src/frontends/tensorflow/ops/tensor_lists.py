@@ -129,7 +129,8 @@ def _gather(
     return read(to_jax(indices))
 
 
-def _scatter(items: AnyList, x: Tensor, indices: Tensor) -> AnyList:
+@raw_rule("TensorListScatterIntoExistingList")
+def _scatter(node: Node, items: AnyList, x: Tensor, indices: Tensor) -> AnyList:
     where = tensors.integers(indices, "the length of a tensor list")
     if len(where) != x.shape[0] or min(where, default=0) < 0:
         raise ValueError("A tensor list needs one index, from 0, for each row.")
@@ -145,12 +146,7 @@ def _scatter_new(
     node: Node, x: Tensor, indices: Tensor, shape: Tensor, *size: Tensor
 ) -> AnyList:
     length = max(tensors.integer(size[0], "the length"), 0) if size else 0
-    return _scatter(_new(x.dtype, shape).resized(length), x, indices)
-
-
-@raw_rule("TensorListScatterIntoExistingList")
-def _scatter_into(node: Node, items: AnyList, x: Tensor, indices: Tensor) -> AnyList:
-    return _scatter(items, x, indices)
+    return _scatter(node, _new(x.dtype, shape).resized(length), x, indices)
 
 
 @raw_rule(

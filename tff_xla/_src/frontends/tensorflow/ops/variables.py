@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla._src.base.types import Array
-from tff_xla._src.frontends.tensorflow.arrays import strided_slice
 from tff_xla._src.frontends.tensorflow.graph import Node, raw_rule
 from tff_xla._src.frontends.tensorflow.interpreter import evaluator
 from tff_xla._src.frontends.tensorflow.values import (
@@ -76,13 +75,6 @@ def _count_up_to(node: Node, variable: Handle) -> Array:
     return old
 
 
-@raw_rule("ResourceStridedSliceAssign", defaults=strided_slice.DEFAULTS)
-def _assign_slice(node: Node, variable: Handle, *rest: Tensor) -> None:
-    old, (*spec, value) = resources.read(variable), rest
-    selection = strided_slice.resolve(node, old.shape, *spec)
-    resources.write(variable, selection.write(old, value))
-
-
 @raw_rule("ResourceGather", defaults={"batch_dims": 0})
 def _gather(node: Node, variable: Handle, indices: Tensor) -> Tensor:
     axis = np.array(node["batch_dims"] + indices.ndim * (node["batch_dims"] < 0))
@@ -94,10 +86,16 @@ def _gather_nd(node: Node, variable: Handle, indices: Tensor) -> Tensor:
     return _as("GatherNd", node, resources.read(variable), indices)
 
 
-@raw_rule(*(f"ResourceScatterNd{op}" for op in ("Add", "Max", "Min", "Sub", "Update")))
-def _scatter_nd(node: Node, variable: Handle, *rest: Tensor) -> None:
-    op = node.op.replace("ResourceScatterNd", "TensorScatter")
-    resources.write(variable, _as(op, node, resources.read(variable), *rest))
+_UPDATES = {"ResourceStridedSliceAssign": "TensorStridedSliceUpdate"} | {
+    f"ResourceScatterNd{kind}": f"TensorScatter{kind}"
+    for kind in ("Add", "Max", "Min", "Sub", "Update")
+}
+
+
+@raw_rule(*_UPDATES)
+def _update(node: Node, variable: Handle, *rest: Tensor) -> None:
+    old = resources.read(variable)
+    resources.write(variable, _as(_UPDATES[node.op], node, old, *rest))
 
 
 _SCATTERS = {

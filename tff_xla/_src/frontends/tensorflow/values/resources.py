@@ -5,14 +5,14 @@ handles to their current states. A state is replaced, never changed in place, so
 traced branch or loop can carry the whole heap like any other value.
 """
 
-import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from tff_xla._src.base import errors
+from tff_xla._src.base import errors, scopes
 from tff_xla._src.frontends.tensorflow.graph import Function, Node
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's name for no name.
@@ -53,14 +53,9 @@ def current() -> Heap:
     return _current.get()
 
 
-@contextlib.contextmanager
-def using(heap: Heap) -> Iterator[Heap]:
+def using(heap: Heap) -> AbstractContextManager[Heap]:
     """Makes `heap` the current one."""
-    token = _current.set(heap)
-    try:
-        yield heap
-    finally:
-        _current.reset(token)
+    return scopes.setting(_current, heap)
 
 
 def path() -> tuple[str, ...]:
@@ -68,24 +63,14 @@ def path() -> tuple[str, ...]:
     return _path.get()
 
 
-@contextlib.contextmanager
-def at(*names: str) -> Iterator[None]:
+def at(*names: str) -> AbstractContextManager[object]:
     """Makes `names` the path."""
-    token = _path.set(names)
-    try:
-        yield
-    finally:
-        _path.reset(token)
+    return scopes.setting(_path, names)
 
 
-@contextlib.contextmanager
-def apart() -> Iterator[None]:
+def apart() -> AbstractContextManager[object]:
     """Gives new resources names that those of no other graph have."""
-    token = _owner.set(f" (graph {next(_owners)})")
-    try:
-        yield
-    finally:
-        _owner.reset(token)
+    return scopes.setting(_owner, f" (graph {next(_owners)})")
 
 
 def allocate(state: object = None, node: Node | None = None) -> Handle:

@@ -18,6 +18,7 @@ from tff_xla._src.base.types import Array, Size
 from tff_xla._src.frontends.tensorflow.values import data_movement, tensors
 from tff_xla._src.frontends.tensorflow.values.tensors import Tensor, to_jax
 from tff_xla._src.passes import effects
+from tff_xla._src.values.sequences import columns
 
 PartialShape = tuple[Size | None, ...] | None  # With `None` for what is unknown.
 
@@ -159,11 +160,7 @@ class Buffer(TensorList):
 
     def _read(self, index: Array | int, hint: PartialShape) -> Any:
         def read(slot: Any) -> Any:
-            if not isinstance(slot, Rows):
-                return slot
-            return lax.dynamic_index_in_dim(
-                slot.array, index, keepdims=False, allow_negative_indices=False
-            )
+            return columns.row(slot.array, index) if isinstance(slot, Rows) else slot
 
         return self._zeros(hint) if self.slots is None else _map_slots(read, self.slots)
 

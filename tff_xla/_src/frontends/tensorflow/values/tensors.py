@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.base import errors
+from tff_xla._src.base import errors, scopes
 from tff_xla._src.base.types import Array, DType, Shape, Size
 from tff_xla._src.values import structures
 
@@ -94,11 +94,9 @@ _origins: contextvars.ContextVar[dict[int, Tensor]] = contextvars.ContextVar("or
 def as_jax(values: Sequence[Tensor]) -> Iterator[list[Array]]:
     """Converts `values` for a rule; inside the block, what was known still is."""
     arrays: list[Any] = [x if structures.is_text(x) else to_jax(x) for x in values]
-    token = _origins.set({id(a): x for a, x in zip(arrays, values, strict=True)})
-    try:
+    origins = {id(a): x for a, x in zip(arrays, values, strict=True)}
+    with scopes.setting(_origins, origins):
         yield arrays
-    finally:
-        _origins.reset(token)
 
 
 def origin(x: Tensor) -> Tensor:
