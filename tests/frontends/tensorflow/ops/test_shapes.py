@@ -23,6 +23,14 @@ BATCHED = {
     ),
     "split": lambda x: (tf.split(x, 2, 1), tf.split(x, [1, -1], 1)),
     "arithmetic": lambda x: tf.zeros(tf.maximum(tf.shape(x) * 2 // 2, 1)),
+    "reduced_sizes": lambda x: [
+        tf.ones(reduce(tf.stack([tf.shape(x), [2, 1]]), axis, keepdims=True)[0])
+        for reduce in (tf.reduce_max, tf.reduce_min, tf.reduce_prod, tf.reduce_sum)
+        for axis in (0, None)
+    ],
+    "stitched_sizes": lambda x: tf.ones(
+        tf.dynamic_stitch([[0, 1, 2], 1], [tf.shape(x[..., None]), 2])
+    ),
     "size_test": lambda x: tf.cond(tf.equal(tf.shape(x)[0], 3), lambda: x, lambda: -x),
     "mean_gradient": gradients.of_squares(lambda x: tf.reduce_mean(x, 0) * x),
     "slice_gradient": gradients.of_squares(
