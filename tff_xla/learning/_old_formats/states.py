@@ -11,7 +11,7 @@ from tff_xla.learning._aggregators.noise import Declared, Noise
 from tff_xla.learning._federated import PyTree
 
 if TYPE_CHECKING:
-    from tff_xla.learning._algorithms import State
+    from tff_xla.learning._algorithms.state import State
 
 
 def as_in_format_1(state: "State") -> "State":
