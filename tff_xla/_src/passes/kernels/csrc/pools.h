@@ -22,37 +22,96 @@ struct Pool {
   long PooledSize() const { return long(down.steps) * across.steps * channels; }
 };
 
-// Calls `visit(window, places, channel, lanes, offset)` for each vector of a pooled
-// image. `window` has the offset of each of its pixels, in row-major order.
-template <typename Visit>
-void EachWindow(const Pool pool, Visit visit) {
-  const auto [images, channels, down, across] = pool;
-  long window[kLargestWindow], offset = 0;
+// The offsets of a window's pixels, in row-major order. Some may be `kPadding`.
+struct AnyWindow {
+  const long* offsets;
+  int places;
+
+  bool Has(int i) const { return offsets[i] != kPadding; }
+  long operator[](int i) const { return offsets[i]; }
+};
+
+// The same of a square window within the image, whose loops the compiler can unroll.
+template <int kSide>
+struct SquareWindow {
+  long corner, pitch, channels;
+  static constexpr int places = kSide * kSide;
+
+  bool Has(int) const { return true; }
+  long operator[](int i) const {
+    return corner + i / kSide * pitch + i % kSide * channels;
+  }
+};
+
+// Calls `visit(window, channel, lanes, wide, offset)` for each vector of a pooled
+// image. `wide` is for the image. It may have more lanes than there are channels, which
+// is faster, and then reaches only into the next pixels of the same row.
+template <int kSide, typename Visit>
+void EachWindowOfSide(const Pool pool, const Visit visit) {
+  const int channels = pool.channels;
+  const Slide down = pool.down, across = pool.across;
+  const long pitch = long(across.size) * channels;
+  const auto each_vector = [=](const auto window, long offset) {
+    int c = 0;
+    for (; c + kLanes <= channels; c += kLanes)
+      visit(window, c, AllLanes(), AllLanes(), offset);
+    if (c < channels)
+      visit(window, c, Lanes(channels - c), Lanes(channels - c), offset);
+  };
+  const int spare = channels < kLanes ? (kLanes - 1) / channels : 0;  // Pixels.
+  long offsets[kLargestWindow], offset = 0;
   for (int i = 0; i < down.steps; ++i) {
+    const long top = i * down.stride - down.border;
+    const bool square = kSide && top >= 0 && top + kSide <= down.size;
     for (int j = 0; j < across.steps; ++j, offset += channels) {
-      const int top = i * down.stride - down.border,
-                left = j * across.stride - across.border;
-      int places = 0, c = 0;
+      const long left = j * across.stride - across.border;
+      if (square && left >= 0 && left + kSide <= across.size) {
+        const SquareWindow<std::max(kSide, 1)> window{top * pitch + left * channels,
+                                                      pitch, channels};
+        if (spare && left + kSide + spare <= across.size) {
+          visit(window, 0, Lanes(channels), AllLanes(), offset);
+        } else {
+          each_vector(window, offset);
+        }
+        continue;
+      }
+      int places = 0;
       for (long y = top; y < top + down.window; ++y) {
         for (long x = left; x < left + across.window; ++x) {
           const bool inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
-          window[places++] = inside ? (y * across.size + x) * channels : kPadding;
+          offsets[places++] = inside ? y * pitch + x * channels : kPadding;
         }
       }
-      for (; c + kLanes <= channels; c += kLanes)
-        visit(window, places, c, AllLanes(), offset);
-      if (c < channels) visit(window, places, c, Lanes(channels - c), offset);
+      each_vector(AnyWindow{offsets, places}, offset);
     }
   }
 }
 
+template <typename Visit>
+__attribute__((flatten)) void EachWindow(const Pool& pool, const Visit visit) {
+  const int side = pool.down.window == pool.across.window ? pool.down.window : 0;
+  if (side == 2) return EachWindowOfSide<2>(pool, visit);
+  if (side == 3) return EachWindowOfSide<3>(pool, visit);
+  EachWindowOfSide<0>(pool, visit);
+}
+
+// Calls `visit(i)` for each pixel of a window, from the `first` on.
+template <typename Visit>
+void EachPixel(const AnyWindow& window, int first, Visit visit) {
+  for (int i = first; i < window.places; ++i) visit(i);
+}
+
+template <int kSide, typename Visit>
+void EachPixel(const SquareWindow<kSide>&, int first, Visit visit) {
+  UNROLLED for (int i = first; i < kSide * kSide; ++i) visit(i);
+}
+
 inline void MaxPool(const Pool& pool, const float* image, float* pooled) {
-  EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
-    Vector best = Broadcast(kLeast);
-    for (int i = 0; i < places; ++i) {
-      if (window[i] != kPadding)
-        best = Maximum(best, lanes.Load(image + window[i] + c));
-    }
+  EachWindow(pool, [=](const auto window, int c, auto lanes, auto wide, long offset) {
+    Vector best = window.Has(0) ? wide.Load(image + window[0] + c) : Broadcast(kLeast);
+    EachPixel(window, 1, [&](int i) {
+      if (window.Has(i)) best = Maximum(best, wide.Load(image + window[i] + c));
+    });
     lanes.Store(pooled + offset + c, best);
   });
 }
@@ -68,26 +127,27 @@ inline void MaxPoolGradient(const Pool& pool, const float* image,
   const bool once =
       tiles(pool.down) && tiles(pool.across);  // Each pixel is written so.
   if (!once) std::fill_n(out, pool.ImageSize(), 0.0f);
-  EachWindow(pool, [=](const long* window, int places, int c, auto lanes, long offset) {
+  EachWindow(pool, [=](const auto window, int c, auto lanes, auto wide, long offset) {
     const auto pixel = [=](int i) {
-      return window[i] == kPadding ? Broadcast(kLeast)
-                                   : lanes.Load(image + window[i] + c);
+      return window.Has(i) ? wide.Load(image + window[i] + c) : Broadcast(kLeast);
     };
     Vector best = pixel(0);
     Integers winner = {};
-    for (int i = 1; i < places; ++i) {
+    EachPixel(window, 1, [&](int i) {
       const Vector x = pixel(i);
       winner = best >= x ? winner : Integers{} + i;
       best = best >= x ? best : x;
-    }
+    });
+    // It is zero in the lanes that only `wide` has.
     const Vector g = lanes.Load(cotangent + offset + c);
-    for (int i = 0; i < places; ++i) {
-      if (window[i] == kPadding) continue;
+    const Vector closed = Gated(g, Vector{}, gating);
+    EachPixel(window, 0, [&](int i) {
+      if (!window.Has(i)) return;
       const long at = window[i] + c;
-      Vector share = winner == i ? g : Vector{};
-      if (gate) share = Gated(share, lanes.Load(gate + at), gating);
-      lanes.Store(out + at, once ? share : lanes.Load(out + at) + share);
-    }
+      const Vector open = !gate ? g : wide.Load(gate + at) > 0 ? g : closed;
+      const Vector share = winner == i ? open : Vector{};
+      wide.Store(out + at, once ? share : wide.Load(out + at) + share);
+    });
   });
 }
 
