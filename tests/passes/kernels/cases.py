@@ -19,7 +19,7 @@ from jax import lax
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
-from tff_xla._src.passes.kernels import library, pools, products, regions
+from tff_xla._src.passes.kernels import library, pools, products, regions, sparse
 from tff_xla._src.passes.pipeline import Pipeline
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
@@ -36,6 +36,7 @@ def everywhere():
         mock.patch.multiple(thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1),
         mock.patch.object(products, "_WORK_PER_THREAD", 2**10),
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
+        mock.patch.object(sparse, "_MOST_COST", math.inf),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),
     ):
         yield
@@ -251,6 +252,67 @@ def convolution(case):
     return case.followed(gradient)
 
 
+def sparse_convolution(case):
+    """A convolution between ReLUs and a pool, or its gradients."""
+    rank = case.pick(2, 2, 2, 1)
+    channels, features = case.pick((1, 6), (6, 16), (3, 1), (32, 9), (37, 70), (70, 5))
+
+    def each(*options):
+        return [case.pick(*options) for _ in range(rank)]
+
+    last = 0, rank + 1, *range(1, rank + 1)
+    orders = case.pick(
+        *[[last, (rank + 1, rank, *range(rank)), last]] * 3,
+        [tuple(range(rank + 2))] * 3,
+        [tuple(case.rng.permutation(rank + 2).tolist()) for _ in range(3)],
+    )
+    examples, window = case.pick(1, 3, 9), each(1, 2, 3, 3, 5, 7)
+    shapes = [examples, channels, *each(9, 10, 14)], [features, channels, *window]
+    # Not in the window: the kernels leave out its products with the padding.
+    odd = case.pick((), (), (), (np.nan,), (np.inf,), (np.inf, -np.inf))
+    x, kernel = (
+        case.view([shape[i] for i in np.argsort(order)], 1, odd=odd * (i == 0))
+        for i, (shape, order) in enumerate(zip(shapes, orders, strict=False))
+    )
+    options = {
+        "window_strides": each(1, 1, 1, 1, 2, 3),
+        "padding": list(zip(each(-1, 0, 1, 1, 4), each(-1, 0, 1, 2), strict=True)),
+        "dimension_numbers": lax.ConvDimensionNumbers(*orders),
+    }
+
+    def convolve(x, kernel):
+        return lax.conv_general_dilated(x, kernel, **options)
+
+    if (wanted := case.pick(None, 0, 0, 1, 1)) is None:
+        return case.followed(_then(_then(x, jax.nn.relu), convolve, kernel))
+    y = case.array(jax.eval_shape(_then(x, convolve, kernel), case.args).shape)
+    size, stride = case.pick((2, 2), (2, 2), (3, 2), (3, 3))
+    pool = [
+        [n if axis in orders[2][2:] else 1 for axis in range(rank + 2)]
+        for n in (size, stride)
+    ]
+
+    def pooled(y):
+        return lax.reduce_window(y, -np.inf, lax.max, *pool, "SAME")
+
+    after = case.pick(
+        pooled,
+        jax.nn.relu,
+        lambda y: pooled(jax.nn.relu(y)),
+        lambda y: jax.nn.relu(pooled(y)),
+    )
+    shape = jax.eval_shape(_then(y, after), case.args).shape
+    g = case.array(shape, odd=odd * (wanted == 0))
+    g = _then(y, lambda y, g: jax.vjp(after, y)[1](g)[0], g)
+    if case.chance(50):
+        limit = case.limit(examples)
+        x = case.masked(x, {orders[0][0]: limit})
+        g = case.masked(g, {orders[2][0]: limit})
+    return case.followed(
+        _then(x, lambda x, k, g: jax.vjp(convolve, x, k)[1](g)[wanted], kernel, g)
+    )
+
+
 def _beside_a_product(case, x):
     """Without one, no kernel is used."""
     return _then(x, lambda x, a: (x, a @ a), case.array((2, 2)))
@@ -258,9 +320,10 @@ def _beside_a_product(case, x):
 
 def pool(case):
     rank = case.pick(2, 2, 1)
-    space = [case.pick(3, 4, 6, 7) for _ in range(rank)]
-    shape = [case.pick(1, 3), *space, case.pick(2, 5, 16, 35)]
+    space = [case.pick(3, 4, 6, 7, 12) for _ in range(rank)]
+    shape = [case.pick(1, 3), *space, case.pick(2, 3, 6, 16, 35)]
     window, strides = ([1, *(case.pick(1, 2, 2, 3) for _ in space), 1] for _ in "ws")
+    window[1:-1] = [window[1]] * rank if case.chance(50) else window[1:-1]
     strides = window if case.chance(50) else strides
     padding = case.pick("VALID", "SAME", [(0, 0), *[(2, 1)] * rank, (0, 0)])
     before = case.pick(jax.nn.relu, jnp.asarray)
@@ -317,8 +380,16 @@ def recurrence(case):
     return _then(xs, train, *weights)
 
 
-KINDS = {f.__name__: f for f in (product, convolution, pool, reduction, recurrence)}
-SHARES = {"product": 6, "convolution": 6, "pool": 2, "reduction": 3, "recurrence": 1}
+_WRITERS = product, convolution, sparse_convolution, pool, reduction, recurrence
+KINDS = {f.__name__: f for f in _WRITERS}
+SHARES = {
+    "product": 6,
+    "convolution": 6,
+    "sparse_convolution": 6,
+    "pool": 2,
+    "reduction": 3,
+    "recurrence": 1,
+}
 
 
 def check(kind, seed):

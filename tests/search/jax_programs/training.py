@@ -220,6 +220,14 @@ def _layers(choices, kind, model):
             model.dense(example[0])
     elif kind == "heavy":
         model.convolve(plain=True)
+    elif kind == "pooled":  # Each factor of the second layer has zeros.
+        model.convolve(plain=True)
+        model.activate()
+        model.convolve(plain=choices.chance(50))
+        for layer in choices.pick(
+            [(model.activate, model.pool), (model.pool, model.activate)]
+        ):
+            layer()
     elif kind == "steps":
         model.dense(8)  # Wide enough for the weights' gradient to leave the scan.
         model.recur()
@@ -248,15 +256,24 @@ _EXAMPLES = {
     "signals": [(6, 2), (None, 2), (6, 16), (9, 9)],
     "steps": [(3, 2), (None, 2)],
     "images": [(4, 4, 2), (5, 4, 1), (4, 4, 16)],
+    "pooled": [(6, 5, 1), (4, 4, 6), (None, 3)],
     "heavy": [(16, 16, 16)],  # Enough work for a short batch to get a bucket.
 }
 
 
 def source(choices, settings):
     kind = choices.weighted(
-        {"rows": 4, "text": 4, "signals": 4, "steps": 3, "images": 7, "heavy": 1}
+        {
+            "rows": 4,
+            "text": 4,
+            "signals": 4,
+            "steps": 3,
+            "images": 7,
+            "pooled": 3,
+            "heavy": 1,
+        }
     )
-    whole, lines = kind != "heavy" and choices.chance(60), Lines()
+    whole, lines = kind == "pooled" or (kind != "heavy" and choices.chance(60)), Lines()
     model = _Model(choices, whole, lines)
     with lines.function("loss", "w, x, y"):
         lines.add(*["h = x"] * (kind != "text"))

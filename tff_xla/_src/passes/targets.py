@@ -36,6 +36,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     placing.WIDENING,
     placing.ANY_AND_ALL,
     placing.TWO_STEP_SUMS,
+    placing.SKIPPED_ZEROS,
     placing.PRODUCTS,
     placing.REDUCTIONS,
     placing.POOLS,

@@ -18,7 +18,14 @@ from tff_xla._src.base.types import ArrayLike, Shape
 SWITCH = "TFF_XLA_KERNELS"
 # As the switch names them, the least first.
 INSTRUCTION_SETS = {"portable": "portable code", "avx2": "AVX2", "avx512": "AVX-512"}
-_KERNELS = "product", "max_pool", "max_pool_gradient", "reduce_rows", "split"
+_KERNELS = (
+    "product",
+    "sparse_product",
+    "max_pool",
+    "max_pool_gradient",
+    "reduce_rows",
+    "split",
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ from tff_xla._src.passes.kernels import (
     pools,
     products,
     reductions,
+    sparse,
 )
 from tff_xla._src.passes.pipeline import GraphPass
 
@@ -72,9 +73,19 @@ def _widened(node: Node) -> Callable[..., Any] | None:
     return product
 
 
+def _skip_zeros(graph: Graph) -> None:
+    nodes = [n for n in graph.named("conv_general_dilated") if is_product(n.eqn)]
+    # All are chosen first, since a call hides the equations that say where zeros are.
+    for product in filter(None, [sparse.convolution(node) for node in nodes]):
+        product.install(sparse.NAME, fuse=False)
+
+
 def _place_products(graph: Graph) -> None:
-    for node in graph.named(*_PRODUCTS):
-        if is_product(node.eqn) and (product := _PRODUCTS[node.name](node)):
+    # In order: a ReLU must be taken over before its gradient is.
+    for node in graph.named(*_PRODUCTS, sparse.NAME):
+        if isinstance(node.run, sparse.SparseProduct):
+            node.run.install()
+        elif is_product(node.eqn) and (product := _PRODUCTS[node.name](node)):
             product.install()
 
 
@@ -102,6 +113,7 @@ ANY_AND_ALL = _substituting(
     "any_and_all", reductions.as_maximum, "reduce_and", "reduce_or"
 )
 TWO_STEP_SUMS = _substituting("two_step_sums", reductions.in_two_steps, "reduce_sum")
+SKIPPED_ZEROS = GraphPass("skipped_zeros", _skip_zeros, is_product)
 PRODUCTS = GraphPass("product_kernels", _place_products, is_product)
 REDUCTIONS = _placing(
     "reduction_kernels",

@@ -9,7 +9,7 @@ step of SGD is a scale and another array, the weights, and is done in their buff
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -88,6 +88,7 @@ class Sizes:
 class Product:
     """One call of the kernel."""
 
+    kernel: ClassVar[str] = "product"
     a: Value
     b: Value
     regions: list[Region]
@@ -106,20 +107,20 @@ class Product:
     in_place: bool = False
     shape: Shape = ()  # Of the last node that it replaces.
 
-    def install(self) -> None:
+    def install(self, name: str = NAME, fuse: bool = True) -> None:
         """Takes the place of the last node that it can do the work of."""
         rank = max(1 + len(r.batch + r.rows + r.terms) for r in self.regions)
         largest = max(x.aval.size for x in (self.a, self.b, self.result.value))
         if rank > regions.MOST_AXES or largest > _MOST_ELEMENTS:
             return
         value = self.result.value
-        if not self.result.transposed:
+        if fuse and not self.result.transposed:
             for step in (self._scaled, self._biased, self._added, self._activated):
                 value = step(value)
         self.shape, gate = value.shape, self.gate and self.gate.x
         extras = [self.scale, self.bias, self.addend, gate, *self.sizes.values]
         assert value.node
-        value.node.replace(NAME, self, [self.a, self.b, *filter(None, extras)])
+        value.node.replace(name, self, [self.a, self.b, *filter(None, extras)])
 
     def _scaled(self, value: Value) -> Value:
         while True:
@@ -169,6 +170,10 @@ class Product:
         self.gate = patterns.gate(value)
         return self.gate.node.output if self.gate else value
 
+    def encoded(self) -> list[int]:
+        """Returns what follows the header in the plan."""
+        return [number for region in self.regions for number in region.encoded()]
+
     def __call__(self, a: jax.Array, b: jax.Array, *extras: Any) -> list[jax.Array]:
         work = sum(
             math.prod(axis.size for axis in (r.column, *r.batch, *r.rows, *r.terms))
@@ -185,7 +190,7 @@ class Product:
             gating=self.gate.code if self.gate else 0,
             limits=len(self.sizes.values),
         )
-        plan = [*header, *(n for region in self.regions for n in region.encoded())]
+        plan = [*header, *self.encoded()]
         operands = [self.prepare(a) if self.prepare else a, b, *extras]
         result, aliases = self.result, {}
         if self.in_place:
@@ -193,9 +198,9 @@ class Product:
             operands[addend] = lax.reshape(operands[addend], self.shape)
             aliases = {addend: 0}
         if not result.transposed:
-            return [library.call("product", operands, self.shape, plan, aliases)]
+            return [library.call(self.kernel, operands, self.shape, plan, aliases)]
         shape = tuple(result.shape[axis] for axis in result.order)
-        stored = library.call("product", operands, shape, plan)
+        stored = library.call(self.kernel, operands, shape, plan)
         return [lax.transpose(stored, np.argsort(result.order).tolist())]
 
 

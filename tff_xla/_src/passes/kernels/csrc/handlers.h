@@ -15,6 +15,7 @@
 #include "pools.h"
 #include "products.h"
 #include "reductions.h"
+#include "sparse.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -130,27 +131,42 @@ const float* AsFloats(const ffi::AnyBuffer& x, Reach reach, const Floats& out,
   return copy.data() - low;
 }
 
-ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
-                   ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
-  for (const auto type : {a.element_type(), b.element_type()}) {
-    if (type != ffi::F32 && type != ffi::BF16) return Misfit();
-  }
+// What a plan's header says of a product, with the operands that it names.
+struct ProductCall {
   ProductHeader header;
-  if (plan.size() * sizeof(int) < sizeof header) return Misfit();
+  Epilogue epilogue;
+  int limits[kMostAxes];
+};
+
+std::optional<ProductCall> ReadCall(const ffi::AnyBuffer& a, const ffi::AnyBuffer& b,
+                                    ffi::RemainingArgs rest, size_t size, Plan plan) {
+  for (const auto type : {a.element_type(), b.element_type()}) {
+    if (type != ffi::F32 && type != ffi::BF16) return std::nullopt;
+  }
+  ProductCall call;
+  auto& [header, epilogue, limits] = call;
+  if (plan.size() * sizeof(int) < sizeof header) return std::nullopt;
   std::memcpy(&header, plan.begin(), sizeof header);
-  if (header.limits < 0 || header.limits > kMostAxes) return Misfit();
-  const size_t size = out->element_count();
+  if (header.limits < 0 || header.limits > kMostAxes) return std::nullopt;
   Extras extras(rest);
   const float* scale = extras.Next(header.has_scale);
-  const Epilogue epilogue{
-      header.sign * (scale ? *scale : 1),        extras.Next(header.bias_size),
-      extras.Next(header.has_addend ? size : 0), header.relu != 0,
-      extras.Next(header.gating ? size : 0),     GatingOf(header.gating)};
-  int limits[kMostAxes];
+  epilogue = {header.sign * (scale ? *scale : 1),        extras.Next(header.bias_size),
+              extras.Next(header.has_addend ? size : 0), header.relu != 0,
+              extras.Next(header.gating ? size : 0),     GatingOf(header.gating)};
   for (int i = 0; i < header.limits; ++i) {
     const int* limit = extras.Next<ffi::S32>(1);
     limits[i] = limit ? *limit : 0;
   }
+  return extras.ok ? std::optional(call) : std::nullopt;
+}
+
+ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+                   ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+  const size_t size = out->element_count();
+  const auto call = ReadCall(a, b, rest, size, plan);
+  if (!call) return Misfit();
+  const ProductHeader& header = call->header;
+  const int* const limits = call->limits;
   const int* const first = plan.begin() + sizeof header / sizeof(int);
   const int* const end = plan.end();
   Reach in_a, in_b, in_out;
@@ -162,7 +178,7 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
     in_out.Add(region, region.OutputRank(), region.out, &Axis::out);
   }
   const bool within = in_a.Within(a.element_count()) && in_b.Within(b.element_count());
-  if (!within || !in_out.Within(size) || !extras.ok) return Misfit();
+  if (!within || !in_out.Within(size)) return Misfit();
 
   std::vector<float> a_copy, b_copy;
   Operands operands;
@@ -173,7 +189,7 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
     operands.b = AsFloats(b, in_b, *out, b_copy);
   }
   operands.out = out->typed_data();
-  operands.epilogue = epilogue;
+  operands.epilogue = call->epilogue;
   operands.bias_size = std::max(header.bias_size, 1);
   operands.in_order = header.in_order;
   InParts(pool, header.most_parts, [&](int part, int parts) {
@@ -182,6 +198,43 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
       MultiplyWithin(region, operands, limits, part, parts);
     }
   });
+  return ffi::Error::Success();
+}
+
+struct SparsePlan {
+  ProductHeader header;
+  int of_weights;
+  sparse::Convolution convolution;
+};
+
+// `b` has the zeros, and `a` has the images or the weights, whichever the result is
+// not.
+ffi::Error SparseProduct(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
+                         ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+  SparsePlan read;
+  const auto call = ReadCall(a, b, rest, out->element_count(), plan);
+  if (!call || plan.size() * sizeof(int) != sizeof read) return Misfit();
+  std::memcpy(&read, plan.begin(), sizeof read);
+  const sparse::Convolution& c = read.convolution;
+  size_t images = out->element_count(), weights = a.element_count();
+  if (read.of_weights) std::swap(images, weights);
+  const int columns = read.of_weights ? c.filters : c.channels;
+  if (!c.Fits(images, weights, b.element_count())) return Misfit();
+  if (read.of_weights && c.strides[3] != 1) return Misfit();
+  if (read.header.bias_size && read.header.bias_size != columns) return Misfit();
+
+  const auto [low, high] = c.Reach();
+  const Reach in_a = read.of_weights ? Reach{0, images - 1.0} : Reach{low, high};
+  std::vector<float> a_copy, b_copy;
+  const sparse::Operands operands{
+      AsFloats(a, in_a, *out, a_copy),
+      AsFloats(b, {0, b.element_count() - 1.0}, *out, b_copy), out->typed_data(),
+      call->epilogue,
+      read.header.limits ? std::clamp(call->limits[0], 0, c.images) : c.images};
+  const auto gradient =
+      read.of_weights ? sparse::WeightsGradient : sparse::ImagesGradient;
+  InParts(pool, read.header.most_parts,
+          [&](int part, int parts) { gradient(c, operands, part, parts); });
   return ffi::Error::Success();
 }
 
@@ -276,20 +329,24 @@ ffi::Error Split(ffi::AnyBuffer whole, ffi::RemainingRets parts) {
   return ffi::Error::Success();
 }
 
+auto ProductBinding() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .Ret<Floats>()
+      .Attr<Plan>("plan");
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_product, Product,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .RemainingArgs()
-                                  .Ret<Floats>()
-                                  .Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_product, Product, ProductBinding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_sparse_product, SparseProduct, ProductBinding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_max_pool, Pooled,
                               Binding().Ret<Floats>().Attr<Plan>("plan"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
