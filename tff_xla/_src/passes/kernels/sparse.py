@@ -22,7 +22,7 @@ from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis, Region
 
 NAME = "tff_xla_sparse_product"
-_MOST_COST = 0.9  # Of the dense kernel's.
+_MOST_COST = 0.8  # Of the dense kernel's.
 _AFTER_RELU = 0.55
 _DEEPEST = 12  # Equations between a factor and the cause of its zeros.
 _LARGEST_FRAME = 2**22  # As `kLargestFrame`.
@@ -48,7 +48,10 @@ def density(value: Value, depth: int = _DEEPEST) -> float:
     if node.name == "select_and_scatter_add":
         return min(1, node.inputs[0].aval.size / value.aval.size)
     if node.name == "max" and any(map(patterns.is_zero, node.inputs)):
-        return _AFTER_RELU
+        # A residual block adds an earlier ReLU's result, so fewer sums are negative.
+        sums = filter(None, (x.made_by("add") for x in node.inputs))
+        residual = any(x.made_by("max") for each in sums for x in each.inputs)
+        return 1 if residual else _AFTER_RELU
     if node.name == "select_n":
         test, cases = node.inputs[0].made_by("gt"), list(map(inner, node.inputs[1:]))
         gated = test and patterns.is_zero(test.inputs[1]) and 0 in cases
@@ -113,8 +116,8 @@ class _Convolution(NamedTuple):
         vectors = blocks * down.window * math.ceil(run / lanes)
         pieces = math.ceil(vectors / 12)
         terms = 64 if self.of_weights else min(64, self.filters)
-        each = density * (1.1 * vectors + 3 * pieces) + blocks * 6 / lanes
-        each += (2 * vectors + 20 * pieces) / terms
+        each = density * (0.8 * vectors + 4.2 * pieces) + blocks * 6 / lanes
+        each += (1.5 * vectors + 14 * pieces) / terms
         sparse = each * self.images * down.steps * across.steps * self.filters
         sparse += 6 * down.window * across.window * self.channels * self.filters
         others, columns = self.channels, self.filters
