@@ -16,6 +16,7 @@ from tests.search import comparison
 from tff_xla._src.compiler.lowering import short_clients
 from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.passes import kernels, targets
+from tff_xla._src.passes.clipping import products
 from tff_xla._src.passes.pipeline import Pipeline
 from tff_xla._src.runtime.execution import invocation
 from tff_xla._src.values.sequences import indexed
@@ -95,6 +96,7 @@ def _everywhere():
     with (
         cases.everywhere(),
         ways.as_if_heavy(),
+        mock.patch.multiple(products, FEWEST_ELEMENTS=1, LEAST_SAVING=0),
         mock.patch.object(invocation, "_join_from", lambda _: 2),
         mock.patch.object(reductions, "block_size", lambda _: 2),
         mock.patch.object(indexed, "LEAST_CAPACITY", 1),

@@ -380,7 +380,23 @@ def recurrence(case):
     return _then(xs, train, *weights)
 
 
-_WRITERS = product, convolution, sparse_convolution, pool, reduction, recurrence
+def draw(case):
+    """Random bits for some keys, beside a product, without which XLA draws them."""
+    keys, x = case.pick((), (1,), (2, 3)), case.array((3, 3))
+    words = case.argument(case.rng.integers(2**32, size=(*keys, 2), dtype=np.uint32))
+    shape = case.pick((), (5,), (64,), (3, 43), (2, 7, 11), (2**18 + 3,))
+    dtype = case.pick(np.uint32, np.uint32, np.uint16, np.uint8)
+
+    def bytes_of(words):
+        bits = jax.random.bits(jax.random.wrap_key_data(words), shape, dtype)
+        return lax.bitcast_convert_type(bits, np.uint8)
+
+    for _ in keys:
+        bytes_of = jax.vmap(bytes_of)
+    return lambda args: (x(args) @ x(args), bytes_of(words(args)))
+
+
+_WRITERS = product, convolution, sparse_convolution, pool, reduction, draw, recurrence
 KINDS = {f.__name__: f for f in _WRITERS}
 SHARES = {
     "product": 6,
@@ -388,6 +404,7 @@ SHARES = {
     "sparse_convolution": 6,
     "pool": 2,
     "reduction": 3,
+    "draw": 2,
     "recurrence": 1,
 }
 

@@ -6,6 +6,7 @@ decides a maximum, and ties are common.
 
 import math
 
+from tests.search.jax_programs import clipping
 from tests.search.jax_programs.writing import Lines
 
 _SOURCE = """\
@@ -34,7 +35,7 @@ CALLS = [(weights, [[batch(*sizes) for sizes in client] for client in {sizes}])]
 _TRAINING = """\
 def train(weights, batches):
     def step(state, batch):
-        value, gradients = jax.value_and_grad(loss1)(state[0], batch["x"], batch["y"])
+        value, gradients = {gradient}(state[0], batch["x"], batch["y"])
         moved = [{update} for w, g in zip(state[0], gradients)]
         return moved, state[1] + value
 
@@ -296,7 +297,8 @@ def source(choices, settings):
     fixed = tuple(n for n in example if n)
     dtype = "np.int32" if kind == "text" else "FLOAT"
     differentiated = settings.feed == "to_jax" and choices.chance(60)
-    return (_SOURCE + (_GRADIENT if differentiated else _TRAINING)).format(
+    private = clipping.source(choices, whole) if choices.chance(25) else ""
+    return (_SOURCE + private + (_GRADIENT if differentiated else _TRAINING)).format(
         dtype="float64" if settings.x64 and choices.chance(50) else "float32",
         weights=model.weights,
         x=f"fl.TensorType({dtype}, {[None, *example]})",
@@ -309,5 +311,6 @@ def source(choices, settings):
         else f"numbers(sizes + {fixed})",
         sizes=clients,
         loss=lines,
+        gradient="private" if private else "jax.value_and_grad(loss1)",
         update="(w - jnp.round(g)) % 5 - 2" if whole else "w - 0.05 * g",
     )

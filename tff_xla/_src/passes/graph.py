@@ -148,14 +148,21 @@ class Graph:
                 node.position = len(self.nodes)
                 self.nodes.append(node)
                 continue
-            with jaxprs.context_of(node.eqn):
-                callee = jax.make_jaxpr(function)(*(x.aval for x in node.inputs))
-            self._shared = {}  # What it held may come later, or have been removed.
-            new = dict(zip(node.outputs, self._call(callee, node.inputs), strict=True))
+            results = self.insert(node, function, node.inputs)
+            new = dict(zip(node.outputs, results, strict=True))
             for user in dict.fromkeys(u for x in node.outputs for u in x.users):
                 user.read([new.get(x, x) for x in user.inputs])
             node.read([])
         self._prune()
+
+    def insert(
+        self, node: Node, function: Callable[..., Any], inputs: Sequence[Value]
+    ) -> list[Value]:
+        """Adds a function's equations before the `node` that `expand` has reached."""
+        with jaxprs.context_of(node.eqn):
+            callee = jax.make_jaxpr(function)(*(x.aval for x in inputs))
+        self._shared = {}  # What it held may come later, or have been removed.
+        return self._call(callee, list(inputs))
 
     def _prune(self) -> None:
         self.result.position = len(self.nodes)

@@ -19,7 +19,7 @@ def scalar(value: Value) -> Value | None:
 
 def is_zero(value: Value) -> bool:
     """Tells whether it is known to be all zeros."""
-    while node := value.made_by("broadcast_in_dim", "convert_element_type"):
+    while node := value.made_by("broadcast_in_dim", "convert_element_type", "square"):
         [value] = node.inputs
     return value.literal and not np.any(value.array)
 

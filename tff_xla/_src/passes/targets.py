@@ -14,6 +14,7 @@ import os
 from tff_xla._src.passes import scans
 from tff_xla._src.passes.batching import convolutions as batched_convolutions
 from tff_xla._src.passes.batching import while_loops
+from tff_xla._src.passes.clipping.rewriting import CLIPPING
 from tff_xla._src.passes.kernels import placing, splits
 from tff_xla._src.passes.padding import buckets
 from tff_xla._src.passes.pipeline import Pass
@@ -32,6 +33,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     buckets.BUCKETS,
     buckets.TRIMMING,
     # On the graph of its jaxpr:
+    CLIPPING,
     placing.SCANS,
     placing.WIDENING,
     placing.ANY_AND_ALL,
@@ -40,6 +42,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     placing.PRODUCTS,
     placing.REDUCTIONS,
     placing.POOLS,
+    placing.RANDOM_BITS,
     placing.UPDATES_IN_PLACE,
     # On each equation that is left to XLA:
     convolutions.CONVOLUTIONS,
@@ -54,6 +57,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
 CPU: tuple[Pass, ...] = (
     SHORT_CLIENTS,
     buckets.BUCKETS,
+    CLIPPING,
     convolutions.CONVOLUTIONS,
     dot_general.TRANSPOSED_PRODUCTS,
     max_pool.FOR_CPU,
@@ -64,6 +68,7 @@ CPU: tuple[Pass, ...] = (
 ACCELERATOR: tuple[Pass, ...] = (
     SHORT_CLIENTS,
     ONE_LENGTH,
+    CLIPPING,
     scans.FOR_ACCELERATOR,
     max_pool.FOR_ACCELERATOR,
     scatters.FOR_ACCELERATOR,

@@ -23,6 +23,7 @@ _KERNELS = (
     "sparse_product",
     "max_pool",
     "max_pool_gradient",
+    "random_bits",
     "reduce_rows",
     "split",
 )
@@ -101,9 +102,10 @@ def call(
     shape: Shape,
     plan: Sequence[int],
     aliases: Mapping[int, int] | None = None,
+    dtype: type = np.float32,
 ) -> jax.Array:
-    """Returns a kernel's float32 result. `csrc/handlers.h` reads the `plan`."""
-    result = jax.ShapeDtypeStruct(shape, np.float32)
+    """Returns a kernel's result. `csrc/handlers.h` reads the `plan`."""
+    result = jax.ShapeDtypeStruct(shape, dtype)
     function = jax.ffi.ffi_call(
         f"tff_xla_{kernel}", result, input_output_aliases=dict(aliases or {})
     )

@@ -24,6 +24,7 @@ from tff_xla._src.passes.kernels import (
     library,
     pools,
     products,
+    random_bits,
     reductions,
     sparse,
 )
@@ -89,6 +90,11 @@ def _place_products(graph: Graph) -> None:
             product.install()
 
 
+def _place_random_bits(graph: Graph) -> None:
+    for node in graph.named("random_bits"):
+        random_bits.install(node)
+
+
 def _update_in_place(graph: Graph) -> None:
     for node in graph.named(products.NAME):
         products.update_in_place(node, graph.result)
@@ -123,4 +129,5 @@ POOLS = _placing(
     "pool_kernels",
     {"reduce_window_max": pools.maximum, "select_and_scatter_add": pools.gradient},
 )
+RANDOM_BITS = GraphPass("random_kernels", _place_random_bits, is_product)
 UPDATES_IN_PLACE = GraphPass("updates_in_place", _update_in_place, is_product)

@@ -14,6 +14,7 @@
 
 #include "pools.h"
 #include "products.h"
+#include "random_bits.h"
 #include "reductions.h"
 #include "sparse.h"
 #include "threads.h"
@@ -316,6 +317,21 @@ ffi::Error Reduced(ffi::ThreadPool threads, Floats a, ffi::RemainingArgs rest,
   return ffi::Error::Success();
 }
 
+// Draws as many bits for each key. The plan has the most parts.
+ffi::Error Drawn(ffi::ThreadPool threads, ffi::Buffer<ffi::U32> keys,
+                 ffi::Result<ffi::Buffer<ffi::U32>> out, Plan plan) {
+  const long count = keys.element_count() / 2, size = out->element_count();
+  if (plan.size() != 1 || !count || size % count) return Misfit();
+  const long each = size / count;
+  InParts(threads, plan[0], [&](long part, int parts) {
+    for (long i = 0; i < count; ++i) {
+      RandomBits(keys.typed_data() + 2 * i, part * each / parts,
+                 (part + 1) * each / parts, out->typed_data() + i * each);
+    }
+  });
+  return ffi::Error::Success();
+}
+
 // Cuts an array of any type along its first axis.
 ffi::Error Split(ffi::AnyBuffer whole, ffi::RemainingRets parts) {
   size_t done = 0;
@@ -356,6 +372,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tff_xla_reduce_rows, Reduced,
     Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_random_bits, Drawn,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .Ret<ffi::Buffer<ffi::U32>>()
+                                  .Attr<Plan>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
