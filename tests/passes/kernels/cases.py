@@ -308,9 +308,17 @@ def sparse_convolution(case):
         limit = case.limit(examples)
         x = case.masked(x, {orders[0][0]: limit})
         g = case.masked(g, {orders[2][0]: limit})
-    return case.followed(
-        _then(x, lambda x, k, g: jax.vjp(convolve, x, k)[1](g)[wanted], kernel, g)
-    )
+
+    def gradient(x, kernel, g):
+        return jax.vjp(convolve, x, kernel)[1](g)[wanted]
+
+    def of_each_example(x, kernel, g):
+        axes = orders[0][0], None, orders[2][0]
+        x, g = jnp.expand_dims(x, axes[0] + 1), jnp.expand_dims(g, axes[2] + 1)
+        return jax.vmap(gradient, axes)(x, kernel, g)
+
+    apart = wanted == 1 and case.chance(50)
+    return case.followed(_then(x, of_each_example if apart else gradient, kernel, g))
 
 
 def _beside_a_product(case, x):

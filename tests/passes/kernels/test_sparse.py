@@ -150,7 +150,7 @@ def test_no_bit_depends_on_the_number_of_threads():
 
 def test_a_plan_that_does_not_fit_is_refused():
     x, g, slide = whole(2, 4, 4, 3), whole(2, 3, 3, 5), [4, 3, 2, 1, 0]
-    plan = [1, 0, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 5, *slide, *slide, 0, 30, 15, 5, 1]
+    plan = [1, 0, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 5, *slide, *slide, 0, 30, 15, 5, 1, 0]
 
     def call(plan):
         return library.call("sparse_product", [x, g], (2, 2, 3, 5), plan)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tff_xla._src.passes.graph import Node, Value
+from tff_xla._src.passes.graph import Node, Shape, Value
 
 Limits = dict[int, Value]  # For some axes, the int32 scalar at which they end.
 
@@ -97,6 +97,35 @@ def copied(value: Value) -> Value:
             break
         value = user.output
     return value
+
+
+def splitting(value: Value, axis: int, groups: int) -> Node | None:
+    """Returns its only user, if that gives the groups along `axis` their own axis."""
+    user = value.only_user("reshape")
+    plain = user and user.params["dimensions"] is None
+    fits = user and plain and user.output.shape == _split(value.shape, axis, groups)
+    return user if fits else None
+
+
+def merged(value: Value, axis: int, groups: int) -> tuple[Value, Shape] | None:
+    """The converse: returns an array, and the order of its axes that was merged.
+
+    `vmap` of a convolution merges its kernel's axes, and splits its result's.
+    """
+    if not (node := value.made_by("reshape")):
+        return None
+    [source] = node.inputs
+    order = tuple(node.params["dimensions"] or range(len(source.shape)))
+    if tuple(source.shape[i] for i in order) != _split(value.shape, axis, groups):
+        return None
+    while node := source.made_by("transpose"):
+        order = tuple(node.params["permutation"][i] for i in order)
+        [source] = node.inputs
+    return source, order
+
+
+def _split(shape: Shape, axis: int, groups: int) -> Shape:
+    return *shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]
 
 
 def _compared_with_zero(node: Node | None) -> Value | None:

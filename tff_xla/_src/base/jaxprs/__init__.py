@@ -19,7 +19,7 @@ from tff_xla._src.base.jaxprs.control_flow import (
     switch,
     while_operands,
 )
-from tff_xla._src.base.jaxprs.convolutions import bordered, shifted, window
+from tff_xla._src.base.jaxprs.convolutions import bordered, flattened, shifted, window
 from tff_xla._src.base.jaxprs.interpreter import (
     CUSTOM_DERIVATIVES,
     Atom,

@@ -1,4 +1,4 @@
-"""The two steps that turn a convolution into slices and products."""
+"""The steps that turn a convolution into slices and products."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,6 +21,24 @@ def bordered(x: jax.Array, params: Mapping[str, Any], space: Ints = ()) -> jax.A
     for i, (low, high) in enumerate(params["padding"]):
         config[axes[i]] = low, high, params["lhs_dilation"][i] - 1
     return lax.pad(x, jnp.zeros((), x.dtype), config)
+
+
+def flattened(
+    x: jax.Array, params: Mapping[str, Any], taps: Ints, outputs: Ints
+) -> tuple[jax.Array, np.ndarray]:
+    """Pads and flattens the space of `x`; also gives where each tap reads.
+
+    `taps` and `outputs` are the spatial sizes of the window and of the result.
+    """
+    x = bordered(x, params)
+
+    def offsets(sizes: Ints, steps: Ints) -> np.ndarray:
+        grid = np.indices(sizes).reshape(len(sizes), -1) * np.array(steps)[:, None]
+        return np.ravel_multi_index(tuple(grid), x.shape[1:-1]).astype(np.int32)
+
+    first = offsets(taps, params["rhs_dilation"])
+    index = first[:, None] + offsets(outputs, params["window_strides"])
+    return x.reshape(len(x), -1, x.shape[-1]), index
 
 
 def shifted(

@@ -13,12 +13,12 @@ from jax import lax
 from jax.extend import core
 
 from tff_xla._src.base import jaxprs
+from tff_xla._src.passes import patterns
 from tff_xla._src.passes.graph import Node, Shape, Value
 
 NAMES = "conv_general_dilated", "dot_general"
 FEWEST_ELEMENTS = 2**18  # Smaller gradients stay in the cache.
 LEAST_SAVING = 2  # The gradients' size over that of their factors.
-_MOST_TAPS = 49
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ def is_large(eqn: core.JaxprEqn) -> bool:
     else:
         rows, _, out = eqn.params["dimension_numbers"]
         taps = math.prod(result.shape[axis] for axis in out[2:])
-        examples = eqn.params["feature_group_count"] * (taps <= _MOST_TAPS)
+        examples = eqn.params["feature_group_count"] if len(out) > 2 else 0
         width = result.shape[out[1]] // eqn.params["feature_group_count"]
         stored = b.size + b.size // max(width, 1) * taps * a.shape[rows[0]]
     least = max(FEWEST_ELEMENTS, LEAST_SAVING * stored)
@@ -79,11 +79,9 @@ def _of_dense(node: Node) -> Product:
 
 def _of_convolution(node: Node) -> Product | None:
     """`vmap` makes each example a group, and then splits the result's features."""
-    examples, shape = node.params["feature_group_count"], node.output.shape
     rows, axis, *taps = node.params["dimension_numbers"].out_spec
-    split = *shape[:axis], examples, shape[axis] // examples, *shape[axis + 1 :]
-    user = node.output.only_user("reshape")
-    if not user or user.params["dimensions"] is not None or user.output.shape != split:
+    shape, examples = node.output.shape, node.params["feature_group_count"]
+    if not (user := patterns.splitting(node.output, axis, examples)):
         return None
     factors = functools.partial(_patches, node.params, [shape[i] for i in taps])
     order = tuple(np.argsort([*taps, rows, axis]).tolist())
@@ -96,9 +94,8 @@ def _patches(
     """In a kernel's gradient, the batch is the channels and the window is `g`."""
     (channels, grouped, *space), (out, summed, *window), _ = params["dimension_numbers"]
     examples = params["feature_group_count"]
-    x = jaxprs.bordered(x.transpose(grouped, *space, channels), params)
-    g = g.transpose(summed, *window, out)
-    steps, strides = params["window_strides"], params["rhs_dilation"]
-    x = jnp.stack(list(jaxprs.shifted(x, taps, steps, g.shape[1:-1], strides)), -2)
+    x, g = x.transpose(grouped, *space, channels), g.transpose(summed, *window, out)
+    x, index = jaxprs.flattened(x, params, g.shape[1:-1], taps)
+    x = x.at[:, index].get(mode="promise_in_bounds")
     g = g.reshape(-1, examples, g.shape[-1] // examples).swapaxes(0, 1)
     return x.reshape(*g.shape[:2], *taps, x.shape[-1]), g

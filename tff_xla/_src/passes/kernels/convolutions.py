@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tff_xla._src.base import jaxprs
-from tff_xla._src.passes.graph import Node
+from tff_xla._src.passes import patterns
+from tff_xla._src.passes.graph import Node, Value
 from tff_xla._src.passes.kernels import contractions, regions, views
 from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis
@@ -107,26 +108,26 @@ def convolution(node: Node) -> Product | None:
     by_feature, by_batch = params["feature_group_count"], params["batch_group_count"]
     summed = ((lhs[1],), (rhs[1],)) if by_feature == 1 else ((), ())
     x, kernel, limits = contractions.unmasked(node, *summed)
-    result, sizes = Result(node, limited={out[0]}), Sizes()
-    result.make_minor(out[1])
-    groups, examples = by_feature * by_batch, result.shape[out[0]]
-    features, channels = result.shape[out[1]] // groups, window[rhs[1]]
-    slides = _slides(shape, window, result.shape, params)
-    a, b, to = views.of(x), views.of(kernel), result.strides()
+    outputs, sizes = node.output.shape, Sizes()
+    groups, examples = by_feature * by_batch, outputs[out[0]]
+    features, channels = outputs[out[1]] // groups, window[rhs[1]]
+    slides = _slides(shape, window, outputs, params)
+    result, to, to_group = grouped_result(node, groups, limited={out[0]})
+    a, (b, b_group) = views.of(x), _grouped_view(kernel, rhs[0], groups)
     prepare = None
     if groups == 1 and examples < _FEW_ROWS and _is_worth_padding(slides, params):
         prepare = functools.partial(jaxprs.bordered, params=params, space=lhs[2:])
         borders = dict(zip(lhs[2:], map(sum, params["padding"]), strict=True))
         shape = tuple(size + borders.get(axis, 0) for axis, size in enumerate(shape))
         a = views.View(x, 0, views.row_major(shape))
-        slides = _slides(shape, window, result.shape, params)
+        slides = _slides(shape, window, outputs, params)
         slides = [dataclasses.replace(slide, border=0) for slide in slides]
 
     apart = (
         channels * a.strides[lhs[1]] if by_batch == 1 else examples * a.strides[lhs[0]]
     )
     feature = Axis(features, 0, b.strides[rhs[0]], to[out[1]])
-    group = Axis(groups, apart, features * feature.b, features * feature.out)
+    group = Axis(groups, apart, b_group, to_group)
     column, other = (group, feature) if features == 1 < groups else (feature, group)
     if groups > 1 and (column.size < regions.FEWEST_COLUMNS or column.a not in (0, 1)):
         return None
@@ -153,6 +154,35 @@ def convolution(node: Node) -> Product | None:
     depth = channels * math.prod(slide.taps for slide in slides)
     in_order = len(parts) > 1 and depth <= _LONGEST_CHAIN
     return Product(a.base, b.base, parts, sizes, result, in_order, prepare)
+
+
+def grouped_result(
+    node: Node, groups: int, limited: set[int]
+) -> tuple[Result, list[int], int]:
+    """Also returns the strides of the node's axes, and that of the groups."""
+    axis = node.params["dimension_numbers"].out_spec[1]
+    features = node.output.shape[axis] // groups
+    user = patterns.splitting(node.output, axis, groups)
+    if user and groups > 1 and features > 1:
+        result = Result(user, limited=set())
+        result.make_minor(axis + 1)
+        strides = result.strides()
+        return result, strides, strides.pop(axis)
+    result = Result(node, limited)
+    result.make_minor(axis)
+    return result, result.strides(), features * result.strides()[axis]
+
+
+def _grouped_view(kernel: Value, axis: int, groups: int) -> tuple[views.View, int]:
+    """Also returns the stride of the groups, which need not lie side by side."""
+    if not (merged := patterns.merged(kernel, axis, groups)):
+        view = views.of(kernel)
+        return view, kernel.shape[axis] // groups * view.strides[axis]
+    source, order = merged
+    view = views.of(source)
+    strides = [view.strides[i] for i in order]
+    apart = strides.pop(axis)
+    return dataclasses.replace(view, strides=tuple(strides)), apart
 
 
 def _is_worth_padding(slides: list[_Slide], params: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ from jax import lax
 
 from tff_xla._src.passes import patterns
 from tff_xla._src.passes.graph import Node, Value
-from tff_xla._src.passes.kernels import contractions, library, views
+from tff_xla._src.passes.kernels import contractions, convolutions, library, views
 from tff_xla._src.passes.kernels.products import Product, Result, Sizes
 from tff_xla._src.passes.kernels.regions import Axis, Region
 
@@ -119,7 +119,8 @@ class _Convolution(NamedTuple):
         each = density * (0.8 * vectors + 4.2 * pieces) + blocks * 6 / lanes
         each += (1.5 * vectors + 14 * pieces) / terms
         sparse = each * self.images * down.steps * across.steps * self.filters
-        sparse += 6 * down.window * across.window * self.channels * self.filters
+        weights = down.window * across.window * self.channels * self.filters
+        sparse += 6 * weights * (self.images if self.strides[-1] else 1)
         others, columns = self.channels, self.filters
         if not self.of_weights:
             others, columns = columns, others
@@ -147,8 +148,7 @@ class SparseProduct(Product):
 
 def convolution(node: Node) -> SparseProduct | None:
     """Returns the cheapest call that skips zeros, if it should be the faster."""
-    groups = node.params["feature_group_count"] * node.params["batch_group_count"]
-    if groups > 1 or len(node.output.shape) not in (3, 4):
+    if node.params["batch_group_count"] > 1 or len(node.output.shape) not in (3, 4):
         return None
     options = [
         (product.convolution.cost(share), product)
@@ -162,6 +162,8 @@ def convolution(node: Node) -> SparseProduct | None:
 def _of_images(node: Node) -> SparseProduct | None:
     """Each element of the left factor adds a multiple of the window to the result."""
     params, (g, kernel) = node.params, node.inputs
+    if params["feature_group_count"] > 1:
+        return None
     lhs, rhs, out = params["dimension_numbers"]
     result, sizes = Result(node, limited={out[0]}), Sizes()
     result.make_minor(out[1])
@@ -187,32 +189,45 @@ def _of_images(node: Node) -> SparseProduct | None:
     ]
     sizes.number(result.limits.get(out[0]))
     counts = shape[out[0]], shape[out[1]], g.shape[lhs[1]]
-    described = _described(False, counts, slides, start, strides)
+    described = _described(False, counts, slides, start, [*strides, 0])
     orders = range(len(weights.base.shape)), _channels_last(lhs)
     return _product(weights.base, g, sizes, result, described, orders)
 
 
 def _of_weights(node: Node) -> SparseProduct | None:
-    """Each element of the right factor adds a multiple of a patch of the left one."""
-    params = node.params
+    """Each element of the right factor adds a multiple of a patch of the left one.
+
+    Under `vmap(grad(loss))` each image is a group, and has a gradient of its own.
+    """
+    params, shape = node.params, node.output.shape
     lhs, rhs, out = params["dimension_numbers"]
-    x, g, limits = contractions.unmasked(node, (lhs[1],), (rhs[1],))
-    result, sizes = Result(node, limited=set()), Sizes()
-    result.make_minor(out[1])
+    groups, sizes = params["feature_group_count"], Sizes()
+    summed = ((lhs[1],), (rhs[1],)) if groups == 1 else ((), ())
+    x, g, limits = contractions.unmasked(node, *summed)
+    result, to, apart = convolutions.grouped_result(node, groups, limited=set())
     if {*params["window_strides"], *params["lhs_dilation"]} != {1}:
         return None
     slides = [
-        _Slide(x.shape[i], g.shape[j], result.shape[k], step, low)
+        _Slide(x.shape[i], g.shape[j], shape[k], step, low)
         for i, j, k, step, (low, _) in zip(
             *(lhs[2:], rhs[2:], out[2:], params["rhs_dilation"], params["padding"]),
             strict=True,
         )
     ]
-    strides = [result.strides()[k] for k in (*out[2:], out[0])]
+    strides = [*(to[k] for k in (*out[2:], out[0])), 1, apart if groups > 1 else 0]
     sizes.number(limits.get(0))
-    counts = x.shape[lhs[1]], x.shape[lhs[0]], g.shape[rhs[0]]
-    described = _described(True, counts, slides, 0, [*strides, 1])
+    counts = x.shape[lhs[1]], x.shape[lhs[0]], g.shape[rhs[0]] // groups
     orders = [(spec[1], *spec[2:], spec[0]) for spec in (lhs, rhs)]
+    if groups > 1:
+        merged = patterns.merged(g, rhs[0], groups)
+        if not merged or groups != x.shape[lhs[1]]:
+            return None
+        g, order = merged
+        orders[1] = order[rhs[0]], *(order[i + (i >= rhs[0])] for i in orders[1])
+        # An axis of size 1 may lie anywhere.
+        if (long := [a for a in orders[1] if g.shape[a] > 1]) == sorted(long):
+            orders[1] = tuple(range(len(g.shape)))
+    described = _described(True, counts, slides, 0, strides)
     return _product(x, g, sizes, result, described, orders)
 
 
@@ -229,7 +244,7 @@ def _described(
 ) -> _Convolution:
     """A signal is an image of one row."""
     down, across = [_Slide(1, 1, 1, 1, 0), *slides][-2:]
-    return _Convolution(of_weights, *counts, down, across, start, (0, *strides)[-4:])
+    return _Convolution(of_weights, *counts, down, across, start, (0, *strides)[-5:])
 
 
 def _product(

@@ -1,12 +1,10 @@
 """Convolutions. Inside a loop, XLA has a fast kernel only for channels-last ones."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from tff_xla._src.base import dtypes, jaxprs
@@ -70,21 +68,9 @@ class _ChannelsLast:
         options = {name: self.params[name] for name in kept}
         return lax.conv_general_dilated(x, kernel, dimension_numbers=numbers, **options)
 
-    def _flattened(self, x: jax.Array) -> tuple[jax.Array, np.ndarray]:
-        """Pads and flattens the space of `x`; also gives where each tap reads."""
-        x = jaxprs.bordered(x, self.params)
-
-        def offsets(sizes: Sequence[int], steps: Sequence[int]) -> np.ndarray:
-            grid = np.indices(sizes).reshape(len(sizes), -1) * np.array(steps)[:, None]
-            return np.ravel_multi_index(tuple(grid), x.shape[1:-1]).astype(np.int32)
-
-        taps = offsets(self.window, self.dilations)
-        index = taps[:, None] + offsets(self.space, self.strides)
-        return x.reshape(len(x), -1, x.shape[-1]), index
-
     def _by_patches(self) -> jax.Array:
         """One matrix product, since `_direct` vectorises over input channels."""
-        flat, index = self._flattened(self.x)
+        flat, index = jaxprs.flattened(self.x, self.params, self.window, self.space)
         patches = flat.at[:, index.T].get(mode="promise_in_bounds")
         weights = self.kernel.reshape(-1, self.shape[-1])
         rows, precision = patches.reshape(-1, len(weights)), self.params["precision"]
@@ -93,7 +79,8 @@ class _ChannelsLast:
     def _by_example(self) -> jax.Array:
         """A kernel's gradient, one example at a time: its patches fit the cache."""
         shape, dtype, precision = self.shape, self.x.dtype, self.params["precision"]
-        flat, index = self._flattened(jnp.swapaxes(self.x, 0, -1))
+        images = jnp.swapaxes(self.x, 0, -1)
+        flat, index = jaxprs.flattened(images, self.params, self.window, self.space)
         cotangents = jnp.moveaxis(self.kernel, -2, 0).reshape(len(flat), len(index), -1)
 
         def add(total: jax.Array, example: PyTree) -> tuple[jax.Array, None]:

@@ -232,8 +232,9 @@ ffi::Error SparseProduct(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer 
       AsFloats(b, {0, b.element_count() - 1.0}, *out, b_copy), out->typed_data(),
       call->epilogue,
       read.header.limits ? std::clamp(call->limits[0], 0, c.images) : c.images};
-  const auto gradient =
-      read.of_weights ? sparse::WeightsGradient : sparse::ImagesGradient;
+  const auto gradient = !read.of_weights ? sparse::ImagesGradient
+                        : c.strides[4]   ? sparse::OwnWeightsGradients
+                                         : sparse::WeightsGradient;
   InParts(pool, read.header.most_parts,
           [&](int part, int parts) { gradient(c, operands, part, parts); });
   return ffi::Error::Success();

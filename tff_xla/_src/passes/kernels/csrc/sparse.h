@@ -29,8 +29,9 @@ constexpr int kLongSum = 1 << 13;       // Places.
 struct Convolution {
   int images, channels, filters;
   Slide down, across;
-  int start,
-      strides[4];  // Of the weights, which are [down, across, channels, filters].
+  // Of the weights, which are [down, across, channels, filters, images]. The last
+  // stride is 0, unless each image gets a gradient of its own.
+  int start, strides[5];
 
   long Weight(int y, int x, int channel, int filter) const {
     return start + long(y) * strides[0] + long(x) * strides[1] +
@@ -39,9 +40,9 @@ struct Convolution {
 
   // The first and the last element of the weights' buffer that it uses.
   std::pair<double, double> Reach() const {
-    const int sizes[] = {down.window, across.window, channels, filters};
+    const int sizes[] = {down.window, across.window, channels, filters, images};
     double low = start, high = start;
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 5; ++i)
       (strides[i] < 0 ? low : high) += (sizes[i] - 1.0) * strides[i];
     return {low, high};
   }
@@ -424,6 +425,19 @@ inline void WeightsGradient(const Convolution& c, const Operands& x, long part,
     for (int f = first; f < end; f += kWord) {
       OfWeights(c, x, frames, f, std::min(kWord, end - f));
     }
+  }
+}
+
+inline void OwnWeightsGradients(const Convolution& c, const Operands& x, long part,
+                                int parts) {
+  for (long n = part * c.images / parts; n < (part + 1) * c.images / parts; ++n) {
+    Convolution one = c;
+    one.images = 1, one.start += n * c.strides[4];
+    Operands own = x;
+    own.other += n * c.down.size * c.across.size * c.channels;
+    own.cotangents += n * c.down.steps * c.across.steps * c.filters;
+    own.real = n < x.real;
+    WeightsGradient(one, own, 0, 1);
   }
 }
 
