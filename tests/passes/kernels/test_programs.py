@@ -16,6 +16,7 @@ from tests import programs, ways
 from tests.programs import at_clients, at_server
 from tff_xla._src.passes import kernels
 from tff_xla._src.passes.kernels import library
+from tff_xla._src.passes.padding import buckets
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.normal(0, 0.1, (70, 90)).astype(np.float32)
@@ -72,6 +73,18 @@ def test_to_jax_calls_the_kernels_and_needs_no_buckets(compiled):
     assert lowered.as_text().count("@tff_xla_product") == 2
     assert "stablehlo.case" not in lowered.as_text()
     programs.assert_close(lowered.compile()(WEIGHTS), numpy_fed_avg(WEIGHTS))
+
+
+@pytest.mark.parametrize(("rows", "bucketed"), [(9, True), (60, False)])
+def test_only_a_population_of_short_batches_gets_buckets(
+    rows, bucketed, compiled, monkeypatch
+):
+    monkeypatch.setattr(buckets, "_FEWEST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(buckets, "_WORK_PER_RESULT", 0)
+    sizes = [64, rows, rows, rows, rows]
+    clients = tff_xla.Population([[np.ones((n, 70), np.float32)] for n in sizes])
+    report = str(tff_xla.explain(fed_avg(), WEIGHTS, clients[list(range(5))]))
+    assert ("buckets" in report) == bucketed
 
 
 def test_to_jax_is_still_mapped_and_differentiated(compiled):

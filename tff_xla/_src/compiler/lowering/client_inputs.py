@@ -57,6 +57,9 @@ class RaggedInput:
     smaller_capacities: tuple[int, ...] = dataclasses.field(
         default=(), metadata=_STATIC
     )
+    # See `padding.with_passes`. Only a population's is given: a cohort's own would
+    # change from call to call, and each value needs a program.
+    mean_size: int = dataclasses.field(default=0, metadata=_STATIC)
 
     def smaller(self) -> "RaggedInput":
         """Returns it for the clients that fit the next capacity."""

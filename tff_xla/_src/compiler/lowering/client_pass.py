@@ -122,7 +122,8 @@ class ClientPass:
         # Code that is worth compiling for several sizes is too large for a CPU to run
         # in chunks, unless the user asks for them.
         looped = chunks.prefers_loop(self._options)
-        with padding.with_passes(self._pipeline if looped else Pipeline()):
+        mean_size = min((x.mean_size for x in _sequences(inputs)), default=0)
+        with padding.with_passes(self._pipeline if looped else Pipeline(), mean_size):
             client, consts = short_clients.trace(code, inputs, self._pipeline)
         return client.pruned(), consts
 
@@ -205,6 +206,11 @@ class ClientPass:
             return add(start, np.int32(0))
         each = [accumulators.of(step, device) for step in self._stage.aggregations]
         return _in_blocks(device.source, each, add, start, steps, most)
+
+
+def _sequences(inputs: Env) -> list[RaggedInput]:
+    ragged = (x for x in inputs.values() if isinstance(x, RaggedInput))
+    return [x for x in ragged if x.lengths is not None]
 
 
 def _in_blocks(

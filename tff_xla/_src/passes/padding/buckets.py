@@ -1,8 +1,9 @@
 """Runs a short batch at a smaller bound, where its padding would cost much.
 
 A heavy call is compiled for two or four bounds, its *buckets*, and each batch runs in
-the smallest that holds it. Our CPU kernels skip the padding by themselves, so with
-them only long axes get buckets, for the sake of the other operations.
+the smallest that holds it. That about doubles the time to compile. Our CPU kernels skip
+the padding by themselves, so with them buckets serve only the other operations. They
+are then kept for long axes, unless the data are known to fill most of the bound.
 """
 
 import contextlib
@@ -27,21 +28,27 @@ _FEWEST_MULTIPLICATIONS = 2**23
 _WORK_PER_RESULT = 128  # A branch copies its results, which must not matter.
 _MOST_EQUATIONS = 3000  # In all branches, each of which is compiled on its own.
 _HEAVY, _MANY_ROWS = 2**28, 32  # Either is worth four branches, not two.
+_MOSTLY_FULL = 0.6  # Of the bound. Above it, buckets add little to the kernels.
 
 BUCKETS, TRIMMING = Pass("buckets"), Pass("trimming")
 
 # The user's code lies between the caller that has the pipeline and the padding rules.
 _pipeline = contextvars.ContextVar("pipeline", default=Pipeline())  # noqa: B039
+_mean_size = contextvars.ContextVar("mean_size", default=0)
 
 
 @contextlib.contextmanager
-def with_passes(pipeline: Pipeline) -> Iterator[None]:
-    """Surrounds a trace that will not be mapped, since `vmap` runs every bucket."""
-    token = _pipeline.set(pipeline)
+def with_passes(pipeline: Pipeline, mean_size: int = 0) -> Iterator[None]:
+    """Surrounds a trace that will not be mapped, since `vmap` runs every bucket.
+
+    `mean_size` is what the data have to fill a varying axis with, or 0 if unknown.
+    """
+    token, size_token = _pipeline.set(pipeline), _mean_size.set(mean_size)
     try:
         yield
     finally:
         _pipeline.reset(token)
+        _mean_size.reset(size_token)
 
 
 def trimmed(
@@ -60,7 +67,8 @@ def run(jaxpr: Jaxpr, sizes: Sizes, args: Sequence[jax.Array]) -> Arrays:
         return interpreter.run(jaxpr, sizes, args)
     [(name, size)] = sizes.values.items()
     bound = symbols.bound_of(name)
-    if bound <= _MANY_ROWS and _kernels_suffice(jaxpr):
+    little_padding = bound <= _MANY_ROWS or _mean_size.get() > _MOSTLY_FULL * bound
+    if little_padding and _kernels_suffice(jaxpr):
         return interpreter.run(jaxpr, sizes, args)
     whole, consts = jaxprs.trace(lambda: interpreter.run(jaxpr, sizes, args))
     equations = list(jaxprs.walk(whole.jaxpr))

@@ -12,11 +12,12 @@ import numpy as np
 
 from tff_xla._src.passes.padding import Dim
 from tff_xla._src.runtime.client_data.per_client import HostData
-from tff_xla._src.values.sequences.columns import Column, power_of_two
+from tff_xla._src.values.sequences.columns import Column, bucket, power_of_two
 
 _LEAST_BOUND = 16  # Less room than this is not worth another program.
 # Loops stop at the true length, so spare capacity costs only shuffles and the like.
 _LEAST_CAPACITY, _CAPACITY_STEP = 1024, 8
+_LARGEST_MEAN = 1024
 
 
 class CohortBounds:
@@ -26,6 +27,11 @@ class CohortBounds:
         self._counts, self._longest = data.counts, int(data.counts.max())
         self.mean = float(data.counts.mean())  # Of the lengths.
         self._sizes: dict[Dim, tuple[np.ndarray, np.ndarray]] = {}
+        varying = [m for axes in data.measured for m in axes if not isinstance(m, int)]
+        # Elements of one shape get a varying axis only from `batch`, by their number.
+        mean = min((float(m.mean()) for m in varying), default=self.mean)
+        # Rounded, up or down, so that populations that are alike share a program.
+        self.mean_size = bucket(int(np.clip(0.85 * mean, _LEAST_BOUND, _LARGEST_MEAN)))
         filled = data.counts > 0
         starts, lasts = data.starts[filled], (data.starts + data.counts - 1)[filled]
         for column, measured in zip(columns, data.measured, strict=True):

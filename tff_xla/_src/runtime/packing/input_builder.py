@@ -120,6 +120,7 @@ class InputBuilder:
             smaller_capacities=short_clients.capacities(
                 capacity, resident.bounds.mean, len(value.clients)
             ),
+            mean_size=resident.bounds.mean_size,
         )
 
     def _moved(self, data: DeviceData, name: str, slots: int) -> StackedInput:
