@@ -18,6 +18,7 @@ from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.passes import kernels, targets
 from tff_xla._src.passes.clipping import products
 from tff_xla._src.passes.pipeline import Pipeline
+from tff_xla._src.passes.rows import choosing, sums
 from tff_xla._src.runtime.execution import invocation
 from tff_xla._src.values.sequences import indexed
 
@@ -99,6 +100,8 @@ def _everywhere():
         mock.patch.multiple(products, FEWEST_ELEMENTS=1, LEAST_SAVING=0),
         mock.patch.object(invocation, "_join_from", lambda _: 2),
         mock.patch.object(reductions, "block_size", lambda _: 2),
+        mock.patch.multiple(choosing, _pays=lambda *_: True, _block=lambda *_: 2),
+        mock.patch.object(sums, "_EXCHANGED", 4),
         mock.patch.object(indexed, "LEAST_CAPACITY", 1),
         mock.patch.multiple(
             short_clients,

@@ -1,12 +1,13 @@
 """Draws federated programs around JAX leaves.
 
 `rounds` puts intrinsics around leaves made of `statements` and `expressions`.
-`training` writes rounds of gradient descent. `eager` is what their oracles run on.
+`training` writes rounds of gradient descent, and `tables` such rounds on embedding
+tables. `eager` is what their oracles run on.
 """
 
 from hypothesis import strategies as st
 
-from tests.search.jax_programs import rounds, training
+from tests.search.jax_programs import rounds, tables, training
 from tests.search.jax_programs.writing import Choices
 from tests.search.programs import Program, settings
 
@@ -27,5 +28,7 @@ from tests.search.jax_programs import eager
 @st.composite
 def programs(draw):
     choices, chosen = Choices(draw), draw(settings())
-    family = training if choices.chance(12) else rounds  # Training costs the most.
+    family = rounds
+    if choices.chance(15):  # Training costs the most.
+        family = choices.weighted({training: 4, tables: 1})
     return Program(f"{IMPORTS}\n{family.source(choices, chosen)}", chosen)

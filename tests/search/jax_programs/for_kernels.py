@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from tests.search.jax_programs import IMPORTS, training
+from tests.search.jax_programs import IMPORTS, tables, training
 from tests.search.jax_programs.writing import Choices
 from tests.search.programs import Program, settings
 
@@ -11,4 +11,6 @@ from tests.search.programs import Program, settings
 def programs(draw):
     fixed = {"kernels": "everywhere", "accelerator": False, "chunk_size": 1}
     chosen = draw(settings(**{name: st.just(value) for name, value in fixed.items()}))
-    return Program(f"{IMPORTS}\n{training.source(Choices(draw), chosen)}", chosen)
+    choices = Choices(draw)
+    family = tables if choices.chance(20) else training
+    return Program(f"{IMPORTS}\n{family.source(choices, chosen)}", chosen)

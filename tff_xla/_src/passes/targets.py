@@ -11,11 +11,11 @@ are made while it is set. The docstring of this package says how to add one.
 
 import os
 
-from tff_xla._src.passes import scans
+from tff_xla._src.passes import rows, scans
 from tff_xla._src.passes.batching import convolutions as batched_convolutions
 from tff_xla._src.passes.batching import while_loops
 from tff_xla._src.passes.clipping.rewriting import CLIPPING
-from tff_xla._src.passes.kernels import placing, splits
+from tff_xla._src.passes.kernels import buffers, placing, splits
 from tff_xla._src.passes.padding import buckets
 from tff_xla._src.passes.pipeline import Pass
 from tff_xla._src.passes.rewrites import convolutions, dot_general, max_pool, scatters
@@ -32,6 +32,9 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     SHORT_CLIENTS,
     buckets.BUCKETS,
     buckets.TRIMMING,
+    # On its whole jaxpr, together with the sums over the clients:
+    rows.TOUCHED_ROWS,
+    buffers.BUFFERS,
     # On the graph of its jaxpr:
     CLIPPING,
     placing.SCANS,
@@ -57,6 +60,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
 CPU: tuple[Pass, ...] = (
     SHORT_CLIENTS,
     buckets.BUCKETS,
+    rows.TOUCHED_ROWS,
     CLIPPING,
     convolutions.CONVOLUTIONS,
     dot_general.TRANSPOSED_PRODUCTS,

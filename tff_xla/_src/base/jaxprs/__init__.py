@@ -20,6 +20,7 @@ from tff_xla._src.base.jaxprs.control_flow import (
     while_operands,
 )
 from tff_xla._src.base.jaxprs.convolutions import bordered, flattened, shifted, window
+from tff_xla._src.base.jaxprs.elementwise import ELEMENTWISE
 from tff_xla._src.base.jaxprs.interpreter import (
     CUSTOM_DERIVATIVES,
     Atom,

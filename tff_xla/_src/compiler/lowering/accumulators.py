@@ -20,6 +20,7 @@ from tff_xla._src.compiler.lowering.options import AXIS
 from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.compiler.planning.plan import Aggregate, Aggregation, Reduce
 from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.passes.rows import SparseSum
 from tff_xla._src.values import sequences
 from tff_xla._src.values.sequences import columns
 
@@ -38,6 +39,13 @@ class Device:
     def scope(self, slot: Array) -> EffectScope:
         """Starts the scope of the client in a slot."""
         return EffectScope(self.source, columns.row(self.slot_table.clients, slot))
+
+
+@dataclasses.dataclass(frozen=True)
+class Added:
+    """Stands for a member that the client's code has added to the sum by itself."""
+
+    total: jax.Array
 
 
 @dataclasses.dataclass
@@ -92,6 +100,13 @@ def over_devices(collective: Callable[..., PyTree], x: PyTree, **flags: bool) ->
     return x if lax.axis_size(AXIS) == 1 else collective(x, AXIS, **flags)
 
 
+def _summed(state: list[PyTree]) -> PyTree:
+    """Sums over the devices. The plain arrays share one collective."""
+    plain = [x for x in state if not isinstance(x, SparseSum)]
+    sums = iter(over_devices(lax.psum, plain))
+    return [x.psum(AXIS) if isinstance(x, SparseSum) else next(sums) for x in state]
+
+
 def _require_arrays(members: Members) -> None:
     if not all(isinstance(member, jax.ShapeDtypeStruct) for member in members):
         raise errors.NotCompilableError("its members are strings, or differ in size")
@@ -110,7 +125,10 @@ class Elementwise(Accumulator):
 
     def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
         op, pairs = reductions.OPS[self.step.kind], zip(state, members, strict=True)
-        return [op(total, x.astype(total.dtype)) for total, x in pairs]
+        return [
+            x.total if isinstance(x, Added) else op(total, x.astype(total.dtype))
+            for total, x in pairs
+        ]
 
     def add_chunk(self, state: PyTree, rows: Members, at: Array, real: Array) -> PyTree:
         def fold(x: jax.Array) -> jax.Array:
@@ -138,7 +156,7 @@ class Elementwise(Accumulator):
 
     def combine(self, state: PyTree) -> Combined:
         if (kind := self.step.kind) == "sum":
-            totals = over_devices(lax.psum, state)
+            totals = _summed(state)
         elif self.device.source.differentiable:  # `pmin` and `pmax` have no derivative.
             totals = [getattr(lax.all_gather(x, AXIS), kind)(0) for x in state]
         else:

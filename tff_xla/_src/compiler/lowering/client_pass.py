@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,22 @@ from tff_xla._src.compiler.lowering.client_inputs import RaggedInput, StackedInp
 from tff_xla._src.compiler.lowering.local_calls import EffectSource, Env
 from tff_xla._src.compiler.lowering.options import AXIS, Options
 from tff_xla._src.compiler.lowering.program_primitive import Body
+from tff_xla._src.compiler.lowering.row_sums import RowSums
 from tff_xla._src.compiler.planning import plan as plans
 from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.compiler.planning.plan import Aggregate, Var
 from tff_xla._src.compiler.planning.stages import Stage
 from tff_xla._src.passes import batching, padding, scans, targets
 from tff_xla._src.passes.pipeline import Pipeline
+
+
+class _Code(NamedTuple):
+    """The ways to run a client's code."""
+
+    alone: Body  # For one slot,
+    chunk: Body  # and for a chunk of them.
+    by_rows: RowSums | None  # If given, it takes the place of `alone`.
+    shapes: PyTree  # Those of one client's results.
 
 
 class ClientPass:
@@ -127,11 +138,8 @@ class ClientPass:
             client, consts = short_clients.trace(code, inputs, self._pipeline)
         return client.pruned(), consts
 
-    def _prepared(self, device: Device, inputs: Env) -> tuple[Body, Body, PyTree]:
-        """Applies the passes, and chooses the size of a chunk.
-
-        Returns the functions that run one slot and a chunk, and the shapes of a result.
-        """
+    def _prepared(self, device: Device, inputs: Env) -> _Code:
+        """Applies the passes, and chooses the size of a chunk."""
         options, pipeline = self._options, self._pipeline
         client, consts = self._traced(device, inputs)
         slots, tree = (
@@ -160,13 +168,19 @@ class ClientPass:
             )
             return jax.tree.unflatten(tree, results)
 
-        return run_alone, run_chunk, client.out_shape
+        steps, by_rows = self._stage.aggregations, None
+        if self.chunk_size == 1:
+            by_rows = RowSums.of(client, consts, steps, pending)
+        return _Code(run_alone, run_chunk, by_rows, client.out_shape)
 
     def _loop(self, device: Device, inputs: Env) -> PyTree:
         """Returns one device's accumulated states, kept values and error code."""
-        run_alone, run_chunk, (members, kept, _) = self._prepared(device, inputs)
+        run_alone, run_chunk, by_rows, (members, kept, _) = self._prepared(
+            device, inputs
+        )
         count, store = device.slot_table.counts[0], accumulators.Store(device)
         chunk, slots = self.chunk_size, len(device.slot_table.clients)
+        source = device.source
 
         def accumulate(method: str, *lists: PyTree, where: PyTree = ()) -> PyTree:
             """Calls a method of each accumulator, on its entry in each of `lists`."""
@@ -177,13 +191,16 @@ class ClientPass:
                     results.append(getattr(accumulator, method)(*args, *where))
             return results
 
-        def add_client(carry: PyTree, slot: Array) -> PyTree:
-            members, kept, code = run_alone(slot)
+        def add_results(carry: PyTree, results: PyTree, slot: Array) -> PyTree:
+            members, kept, code = results
             return (
                 accumulate("add", carry[0], members, where=[slot]),
                 store.add(carry[1], kept, slot),
                 error_codes.first(carry[2], code),
             )
+
+        def add_client(carry: PyTree, slot: Array) -> PyTree:
+            return add_results(carry, run_alone(slot), slot)
 
         def add_chunk(carry: PyTree, index: Array) -> PyTree:
             rows = index * chunk + jnp.arange(chunk, dtype=np.int32)
@@ -200,12 +217,18 @@ class ClientPass:
         start = accumulate("start", members), store.start(kept), error_codes.PASSED
         add: Body = add_client if chunk == 1 else add_chunk
         steps, most = (count + chunk - 1) // np.int32(chunk), -(-slots // chunk)
-        if (
-            most == 1 and self._options.mesh.size == 1
-        ):  # A loop would ask the host twice.
-            return add(start, np.int32(0))
         each = [accumulators.of(step, device) for step in self._stage.aggregations]
-        return _in_blocks(device.source, each, add, start, steps, most)
+        if by_rows:
+            own = functools.partial(by_rows.run, source, add_results)
+            first = by_rows.start(start)
+            return by_rows.finish(_in_blocks(source, each, own, first, steps, most))
+        if most == 1 and self._options.mesh.size == 1:
+            return add(start, np.int32(0))  # A loop would ask the host twice.
+
+        def run(carry: PyTree, first: Array, length: Array, most: int) -> PyTree:
+            return source.loop(lambda x, i: add(x, first + i), carry, length, most)
+
+        return _in_blocks(source, each, run, start, steps, most)
 
 
 def _sequences(inputs: Env) -> list[RaggedInput]:
@@ -216,22 +239,22 @@ def _sequences(inputs: Env) -> list[RaggedInput]:
 def _in_blocks(
     source: EffectSource,
     each: list[accumulators.Accumulator],
-    add: Body,
+    run: Body,
     start: PyTree,
     steps: Array,
     most: int,
 ) -> PyTree:
-    """As `source.loop`, but sums do not drift. One block gives the same bits."""
+    """As `run(start, 0, steps, most)`, but sums do not drift over many steps."""
     totals = [a.start_totals(state) for a, state in zip(each, start[0], strict=True)]
     elements = sum(x.size for x in jax.tree.leaves(totals))
     if not elements or most <= (size := reductions.block_size(elements)):
-        return source.loop(add, start, steps, most)
+        return run(start, np.int32(0), steps, most)
 
     def add_block(both: PyTree, number: Array) -> PyTree:
         totals, carry = both
         first = number * size
         length = jnp.minimum(steps - first, size)
-        states, *rest = source.loop(lambda x, i: add(x, first + i), carry, length, size)
+        states, *rest = run(carry, first, length, size)
         ended = [a.end_block(*x) for a, *x in zip(each, totals, states, strict=True)]
         return [x for x, _ in ended], ([x for _, x in ended], *rest)
 

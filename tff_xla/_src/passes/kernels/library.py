@@ -26,6 +26,7 @@ _KERNELS = (
     "random_bits",
     "reduce_rows",
     "split",
+    "buffers",
 )
 
 

@@ -33,6 +33,16 @@ def zeros(shape: Sequence[Any], like: Aval) -> Any:
     return cast(lax.full(shape, 0, like.dtype), like.dtype, like.weak_type)
 
 
+def as_int32(indices: jax.Array) -> jax.Array:
+    """Converts indices, keeping those that are out of range out of range."""
+    dtype = jax.typeof(indices).dtype
+    info, target = jnp.iinfo(dtype), np.iinfo(np.int32)
+    if info.max > target.max:
+        low = lax.full((), max(info.min, target.min), dtype)
+        indices = lax.clamp(low, indices, lax.full((), target.max, dtype))
+    return lax.convert_element_type(indices, np.int32)
+
+
 def identity(operation: str, dtype: DType) -> np.ndarray:
     """Returns the value that leaves the result of `operation` as it is."""
     if operation in ("add", "sub", "sum", "or", "xor"):

@@ -12,6 +12,7 @@
 #include <cpuid.h>
 #endif
 
+#include "buffers.h"
 #include "pools.h"
 #include "products.h"
 #include "random_bits.h"
@@ -356,6 +357,16 @@ auto ProductBinding() {
       .Attr<Plan>("plan");
 }
 
+// The plan says whether to write zeros.
+ffi::Error Buffers(ffi::RemainingRets buffers, Plan plan) {
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    auto buffer = buffers.get<ffi::AnyBuffer>(i);
+    if (!buffer || plan.size() != 1) return Misfit();
+    PrepareBuffer((*buffer)->untyped_data(), (*buffer)->size_bytes(), plan[0]);
+  }
+  return ffi::Error::Success();
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 }  // namespace
@@ -383,6 +394,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_random_bits, Drawn,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_buffers, Buffers,
+                              ffi::Ffi::Bind().RemainingRets().Attr<Plan>("plan"));
 
 extern "C" void tff_xla_set_cores(int count) { idle_cores = count; }
 

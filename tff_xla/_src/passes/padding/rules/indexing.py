@@ -18,16 +18,6 @@ _NOWHERE = np.int32(-(2**30))
 _NO_PROMISES = {"indices_are_sorted": False, "unique_indices": False}
 
 
-def _int32(indices: jax.Array) -> jax.Array:
-    """Converts indices, keeping those that are out of range out of range."""
-    dtype = jax.typeof(indices).dtype
-    info, target = jnp.iinfo(dtype), np.iinfo(np.int32)
-    if info.max > target.max:
-        low = lax.full((), max(info.min, target.min), dtype)
-        indices = lax.clamp(low, indices, lax.full((), target.max, dtype))
-    return lax.convert_element_type(indices, np.int32)
-
-
 def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> jax.Array:
     """Grows the operand, so that a padded window fits wherever a true one does."""
     shape = list(op.args[0].shape)
@@ -40,7 +30,9 @@ def _with_room(op: Op, window: Shape, indexed: Sequence[int]) -> jax.Array:
 def _starts(op: Op, starts: Sequence[jax.Array], window: Shape) -> Arrays:
     # JAX cannot batch a `clamp` of scalars in which only the upper limit is batched.
     return [
-        lax.min(lax.max(np.int32(0), _int32(start)), op.sizes.value(size - length))
+        lax.min(
+            lax.max(np.int32(0), arrays.as_int32(start)), op.sizes.value(size - length)
+        )
         for start, size, length in zip(starts, op.shapes[0], window, strict=True)
     ]
 
@@ -49,7 +41,7 @@ def _indices(
     op: Op, window: Shape, indexed: Sequence[int], *, clamp: bool
 ) -> jax.Array:
     """Clamps the index vectors, or else sends those past the true end nowhere."""
-    indices = _int32(op.args[1])
+    indices = arrays.as_int32(op.args[1])
     if not indexed:
         return indices
     limits = jnp.stack([op.sizes.value(op.shapes[0][a] - window[a]) for a in indexed])
@@ -124,7 +116,7 @@ def _scatter(op: Op) -> Arrays | None:
     if clamp or not _is_static(op, window, indexed):
         indices = _indices(op, window, indexed, clamp=clamp)
     else:
-        indices = _int32(op.args[1])
+        indices = arrays.as_int32(op.args[1])
     indices = op.sizes.mask(indices, op.shapes[1], _NOWHERE, listed)
     x, updates = _with_room(op, window, indexed), op.args[2]
     if real is not None and not overwrites:

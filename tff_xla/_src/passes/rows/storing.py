@@ -1,0 +1,110 @@
+"""Writes the touched rows of tables to their buffers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from tff_xla._src.base.types import Array
+from tff_xla._src.passes.rows.tables import Block, Mapped, Rows, Stored, Table, Written
+from tff_xla._src.passes.rows.touched import NOWHERE, Touched, put
+
+Buffers = dict[int, jax.Array]
+
+
+def stored(
+    touched: Touched, tables: Mapping[int, Table], buffers: Buffers
+) -> tuple[Touched, Buffers]:
+    """Returns the list, and the buffers with the numbers in `tables`, which hold those.
+
+    The tables may be computed from what the buffers held before.
+    """
+    old = {number: buffers[number] for number in tables}
+    first, new = _early_rows(touched, tables, old)
+
+    def step(new: Buffers, start: jax.Array) -> Buffers:
+        # Reading the old buffers here would make XLA copy them.
+        block = Block(touched, start, {id(old[n]): new[n] for n in old})
+        parts = lax.optimization_barrier({n: block.of(x) for n, x in tables.items()})
+        return {
+            n: lax.dynamic_update_slice_in_dim(
+                new[n], part, start, 0, allow_negative_indices=False
+            )
+            for n, part in parts.items()
+        }
+
+    return touched.fold(step, new, first)
+
+
+def _early_rows(
+    touched: Touched, tables: Mapping[int, Table], old: Buffers
+) -> tuple[Array, Buffers]:
+    """Renews the start of the list, if only the rows that scatters name have changed.
+
+    That is so in a step of SGD, which then costs no more late in a client than early.
+    Returns the place from which the list remains to be written, and the buffers.
+    """
+    changes = {n: _change(table, old[n]) for n, table in tables.items()}
+    known = {n: change for n, change in changes.items() if change and change.writes}
+    if len(known) < len(tables):
+        return np.int32(0), old
+    end = touched.count
+    for change in known.values():
+        end = jnp.minimum(end, change.count)
+        for scalar in change.added:
+            end = jnp.where(scalar == 0, end, 0)
+    end -= lax.rem(end, np.int32(touched.block))
+
+    def renew(_: jax.Array, new: Buffers) -> Buffers:
+        result = {}
+        for n, change in known.items():
+            named = jnp.concatenate([write.rows for write in change.writes])
+            rows = Rows(touched, named, {id(old[n]): new[n]})
+            places = jnp.where(rows.places < end, rows.places, NOWHERE)
+            result[n] = put(new[n], places, rows.of(tables[n]))
+        return result
+
+    return end, lax.fori_loop(np.int32(0), jnp.minimum(end, 1), renew, old)
+
+
+class _Change(NamedTuple):
+    """How a table differs from the first `count` rows in its buffer."""
+
+    count: Array
+    writes: list[Written]
+    added: list[Any]  # Scalars that were added to all rows that no write names.
+
+
+def _change(table: Any, buffer: jax.Array) -> _Change | None:
+    if isinstance(table, Stored):
+        return _Change(table.count, [], []) if table.buffer is buffer else None
+    if isinstance(table, Written):
+        before = _change(table.operands[0], buffer)
+        return before and before._replace(writes=[*before.writes, table])
+    name = table.eqn.primitive.name if isinstance(table, Mapped) else None
+    if name not in ("add", "add_any", "sub"):
+        return None
+    for x, term in [table.operands, table.operands[::-1]][: 1 if name == "sub" else 2]:
+        writes = _writes_to_scalar(term)
+        if writes is not None and (before := _change(x, buffer)):
+            added = [*before.added, term.untouched.scalar]
+            return _Change(before.count, [*before.writes, *writes], added)
+    return None
+
+
+def _writes_to_scalar(table: Any) -> list[Written] | None:
+    """Returns the scatters apart from which a table is one scalar, if it is."""
+    found: dict[Table, None] = {}
+    pending = [table]
+    while pending:
+        x = pending.pop()
+        rest = x.untouched if isinstance(x, Table) else None
+        if rest is None or rest.base or isinstance(x, Stored):
+            return None
+        if x not in found:
+            found[x] = None
+            pending += [y for y in x.operands if isinstance(y, Table)]
+    return [x for x in found if isinstance(x, Written)]
