@@ -1,6 +1,7 @@
 """Rounds on embedding tables, beside a loop over the clients in plain JAX."""
 
 import functools
+import re
 
 import equinox as eqx
 import federated_language as fl
@@ -15,6 +16,10 @@ import tff_xla
 from tests import ways
 from tff_xla import learning
 from tff_xla._src.passes.rows import api
+
+pytestmark = pytest.mark.skipif(
+    jax.default_backend() != "cpu", reason="The pass is for a CPU."
+)
 
 ROWS, WIDTH, BATCH = 4099, 32, 4
 RNG = np.random.default_rng(0)
@@ -200,3 +205,11 @@ def test_by_hand_with_rates_and_weights_that_are_not_finite(send, by_rows):
         want = mean_of(zip(weights, (send(w, TABLE) for w in trained), strict=True))
         check(one_round(TABLE, np.float32(rate), BATCHES, list(weights)), want)
     assert set(by_rows) == {True}
+
+
+def test_xla_copies_no_table(by_rows):
+    one_round = jax.jit(tff_xla.to_jax(by_hand(lambda new, old: new - old)))
+    data, weights = tff_xla.pack(BATCHES, DATA), np.ones(len(BATCHES), np.float32)
+    text = one_round.lower(TABLE, np.float32(1), data, weights).compile().as_text()
+    copied = re.findall(rf"= f32\[(?:1,)?(\d+),{WIDTH}\]\S* copy\(", text)
+    assert by_rows[-1] and all(int(rows) < ROWS for rows in copied)

@@ -17,7 +17,8 @@ from jax import lax
 from tests.passes.kernels import cases
 from tff_xla._src.base import jaxprs
 from tff_xla._src.passes import kernels
-from tff_xla._src.passes.kernels import library
+from tff_xla._src.passes.kernels import buffers, library
+from tff_xla._src.passes.pipeline import Pipeline
 
 ROOT = pathlib.Path(__file__).parents[3]
 RNG = np.random.default_rng(0)
@@ -265,3 +266,12 @@ def test_one_layer_of_a_stack_of_bfloat16():
         lambda w, x: w[3].astype(np.float32) @ x, stack, whole(64, 20)
     )
     assert cases.called(program)
+
+
+def test_buffers_are_zero_even_where_memory_is_used_again():
+    shapes = [((2**20 + 3,), np.float32), ((5, 3), np.float16), ((5, 3), np.float16)]
+    shapes = [jax.ShapeDtypeStruct(*x) for x in shapes]
+    pipeline = Pipeline([buffers.BUFFERS])
+    ones = jax.jit(lambda: [x + 1 for x in buffers.new(shapes, pipeline, cleared=True)])
+    for _ in range(3):
+        assert all((np.asarray(x) == 1).all() for x in ones())
