@@ -1,4 +1,4 @@
-"""Measures `tff_xla.learning`: its cost over a bare round, and LoRA's memory."""
+"""Measures `tff_xla.learning`: its overhead, each feature's cost, and LoRA's memory."""
 
 import argparse
 import multiprocessing
@@ -15,13 +15,19 @@ import numpy as np
 import optax
 
 import tff_xla
-from benchmarks import compiled
+from benchmarks import compiled, tenfold
 from benchmarks.models import example_losses
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Workload
 from tff_xla import learning
 
 BARE, SAME_WORK = "the bare round", "`fed_avg` on the same batches"
 LAYERS, WIDTH, RANK = 30, 4096, 8  # 1.007 GB in bfloat16.
+# The jobs of `features`, each with the widths of its input and its hidden layers.
+MODELS = {
+    "small": (tenfold.Size(clients=1000, rounds=50, examples=20), [32]),
+    "larger": (tenfold.Size(clients=200, rounds=10, examples=100), [784, 200, 200]),
+    "deep": (tenfold.Size(clients=500, rounds=10, examples=50), [64] * 9),
+}
 
 
 def own_fed_avg(model: learning.Model, optimizer: Any, **options: Any) -> Any:
@@ -89,6 +95,30 @@ def overhead(args: argparse.Namespace) -> None:
         print(f"| {name} | {times} | {ratio:.2f} ({low:.2f} to {high:.2f}) |")
 
 
+def _seconds(job: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(job())
+    return time.perf_counter() - start
+
+
+def features(args: argparse.Namespace) -> None:
+    """Each feature takes turns with plain FedAvg on the same job."""
+    tff_xla.set_sync_local_xla_execution_context()
+    print("| Model | Feature | FedAvg's round | Ratio (range) |\n" + "| --- " * 4 + "|")
+    for model in args.models:
+        size, widths = MODELS[model]
+        jobs = tenfold.jobs(size, widths)
+        plain = jobs.pop("fed_avg")()
+        for name in args.features or jobs:
+            job = jobs[name]()
+            pairs = [(_seconds(plain), _seconds(job)) for _ in range(args.pairs + 1)]
+            base, own = np.transpose(pairs[1:])  # The first compiles.
+            low, ratio, high = np.percentile(own / base, [0, 50, 100])
+            round = f"{np.median(base) / size.rounds * 1e3:.2f} ms"
+            ratios = f"{ratio:.2f} ({low:.2f} to {high:.2f})"
+            print(f"| {model} | `{name}` | {round} | {ratios} |", flush=True)
+
+
 def lora_loss(adapters: Any, batch: Any, frozen: Any) -> jax.Array:
     x, y = batch
     for (a, b), w in zip(adapters, frozen, strict=True):
@@ -132,12 +162,17 @@ def lora(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"overhead": overhead, "lora": lora}
+    parts = {"overhead": overhead, "features": features, "lora": lora}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--workload", choices=["logreg", "mlp", "cnn"], default="mlp")
     parser.add_argument("--rounds", type=int, default=60, help="after the first")
     parser.add_argument("--cohorts", type=int, nargs="+", default=[2, 8, 16])
+    parser.add_argument(
+        "--models", choices=MODELS, nargs="+", default=["small", "larger"]
+    )
+    parser.add_argument("--features", nargs="+", help="by default all")
+    parser.add_argument("--pairs", type=int, default=3, help="after the first")
     args = parser.parse_args()
     parts[args.part](args)
 

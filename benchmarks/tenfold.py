@@ -4,11 +4,12 @@ Each figure is the time of the larger job over that of the usual one, both compi
 already. Give names of features to time only those.
 """
 
+import itertools
 import resource
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +30,10 @@ class Size(NamedTuple):
 
 
 def _loss(w: Any, batch: Any) -> Any:
-    logits, labels = batch[0] @ w["kernel"] + w["bias"], batch[1]
+    x, labels = batch
+    for layer in w["hidden"]:
+        x = jax.nn.relu(x @ layer["kernel"] + layer["bias"])
+    logits = x @ w["kernel"] + w["bias"]
     said, truth = logits.argmax(-1) == 0, labels == 0
     metrics = {
         "accuracy": logits.argmax(-1) == labels,
@@ -38,16 +42,25 @@ def _loss(w: Any, batch: Any) -> Any:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels), metrics
 
 
-def jobs(size: Size) -> dict[str, Callable[[], Callable[[], object]]]:
-    """Returns for each feature a function that prepares its job."""
+def jobs(
+    size: Size, widths: Sequence[int] = (FEATURES,)
+) -> dict[str, Callable[[], Callable[[], object]]]:
+    """Returns for each feature a function that prepares its job.
+
+    All jobs visit as many clients. `widths` are those of the input and hidden layers.
+    """
     rng, rows, cohort = (
         np.random.default_rng(0),
         size.clients * size.examples,
         size.clients // 10,
     )
-    data = rng.random((rows, FEATURES), np.float32), rng.integers(CLASSES, size=rows)
+    data = rng.random((rows, widths[0]), np.float32), rng.integers(CLASSES, size=rows)
     clients = learning.population(data, learning.split_iid(rows, size.clients))
-    start = {"kernel": np.zeros((FEATURES, CLASSES)), "bias": np.zeros(CLASSES)}
+    *hidden, last = (
+        {"kernel": rng.normal(0, 1 / m, (m, n)), "bias": np.zeros(n)}
+        for m, n in itertools.pairwise([*widths, CLASSES])
+    )
+    start = last | {"hidden": hidden}
     model, sgd = learning.Model(_loss, start, clients), optax.sgd(0.1)
     run: dict[str, Any] = {
         "rounds": size.rounds,
@@ -67,19 +80,23 @@ def jobs(size: Size) -> dict[str, Callable[[], Callable[[], object]]]:
         def job() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 for _ in range(calls):
-                    trained(process, checkpoint_every=10, **{name: folder})()
+                    trained(process, **{name: folder})()
 
         return job
 
     def evaluated(method: str) -> Callable[[], object]:
         measure = getattr(learning.Evaluation(model), method)
-        return lambda: [measure(model, clients) for _ in range(size.rounds // 50)]
+        return lambda: [measure(model, clients) for _ in range(size.rounds // 10)]
 
     def swept() -> Callable[[], object]:
         process = learning.fed_avg(
             model, lambda rate: optax.sgd(rate), batch_size=10, values={"rate": 0.1}
         )
-        return lambda: learning.sweep(process, clients, {"rate": [0.1, 0.2]}, **run)
+        half = run | {"rounds": size.rounds // 2}
+        return lambda: learning.sweep(process, clients, {"rate": [0.1, 0.2]}, **half)
+
+    def aggregated(aggregator: learning.Aggregator) -> Callable[[], object]:
+        return trained(fed_avg(aggregator=aggregator))
 
     def sampler(_: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(size.clients, cohort, replace=False)
@@ -89,6 +106,10 @@ def jobs(size: Size) -> dict[str, Callable[[], Callable[[], object]]]:
     buffer = {"buffer_size": cohort, "concurrency": 4 * cohort, "batch_size": 10}
     return {
         "fed_avg": lambda: trained(fed_avg()),
+        "server_optimizer": lambda: trained(fed_avg(server_optimizer=optax.adam(0.01))),
+        "values": lambda: trained(
+            fed_avg(epochs="epochs", values={"epochs": dict.fromkeys(clients.ids, 1)})
+        ),
         "fed_prox": lambda: trained(
             learning.fed_prox(model, sgd, mu=0.1, batch_size=10)
         ),
@@ -100,15 +121,18 @@ def jobs(size: Size) -> dict[str, Callable[[], Callable[[], object]]]:
             learning.fed_buff(model, sgd, population=clients, **buffer)
         ),
         "local": lambda: trained(fed_avg(local=lambda path: "bias" in path)),
-        "median": lambda: trained(fed_avg(aggregator=learning.median())),
-        "quantize": lambda: trained(
-            fed_avg(aggregator=learning.quantize(4, learning.adaptive_clip(1.0)))
-        ),
+        "median": lambda: aggregated(learning.median()),
+        "trimmed_mean": lambda: aggregated(learning.trimmed_mean(0.1)),
+        "zero_non_finite": lambda: aggregated(learning.zero_non_finite()),
+        "clip": lambda: aggregated(learning.clip(1.0)),
+        "adaptive_clip": lambda: aggregated(learning.adaptive_clip(1.0)),
+        "quantize": lambda: aggregated(learning.quantize(4)),
         "private_mean": lambda: trained(fed_avg(aggregator=private), delta=1e-5),
         "private_ftrl": lambda: trained(fed_avg(aggregator=ftrl), delta=1e-5),
         "sampler": lambda: trained(
             fed_avg(), cohort_size=None, sampler=sampler, dropout=0.1
         ),
+        "callback": lambda: trained(fed_avg(), callback=lambda *_: None),
         "checkpoints": lambda: writing("checkpoints", fed_avg(), calls=2),
         "tensorboard": lambda: writing("tensorboard", fed_avg()),
         "sweep": swept,
