@@ -19,7 +19,7 @@ from jax import lax
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
-from tff_xla._src.passes.kernels import library, pools, products, regions, sparse
+from tff_xla._src.passes.kernels import library, pools, products, regions, sorts, sparse
 from tff_xla._src.passes.pipeline import Pipeline
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
@@ -38,6 +38,7 @@ def everywhere():
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
         mock.patch.object(sparse, "_MOST_COST", math.inf),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),
+        mock.patch.object(sorts, "_FEWEST_COLUMNS", 1),
     ):
         yield
 
@@ -404,7 +405,14 @@ def draw(case):
     return lambda args: (x(args) @ x(args), bytes_of(words(args)))
 
 
-_WRITERS = product, convolution, sparse_convolution, pool, reduction, draw, recurrence
+def sort(case):
+    shape = [case.pick(1, 2, 5, 17, 70) for _ in range(case.pick(2, 3))]
+    x = case.view(shape, odd=case.pick((), (np.nan, -0.0, np.inf, -np.inf)))
+    axis, descending = case.rng.integers(len(shape)), case.chance(30)
+    return _then(x, lambda x: jnp.sort(x, axis, descending=descending))
+
+
+_WRITERS = (product, convolution, sparse_convolution, pool, reduction, draw, recurrence, sort)
 KINDS = {f.__name__: f for f in _WRITERS}
 SHARES = {
     "product": 6,
@@ -414,6 +422,7 @@ SHARES = {
     "reduction": 3,
     "draw": 2,
     "recurrence": 1,
+    "sort": 2,
 }
 
 

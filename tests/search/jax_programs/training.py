@@ -42,6 +42,10 @@ def train(weights, batches):
     return batches.reduce((list(weights), FLOAT(0)), step)
 
 
+def finish(weights):
+    return [{finish} for w in weights]
+
+
 def build():
     @fl.federated_computation(
         fl.FederatedType(tff_xla.type_of(weights), fl.SERVER),
@@ -50,7 +54,8 @@ def build():
     def program(weights, data):
         arguments = fl.federated_broadcast(weights), data
         trained = fl.federated_map(tff_xla.computation(train), arguments)
-        return fl.federated_mean(trained[0]), trained[1]
+        mean = fl.federated_mean(trained[0])
+        return fl.federated_map(tff_xla.computation(finish), mean), trained[1]
 
     return program
 
@@ -58,7 +63,7 @@ def build():
 def expected(weights, data):
     trained = [train(jax.device_put(weights), eager.value(d, DATA)) for d in data]
     models, losses = zip(*trained)
-    return [np.mean(w, 0) for w in zip(*models)], losses
+    return finish([np.mean(w, 0) for w in zip(*models)]), losses
 """
 _GRADIENT = """\
 GRADIENT = True
@@ -310,6 +315,7 @@ def source(choices, settings):
         if kind == "text"
         else f"numbers(sizes + {fixed})",
         sizes=clients,
+        finish=choices.pick(["w", "jnp.sort(w, 0)", "jnp.sort(w, w.ndim // 2)"]),
         loss=lines,
         gradient="private" if private else "jax.value_and_grad(loss1)",
         update="(w - jnp.round(g)) % 5 - 2" if whole else "w - 0.05 * g",

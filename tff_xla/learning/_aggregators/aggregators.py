@@ -191,9 +191,10 @@ def _middle_mean(trimmed: Callable[[jax.Array], jax.Array]) -> Aggregator:
         kept = (cut <= rank) & (rank < count - cut) & (count > 0)
 
         def coordinates(x: jax.Array) -> jax.Array:
-            x = jnp.moveaxis(x, 0, -1)
-            ordered = jnp.sort(jnp.where(present, x, jnp.nan))  # NaN sorts last.
-            return jnp.where(kept, ordered, 0).sum(-1) / jnp.maximum(kept.sum(), 1)
+            shape = -1, *[1] * (x.ndim - 1)
+            x = jnp.sort(jnp.where(present.reshape(shape), x, jnp.nan), 0)  # NaN last.
+            total = jnp.where(kept.reshape(shape), x, 0).sum(0)
+            return total / jnp.maximum(kept.sum(), 1)
 
         return jax.tree.map(coordinates, updates)
 

@@ -20,7 +20,7 @@ from tff_xla._src.compiler.lowering.options import Options
 from tff_xla._src.compiler.planning import stages
 from tff_xla._src.compiler.planning.plan import Plan, Var, makers
 from tff_xla._src.passes import effects
-from tff_xla._src.passes.kernels import splits
+from tff_xla._src.passes.kernels import server as server_kernels
 from tff_xla._src.passes.pipeline import Pipeline
 
 
@@ -104,7 +104,7 @@ class Lowered:
             totals, code = self.passes[index - 1].combine(outer, earlier[-1][1])
             env |= totals
             codes.append(code)
-        rule = functools.partial(splits.split_or_repaired, self.pipeline)
+        rule = functools.partial(server_kernels.rule, self.pipeline)
         server = EffectScope(source, rule=rule)
         if index < len(self._stages):
             server.run(self._stages[index].server, env)

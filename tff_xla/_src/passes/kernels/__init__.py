@@ -1,7 +1,7 @@
-"""Our own CPU kernels for products, convolutions, reductions and pools, in float32.
+"""Our own CPU kernels for products, convolutions, reductions, pools and sorts.
 
-They read their operands in place and take their sizes at run time, so a short batch
-costs only its real rows. `csrc/` has the C++, which `setup.py` builds.
+They work in float32, read their operands in place and take their sizes at run time, so
+a short batch costs only its real rows. `csrc/` has the C++, which `setup.py` builds.
 
 Read `placing` first. Its passes ask `contractions`, `convolutions`, `sparse`,
 `reductions` or `pools` for a kernel in place of an equation. Most of them describe a

@@ -25,6 +25,7 @@ _KERNELS = (
     "max_pool_gradient",
     "random_bits",
     "reduce_rows",
+    "sort",
     "split",
     "buffers",
 )

@@ -17,6 +17,7 @@
 #include "products.h"
 #include "random_bits.h"
 #include "reductions.h"
+#include "sorts.h"
 #include "sparse.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
@@ -334,6 +335,22 @@ ffi::Error Drawn(ffi::ThreadPool threads, ffi::Buffer<ffi::U32> keys,
   return ffi::Error::Success();
 }
 
+// The plan has the size of the sorted axis, and the product of those after it.
+ffi::Error Sorted(ffi::ThreadPool threads, Floats x, ffi::Result<Floats> out,
+                  Plan plan) {
+  const long total = x.element_count();
+  if (plan.size() != 2 || plan[0] < 1 || plan[1] < 1) return Misfit();
+  const long size = plan[0], inner = plan[1], columns = total / size;
+  if (total % (size * inner) || out->element_count() != x.element_count()) {
+    return Misfit();
+  }
+  InParts(threads, std::min(columns / kSorted, total >> 17), [&](long part, int parts) {
+    SortColumns(x.typed_data(), size, inner, part * columns / parts,
+                (part + 1) * columns / parts, out->typed_data());
+  });
+  return ffi::Error::Success();
+}
+
 // Cuts an array of any type along its first axis.
 ffi::Error Split(ffi::AnyBuffer whole, ffi::RemainingRets parts) {
   size_t done = 0;
@@ -391,6 +408,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_random_bits, Drawn,
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .Ret<ffi::Buffer<ffi::U32>>()
                                   .Attr<Plan>("plan"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_sort, Sorted,
+                              Binding().Ret<Floats>().Attr<Plan>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
                               ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().RemainingRets());
