@@ -100,6 +100,44 @@ def test_a_store_goes_through_a_computation_of_ones_own():
     assert store.ids == ("ann", 5, "5") and empty.ids == ()
 
 
+def test_a_store_takes_a_result_in_bulk_and_checks_one_of_another_type():
+    initial = {"n": 0, "none": np.zeros((0, 2)), "w": jnp.zeros((2, 3), jnp.bfloat16)}
+    store, ids = learning.ClientStore(initial), list(range(37, 0, -1))
+
+    def result(fn):
+        numbers = fl.FederatedType(np.int32, fl.CLIENTS)
+        each = tff_xla.computation(lambda n: store.initial | fn(n))
+        run = fl.federated_computation(lambda n: fl.federated_map(each, n), numbers)
+        return run(np.int32(ids))
+
+    for dtype in jnp.bfloat16, np.float32:
+        states = result(
+            lambda n, dtype=dtype: {"n": -n, "w": jnp.full((2, 3), n, dtype)}
+        )
+        new = store.updated(ids[::2], states[::2])
+        got, want = new.stacked(range(38)), [i * (i % 2) for i in range(38)]
+        assert (-got["n"]).tolist() == got["w"][:, 1, 2].tolist() == want
+        assert got["w"].dtype == jnp.bfloat16 and got["none"].shape == (38, 0, 2)
+    with pytest.raises(ValueError, match="where the initial state has int32"):
+        store.updated(ids, result(lambda n: {"n": n / 2}))
+    with pytest.raises(ValueError, match="one state for each"):
+        store.updated(ids[1:], result(lambda n: {"n": n}))
+
+
+def test_a_client_keeps_only_its_own_row_of_a_round():
+    def step(client):
+        return learning.Report(state=client.state + 1)
+
+    model = learning.Model(lambda w, x: w * x, 0.0, [0.0])
+    process = learning.algorithm(model, step, batch_size=1, client_state=np.zeros(3))
+    clients = tff_xla.Population([[0.0]] * 3)
+    first, _ = process.next(process.initialize(), clients[[0, 1]])
+    later = [process.next(first, clients[[1, i]])[0] for i in (2, 0)]
+    counts = [x.clients.stacked(range(3))[:, 0].tolist() for x in (*later, first)]
+    assert counts == [[1, 2, 1], [2, 2, 0], [1, 1, 0]]
+    assert all(x.base is None for x in later[0].clients[range(3)])
+
+
 def test_a_store_keeps_its_own_copies_and_its_types():
     given = np.array([1, 2])
     store = learning.ClientStore(np.zeros(2, int)).updated([0], [given])

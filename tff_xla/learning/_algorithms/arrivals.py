@@ -42,12 +42,17 @@ class Arrivals:
         busy, total = self._busy, len(self._durations)
         wanted = min(self._concurrency - len(self._running), total - len(busy))
         while wanted:
-            for client in self._rng.choice(total, wanted, replace=False).tolist():
+            for client in self._drawn(total, wanted):
                 if client not in busy:
                     busy.add(client)
                     end = self._time + self._durations[client]
                     heapq.heappush(self._running, (end, client, len(self._buffers)))
                     wanted -= 1
+
+    def _drawn(self, total: int, count: int) -> list[int]:
+        if count == 1:  # The usual case. It is the same draw, but far quicker.
+            return [int(self._rng.integers(total))]
+        return self._rng.choice(total, count, replace=False).tolist()
 
     def _arrive(self, client: int, started: int) -> None:
         self._arrived.append((client, started))

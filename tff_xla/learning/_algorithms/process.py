@@ -171,7 +171,7 @@ class Process:
         new, metrics, client_states = self.round(*arguments)
         new = accountant.recorded(state, new, ids)
         if state.clients is not None:
-            new = new._replace(clients=state.clients.updated(ids, client_states))
+            new = new._replace(clients=state.clients._updated_later(ids, client_states))
         self._monitor.add(new, metrics, cohort)
         return new, {**metrics, **scheduled} if scheduled else metrics
 

@@ -11,13 +11,14 @@ from typing import Any, TypeAlias
 Node: TypeAlias = dict[Hashable, Any] | list["Node"]
 
 _BITS, _WIDTH, _DEEPEST = 5, 32, 12
+_MOST_ITEMS = 128  # In one dict. Copying these takes as long as one more level.
 
 
 def get(node: Node, key: Hashable) -> Any:
     """Returns the value of `key`, or `None`."""
-    depth = 0
+    bits = hash((key,))  # An integer is its own hash; this spreads round numbers too.
     while isinstance(node, list):
-        node, depth = node[_slot(key, depth)], depth + 1
+        node, bits = node[bits % _WIDTH], bits >> _BITS
     return node.get(key)
 
 
@@ -25,12 +26,12 @@ def updated(node: Node, new: dict[Hashable, Any], depth: int = 0) -> Node:
     """Returns a mapping with the items of both, in which those of `new` win."""
     if isinstance(node, dict):
         new = node | new
-        if len(new) <= _WIDTH or depth == _DEEPEST:
+        if len(new) <= _MOST_ITEMS or depth == _DEEPEST:
             return new
         node = [{}] * _WIDTH
     groups: dict[int, dict[Hashable, Any]] = {}
     for key, value in new.items():
-        groups.setdefault(_slot(key, depth), {})[key] = value
+        groups.setdefault((hash((key,)) >> _BITS * depth) % _WIDTH, {})[key] = value
     children = node.copy()
     for slot, group in groups.items():
         children[slot] = updated(node[slot], group, depth + 1)
@@ -44,8 +45,3 @@ def items(node: Node) -> Iterator[tuple[Hashable, Any]]:
     else:
         for child in node:
             yield from items(child)
-
-
-def _slot(key: Hashable, depth: int) -> int:
-    # An integer is its own hash; that of a tuple spreads round numbers too.
-    return (hash((key,)) >> _BITS * depth) % _WIDTH

@@ -1,16 +1,32 @@
 """`ClientStore`, which keeps a state for each client between rounds."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tff_xla.learning import _checks
 from tff_xla.learning._data import client_ids, persistent_maps
 from tff_xla.learning._federated import PyTree
+
+Leaves = Sequence[np.ndarray]
+
+
+class _Contents(NamedTuple):
+    # For each id, its place in the order of first updates, and its leaves.
+    entries: persistent_maps.Node
+    size: int
+
+    def updated(self, ids: Iterable[Hashable], states: Iterable[Leaves]) -> "_Contents":
+        new, size = {}, self.size
+        for client, leaves in zip(ids, states, strict=True):
+            known = persistent_maps.get(self.entries, client)
+            new[client] = known[0] if known else size, leaves
+            size += not known
+        return _Contents(persistent_maps.updated(self.entries, new), size)
 
 
 class ClientStore:
@@ -31,22 +47,21 @@ class ClientStore:
 
     def __init__(self, initial: PyTree) -> None:
         leaves, self._tree = jax.tree.flatten(initial)
-        self._initial = [_read_only(x, jnp.result_type(x)) for x in leaves]
-        # For each id, its place in the order of first updates, and its leaves.
-        self._entries: persistent_maps.Node = {}
-        self._count = 0
+        self._initial = [_read_only(np.array(x, jnp.result_type(x))) for x in leaves]
+        # A function, while the last update is still on the devices.
+        self._held: _Contents | Callable[[], _Contents] = _Contents({}, 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        # The states go in a dict, since `_entries` depends on this process's hashes.
-        states = {i: persistent_maps.get(self._entries, i)[1] for i in self.ids}
+        # The states go in a dict, since the entries depend on this process's hashes.
+        states = dict(zip(self.ids, map(list, self._find(self.ids)), strict=True))
         stored = {"_tree": self._tree, "_initial": self._initial, "_states": states}
         return stored | {"format": _checks.PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _checks.pickle_format(state.get("format", 0))
         self._tree, self._initial = state["_tree"], state["_initial"]
-        entries = {i: (n, x) for n, (i, x) in enumerate(state["_states"].items())}
-        self._entries, self._count = persistent_maps.updated({}, entries), len(entries)
+        states = state["_states"]
+        self._held = _Contents({}, 0).updated(states, states.values())
 
     @property
     def initial(self) -> PyTree:
@@ -56,17 +71,18 @@ class ClientStore:
     @property
     def ids(self) -> tuple[Hashable, ...]:
         """The clients that have been updated."""
-        ids: list[Hashable] = [None] * self._count
-        for client, (place, _) in persistent_maps.items(self._entries):
+        entries, size = self._contents()
+        ids: list[Hashable] = [None] * size
+        for client, (place, _) in persistent_maps.items(entries):
             ids[place] = client
         return tuple(ids)
 
     def __repr__(self) -> str:
-        return f"<ClientStore of {self._count} clients>"
+        return f"<ClientStore of {self._contents().size} clients>"
 
     def __getitem__(self, ids: Iterable[object]) -> list[PyTree]:
         """Returns the states of a list of ids, to pass as a value at the clients."""
-        return [jax.tree.unflatten(self._tree, leaves) for leaves in self._find(ids)]
+        return [self._tree.unflatten(map(_read_only, x)) for x in self._find(ids)]
 
     def stacked(self, ids: Iterable[object]) -> PyTree:
         """Gathers the states of some clients into one pytree.
@@ -94,24 +110,48 @@ class ClientStore:
         Returns:
             A new store, with copies of those states. This one stays as it is.
         """
-        ids, states = client_ids.listed(ids), list(states)
-        if not len(states) == len(ids) == len(set(ids)):
-            raise ValueError(
-                f"Expected one state for each client, got {len(states)} for "
-                f"{len(ids)} ids, of which {len(set(ids))} differ."
-            )
-        entries, count = {}, self._count
-        for client, state in zip(ids, states, strict=True):
-            known = persistent_maps.get(self._entries, client)
-            entries[client] = known[0] if known else count, self._leaves(client, state)
-            count += not known
-        store = object.__new__(type(self))
-        store._tree, store._initial, store._count = self._tree, self._initial, count
-        store._entries = persistent_maps.updated(self._entries, entries)
+        store = self._updated_later(ids, states)
+        store._contents()
         return store
 
-    def _find(self, ids: Iterable[object]) -> list[list[np.ndarray]]:
-        found = (persistent_maps.get(self._entries, i) for i in client_ids.listed(ids))
+    def _updated_later(self, ids: Iterable[object], states: Any) -> "ClientStore":
+        """As `updated`, but a call's result is not waited for until it is needed."""
+        clients, columns = client_ids.listed(ids), self._columns(states)
+        states = states if columns else list(states)
+        if not len(states) == len(clients) == len(set(clients)):
+            raise ValueError(
+                f"Expected one state for each client, got {len(states)} for "
+                f"{len(clients)} ids, of which {len(set(clients))} differ."
+            )
+        store, before = object.__new__(type(self)), self._contents()
+        store._tree, store._initial = self._tree, self._initial
+        if not columns:
+            store._held = before.updated(clients, map(self._leaves, clients, states))
+            return store
+        store._held = lambda: before.updated(
+            clients, zip(*[x._arrays() for x in columns], strict=True)
+        )
+        if jax.process_count() > 1:  # All hosts must read a result at the same point.
+            store._contents()
+        return store
+
+    def _columns(self, states: Any) -> list[Any]:
+        """Splits a call's result by leaf, if it has exactly the types of `initial`."""
+        if not hasattr(states, "_unzipped"):
+            return []
+        columns, tree = jax.tree.flatten(states._unzipped())
+        types = [fl.TensorType(x.dtype, x.shape) for x in self._initial]
+        fits = tree == self._tree and [x._type_spec for x in columns] == types
+        return columns if fits else []
+
+    def _contents(self) -> _Contents:
+        if callable(held := self._held):
+            held = self._held = held()
+        return held
+
+    def _find(self, ids: Iterable[object]) -> list[Leaves]:
+        clients, entries = client_ids.listed(ids), self._contents().entries
+        found = (persistent_maps.get(entries, client) for client in clients)
         return [entry[1] if entry else self._initial for entry in found]
 
     def _leaves(self, client: Hashable, state: PyTree) -> list[np.ndarray]:
@@ -119,7 +159,7 @@ class ClientStore:
         given = map(np.asarray, self._tree.flatten_up_to(state))  # type: ignore[attr-defined]
         leaves = []
         for new, old in zip(given, self._initial, strict=True):
-            leaves.append(_read_only(new, old.dtype))
+            leaves.append(np.array(new, old.dtype))
             exact = jnp.issubdtype(old.dtype, jnp.inexact) or np.all(leaves[-1] == new)
             if new.shape != old.shape or not exact:
                 raise ValueError(
@@ -129,7 +169,6 @@ class ClientStore:
         return leaves
 
 
-def _read_only(value: ArrayLike, dtype: np.dtype) -> np.ndarray:
-    array = np.array(value, dtype)
+def _read_only(array: np.ndarray) -> np.ndarray:
     array.flags.writeable = False
     return array

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import federated_language as fl
 import jax
@@ -161,13 +161,19 @@ class ConcreteReader(Reader):
 
     def add_stack(self, value: object, member: fl.Type) -> int:
         if not (
-            isinstance(value, jax.Array)
+            (type(value) is np.ndarray or isinstance(value, jax.Array))
             and isinstance(member, fl.TensorType)
             and value.ndim > 0
             and value.dtype == member.dtype
+            and not structures.has_text(member)
             and structures.fits(value.shape[1:], member)
         ):
             return self.add_list(value, member)  # It is converted on the host.
+        if isinstance(value, np.ndarray):
+            shapes = [value.shape[1:]] * len(value)
+            part = cast(Sequence[Any], value)
+            self.flat_values.append(per_client.HostData(member, [part], None, [shapes]))
+            return len(value)
         places = np.arange(len(value), dtype=np.int32)
         if host_copies.may_be_a_view(value):
             with jax.enable_x64(True):

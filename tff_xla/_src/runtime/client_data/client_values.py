@@ -8,7 +8,12 @@ import jax
 import numpy as np
 
 from tff_xla._src.base.types import Array, PyTree
-from tff_xla._src.runtime.client_data.per_client import PerClient, PlanValue
+from tff_xla._src.runtime.client_data.per_client import (
+    DeviceData,
+    PerClient,
+    PlanValue,
+    members,
+)
 from tff_xla._src.runtime.devices import multihost
 from tff_xla._src.values import structures
 
@@ -45,6 +50,20 @@ class ClientValues(Sequence[Any]):
         if self._count > 100:
             return f"<{self._count} x {self._type_spec}>"
         return repr(list(self))
+
+    def _unzipped(self) -> PyTree:
+        """Returns a member's structure, with a `ClientValues` for each flat value."""
+        rest = iter(self._flat_values)
+        return structures.build(
+            self._type_spec, lambda part: ClientValues(part, [next(rest)], self._count)
+        )
+
+    def _arrays(self) -> list[np.ndarray]:
+        """Lists a copy on the host for each client. The members must be tensors."""
+        [value] = self._flat_values
+        if isinstance(value, DeviceData) and isinstance(value.value, jax.Array):
+            return [row.copy() for row in multihost.rows(value.value, value.places)]
+        return list(map(np.array, members(value, self._count)))
 
     def _flat_values_as(self, member: fl.Type) -> Sequence[PlanValue]:
         """Returns the flat values if they have this type as they are, else none."""

@@ -169,7 +169,7 @@ def fill(column: Column, arrays: Sequence[np.ndarray], measured: Sequence[Any]) 
             column.rows[place][tuple(map(slice, array.shape))] = array
     elif column.offsets is not None:
         np.concatenate(arrays, out=column.rows[:end])
-    elif column.dims:
+    elif column.dims and not isinstance(arrays, np.ndarray):
         shape = (count * column.rows.shape[1], *column.rows.shape[2:])
         np.concatenate(arrays, out=column.rows[:count].reshape(shape))
     else:
