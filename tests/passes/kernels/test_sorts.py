@@ -43,6 +43,7 @@ def test_a_sort_with_a_payload_is_left_to_xla():
     assert not cases.called(cases.with_kernels(jnp.argsort, np.ones((64, 64), "f4")))
 
 
+@pytest.mark.usefixtures("compiled")
 def test_the_median_at_the_server_uses_it():
     rows = np.random.default_rng(0).normal(size=(9, 1, 200)).astype(np.float32)
     rows[3, 0, :50] = np.nan

@@ -71,7 +71,7 @@ def test_a_dropped_population_is_freed(compiled):
     )
     for _ in range(3):
         jax.block_until_ready(fed_avg(WEIGHTS, population))
-    [[data]] = population._by_type.values()
+    [[data]] = population._store._by_type.values()
     [resident] = buffers._residents[data].values()
     rows = weakref.ref(resident.columns[0].rows)
     del population, data, resident
