@@ -1,7 +1,7 @@
 """`ClientStore`, which keeps a state for each client between rounds."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 import federated_language as fl
 import jax
@@ -11,22 +11,6 @@ import numpy as np
 from tff_xla.learning import _checks
 from tff_xla.learning._data import client_ids, persistent_maps
 from tff_xla.learning._federated import PyTree
-
-Leaves = Sequence[np.ndarray]
-
-
-class _Contents(NamedTuple):
-    # For each id, its place in the order of first updates, and its leaves.
-    entries: persistent_maps.Node
-    size: int
-
-    def updated(self, ids: Iterable[Hashable], states: Iterable[Leaves]) -> "_Contents":
-        new, size = {}, self.size
-        for client, leaves in zip(ids, states, strict=True):
-            known = persistent_maps.get(self.entries, client)
-            new[client] = known[0] if known else size, leaves
-            size += not known
-        return _Contents(persistent_maps.updated(self.entries, new), size)
 
 
 class ClientStore:
@@ -45,23 +29,28 @@ class ClientStore:
         ([0, 1], ('ann',))
     """
 
+    # While the last update is on the devices: its clients' lists of leaves, which are
+    # still empty, and a value at the clients for each leaf.
+    _pending: tuple[list[list[np.ndarray]], list[Any]] | None = None
+
     def __init__(self, initial: PyTree) -> None:
         leaves, self._tree = jax.tree.flatten(initial)
         self._initial = [_read_only(np.array(x, jnp.result_type(x))) for x in leaves]
-        # A function, while the last update is still on the devices.
-        self._held: _Contents | Callable[[], _Contents] = _Contents({}, 0)
+        # For each id, its place in the order of first updates, and its leaves.
+        self._entries: persistent_maps.Node = {}
+        self._count = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        # The states go in a dict, since the entries depend on this process's hashes.
-        states = dict(zip(self.ids, map(list, self._find(self.ids)), strict=True))
+        # The states go in a dict, since `_entries` depends on this process's hashes.
+        states = dict(zip(self.ids, self._find(self.ids), strict=True))
         stored = {"_tree": self._tree, "_initial": self._initial, "_states": states}
         return stored | {"format": _checks.PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         _checks.pickle_format(state.get("format", 0))
         self._tree, self._initial = state["_tree"], state["_initial"]
-        states = state["_states"]
-        self._held = _Contents({}, 0).updated(states, states.values())
+        entries = {i: (n, x) for n, (i, x) in enumerate(state["_states"].items())}
+        self._entries, self._count = persistent_maps.updated({}, entries), len(entries)
 
     @property
     def initial(self) -> PyTree:
@@ -71,14 +60,13 @@ class ClientStore:
     @property
     def ids(self) -> tuple[Hashable, ...]:
         """The clients that have been updated."""
-        entries, size = self._contents()
-        ids: list[Hashable] = [None] * size
-        for client, (place, _) in persistent_maps.items(entries):
+        ids: list[Hashable] = [None] * self._count
+        for client, (place, _) in persistent_maps.items(self._entries):
             ids[place] = client
         return tuple(ids)
 
     def __repr__(self) -> str:
-        return f"<ClientStore of {self._contents().size} clients>"
+        return f"<ClientStore of {self._count} clients>"
 
     def __getitem__(self, ids: Iterable[object]) -> list[PyTree]:
         """Returns the states of a list of ids, to pass as a value at the clients."""
@@ -111,7 +99,7 @@ class ClientStore:
             A new store, with copies of those states. This one stays as it is.
         """
         store = self._updated_later(ids, states)
-        store._contents()
+        store._fetch()
         return store
 
     def _updated_later(self, ids: Iterable[object], states: Any) -> "ClientStore":
@@ -123,16 +111,20 @@ class ClientStore:
                 f"Expected one state for each client, got {len(states)} for "
                 f"{len(clients)} ids, of which {len(set(clients))} differ."
             )
-        store, before = object.__new__(type(self)), self._contents()
-        store._tree, store._initial = self._tree, self._initial
-        if not columns:
-            store._held = before.updated(clients, map(self._leaves, clients, states))
-            return store
-        store._held = lambda: before.updated(
-            clients, zip(*[x._arrays() for x in columns], strict=True)
-        )
+        self._fetch()
+        entries, count = {}, self._count
+        for i, client in enumerate(clients):
+            known = persistent_maps.get(self._entries, client)
+            leaves = [] if columns else self._leaves(client, states[i])
+            entries[client] = known[0] if known else count, leaves
+            count += not known
+        store = object.__new__(type(self))
+        store._tree, store._initial, store._count = self._tree, self._initial, count
+        store._entries = persistent_maps.updated(self._entries, entries)
+        if columns:
+            store._pending = [leaves for _, leaves in entries.values()], columns
         if jax.process_count() > 1:  # All hosts must read a result at the same point.
-            store._contents()
+            store._fetch()
         return store
 
     def _columns(self, states: Any) -> list[Any]:
@@ -144,14 +136,18 @@ class ClientStore:
         fits = tree == self._tree and [x._type_spec for x in columns] == types
         return columns if fits else []
 
-    def _contents(self) -> _Contents:
-        if callable(held := self._held):
-            held = self._held = held()
-        return held
+    def _fetch(self) -> None:
+        """Completes the last update. It may run twice, as after Ctrl-C."""
+        if pending := self._pending:
+            rows, columns = pending
+            states = zip(*[x._arrays() for x in columns], strict=True)
+            for row, leaves in zip(rows, states, strict=True):
+                row[:] = leaves
+            self._pending = None
 
-    def _find(self, ids: Iterable[object]) -> list[Leaves]:
-        clients, entries = client_ids.listed(ids), self._contents().entries
-        found = (persistent_maps.get(entries, client) for client in clients)
+    def _find(self, ids: Iterable[object]) -> list[list[np.ndarray]]:
+        found = [persistent_maps.get(self._entries, i) for i in client_ids.listed(ids)]
+        self._fetch()
         return [entry[1] if entry else self._initial for entry in found]
 
     def _leaves(self, client: Hashable, state: PyTree) -> list[np.ndarray]:

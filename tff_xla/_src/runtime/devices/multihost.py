@@ -66,7 +66,6 @@ def rows(array: jax.Array, indices: np.ndarray) -> list[np.ndarray]:
     """As `fetch(array)[indices]`, but a CPU's rows are views of the devices' memory."""
     size, *rest = array.sharding.shard_shape(array.shape)
     if array.is_fully_addressable and tuple(rest) == array.shape[1:]:
-        array.copy_to_host_async()
         shards = {x.index[0].start or 0: x.data for x in array.addressable_shards}
         parts = [np.asarray(shards[start]) for start in sorted(shards)]
     else:
