@@ -412,7 +412,16 @@ def sort(case):
     return _then(x, lambda x: jnp.sort(x, axis, descending=descending))
 
 
-_WRITERS = (product, convolution, sparse_convolution, pool, reduction, draw, recurrence, sort)
+_WRITERS = (
+    product,
+    convolution,
+    sparse_convolution,
+    pool,
+    reduction,
+    draw,
+    recurrence,
+    sort,
+)
 KINDS = {f.__name__: f for f in _WRITERS}
 SHARES = {
     "product": 6,

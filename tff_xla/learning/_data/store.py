@@ -133,8 +133,8 @@ class ClientStore:
             return []
         columns, tree = jax.tree.flatten(states._unzipped())
         types = [fl.TensorType(x.dtype, x.shape) for x in self._initial]
-        fits = tree == self._tree and [x._type_spec for x in columns] == types
-        return columns if fits else []
+        found = [getattr(x, "_type_spec", None) for x in columns]
+        return columns if tree == self._tree and found == types else []
 
     def _fetch(self) -> None:
         """Completes the last update. It may run twice, as after Ctrl-C."""
