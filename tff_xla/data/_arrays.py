@@ -9,7 +9,7 @@ import numpy as np
 
 import tff_xla
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.runtime.client_data import rounding
+from tff_xla._src.runtime.client_data import examples, rounding
 from tff_xla.data import _checks, _randomness, _row_labels, _schemas, _spellings
 
 
@@ -42,6 +42,7 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
     _randomness.require_fixed_columns(data)
     for column in given:
         rounding.require_exact_matrix(column)
+        examples.require_unmasked(column)
     parts = [part if isinstance(part, list) else np.asarray(part) for part in given]
     _row_labels.require_one_order([*given, clients])
     lengths = [len(part) for part in parts]
@@ -57,9 +58,9 @@ def population(data: PyTree, clients: Iterable[object]) -> tff_xla.Population:
     if (arrays := _as_arrays(parts)) is not None:
         result = tff_xla.Population.from_columns(tree.unflatten(arrays), split)
     else:
-        examples = [tree.unflatten(row) for row in zip(*parts, strict=True)]
+        listed = [tree.unflatten(row) for row in zip(*parts, strict=True)]
         result = tff_xla.Population(
-            {client: [examples[i] for i in rows] for client, rows in split.items()}
+            {client: [listed[i] for i in rows] for client, rows in split.items()}
         )
     result._schema = _schemas.of_columns(data)
     return result

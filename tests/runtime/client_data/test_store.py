@@ -230,3 +230,22 @@ def test_columns_are_held_once_after_a_round(through, container, width, compiled
     finally:
         tracemalloc.stop()
     assert 0.9 * size < held + on_devices(clients._store.leaves) - before < 1.2 * size
+
+
+@pytest.mark.parametrize("array", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize("row", [3, -4])
+def test_a_row_that_the_columns_lack_is_refused(array, row):
+    column = array([5, 6, 7])
+    whole = tff_xla.Population.from_columns(column, {"ann": [2, -3]})
+    assert whole.client("ann").tolist() == [7, 5]
+    with pytest.raises(IndexError, match=f"the row {row}, but .* only 3 rows"):
+        tff_xla.Population.from_columns(column, {"ann": [0], "bob": [row]})
+
+
+@pytest.mark.parametrize("make", [tff_xla.Population.from_columns, learning.population])
+def test_the_hidden_values_of_a_masked_column_are_not_read(make):
+    column, rows = np.array([1.0, -999.0]), {"ann": [0, 1]}
+    with pytest.raises(ValueError, match="masked array"):
+        make({"x": np.ma.masked_equal(column, -999)}, rows)
+    clients = make(np.ma.masked_equal(column, 0), rows)
+    assert clients.client("ann").tolist() == [1, -999]

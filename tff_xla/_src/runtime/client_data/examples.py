@@ -48,6 +48,12 @@ def are_in_tuples(clients: Iterable[PyTree]) -> bool:
     return False
 
 
+def require_unmasked(column: object) -> None:
+    """Refuses a masked array, of which a copy would hold the hidden values."""
+    if isinstance(column, np.ma.MaskedArray) and np.ma.is_masked(column):
+        raise ValueError("A column is a masked array. Fill it, or drop those rows.")
+
+
 def is_list(node: object) -> bool:
     """For `is_leaf` in `jax.tree`: a list is one column, as an array is."""
     return type(node) is list

@@ -64,6 +64,12 @@ def gather(
     """Joins each client's `rows` of each given column. Also returns their lengths."""
     order, joined = np.concatenate([np.zeros(0, np.intp), *rows]), []
     for column in given:
+        # A JAX array would give its last row for a position that is out of range.
+        if (odd := (order >= column.shape[0]) | (order < -column.shape[0])).any():
+            raise IndexError(
+                f"A client has the row {order[odd][0]}, but the columns have only "
+                f"{column.shape[0]} rows."
+            )
         copy = columns.aligned_empty([len(order), *column.shape[1:]], column.dtype)
         step = max(CHUNK_BYTES // max(copy[:1].nbytes, 1), 1)
         for start in range(0, len(order), step):
