@@ -197,6 +197,27 @@ def test_a_schedules_values_are_checked(values, message):
         process.next(process.initialize(), regression.population()[["ann"]])
 
 
+@pytest.mark.parametrize("name", ["loss", "round"])
+def test_a_schedules_metric_does_not_replace_another(name):
+    process = scheduled(lambda *_: (["ann"], {}, {name: 0}))
+    with pytest.raises(ValueError, match=f"schedule has the metric '{name}'"):
+        process.next(process.initialize(), regression.population()[["ann"]])
+
+
+def test_a_schedule_may_draw_its_ids_with_jax():
+    process = scheduled(lambda *_: (jnp.array([5]), {"steps": {5: 2}}, {}))
+    state, history = learning.train(process, regression.population(), rounds=1)
+    assert history.cohorts == [(5,)]
+    assert_close(state.params, sgd(START, 5, steps=2))
+
+
+@pytest.mark.parametrize("result", [(["ann"], {}), ["ann", "bob", "dan"]])
+def test_a_schedule_of_another_form_is_refused(result):
+    process = scheduled(lambda *_: result)
+    with pytest.raises(TypeError, match=r"returns `\(ids, values, metrics\)`"):
+        process.cohort_ids(process.initialize())
+
+
 def fed_buff(**options):
     return learning.fed_buff(
         regression.model(),

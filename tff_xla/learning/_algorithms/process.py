@@ -169,6 +169,11 @@ class Process:
         values, scheduled = self._for_round(state, ids)
         arguments = self._arguments(state, cohort, ids, values)
         new, metrics, client_states = self.round(*arguments)
+        if scheduled and (taken := scheduled.keys() & {"round", *metrics}):
+            raise ValueError(
+                f"The algorithm's schedule has the metric {min(taken)!r}, and so has "
+                "the round. Give one of them another name."
+            )
         new = accountant.recorded(state, new, ids)
         if state.clients is not None:
             new = new._replace(clients=state.clients._updated_later(ids, client_states))
@@ -184,7 +189,7 @@ class Process:
         Returns:
             The ids of the clients, in the order in which `next` takes them.
         """
-        return client_ids.listed(self._scheduled(state)[0])
+        return self._scheduled(state)[0]
 
     def arguments(self, state: State, cohort: CohortLike) -> tuple[PyTree, ...]:
         """Prepares a call of `round`.
@@ -231,11 +236,13 @@ class Process:
             *[common] * bool(common),
         )
 
-    def _scheduled(self, state: State) -> tuple[list[object], Given, Metrics]:
+    def _scheduled(self, state: State) -> tuple[list[Hashable], Given, Metrics]:
         if (schedule := self._algorithm.schedule) is None:
             raise ValueError("The algorithm has no `schedule`, so any cohort will do.")
-        ids, values, metrics = schedule(int(state.seed), int(state.round))
-        return list(ids), values, dict(metrics)
+        match schedule(int(state.seed), int(state.round)):
+            case ids, values, {**metrics}:
+                return client_ids.listed(ids), values, metrics
+        raise TypeError("A `schedule` returns `(ids, values, metrics)`.")
 
     def _for_round(
         self, state: State, ids: Sequence[Hashable]
