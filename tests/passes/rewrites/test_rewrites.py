@@ -31,11 +31,11 @@ def compare(fn, *shapes):
 
     def rewritten(*args):
         traced, consts = jaxprs.trace(with_gradients, *args)
-        return traced(consts, *args, rule=REWRITE)
+        return Pipeline(targets.CPU).evaluate(traced.jaxpr, args, consts)
 
     program = jax.jit(rewritten).trace(*args)
-    got = program.lower().compile(oracle.QUICKLY)(*args)
-    want = oracle.compiled(with_gradients, *args)(*args)
+    got = list(program.lower().compile(oracle.QUICKLY)(*args))
+    want = jax.tree.leaves(oracle.compiled(with_gradients, *args)(*args))
     jax.tree.map(
         lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, want
     )

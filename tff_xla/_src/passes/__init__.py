@@ -9,6 +9,8 @@ To add a pass:
 1. Write its file. If it replaces one equation, it is a `Rewrite` in `rewrites/`. Its
    rule takes the operands and the parameters that `jax.make_jaxpr` shows:
 
+       from tff_xla._src.passes.pipeline import Rewrite
+
        def _cumsum(x: jax.Array, *, axis: int, reverse: bool) -> jax.Array | None:
            if x.shape[axis] > 8:  # Say here why the new form is faster.
                return None
@@ -28,6 +30,8 @@ To add a pass:
        def test_cumsum():
            assert "cumsum" not in compare(lambda x: jnp.cumsum(x, 1), (3, 5))
 
+   For a pass of another list, `test_pipeline.py` shows how to apply it alone.
+
 4. Make sure that the random search writes the operation: as a layer in
    `tests/search/jax_programs/training.py`, or a template in `expressions.py` beside it,
    such as this one in `_MATRICES`:
@@ -39,4 +43,6 @@ To add a pass:
 5. Keep it only if some job gains 5%. This times a workload with it and without:
 
        python -m benchmarks --parts passes --without short_cumsums --workloads cnn
+
+6. Give it a row in that target's table in `docs/performance.md`.
 """
