@@ -135,11 +135,7 @@ class Column:
             )
             return self.codes(names := sorted(names)), names
         array = None if self.cells else _plain(self.array)
-        if array is None or not (
-            types.is_integer(array.type)
-            or types.is_floating(array.type)
-            or types.is_boolean(array.type)
-        ):
+        if array is None or not _is_number(array.type):
             self.refuse(0, "no id", "A client's id is a string or an integer.")
         values = array.to_numpy(zero_copy_only=False)
         if values.dtype.kind == "f" and (odd := ~(values % 1 == 0)).any():
@@ -199,10 +195,7 @@ class Column:
             )
             if is_whole and 2**24 < np.abs(array).max(initial=0) < 2**63:
                 array = exact.cast(pa.int64())  # A float32 would round it.
-        kind = array.type
-        if not (
-            types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        ):
+        if not _is_number(kind := array.type):
             remedy = "Convert it to numbers."
             if _is_text(kind):
                 remedy = (
@@ -298,6 +291,10 @@ def _plain(array: pa.Array) -> pa.Array:
 def _is_cell(value: object) -> bool:
     """Tells an image or an array that Arrow cannot hold."""
     return hasattr(value, "convert") or getattr(value, "ndim", 0) > 1
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -88,9 +88,7 @@ def load_checkpoint(directory: Directory, like: T) -> tuple[int, T]:
         >>> learning.load_checkpoint("run", like={"w": np.zeros(2)})
         (7, {'w': array([1., 1.])})
     """
-    found = read(directory, like) if folders.resolve(directory).is_dir() else None
-    if found is None:
-        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
+    found = _newest(directory, like)
     return found.round, found.state
 
 
@@ -118,16 +116,17 @@ def load_weights(directory: Directory, model: Model) -> Model:
         4.0
     """
     like = _Weights(model.params, model.state)
-    found = (
-        read(directory, like, only=like._fields)
-        if folders.resolve(directory).is_dir()
-        else None
-    )
-    if found is None:
-        raise FileNotFoundError(f"There is no checkpoint in {directory}.")
     trained = copy.copy(model)
-    trained.params, trained.state = found.state
+    trained.params, trained.state = _newest(directory, like, like._fields).state
     return trained
+
+
+def _newest(
+    directory: Directory, like: PyTree, only: Collection[str] = ()
+) -> Checkpoint:
+    if folders.resolve(directory).is_dir() and (found := read(directory, like, only)):
+        return found
+    raise FileNotFoundError(f"There is no checkpoint in {directory}.")
 
 
 def require_writable(directory: Directory, numbers: Iterable[int]) -> None:

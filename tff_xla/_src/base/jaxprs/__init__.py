@@ -30,6 +30,7 @@ from tff_xla._src.base.jaxprs.interpreter import (
     avals,
     callee,
     context_of,
+    dependent_outputs,
     evaluate,
     inputs,
     interpret,

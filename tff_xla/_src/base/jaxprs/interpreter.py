@@ -75,6 +75,15 @@ def last_uses(jaxpr: Jaxpr) -> dict[core.Var, int]:
     return {x: i for i, atoms in reads for x in atoms if isinstance(x, core.Var)}
 
 
+def dependent_outputs(jaxpr: Jaxpr, first: int = 0) -> list[int]:
+    """Lists the outputs that may depend on the inputs from `first` on."""
+    reached = set(map(id, jaxpr.invars[first:]))
+    for eqn in jaxpr.eqns:
+        if not reached.isdisjoint(map(id, eqn.invars)):
+            reached.update(map(id, eqn.outvars))
+    return [i for i, var in enumerate(jaxpr.outvars) if id(var) in reached]
+
+
 def walk(jaxpr: Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yields every equation, those of nested jaxprs included."""
     for eqn in jaxpr.eqns:

@@ -214,19 +214,11 @@ def _jvp(primals: PyTree, tangents: PyTree, function: Function, jaxpr: Any) -> P
         push = function.derivative(inputs, outputs, False)
         args = [*primals, *_pick(tangents, inputs)]
         # A zero that is not known as one would turn an infinite slope into NaN.
-        moving = _reached(push.trace(args)[0].jaxpr, len(primals))
-        for i, tangent, moves in zip(outputs, push(*args), moving, strict=True):
-            pushed[i] = tangent if moves else pushed[i]
+        moving = jaxprs.dependent_outputs(push.trace(args)[0].jaxpr, len(primals))
+        found = push(*args)
+        for i in moving:
+            pushed[outputs[i]] = found[i]
     return results, pushed
-
-
-def _reached(jaxpr: core.Jaxpr, first: int) -> list[bool]:
-    """Tells which outputs may depend on the inputs from `first` on."""
-    reached = set(map(id, jaxpr.invars[first:]))
-    for eqn in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, eqn.invars)):
-            reached.update(map(id, eqn.outvars))
-    return [id(var) in reached for var in jaxpr.outvars]
 
 
 def _transpose(cts: PyTree, *args: PyTree, function: Function, **_: object) -> PyTree:

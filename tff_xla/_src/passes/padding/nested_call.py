@@ -176,7 +176,7 @@ def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[An
     results, residuals = both[: len(out_avals)], both[len(out_avals) :]
     linear = derivatives[0].jaxpr
     # JAX cannot transpose an output that is constant, so such a one is left a `Zero`.
-    moving = _dependent_outputs(linear)
+    moving = jaxprs.dependent_outputs(linear)
 
     def push(*args: jax.Array) -> Arrays:
         consts, rest = args[: len(residuals)], args[len(residuals) :]
@@ -186,14 +186,6 @@ def _jvp(primals: Arrays, tangents: Any, **params: Any) -> tuple[Arrays, list[An
     pushed = call.derive(push, avals, [*residuals, *_pick(tangents, inputs)])
     zeros = [compat.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
     return results, _place(zeros, _pick(outputs, moving), pushed)
-
-
-def _dependent_outputs(jaxpr: Jaxpr) -> list[int]:
-    reached = set(map(id, jaxpr.invars))
-    for eqn in jaxpr.eqns:
-        if not reached.isdisjoint(map(id, eqn.invars)):
-            reached.update(map(id, eqn.outvars))
-    return [i for i, var in enumerate(jaxpr.outvars) if id(var) in reached]
 
 
 def _transpose(
