@@ -13,7 +13,7 @@ import numpy as np
 from tff_xla import Population
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.runtime.client_data import examples
-from tff_xla.data import _examples, _randomness
+from tff_xla.data import _examples, _randomness, _row_labels
 
 Preprocess = Callable[[dict[str, np.ndarray]], PyTree]
 
@@ -117,12 +117,10 @@ def from_tff(
 
 def _of_columns(members: dict[object, PyTree]) -> Population:
     """Joins clients whose columns are alike. One without examples may be `()`."""
-    counts = list(map(examples.count, members.values()))
-    filled = list(itertools.compress(members.values(), counts))
-    filled = filled or list(members.values())
+    counts = {client: examples.count(x) for client, x in members.items()}
+    filled = [x for client, x in members.items() if counts[client]] or members.values()
     columns = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
-    rows = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
-    return Population.from_columns(columns, dict(zip(members, rows, strict=True)))
+    return Population.from_columns(columns, _row_labels.consecutive(counts))
 
 
 def _as_client(columns: PyTree) -> PyTree:

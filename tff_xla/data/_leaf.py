@@ -2,17 +2,14 @@
 
 import copy
 import functools
-import itertools
 import json
 import os
 import pathlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from tff_xla import Population
-from tff_xla.data import _leaf_columns, _randomness
+from tff_xla.data import _leaf_columns, _randomness, _row_labels
 
 
 def from_leaf(
@@ -80,12 +77,7 @@ def from_leaf(
     if not x.parts:
         raise ValueError(f"{path} has no examples.")
     examples = x.features(), y.labels(of_text=x.is_text)
-    ends = list(itertools.accumulate(counts.values()))
-    rows = {
-        user: np.arange(end - n, end)
-        for (user, n), end in zip(counts.items(), ends, strict=True)
-    }
-    return Population.from_columns(examples, rows)
+    return Population.from_columns(examples, _row_labels.consecutive(counts))
 
 
 def _preprocessed_head(preprocess: Callable[..., Any], columns: list[Any]) -> list[Any]:

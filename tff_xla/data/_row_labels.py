@@ -56,6 +56,12 @@ def grouped(codes: np.ndarray) -> dict[Any, np.ndarray]:
     return dict(zip(ordered[starts].tolist(), rows, strict=True))
 
 
+def consecutive(counts: Mapping[Any, int]) -> dict[Any, np.ndarray]:
+    """Returns the rows of clients whose examples lie end to end."""
+    ends = zip(counts, itertools.accumulate(counts.values()), strict=True)
+    return {client: np.arange(end - counts[client], end) for client, end in ends}
+
+
 def require_one_order(columns: Sequence[object]) -> None:
     """Refuses columns that pandas would pair otherwise than by position."""
     for pair in itertools.combinations(_indexes(columns), 2):
