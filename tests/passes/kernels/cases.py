@@ -31,10 +31,15 @@ QUICKLY = {
 
 @contextlib.contextmanager
 def everywhere():
-    """Uses the kernels however small an operation is, and shares each among threads."""
+    """Uses the kernels however small an operation is, and shares each among threads.
+
+    About half of the products are also packed and cut into blocks, as large ones are.
+    """
     with (
         mock.patch.multiple(thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1),
+        mock.patch.object(thresholds, "HUGE_PAGE_ELEMENTS", 2**10),
         mock.patch.object(products, "_WORK_PER_THREAD", 2**10),
+        mock.patch.object(products, "_has_tiny_blocks", lambda n: n.bit_count() % 2),
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
         mock.patch.object(sparse, "_MOST_COST", math.inf),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),

@@ -7,6 +7,7 @@ import re
 import runpy
 import subprocess
 import sys
+from concurrent import futures
 
 import jax
 import jax.numpy as jnp
@@ -74,28 +75,84 @@ def test_each_instruction_set(name):
     assert "recurrence" in printed
 
 
+def build(name, path, *more_flags):
+    jaxlib = sys.modules["jaxlib"].__file__
+    built = runpy.run_path("setup.py")["library"](name, jaxlib)
+    flags = [f"-I{folder}" for folder in built.include_dirs]
+    flags += [f"-D{macro}={value}" for macro, value in built.define_macros]
+    flags += [*built.extra_compile_args, *more_flags, "-shared", "-fPIC"]
+    subprocess.run(["g++", *flags, *built.sources, "-o", path], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It calls GCC.")
+def test_sixteen_lanes_on_any_processor(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    build("portable", tmp_path / "a.so", "-O0", "-DTFF_XLA_WIDE")
+    assert "recurrence" in in_a_process(300, 4, tmp_path / "a.so")
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It preloads GCC's library.")
 def test_under_address_sanitizer(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    name, jaxlib = kernels.status().instruction_set, sys.modules["jaxlib"].__file__
-    built = runpy.run_path("setup.py")["library"](name, jaxlib)
-    flags = [f"-I{folder}" for folder in built.include_dirs]
-    flags += [f"-D{macro}={value}" for macro, value in built.define_macros]
-    flags += [
-        *built.extra_compile_args,
-        "-O1",
-        "-fsanitize=address",
-        "-shared",
-        "-fPIC",
-    ]
-    subprocess.run(["g++", *flags, *built.sources, "-o", tmp_path / "a.so"], check=True)
+    name = kernels.status().instruction_set
+    build(name, tmp_path / "a.so", "-O1", "-fsanitize=address")
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={file}"], text=True).strip()
         for file in ("libasan.so", "libstdc++.so")
     )
     variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     assert "recurrence" in in_a_process(200, 4, tmp_path / "a.so", **variables)
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "columns"),
+    [
+        (300, 520, 1100),  # Several blocks along each axis, and `b` is kept.
+        (256, 20, 384),  # An update whose rows conflict in the cache.
+        (1030, 9, 520),
+        (5, 1100, 640),  # It streams `b`.
+        (150, 17000, 70),  # Too deep to keep `b`.
+        (128, 300, 131),
+        (300, 40, 5),
+    ],
+)
+def test_large_products_in_each_layout(rows, terms, columns):
+    a, b, c = whole(rows, terms), whole(terms, columns), whole(rows, columns)
+
+    def products(a, b, a_t, b_t, c):
+        return [jax.nn.relu(x @ y + c) for x in (a, a_t.T) for y in (b, b_t.T)]
+
+    for got in run(products, a, b, a.T.copy(), b.T.copy(), c):
+        np.testing.assert_array_equal(got, np.maximum(a @ b + c, 0))
+
+
+@pytest.mark.parametrize(
+    ("side", "channels", "features", "window", "stride"),
+    [
+        (4, 256, 384, 3, 1),  # What is kept of the kernel takes several blocks.
+        (8, 128, 128, 3, 2),
+        (8, 128, 256, 1, 2),
+        (9, 20, 70, 3, 1),
+        (20, 1, 6, 5, 1),  # Vectors run along the pixels.
+        (35, 1, 4, 3, 1),
+    ],
+)
+def test_a_convolutions_regions_share_what_is_packed(
+    side, channels, features, window, stride
+):
+    def convolve(x, kernel):
+        options = "SAME", None, None, IMAGES
+        return lax.conv_general_dilated(x, kernel, (stride, stride), *options)
+
+    def with_gradients(x, kernel, g):
+        y, gradients = jax.vjp(convolve, x, kernel)
+        return y, *gradients(g)
+
+    args = whole(7, side, side, channels), whole(window, window, channels, features)
+    g = whole(*jax.eval_shape(convolve, *args).shape)
+    assert cases.called(cases.compare(with_gradients, *args, g))
 
 
 def test_a_step_of_sgd_is_only_kernels_and_copies_no_weights():
@@ -174,7 +231,10 @@ def test_no_bit_depends_on_the_number_of_threads():
     x, w = (RNG.normal(size=s).astype(np.float32) for s in [(40, 1100), (1100, 700)])
 
     def products(x, w):
-        return x @ w, x[:20] @ w, x @ w @ w.T, x.T @ x
+        images, kernel = x.reshape(5, 4, 4, 550), w[:550].reshape(2, 2, 550, 175)
+        y = lax.conv_general_dilated(images, kernel, (1, 1), "SAME", None, None, IMAGES)
+        subnormal = (x * 1e-20) @ (w * 1e-20)  # XLA's threads flush these to zero.
+        return x @ w, x[:20] @ w, x @ w @ w.T, x.T @ x, w.T @ w[:, :50], y, subnormal
 
     with cases.everywhere():
         compiled = cases.with_kernels(products, x, w).lower().compile()
@@ -188,6 +248,21 @@ def test_no_bit_depends_on_the_number_of_threads():
         set_cores(kernels.cores())
     for other in results[1:]:
         jax.tree.map(np.testing.assert_array_equal, other, results[0])
+
+
+def test_many_threads_share_their_products_at_once():
+    x, w = whole(300, 200), whole(200, 150)
+    with cases.everywhere():
+        compiled = cases.with_kernels(jnp.matmul, x, w).lower().compile()
+    set_cores = library._load(kernels.status().instruction_set).tff_xla_set_cores
+    set_cores(9)
+    try:
+        with futures.ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(lambda _: np.array(compiled(x, w)[0]), range(200)))
+    finally:
+        set_cores(kernels.cores())
+    for got in results:
+        np.testing.assert_array_equal(got, x @ w)
 
 
 @pytest.mark.parametrize(
@@ -206,14 +281,28 @@ def test_what_is_left_to_xla(fn):
 
 def test_a_plan_that_does_not_fit_is_refused():
     """Each number of a right plan is changed in turn; none may reach other memory."""
-    x, header = whole(4, 4), [1, 0, 1, 0, 0, 0, 0, 0, 0]
+    x, header = whole(4, 4), [1, 0, 1, 0, 0, 0, 0, 0, 0, 0]
     plan = [*header, 0, 0, 0, 0, 1, 1, 4, 0, 1, 1, -1, 4, 4, 0, 4, -1, 4, 1, 4, 0, -1]
     np.testing.assert_array_equal(library.call("product", [x, x], (4, 4), plan), x @ x)
-    places = [3, 4, 5, 7, 8, *range(9, 28), 29]
+    places = [3, 4, 5, 7, 8, *range(10, 29), 30]
     wrong = [[*plan[:i], 2**30, *plan[i + 1 :]] for i in places]
     for each in (*wrong, plan[:5], plan[:-1]):
         with pytest.raises(Exception, match="plan does not fit"):
             library.call("product", [x, x], (4, 4), each).block_until_ready()
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="There are none."
+)
+def test_the_block_around_a_marker_asks_for_huge_pages():
+    shapes = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct([2**25], "f")
+    count, marker = jax.ffi.ffi_call("tff_xla_huge_pages", shapes)(np.int32(7))
+    assert count == 7
+    text = pathlib.Path("/proc/self/smaps").read_text()
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", text, re.M | re.S)
+    address = marker.unsafe_buffer_pointer()
+    [flags] = (f for a, b, f in mappings if int(a, 16) <= address < int(b, 16))
+    assert "hg" in flags.split()
 
 
 @pytest.mark.parametrize("count", [0, 1, 70 * 70])

@@ -14,7 +14,7 @@ from jax import export
 import tff_xla
 from tests import programs, ways
 from tests.programs import at_clients, at_server
-from tff_xla._src.passes import kernels
+from tff_xla._src.passes import kernels, thresholds
 from tff_xla._src.passes.kernels import library
 from tff_xla._src.passes.padding import buckets
 
@@ -85,6 +85,14 @@ def test_only_a_population_of_short_batches_gets_buckets(
     clients = tff_xla.Population([[np.ones((n, 70), np.float32)] for n in sizes])
     report = str(tff_xla.explain(fed_avg(), WEIGHTS, clients[list(range(5))]))
     assert ("buckets" in report) == bucketed
+
+
+def test_only_a_large_program_asks_for_huge_pages(compiled, monkeypatch):
+    assert "huge_pages" not in traced_round().lower(WEIGHTS).as_text()
+    monkeypatch.setattr(thresholds, "HUGE_PAGE_ELEMENTS", WEIGHTS.size)
+    lowered = traced_round().lower(WEIGHTS)
+    assert lowered.as_text().count("@tff_xla_huge_pages") == 1
+    programs.assert_close(lowered.compile()(WEIGHTS), numpy_fed_avg(WEIGHTS))
 
 
 def test_to_jax_is_still_mapped_and_differentiated(compiled):

@@ -150,14 +150,14 @@ def test_no_bit_depends_on_the_number_of_threads():
 
 def test_a_plan_that_does_not_fit_is_refused():
     x, g, slide = whole(2, 4, 4, 3), whole(2, 3, 3, 5), [4, 3, 2, 1, 0]
-    plan = [1, 0, 1, 0, 0, 0, 0, 0, 0, 1, 2, 3, 5, *slide, *slide, 0, 30, 15, 5, 1, 0]
+    plan = [1, 0, 1, *[0] * 7, 1, 2, 3, 5, *slide, *slide, 0, 30, 15, 5, 1, 0]
 
     def call(plan):
         return library.call("sparse_product", [x, g], (2, 2, 3, 5), plan)
 
     [want] = jax.vjp(lambda w: convolve(x, w), whole(2, 2, 3, 5))[1](g)
     np.testing.assert_array_equal(call(plan), want)
-    wrong = [[*plan[:i], 2**30, *plan[i + 1 :]] for i in range(10, len(plan))]
+    wrong = [[*plan[:i], 2**30, *plan[i + 1 :]] for i in range(11, len(plan))]
     for each in (*wrong, plan[:5], plan[:-1]):
         with pytest.raises(Exception, match="plan does not fit"):
             call(each).block_until_ready()

@@ -13,6 +13,7 @@ from tff_xla._src.base.types import Aval
 
 FEWEST_MULTIPLICATIONS = 2**15
 FEWEST_ELEMENTS = 2**10
+HUGE_PAGE_ELEMENTS = 2**24  # In all the results of a client's equations.
 
 
 def takes(avals: Sequence[Aval], multiplications: int) -> bool:

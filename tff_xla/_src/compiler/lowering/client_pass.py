@@ -31,6 +31,7 @@ from tff_xla._src.compiler.planning import reductions
 from tff_xla._src.compiler.planning.plan import Aggregate, Var
 from tff_xla._src.compiler.planning.stages import Stage
 from tff_xla._src.passes import batching, padding, scans, targets
+from tff_xla._src.passes.kernels import pages
 from tff_xla._src.passes.pipeline import Pipeline
 
 
@@ -40,7 +41,7 @@ class _Code(NamedTuple):
     alone: Body  # For one slot,
     chunk: Body  # and for a chunk of them.
     by_rows: RowSums | None  # If given, it takes the place of `alone`.
-    shapes: PyTree  # Those of one client's results.
+    traced: jaxprs.Traced  # One client's, with the shapes of its results.
 
 
 class ClientPass:
@@ -171,14 +172,13 @@ class ClientPass:
         steps, by_rows = self._stage.aggregations, None
         if self.chunk_size == 1:
             by_rows = RowSums.of(client, consts, steps, pending)
-        return _Code(run_alone, run_chunk, by_rows, client.out_shape)
+        return _Code(run_alone, run_chunk, by_rows, client)
 
     def _loop(self, device: Device, inputs: Env) -> PyTree:
         """Returns one device's accumulated states, kept values and error code."""
-        run_alone, run_chunk, by_rows, (members, kept, _) = self._prepared(
-            device, inputs
-        )
-        count, store = device.slot_table.counts[0], accumulators.Store(device)
+        run_alone, run_chunk, by_rows, client = self._prepared(device, inputs)
+        (members, kept, _), store = client.out_shape, accumulators.Store(device)
+        count = pages.advised(device.slot_table.counts[0], client.jaxpr, self._pipeline)
         chunk, slots = self.chunk_size, len(device.slot_table.clients)
         source = device.source
 

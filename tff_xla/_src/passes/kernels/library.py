@@ -28,6 +28,7 @@ _KERNELS = (
     "sort",
     "split",
     "buffers",
+    "huge_pages",
 )
 
 

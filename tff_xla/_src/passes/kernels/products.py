@@ -37,6 +37,7 @@ class _Header(NamedTuple):
     relu: bool
     gating: int
     limits: int
+    tiny_blocks: bool
 
 
 class Result:
@@ -189,6 +190,7 @@ class Product:
             relu=self.relu,
             gating=self.gate.code if self.gate else 0,
             limits=len(self.sizes.values),
+            tiny_blocks=_has_tiny_blocks(work),
         )
         plan = [*header, *self.encoded()]
         operands = [self.prepare(a) if self.prepare else a, b, *extras]
@@ -202,6 +204,11 @@ class Product:
         shape = tuple(result.shape[axis] for axis in result.order)
         stored = library.call(self.kernel, operands, shape, plan)
         return [lax.transpose(stored, np.argsort(result.order).tolist())]
+
+
+def _has_tiny_blocks(work: int) -> bool:
+    """Tests replace this, so that small products take the paths of large ones."""
+    return False
 
 
 def _combined(value: Value, *names: str) -> Node | None:

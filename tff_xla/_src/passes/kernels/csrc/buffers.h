@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <cstring>
 
 #ifdef __linux__
@@ -24,6 +25,22 @@ void PrepareBuffer(void* data, size_t size, bool cleared) {
   }
 #endif
   if (cleared && size) std::memset(data, 0, size);
+}
+
+// Asks for them for all of the mapping that `address` is in. `pages.py` says why.
+void PreferHugePagesAround(const void* address) {
+  // glibc reuses smaller blocks, and so does not map them anew in each round.
+  constexpr unsigned long kSmallest = 32 << 20;
+  std::FILE* const maps = std::fopen("/proc/self/maps", "re");
+  if (!maps) return;
+  const auto at = reinterpret_cast<uintptr_t>(address);
+  unsigned long start = 0, end = 0;
+  while (end <= at && std::fscanf(maps, "%lx-%lx%*[^\n]", &start, &end) == 2) {
+  }
+  std::fclose(maps);
+  if (start <= at && at < end && end - start >= kSmallest) {
+    PrepareBuffer(reinterpret_cast<void*>(start), end - start, /*cleared=*/false);
+  }
 }
 
 }  // namespace

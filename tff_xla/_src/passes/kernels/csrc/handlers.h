@@ -58,7 +58,7 @@ class Extras {
 
 struct ProductHeader {
   int most_parts, in_order, sign, has_scale, bias_size, has_addend, relu, gating,
-      limits;
+      limits, tiny_blocks;
 };
 
 // Takes the next region off `plan`, which holds only the axes that are used.
@@ -173,12 +173,14 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
   const int* const first = plan.begin() + sizeof header / sizeof(int);
   const int* const end = plan.end();
   Reach in_a, in_b, in_out;
+  std::vector<Region> regions;
   for (const int* at = first; at < end;) {
     Region region;
     if (!ReadRegion(at, end, region) || !IsValid(region, header)) return Misfit();
     in_a.Add(region, region.Rank(), region.a, &Axis::a);
     in_b.Add(region, region.Rank(), region.b, &Axis::b);
     in_out.Add(region, region.OutputRank(), region.out, &Axis::out);
+    AddWithin(region, limits, regions);
   }
   const bool within = in_a.Within(a.element_count()) && in_b.Within(b.element_count());
   if (!within || !in_out.Within(size)) return Misfit();
@@ -195,11 +197,9 @@ ffi::Error Product(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer b,
   operands.epilogue = call->epilogue;
   operands.bias_size = std::max(header.bias_size, 1);
   operands.in_order = header.in_order;
+  const Blocking how = BlockingFor(regions, operands.short_b, header.tiny_blocks);
   InParts(pool, header.most_parts, [&](int part, int parts) {
-    Region region;
-    for (const int* at = first; ReadRegion(at, end, region);) {
-      MultiplyWithin(region, operands, limits, part, parts);
-    }
+    MultiplyPart(regions, operands, how, part, parts);
   });
   return ffi::Error::Success();
 }
@@ -384,6 +384,14 @@ ffi::Error Buffers(ffi::RemainingRets buffers, Plan plan) {
   return ffi::Error::Success();
 }
 
+// Copies a number, so that the loop that reads it comes afterwards.
+ffi::Error HugePages(ffi::BufferR0<ffi::S32> x, ffi::ResultBufferR0<ffi::S32> out,
+                     ffi::Result<Floats> marker) {
+  PreferHugePagesAround(marker->typed_data());
+  *out->typed_data() = *x.typed_data();
+  return ffi::Error::Success();
+}
+
 auto Binding() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Floats>(); }
 
 }  // namespace
@@ -418,7 +426,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_split, Split,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_buffers, Buffers,
                               ffi::Ffi::Bind().RemainingRets().Attr<Plan>("plan"));
 
-extern "C" void tff_xla_set_cores(int count) { idle_cores = count; }
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_huge_pages, HugePages,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<ffi::BufferR0<ffi::S32>>()
+                                  .Ret<Floats>());
+
+extern "C" void tff_xla_set_cores(int count) { cores = count; }
 
 // The checksum of the sources, which tells a library that is older than they are.
 extern "C" unsigned tff_xla_sources() { return TFF_XLA_SOURCES; }

@@ -23,6 +23,8 @@ constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kLanes = 8, kRegisters = 16;
 #elif defined(__aarch64__)
 constexpr int kLanes = 4, kRegisters = 32;
+#elif defined(TFF_XLA_WIDE)  // Tests the shapes of AVX-512 on any processor.
+constexpr int kLanes = 16, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -107,8 +109,14 @@ class Lanes {
 #elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
   Vector Load(const float* from) const { return _mm256_maskload_ps(from, Mask()); }
   void Store(float* to, Vector x) const {
-    if (count_ == kLanes) return ::Store(to, x);  // A masked store is slow on AMD.
-    _mm256_maskstore_ps(to, Mask(), x);
+    if (count_ == kLanes) return ::Store(to, x);
+    // In pieces, since a masked store is slow on AMD.
+    __m128 rest = _mm256_castps256_ps128(x);
+    if (count_ & 4)
+      _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(x, 1), to += 4;
+    if (count_ & 2)
+      std::memcpy(to, &rest, 8), rest = _mm_movehl_ps(rest, rest), to += 2;
+    if (count_ & 1) std::memcpy(to, &rest, 4);
   }
 
  private:
@@ -135,27 +143,45 @@ struct AllLanes {
   void Store(float* to, Vector x) const { ::Store(to, x); }
 };
 
-// Takes turns between the lanes of `a` and `b`, from lane `kFirst` on.
-template <int kFirst, int... kLane>
+// Within each `kSpan` lanes, takes turns between `a` and `b`, `kUnit` lanes at a time,
+// from the first or the second half of the span.
+template <int kSpan, int kUnit, int kHalf>
+constexpr int Interleaved(int lane) {
+  const int turn = lane % kSpan / kUnit;
+  const int start = lane / kSpan * kSpan + kHalf * kSpan / 2;
+  return turn % 2 * kLanes + start + turn / 2 * kUnit + lane % kUnit;
+}
+
+template <int kSpan, int kUnit, int kHalf, int... kLane>
 inline Vector Interleave(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+  return __builtin_shufflevector(a, b, Interleaved<kSpan, kUnit, kHalf>(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Integers{kFirst + kLane / 2 + kLane % 2 * kLanes...});
+  return __builtin_shuffle(a, b, Integers{Interleaved<kSpan, kUnit, kHalf>(kLane)...});
 #endif
 }
 
-inline __attribute__((always_inline)) void Transpose(Vector (&rows)[kLanes]) {
-  constexpr int kHalf = kLanes / 2;
+// Transposes each square of `kSpan` rows and lanes, whose elements are `kUnit` wide.
+template <int kSpan, int kUnit>
+inline __attribute__((always_inline)) void TransposeSquares(Vector (&rows)[kLanes]) {
   constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
-  UNROLLED for (int step = 0; step < __builtin_ctz(kLanes); ++step) {
+  UNROLLED for (int step = 0; step < __builtin_ctz(kSpan / kUnit); ++step) {
     Vector mixed[kLanes];
-    UNROLLED for (int i = 0; i < kHalf; ++i) {
-      mixed[2 * i] = Interleave<0>(rows[i], rows[i + kHalf], kAll);
-      mixed[2 * i + 1] = Interleave<kHalf>(rows[i], rows[i + kHalf], kAll);
+    UNROLLED for (int i = 0; i < kLanes; ++i) {
+      const int from = i / kSpan * kSpan + i % kSpan / kUnit / 2 * kUnit + i % kUnit;
+      const Vector a = rows[from], b = rows[from + kSpan / 2];
+      mixed[i] = i / kUnit % 2 ? Interleave<kSpan, kUnit, 1>(a, b, kAll)
+                               : Interleave<kSpan, kUnit, 0>(a, b, kAll);
     }
     UNROLLED for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
+}
+
+// In two stages, since x86 has one instruction for a move within four lanes and one for
+// a move of all four, but none for both.
+inline __attribute__((always_inline)) void Transpose(Vector (&rows)[kLanes]) {
+  TransposeSquares<4, 1>(rows);
+  TransposeSquares<kLanes, 4>(rows);
 }
 
 }  // namespace

@@ -1,0 +1,29 @@
+"""Asks for huge pages for a large program's temporary arrays.
+
+XLA keeps them in one block on each device, which it allocates anew for each call. In
+pages of 4 KiB, the faults then take a tenth of a round. Most Linux systems give huge
+pages only to memory that asks for them, as NumPy's large arrays do.
+"""
+
+import jax
+import numpy as np
+
+from tff_xla._src.base import jaxprs
+from tff_xla._src.base.types import Array, Aval, Jaxpr
+from tff_xla._src.passes import thresholds
+from tff_xla._src.passes.pipeline import Pass, Pipeline
+
+HUGE_PAGES = Pass("huge_pages")
+
+
+def advised(count: Array, client: Jaxpr, pipeline: Pipeline) -> Array:
+    """Returns the int32 `count`, once the block has asked, if `client` is large."""
+    results = (var.aval for eqn in jaxprs.walk(client) for var in eqn.outvars)
+    sizes = [aval.size for aval in results if isinstance(aval, Aval)]
+    if sum(sizes) < thresholds.HUGE_PAGE_ELEMENTS or not pipeline.use(HUGE_PAGES):
+        return count
+    # The kernel finds the block by this array, which is never written. XLA would put a
+    # smaller one in the buffer of one of the program's results, such as a new weight.
+    marker = jax.ShapeDtypeStruct((max(sizes) + 1,), np.float32)
+    shapes = jax.ShapeDtypeStruct((), count.dtype), marker
+    return jax.ffi.ffi_call("tff_xla_huge_pages", shapes)(count)[0]
