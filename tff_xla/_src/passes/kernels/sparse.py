@@ -125,10 +125,8 @@ class _Convolution(NamedTuple):
         if not self.of_weights:
             others, columns = columns, others
         # With one vector of columns, the dense kernel waits for its loads.
-        vectors = max(1.3, math.ceil(columns / lanes))
-        return sparse / max(
-            1, self.images * down.taps() * across.taps() * others * vectors
-        )
+        row = max(1.3, math.ceil(columns / lanes))
+        return sparse / max(1, self.images * down.taps() * across.taps() * others * row)
 
 
 @dataclasses.dataclass
