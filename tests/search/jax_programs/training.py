@@ -275,7 +275,7 @@ def source(choices, settings):
             "signals": 4,
             "steps": 3,
             "images": 7,
-            "pooled": 3,
+            "pooled": 6,
             "heavy": 1,
         }
     )
