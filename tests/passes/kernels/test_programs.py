@@ -1,6 +1,7 @@
 """Federated programs get the kernels with no edits, and work as well without them."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -93,6 +94,20 @@ def test_only_a_large_program_asks_for_huge_pages(compiled, monkeypatch):
     lowered = traced_round().lower(WEIGHTS)
     assert lowered.as_text().count("@tff_xla_huge_pages") == 1
     programs.assert_close(lowered.compile()(WEIGHTS), numpy_fed_avg(WEIGHTS))
+
+
+def test_huge_pages_take_no_room_for_an_array_that_is_never_stored(compiled):
+    vector = fl.TensorType(np.int32, [2**13])
+    pairs = tff_xla.computation(vector)(lambda x: (x[:, None] < x[None]).sum(1))
+
+    @fl.federated_computation(at_clients(vector))
+    def run(xs):
+        return fl.federated_sum(fl.federated_map(pairs, xs))
+
+    xs = tff_xla.pack([np.arange(2**13, dtype=np.int32)] * 2, vector)
+    text = jax.jit(tff_xla.to_jax(run)).lower(xs).as_text()
+    [size] = re.findall(r"@tff_xla_huge_pages.*tensor<(\d+)xf32>", text)
+    assert int(size) < 2**14
 
 
 def test_to_jax_is_still_mapped_and_differentiated(compiled):

@@ -5,6 +5,9 @@ pages of 4 KiB, the faults then take a tenth of a round. Most Linux systems give
 pages only to memory that asks for them, as NumPy's large arrays do.
 """
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -18,12 +21,17 @@ HUGE_PAGES = Pass("huge_pages")
 
 def advised(count: Array, client: Jaxpr, pipeline: Pipeline) -> Array:
     """Returns the int32 `count`, once the block has asked, if `client` is large."""
-    results = (var.aval for eqn in jaxprs.walk(client) for var in eqn.outvars)
-    sizes = [aval.size for aval in results if isinstance(aval, Aval)]
-    if sum(sizes) < thresholds.HUGE_PAGE_ELEMENTS or not pipeline.use(HUGE_PAGES):
+    results = (var for eqn in jaxprs.walk(client) for var in eqn.outvars)
+    small = sum(_sizes(results)) < thresholds.HUGE_PAGE_ELEMENTS
+    if small or not pipeline.use(HUGE_PAGES):
         return count
     # The kernel finds the block by this array, which is never written. XLA would put a
     # smaller one in the buffer of one of the program's results, such as a new weight.
-    marker = jax.ShapeDtypeStruct((max(sizes) + 1,), np.float32)
+    size = max(_sizes(client.outvars), default=0) + 2**10
+    marker = jax.ShapeDtypeStruct((size,), np.float32)
     shapes = jax.ShapeDtypeStruct((), count.dtype), marker
     return jax.ffi.ffi_call("tff_xla_huge_pages", shapes)(count)[0]
+
+
+def _sizes(atoms: Iterable[Any]) -> Iterator[int]:
+    return (atom.aval.size for atom in atoms if isinstance(atom.aval, Aval))
