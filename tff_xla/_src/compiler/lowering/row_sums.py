@@ -1,6 +1,6 @@
 """The loop over a device's clients, where they add rows of tables to their sums."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
@@ -36,14 +36,14 @@ class RowSums:
         cls,
         client: jaxprs.Traced,
         consts: Arrays,
-        steps: list[Aggregation],
+        steps: Sequence[Aggregation],
         pipeline: Pipeline,
     ) -> Self | None:
         """Returns the loop, or `None` if the pass leaves `client` as it is."""
         if rows.TOUCHED_ROWS not in pipeline.passes:
             return None
-        tree = jax.tree.structure(client.out_shape)
-        numbers = tree.unflatten(range(tree.num_leaves))[0]
+        leaves, tree = jax.tree.flatten(client.out_shape)
+        numbers = jax.tree.unflatten(tree, range(len(leaves)))[0]
         members = {
             number: (i, j)
             for i, step in enumerate(steps)
@@ -78,7 +78,8 @@ class RowSums:
             totals, slot = self._totals(carry), first + i
             flat, written, scratch = code.run(pipeline, slot, totals, written, scratch)
             marked = [Added(x) if n in totals else x for n, x in enumerate(flat)]
-            return (*add(carry, self._tree.unflatten(marked), slot), written), scratch
+            results = jax.tree.unflatten(self._tree, marked)
+            return (*add(carry, results, slot), written), scratch
 
         carry, scratch = source.loop(step, (carry, code.start(pipeline)), length, most)
         return self._with(code.finish(self._totals(carry), scratch), carry)

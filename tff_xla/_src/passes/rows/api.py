@@ -64,7 +64,7 @@ class Client:
         lists = {i: written.get(i) or sums.no_rows(len(x)) for i, x in totals.items()}
         args = jax.tree.leaves((slot, totals, lists, scratch))
         flat = pipeline.evaluate(self._code.jaxpr, args, self._consts)
-        return jax.tree.structure(self._code.out_shape).unflatten(flat)
+        return jax.tree.unflatten(jax.tree.structure(self._code.out_shape), flat)
 
     def finish(self, totals: Totals, scratch: PyTree) -> Totals:
         """Returns the sums with what the clients have left untouched."""

@@ -60,7 +60,7 @@ def has_rule(eqn: core.JaxprEqn) -> bool:
 class _Carried(NamedTuple):
     """What control flow passes on for a `Stored` table, apart from its buffer."""
 
-    count: Array
+    filled: Array
     scalar: Array | None
 
 
@@ -165,11 +165,12 @@ class Interpreter:
             part = jaxprs.select(block.real, part, lax.broadcast(identity, part.shape))
             return combine(total, jaxprs.bind(eqn, [part])[0])
 
-        others, scalar = np.int32(aval.shape[0]) - touched.count, rest.scalar
+        others = np.int32(aval.shape[0]) - touched.count
+        scalar = jnp.asarray(rest.scalar, aval.dtype)
         if name == "reduce_sum":
             width = np.array(aval.size // aval.shape[0]).astype(aval.dtype)
             scalar = scalar * width * jnp.asarray(others, aval.dtype)
-        self.touched[aval.shape[0]], total = touched.fold(step, identity, np.int32(0))
+        self.touched[aval.shape[0]], total = touched.fold(step, identity, jnp.int32(0))
         return jnp.where(others > 0, combine(total, scalar), total)
 
     def _control_flow(self, eqn: core.JaxprEqn, args: list[Any]) -> list[Any]:
@@ -202,7 +203,7 @@ class Interpreter:
             for i, var in own.items():
                 rest = Untouched(rests[i].base, values[i].scalar)
                 [aval], buffer = jaxprs.avals([var]), self.buffers[self._numbers[var]]
-                values[i] = Stored(aval, rest, buffer, values[i].count)
+                values[i] = Stored(aval, rest, buffer, values[i].filled)
             return values
 
         def run(jaxpr: Jaxpr, before: PyTree, *inputs: Any) -> PyTree:
@@ -236,7 +237,7 @@ class Interpreter:
         by_length: dict[int, dict[int, Any]] = {}
         for number, table in tables.items():
             if type(table) is Plain:
-                counts[number] = np.int32(0)
+                counts[number] = jnp.int32(0)
             elif type(table) is Stored and table.buffer is self.buffers[number]:
                 counts[number] = table.count
             else:

@@ -41,7 +41,7 @@ def stored(
 
 def _early_rows(
     touched: Touched, tables: Mapping[int, Table], old: Buffers
-) -> tuple[Array, Buffers]:
+) -> tuple[jax.Array, Buffers]:
     """Renews the start of the list, if only the rows that scatters name have changed.
 
     That is so in a step of SGD, which then costs no more late in a client than early.
@@ -50,10 +50,10 @@ def _early_rows(
     changes = {n: _change(table, old[n]) for n, table in tables.items()}
     known = {n: change for n, change in changes.items() if change and change.writes}
     if len(known) < len(tables):
-        return np.int32(0), old
+        return jnp.int32(0), old
     end = touched.count
     for change in known.values():
-        end = jnp.minimum(end, change.count)
+        end = jnp.minimum(end, change.filled)
         for scalar in change.added:
             end = jnp.where(scalar == 0, end, 0)
     end -= lax.rem(end, np.int32(touched.block))
@@ -67,13 +67,13 @@ def _early_rows(
             result[n] = put(new[n], places, rows.of(tables[n]))
         return result
 
-    return end, lax.fori_loop(np.int32(0), jnp.minimum(end, 1), renew, old)
+    return end, lax.fori_loop(jnp.int32(0), jnp.minimum(end, 1), renew, old)
 
 
 class _Change(NamedTuple):
-    """How a table differs from the first `count` rows in its buffer."""
+    """How a table differs from the first `filled` rows in its buffer."""
 
-    count: Array
+    filled: Array
     writes: list[Written]
     added: list[Any]  # Scalars that were added to all rows that no write names.
 
@@ -91,7 +91,7 @@ def _change(table: Any, buffer: jax.Array) -> _Change | None:
         writes = _writes_to_scalar(term)
         if writes is not None and (before := _change(x, buffer)):
             added = [*before.added, term.untouched.scalar]
-            return _Change(before.count, [*before.writes, *writes], added)
+            return _Change(before.filled, [*before.writes, *writes], added)
     return None
 
 

@@ -38,7 +38,7 @@ def add(
         total = put(total, rows, values, lax.scatter_add)
         return total, written and written.with_rows(rows)
 
-    return touched.fold(step, (total, written), np.int32(0))
+    return touched.fold(step, (total, written), jnp.int32(0))
 
 
 def add_shares(touched: Touched, rest: Untouched, shares: jax.Array) -> jax.Array:
@@ -72,10 +72,10 @@ class SparseSum(NamedTuple):
 
         # All devices build the same list, so they call the same collectives.
         blocks = (lax.pmax(own.count, axis) + own.block - 1) // own.block
-        union = lax.fori_loop(np.int32(0), blocks, join, no_rows(len(self.total)))
+        union = lax.fori_loop(jnp.int32(0), blocks, join, no_rows(len(self.total)))
 
         def exchange(total: jax.Array, start: jax.Array) -> jax.Array:
             rows = Block(union, start).listed()
             return put(total, rows, lax.psum(take(total, rows), axis))
 
-        return union.fold(exchange, self.total, np.int32(0))[1]
+        return union.fold(exchange, self.total, jnp.int32(0))[1]

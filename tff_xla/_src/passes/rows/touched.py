@@ -23,7 +23,7 @@ class Touched:
     `count` to 0 empties the list (Briggs and Torczon, 1993).
     """
 
-    count: Array
+    count: jax.Array
     rows: jax.Array  # The row at each place. Its length is a multiple of `block`.
     places: jax.Array  # The place of each row.
     block: int = dataclasses.field(metadata={"static": True})
@@ -32,10 +32,10 @@ class Touched:
     def empty(cls, length: int, block: int) -> Self:
         """Returns the list for a table of `length` rows."""
         rows = jnp.zeros(-(-length // block) * block, np.int32)
-        return cls(np.int32(0), rows, jnp.zeros(length, np.int32), block)
+        return cls(jnp.int32(0), rows, jnp.zeros(length, np.int32), block)
 
     def cleared(self) -> Self:
-        return dataclasses.replace(self, count=np.int32(0))
+        return dataclasses.replace(self, count=jnp.int32(0))
 
     def find(self, rows: jax.Array) -> jax.Array:
         """Returns the place of each row, or `NOWHERE`."""
@@ -78,11 +78,11 @@ class Touched:
             return self.with_rows(jnp.minimum(rows, length - 1))
 
         # Unlike a `cond`, a loop that does not run copies nothing.
-        end = jnp.where(holds, np.int32(0), np.int32(len(self.rows) // size))
-        return lax.fori_loop(np.int32(0), end, append, self)
+        end = jnp.where(holds, jnp.int32(0), np.int32(len(self.rows) // size))
+        return lax.fori_loop(jnp.int32(0), end, append, self)
 
     def fold(
-        self, step: Callable[[PyTree, jax.Array], PyTree], x: PyTree, first: Array
+        self, step: Callable[[PyTree, jax.Array], PyTree], x: PyTree, first: jax.Array
     ) -> tuple[Self, PyTree]:
         """Folds `step(x, start)` over the list's blocks, from the place `first`.
 
