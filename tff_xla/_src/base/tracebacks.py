@@ -29,9 +29,13 @@ def stacklevel() -> int:
 
 def of_error(error: Exception) -> str:
     """Returns the message for an error that tracing found for only some sizes."""
+    return f"{type(error).__name__}: {error}{line_of(error)}"
+
+
+def line_of(error: Exception) -> str:
+    """Returns the user's line that led to an error, to end a message with, if any."""
     steps = reversed(list(traceback.walk_tb(error.__traceback__)))
-    line = _users_line([(frame.f_code.co_filename, n) for frame, n in steps])
-    return f"{type(error).__name__}: {error}{line}"
+    return _users_line([(frame.f_code.co_filename, n) for frame, n in steps])
 
 
 def of_check(eqn: core.JaxprEqn) -> str:

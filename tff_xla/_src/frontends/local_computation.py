@@ -1,7 +1,9 @@
 """The one type that every front end produces."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import federated_language as fl
@@ -57,3 +59,19 @@ class LocalComputation:
     # `function` may replace with that trace.
     hashed: Hasher | None = None
     as_written: Callable[[Sequence[Any]], Sequence[Any]] | None = None
+
+
+is_final = contextvars.ContextVar("is_final", default=False)
+
+
+@contextlib.contextmanager
+def final(value: bool) -> Iterator[None]:
+    """Says whether it is certain that nothing differentiates the calls in the block.
+
+    A replayed trace keeps a custom derivative only for the reverse mode.
+    """
+    token = is_final.set(value)
+    try:
+        yield
+    finally:
+        is_final.reset(token)

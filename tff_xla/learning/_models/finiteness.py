@@ -118,7 +118,11 @@ def _is_bad_loss(metrics: Metrics) -> bool:
 
 
 def _is_finite(tree: PyTree) -> bool:
-    return all(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
+    """NumPy looks where it can, since JAX would compile two programs for each shape."""
+    return all(
+        (np if getattr(x, "is_fully_replicated", False) else jnp).isfinite(x).all()
+        for x in jax.tree.leaves(tree)
+    )
 
 
 def _find_bad_data(data: DataType, cohorts: Sequence[CohortLike]) -> str | None:

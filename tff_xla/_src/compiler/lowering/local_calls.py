@@ -21,7 +21,7 @@ from tff_xla._src.compiler.lowering import derivatives, error_codes
 from tff_xla._src.compiler.lowering.error_codes import SERVER
 from tff_xla._src.compiler.lowering.program_primitive import Body
 from tff_xla._src.compiler.planning.plan import Call, Step, Var
-from tff_xla._src.frontends.local_computation import LocalComputation
+from tff_xla._src.frontends.local_computation import LocalComputation, final
 from tff_xla._src.passes import effects, padding, repairs
 from tff_xla._src.values import sequences
 from tff_xla._src.values.sequences import pytrees
@@ -106,7 +106,8 @@ class EffectScope:
 
         def body(*opened: PyTree) -> list[PyTree]:
             with effects.turns.in_step(step):
-                out = local_comp.function(list(map(pytrees.from_pytree, opened)))
+                with final(not self._source.differentiable):
+                    out = local_comp.function(list(map(pytrees.from_pytree, opened)))
                 return [pytrees.as_pytree(x, lazy=whole, keep_known=whole) for x in out]
 
         return self._apply(local_comp.name, body, inputs)

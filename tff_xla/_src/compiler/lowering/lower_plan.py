@@ -19,7 +19,7 @@ from tff_xla._src.compiler.lowering.local_calls import EffectScope, EffectSource
 from tff_xla._src.compiler.lowering.options import Options
 from tff_xla._src.compiler.planning import stages
 from tff_xla._src.compiler.planning.plan import Plan, Var, makers
-from tff_xla._src.passes import effects
+from tff_xla._src.passes import effects, padding
 from tff_xla._src.passes.kernels import server as server_kernels
 from tff_xla._src.passes.pipeline import Pipeline
 
@@ -59,6 +59,7 @@ class Lowered:
         self._vars = [*plan.inputs, *self._makers]
         self._failures = effects.Failures()
         self._streams = itertools.count()
+        self._warned: set[str] = set()
         # Rewrites have no derivatives, so they come last.
         self._late_rule = self.pipeline.rule if options.differentiable else None
 
@@ -72,7 +73,8 @@ class Lowered:
     def phases(self) -> list[Phase]:
         """Lists the phases. The last returns what a call of the whole does."""
         starts = [0, *(index + 1 for index in self.passes)]
-        return [functools.partial(self._phase, start) for start in starts]
+        phase = padding.warning_of_repeats(self._warned)(self._phase)
+        return [functools.partial(phase, start) for start in starts]
 
     def check(self, codes: list[Array]) -> None:
         """Raises the first failure. Only a program with checks is waited for."""

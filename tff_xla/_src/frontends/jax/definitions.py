@@ -2,9 +2,10 @@
 
 TFF traces a local computation once. Ours must be traced again for the sizes of each
 call, and by then Python's state has moved on. So the first trace is kept. For fixed
-shapes it is all that a call needs. Otherwise the function is traced for its type once
-more, and runs only if that gives the same jaxpr and constants. If not, the first trace
-is replayed at the call's sizes, and where it does not hold for them the call fails.
+shapes it is all that a call needs, and mostly for a client's loop over its data too.
+Otherwise the function is traced for its type once more, and runs only if that gives the
+same jaxpr and constants. If not, the first trace is replayed at the call's sizes, and
+where it does not hold for them the call fails.
 """
 
 import contextlib
@@ -17,8 +18,9 @@ from jax.extend import core
 
 from tff_xla._src.base import compat, errors, jaxprs
 from tff_xla._src.frontends.jax import closures, environment, replay, signature, traces
+from tff_xla._src.frontends.local_computation import final, is_final
 from tff_xla._src.passes import effects
-from tff_xla._src.values import structures
+from tff_xla._src.values import sequences, structures
 from tff_xla._src.values.sequences import FlatValue
 
 # Settings that change a jaxpr. A user may set them around a call, as with `jax.jit`.
@@ -60,20 +62,31 @@ class Definition:
             self._way, first = _first(function, ways)
         else:
             self._way = ways[0]
+        results = structures.flat_types(trials[0].result)
+        is_lazy = any(isinstance(t, fl.SequenceType) for t in results)
         self._may_be_cached = _calls_users_functions(first)
         with self._as_defined():
             if self._may_be_cached:
                 first = self._way(function)
             self.hashed = first.hashed()
-        self._is_fixed = first.is_general and all(
-            isinstance(t, fl.TensorType) and None not in t.shape for t in types
+        tensors = [t for t in types if isinstance(t, fl.TensorType)]
+        has_fixed_tensors = first.is_general and all(
+            None not in t.shape for t in tensors
         )
+        self._is_fixed = has_fixed_tensors and len(tensors) == len(types)
+        # A sequence among the results would be replayed later, when it is too late to
+        # run the Python code instead.
+        self._only_reduces = has_fixed_tensors and not (self._is_fixed or is_lazy)
         self._first = first
 
     def __call__(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
         if self._is_fixed and self._is_traced_alike():
             with contextlib.suppress(replay.DoesNotServeError):
                 return self._replay(values)
+        if self._only_reduces and is_final.get() and self._is_traced_alike():
+            # Whatever goes wrong, the Python code either avoids it or explains it.
+            with contextlib.suppress(Exception):
+                return self._replay_whole(values)
         if self._is_unchanged():
             return self.as_written(values)
         try:
@@ -83,7 +96,7 @@ class Definition:
 
     def as_written(self, values: Sequence[FlatValue]) -> Sequence[FlatValue]:
         """Runs the Python code, whatever has changed."""
-        with closures.checked():
+        with closures.checked(), final(False):
             return self._function(values)
 
     def require_unchanged(self) -> None:
@@ -111,6 +124,20 @@ class Definition:
         with environment.user_code(self._x64):
             return [environment.lazily(x, self._x64) for x in self._first(values)]
 
+    def _replay_whole(self, values: Sequence[FlatValue]) -> list[FlatValue]:
+        """As `_replay`, but a failure leaves no part of it in the caller's trace."""
+        if any(isinstance(x, sequences.Listed) for x in values):
+            raise replay.DoesNotServeError
+        results: list[Any] = []
+
+        def unknown() -> dict[int, Any]:
+            results.extend(self._replay(values))
+            return {i: x for i, x in enumerate(results) if i not in self._first.known}
+
+        traced, consts = jaxprs.trace(unknown)
+        made = traced(consts)
+        return [made.get(i, x) for i, x in enumerate(results)]
+
     def _is_unchanged(self) -> bool:
         call, (checked_in, verdict) = effects.turns.this_call(), self._verdict
         if call is None or call is not checked_in:
@@ -136,6 +163,7 @@ class Definition:
                 stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
             if self._may_be_cached:  # Each epoch adds entries to JAX's caches.
                 stack.enter_context(_epoch(object()))
+            stack.enter_context(final(False))
             with environment.user_code(self._x64), jax.disable_jit(False):
                 yield
 

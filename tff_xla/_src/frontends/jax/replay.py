@@ -26,8 +26,11 @@ from tff_xla._src.values import sequences
 Sizes = Mapping[str, Size]  # The value of each of the trace's symbols.
 
 
-class DoesNotServeError(Exception):
-    """The trace does not say what the function does with these values."""
+class DoesNotServeError(NotImplementedError):
+    """The trace does not say what the function does with these values.
+
+    Its base class keeps `padding` from taking it for the code's rejection of a size.
+    """
 
 
 @jax.tree_util.register_static

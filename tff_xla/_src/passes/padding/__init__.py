@@ -15,5 +15,6 @@ Read `values` and `api` first. To add a rule, follow the recipe in `rules`.
 from tff_xla._src.passes.padding import rules  # Importing the rules registers them.
 from tff_xla._src.passes.padding.api import call, expand, unnested
 from tff_xla._src.passes.padding.buckets import with_passes
+from tff_xla._src.passes.padding.repeats import warning_of_repeats
 from tff_xla._src.passes.padding.symbols import padded_size
 from tff_xla._src.passes.padding.values import Dim, Padded, is_padded

@@ -15,7 +15,7 @@ import numpy as np
 
 from tff_xla._src.base import errors, jaxprs
 from tff_xla._src.base.types import ArrayLike, Arrays, Aval, PyTree, Shape, Size
-from tff_xla._src.passes.padding import analysis, ranges, symbols
+from tff_xla._src.passes.padding import analysis, ranges, repeats, symbols
 from tff_xla._src.passes.padding.python_sizes import questions
 from tff_xla._src.passes.padding.values import Dim, Padded
 
@@ -114,11 +114,18 @@ class Function:
                 raise  # Another call's symbols may be to blame.
             return error
 
-    def _cases(self, found: Iterable[tuple[ranges.Box, Case | Exception]]) -> Cases:
+    def _cases(
+        self,
+        found: Iterable[tuple[ranges.Box, Case | Exception]],
+        cause: Exception | None = None,
+    ) -> Cases:
+        """`cause` is why one trace did not serve."""
         boxes, outcomes = zip(*found, strict=True)
         traces = [outcome for outcome in outcomes if isinstance(outcome, Case)]
         if not traces:
             raise outcomes[-1]
+        if cause is not None:
+            repeats.note([case.traced.jaxpr for case in traces], cause)
         dims = {name: dim for case in traces for name, dim in case.dims.items()}
         return Cases(outcomes, boxes, ranges.index(boxes, self.sizes), dims, traces)
 
@@ -133,6 +140,7 @@ class Function:
         pending = list(ranges.combinations(choices))
         everything = pending[0]
         found: list[tuple[ranges.Box, Case | Exception]] = []
+        most, cause = 0, None  # Of the question that made the most pieces.
         while pending:
             box = pending.pop(0)
             sizes = {
@@ -151,11 +159,13 @@ class Function:
                 pieces = self._pieces(box, sizes, error, self.scope.doubts[known:])
                 if 1 < ranges.count(pieces) <= MAX_CASES - len(found) - len(pending):
                     pending[:0] = ranges.combinations(pieces)
+                    if ranges.count(pieces) > most:
+                        most, cause = ranges.count(pieces), error
                 elif box is not everything and (failure := self._failure(box)):
                     found.append((box, failure))
                 else:
                     raise
-        return self._cases(found)
+        return self._cases(found, cause)
 
     def _pieces(
         self,
@@ -204,10 +214,11 @@ class Function:
                 f"{ranges.count(choices)} combinations, more than {MAX_CASES}. Use "
                 "`x.shape[0]` for `len(x)`, and `size * 4 // 5` for `int(0.8 * size)`"
             ) from cause
-        return self._cases(
+        found = (
             ({d: ranges.single(n) for d, n in sizes.items()}, self._attempt(sizes))
             for sizes in ranges.combinations(choices)
         )
+        return self._cases(found, cause)
 
 
 def _first_line(error: Exception) -> str:
