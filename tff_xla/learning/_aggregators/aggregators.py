@@ -284,7 +284,9 @@ def quantize(bits: int, inner: AggregatorLike = None) -> Aggregator:
 
 def is_finite(tree: PyTree) -> jax.Array:
     """Tells whether a pytree has no NaN and no infinity."""
-    return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool).all()
+    flags = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(tree)], bool)
+    # XLA would turn `all` into a chain of `and`s, and copy that into each reader.
+    return ~jnp.any(~flags)
 
 
 def drop_non_finite(update: PyTree, weight: jax.Array) -> tuple[PyTree, ...]:

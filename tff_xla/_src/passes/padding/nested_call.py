@@ -55,14 +55,9 @@ def bind(
     scope: symbols.Scope,
 ) -> Arrays:
     """Like `interpreter.run`, but deferred."""
-    jaxpr, count = traced.jaxpr, len(consts)
+    # A parameter must not hold tracers, so constants become arguments.
+    jaxpr = compat.without_consts(traced.jaxpr) if consts else traced.jaxpr
     operands = [*consts, *args]
-    if consts:
-        # A parameter must not hold tracers, so constants become arguments.
-        jaxpr = jaxprs.trace(
-            lambda *xs: jaxprs.interpret(traced.jaxpr, xs[count:], consts=xs[:count]),
-            *jaxprs.avals([*jaxpr.constvars, *jaxpr.invars]),
-        )[0].jaxpr
     params = {"jaxpr": jaxpr, "names": tuple(sizes.values), "scope": scope}
     results = inner_call_p.bind(*sizes.values.values(), *operands, **params)
     # An argument that is only passed through is returned itself. Otherwise the gradient

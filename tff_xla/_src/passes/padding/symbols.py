@@ -112,7 +112,7 @@ def names_in(value: object) -> frozenset[str]:
     if isinstance(value, jax.core.AbstractValue):
         value = getattr(value, "shape", ())
     if isinstance(value, tuple | list):
-        return frozenset().union(*map(names_in, value))
+        return frozenset().union(*[names_in(x) for x in value if type(x) is not int])
     return frozenset()
 
 
