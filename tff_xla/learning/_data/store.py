@@ -70,7 +70,8 @@ class ClientStore:
 
     def __getitem__(self, ids: Iterable[object]) -> list[PyTree]:
         """Returns the states of a list of ids, to pass as a value at the clients."""
-        return [self._tree.unflatten(map(_read_only, x)) for x in self._find(ids)]
+        found = (map(_read_only, leaves) for leaves in self._find(ids))
+        return [jax.tree.unflatten(self._tree, leaves) for leaves in found]
 
     def stacked(self, ids: Iterable[object]) -> PyTree:
         """Gathers the states of some clients into one pytree.
@@ -134,7 +135,7 @@ class ClientStore:
         columns, tree = jax.tree.flatten(states._unzipped())
         types = [fl.TensorType(x.dtype, x.shape) for x in self._initial]
         found = [getattr(x, "_type_spec", None) for x in columns]
-        return columns if tree == self._tree and found == types else []
+        return columns if (tree, found) == (self._tree, types) else []
 
     def _fetch(self) -> None:
         """Completes the last update. It may run twice, as after Ctrl-C."""
