@@ -18,8 +18,8 @@ def rule(pipeline: Pipeline, eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.A
         if _is_sort(eqn):
             return pipeline.rule(eqn, args)
         if any(map(_is_sort, jaxprs.nested(eqn))):
-            inner = functools.partial(rule, pipeline)
-            return jaxprs.descend(eqn, args, lambda *x: jaxprs.interpret(*x, inner))
+            same = functools.partial(rule, pipeline)
+            return jaxprs.descend(eqn, args, lambda j, x: jaxprs.interpret(j, x, same))
     return splits.split_or_repaired(pipeline, eqn, args)
 
 
