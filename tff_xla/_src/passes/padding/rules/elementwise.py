@@ -6,7 +6,7 @@ from tff_xla._src.passes.padding.registry import Op, rule
 
 _COPIES = """
     bitcast_convert_type convert_element_type copy device_put name optimization_barrier
-    reduce_precision sharding_constraint stage stop_gradient tff_xla_rounded
+    reduce_precision reshard sharding_constraint stage stop_gradient tff_xla_rounded
     tff_xla_high_word
 """
 
