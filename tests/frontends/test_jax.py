@@ -269,3 +269,21 @@ def test_the_sizes_of_a_result_may_depend_on_the_arguments(fn):
 def test_a_dtype_that_federated_types_lack_names_the_remedy():
     with pytest.raises(TypeError, match=r"no float8_e4m3fn\. Pass another dtype"):
         tff_xla.type_of(np.zeros(2, jnp.float8_e4m3fn))
+
+
+@pytest.mark.parametrize("sizes", [[[0, 0], [0]], [[0, 3], [2]], [[70_000, 1], [1]]])
+@pytest.mark.parametrize("dropped", [0, 1])
+def test_a_loop_sees_sizes_beyond_those_of_its_first_trace(compiled, sizes, dropped):
+    def term(x):
+        return x[:69_000].sum() + x[1:].size if x.shape[0] > 0 else 7.0
+
+    kind = fl.SequenceType(fl.TensorType(np.float32, [None]))
+    shorten = tff_xla.computation(lambda s: s.map(lambda x: x[dropped:]), kind)
+    total = tff_xla.computation(lambda s: s.reduce(0.0, lambda a, x: a + term(x)), kind)
+
+    @fl.federated_computation(fl.FederatedType(kind, fl.CLIENTS))
+    def totals(data):
+        return fl.federated_map(total, fl.federated_map(shorten, data))
+
+    data = [[np.ones(n, np.float32) for n in client] for client in sizes]
+    assert list(totals(data)) == [sum(term(x[dropped:]) for x in c) for c in data]

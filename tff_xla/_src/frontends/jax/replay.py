@@ -60,9 +60,11 @@ def _run(
         if symbols.names_in(aval)
         for pair in zip(aval.shape, arg.shape, strict=True)
     ]
-    sizes = {name: n for size, n in pairs for name in symbols.names_in(size)} | {
-        **sizes
-    }
+    found = {name: n for size, n in pairs for name in symbols.names_in(size)}
+    # JAX takes a symbol to be at least 1, so the trace has decided `size > 0` already.
+    if any(n < 1 for name, n in found.items() if name not in sizes):
+        raise DoesNotServeError
+    sizes = {**found, **sizes}
     if any(_evaluate(sizes, size) != actual for size, actual in pairs):
         raise DoesNotServeError
     return jaxprs.interpret(jaxpr, args, functools.partial(_step, sizes), consts)
