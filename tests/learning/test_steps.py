@@ -273,3 +273,12 @@ def test_fed_buff_follows_the_clock_and_resumes(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, resumed, state)
     with pytest.raises(ValueError, match="schedule decides"):
         process.next(state, tff_xla.Population({"ann": [], "bob": []}))
+
+
+def test_a_servers_metric_does_not_replace_the_historys_round():
+    def server_step(state, update, extra):
+        return update, state.shared, {"round": 7}
+
+    process = learning.algorithm(regression.model(), trained, server_step, **PLAIN)
+    with pytest.raises(ValueError, match="its own `round`"):
+        learning.train(process, regression.population(), rounds=1)

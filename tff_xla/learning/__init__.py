@@ -6,7 +6,7 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 `algorithm` makes a process from a step of your own.
 """
 
-# This package uses only the public API. Read `_algorithms/process.py` first.
+# This package imports nothing of `_src`. Read `_algorithms/process.py` first.
 
 from tff_xla.data._arrays import population
 from tff_xla.data._partitions import (

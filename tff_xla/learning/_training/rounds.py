@@ -107,6 +107,8 @@ def _on(
     down = up = None
     if isinstance(process, Process):
         down, up = drawn.asked * process._bytes[0], len(drawn.ids) * process._bytes[1]
+    if "round" in metrics:
+        raise ValueError("The history has its own `round`. Rename that metric.")
     return state, Round({"round": number, **metrics}, drawn.ids, down, up, None)
 
 
