@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import lax
 
 import tff_xla
 from tests import ways
 from tff_xla import learning
-from tff_xla._src.passes.rows import api
+from tff_xla._src.passes.rows import api, choosing
 
 pytestmark = pytest.mark.skipif(
     jax.default_backend() != "cpu", reason="The pass is for a CPU."
@@ -213,3 +214,70 @@ def test_xla_copies_no_table(by_rows):
     text = one_round.lower(TABLE, np.float32(1), data, weights).compile().as_text()
     copied = re.findall(rf"= f32\[(?:1,)?(\d+),{WIDTH}\]\S* copy\(", text)
     assert by_rows[-1] and all(int(rows) < ROWS for rows in copied)
+
+
+def slope(w, x):
+    return jax.grad(lambda w: jnp.sin(w[x]).sum())(w)
+
+
+def descended(w, ids):
+    new, _ = lax.scan(lambda v, x: (v - 0.1 * slope(v, x), None), w, ids)
+    return new, new - w
+
+
+def swapped(w, ids):
+    def step(carry, x):
+        a, b, seen = carry
+        return (b - 0.1 * slope(a, x), a, seen.at[x].set(True)), None
+
+    a, b, seen = lax.scan(step, (w, w, jnp.zeros(w.shape, bool)), ids)[0]
+    return a, b - w, seen.astype(np.int32)
+
+
+def in_branches(w, ids):
+    def step(v, x):
+        branches = lambda: v, lambda: v - slope(v, x), lambda: w.at[x].mul(2.0)
+        return lax.switch(x[0] % 3, branches), None
+
+    def goes_on(carry):
+        return (carry[0] < 3) & (jnp.square(carry[1] - w).sum() < 200)
+
+    return lax.while_loop(
+        goes_on, lambda carry: (carry[0] + 1, lax.scan(step, carry[1], ids)[0]), (0, w)
+    )
+
+
+def written(w, ids):
+    def step(v, x):
+        v = (v - slope(v, x)).at[x, x % 40].max(0.5).at[x, 1:].min(0.2, mode="clip")
+        v = lax.dynamic_update_slice(v, 2 * lax.dynamic_slice(v, x[:2], (1, 2)), x[2:])
+        return v + jnp.where(x[0] % 8 == 0, 0.25, 0), None  # It may move all rows.
+
+    return lax.scan(step, w, ids)[0]
+
+
+@pytest.mark.parametrize(
+    ("train", "clients"),
+    [(descended, 600), (swapped, 5), (in_branches, 5), (written, 5)],
+    ids=["in_blocks", "swapped", "in_branches", "written"],
+)
+def test_sums_of_tables_with_any_ids(train, clients, by_rows, monkeypatch):
+    monkeypatch.setattr(choosing, "_FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr(choosing, "_BLOCK_ROWS", 8)
+    table = TABLE[:300]
+    data = list(np.random.default_rng(1).integers(-320, 320, (clients, 5, 4), np.int32))
+
+    @fl.federated_computation(
+        fl.FederatedType(tff_xla.type_of(table), fl.SERVER),
+        fl.FederatedType(tff_xla.type_of(data[0]), fl.CLIENTS),
+    )
+    def one_round(table, data):
+        arguments = fl.federated_broadcast(table), data
+        return fl.federated_sum(fl.federated_map(tff_xla.computation(train), arguments))
+
+    each = [jax.jit(train)(table, ids) for ids in data]
+    want = jax.tree.map(lambda *x: np.sum(x, 0, np.float64), *each)
+    check(
+        jax.tree.leaves(one_round(table, data)), jax.tree.leaves(want), 2e-5 * clients
+    )
+    assert by_rows == [True]

@@ -1,7 +1,8 @@
 """The three kinds of compiler pass, and the pipeline that applies a list of them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -42,6 +43,13 @@ class GraphPass(Pass):
 
     apply: Callable[[Graph], None]
     wants: Callable[[core.JaxprEqn], bool]
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Lets a pass broadcast and mix dtypes, even if the user's settings forbid it."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 class Pipeline:
@@ -98,10 +106,10 @@ class Pipeline:
         return eqn.primitive.name in self._rewritten or any(t(eqn) for t in self._tests)
 
     def _rewrite(self, eqn: core.JaxprEqn, args: Arrays) -> Sequence[jax.Array]:
-        # Strict promotion is for the user's code. A literal may be a Python number.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with standard_promotion():
             for each in self._rewrites:
                 rule = each.rules.get(eqn.primitive.name)
+                # A literal may be a Python number.
                 result = rule(*map(jnp.asarray, args), **eqn.params) if rule else None
                 if result is not None:
                     self.use(each)

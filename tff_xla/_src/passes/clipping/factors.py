@@ -15,9 +15,10 @@ from jax import lax
 
 from tff_xla._src.base import jaxprs
 
-# The terms of a squared norm may cancel to this share of the positions' own squares.
+# A gradient is a sum over positions. If these cancel, so that its squared norm is less
+# than this share of the sum of theirs, the factors give that norm with too few digits.
 _LEAST_SHARE = 2.0**-4
-# Of factors scaled to about 1. Above it, what has underflowed is far below rounding.
+# If the scaled factors give a smaller sum of squares, underflow may have lowered it.
 _LEAST_SQUARE = 2.0**-60
 
 
@@ -54,6 +55,7 @@ def measured(a: jax.Array, b: jax.Array) -> tuple[Factors, Weights]:
 
 
 def squared_norms(factors: Factors, weights: Weights, precision: Any) -> jax.Array:
+    """Returns that of each example's gradient, after its mask and its scale."""
     scale, plain = _scales(factors, weights)
 
     def step(i: jax.Array, squares: jax.Array) -> jax.Array:
@@ -101,7 +103,7 @@ def _gram(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _room(a: jax.Array) -> float:
-    """Bounds a gradient's elements, since scaled factors are below 4."""
+    """Bounds the product of the scaled factors, whose elements are below 4."""
     return 16.0 * a.shape[1]
 
 
@@ -128,6 +130,7 @@ def _for_each(
     step: Callable[[jax.Array, jax.Array], jax.Array],
     initial: jax.Array,
 ) -> jax.Array:
+    """Folds `step(i, x)` over the examples `i` that are `chosen`."""
     count = len(chosen)
     places = lax.iota(np.int32, count)
 

@@ -30,7 +30,7 @@ class Product:
     axis: int
     # From the node's inputs to two arrays `[examples, positions, ...]`.
     factors: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-    # The axes of their product over the positions, as one example's `value` has them.
+    # Transposes the product of one example's factors into the layout of `value`.
     order: Shape
 
 
@@ -91,7 +91,11 @@ def _of_convolution(node: Node) -> Product | None:
 def _patches(
     params: Any, taps: list[int], x: jax.Array, g: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """In a kernel's gradient, the batch is the channels and the window is `g`."""
+    """Returns the input's patch at each position, and the cotangent there.
+
+    A kernel's gradient is itself a convolution. Its batch is the channels of the
+    layer's input `x`, and its window is the cotangent `g`.
+    """
     (channels, grouped, *space), (out, summed, *window), _ = params["dimension_numbers"]
     examples = params["feature_group_count"]
     x, g = x.transpose(grouped, *space, channels), g.transpose(summed, *window, out)

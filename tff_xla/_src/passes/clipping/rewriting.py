@@ -13,7 +13,7 @@ from tff_xla._src.passes import patterns
 from tff_xla._src.passes.clipping import factors, products, uses
 from tff_xla._src.passes.clipping.factors import Factors, Weights
 from tff_xla._src.passes.graph import Graph, Node, Value
-from tff_xla._src.passes.pipeline import GraphPass
+from tff_xla._src.passes.pipeline import GraphPass, standard_promotion
 
 _FIELDS = len(Factors._fields)
 
@@ -33,6 +33,7 @@ class _Layer:
         return [self.product.node, *filter(None, made)]
 
     def visit(self, node: Node) -> Callable[..., jax.Array] | None:
+        """Notes the weights after a node. Only a norm or a sum gets a substitute."""
         if node is self.product.node:
             self._measure(node)
             return None
@@ -48,16 +49,13 @@ class _Layer:
             return None
         node.read([*self.factors, *weights])
         precision = self.product.node.params["precision"]
-        return _standard(functools.partial(_result, form, node.output.shape, precision))
-
-    def _insert(self, node: Node, function: Any, inputs: list[Value]) -> list[Value]:
-        return self.graph.insert(node, _standard(function), inputs)
+        return functools.partial(_result, form, node.output.shape, precision)
 
     def _measure(self, node: Node) -> None:
         def measure(a: jax.Array, b: jax.Array) -> tuple[Factors, Weights]:
             return factors.measured(*self.product.factors(a, b))
 
-        values = self._insert(node, measure, node.inputs)
+        values = self.graph.insert(node, measure, node.inputs)
         self.factors = values[:_FIELDS]
         self.weights[self.product.value] = values[_FIELDS:]
 
@@ -67,8 +65,10 @@ class _Layer:
         assert numbers
         combine = jnp.divide if node.name == "div" else jnp.multiply
         kept, scale = self.weights[x]
-        inputs = [scale, numbers]
-        return [kept, *self._insert(node, lambda s, n: combine(s, n.ravel()), inputs)]
+        [scale] = self.graph.insert(
+            node, lambda s, n: combine(s, n.ravel()), [scale, numbers]
+        )
+        return [kept, scale]
 
     def _selected(self, node: Node, axis: int) -> list[Value]:
         which = uses.for_each_example(node.inputs[0], axis)
@@ -85,7 +85,7 @@ class _Layer:
             return chosen
 
         inputs = [which, *(field for x in own for field in self.weights[x])]
-        return self._insert(node, select, inputs)
+        return self.graph.insert(node, select, inputs)
 
 
 def _result(form: uses.Form, shape: Any, precision: Any, *arrays: Any) -> jax.Array:
@@ -101,16 +101,6 @@ def _result(form: uses.Form, shape: Any, precision: Any, *arrays: Any) -> jax.Ar
     return factors.total(*given, precision, arrange)
 
 
-def _standard(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Strict promotion is for the user's code."""
-
-    def run(*args: jax.Array) -> Any:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return function(*args)
-
-    return run
-
-
 def _rewrite(graph: Graph) -> None:
     layers: dict[Node, _Layer] = {}
     for node in graph.named(*products.NAMES):
@@ -120,7 +110,8 @@ def _rewrite(graph: Graph) -> None:
                 layers |= dict.fromkeys(layer.nodes(), layer)
     if layers:
         names = {node.name for node in layers}
-        graph.expand(lambda n: layers[n].visit(n) if n in layers else None, *names)
+        with standard_promotion():
+            graph.expand(lambda n: layers[n].visit(n) if n in layers else None, *names)
 
 
 CLIPPING = GraphPass("clipping", _rewrite, products.is_large)

@@ -36,6 +36,8 @@ class Move(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Form:
+    """How a value follows from the product."""
+
     kind: Kind
     axis: int  # That of the examples.
     moves: tuple[Move, ...]
@@ -79,6 +81,7 @@ def _is_stored(form: Form) -> bool:
 
 
 def _after(node: Node, found: dict[Value, Form]) -> Form | None:
+    """Returns the form of a node's result, or `None` if it needs the gradients."""
     if node.run or len(node.outputs) != 1:
         return None
     x, *more = own = stored(node, found)
@@ -151,7 +154,7 @@ def _summed(form: Form, shape: Shape, axes: Shape) -> Form | None:
 
 
 def _dotted(form: Form, node: Node) -> Form | None:
-    """The gradients are multiplied by themselves."""
+    """Recognises a squared norm as the dot product of a gradient with itself."""
     summed, batch = (list(map(tuple, n)) for n in node.params["dimension_numbers"])
     whole = summed[0] == summed[1] and len(summed[0]) == len(node.inputs[0].shape) - 1
     fits = whole and batch == [(form.axis,)] * 2

@@ -15,7 +15,10 @@ BUFFERS = Pass("buffer_kernel")
 def new(
     shapes: Sequence[jax.ShapeDtypeStruct], pipeline: Pipeline, *, cleared: bool
 ) -> Arrays:
-    """Returns zeros, or any contents unless `cleared`. `lax.empty` writes on a CPU."""
+    """Returns arrays of zeros if `cleared`, and otherwise of any contents.
+
+    `lax.empty` would not serve, since on a CPU it writes zeros too.
+    """
     if shapes and pipeline.use(BUFFERS):
         # One call makes all, since XLA would merge equal calls and copy the result.
         call = jax.ffi.ffi_call("tff_xla_buffers", shapes)

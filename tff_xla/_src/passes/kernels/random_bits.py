@@ -1,4 +1,7 @@
-"""The bits of `jax.random`. XLA's loop writes whole arrays after every four rounds."""
+"""Draws the bits of `jax.random` in one sweep.
+
+XLA's own loop writes whole arrays after every four of the hash's twenty rounds.
+"""
 
 import math
 

@@ -13,7 +13,7 @@ from tff_xla._src.base import dtypes, jaxprs
 from tff_xla._src.base.types import Array, Arrays, PyTree
 from tff_xla._src.passes.graph import Shape
 from tff_xla._src.passes.kernels import buffers
-from tff_xla._src.passes.pipeline import Pass, Pipeline
+from tff_xla._src.passes.pipeline import Pass, Pipeline, standard_promotion
 from tff_xla._src.passes.rows import choosing, interpreter, sums
 from tff_xla._src.passes.rows.tables import Plain, Table
 from tff_xla._src.passes.rows.touched import Touched
@@ -28,10 +28,10 @@ Written = dict[int, Touched]  # For some of those, the rows that may not be zero
 class _Scratch(NamedTuple):
     """What a device's clients hand on, besides their sums."""
 
-    touched: dict[int, Touched]  # These two mean nothing between clients.
+    touched: dict[int, Touched]  # Only the memory of these two is used again.
     buffers: dict[int, jax.Array]
     shares: dict[int, jax.Array]  # See `sums.add_shares`.
-    finite: dict[int, jax.Array]  # For each base.
+    finite: dict[int, jax.Array]  # For each base, whether it is known to be finite.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _transformed(
             own = rows.listing(length, [*rest.conditions, sums.condition(rest)])
             if rest.base:
                 shared[i] = rest.base.array
-                shares[i] = sums.add_shares(own, rest, shares[i])
+                own, shares[i] = sums.add_shares(own, rest, shares[i])
                 own, (outputs[i], _) = sums.add(own, table, total, None)
             else:
                 own, (outputs[i], written[i]) = sums.add(own, table, total, lists[i])
@@ -154,7 +154,7 @@ def _transformed(
         lists = {i: sums.no_rows(x.shape[0]) for i, x in totals.items()}
         return np.int32(0), lists, start(Pipeline())
 
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+    with standard_promotion():
         slot, lists, scratch = jax.eval_shape(arguments)
         code, own = jaxprs.trace(client, slot, totals, lists, scratch)
     return Client(code.pruned(), own, start, shared, [*totals], [*code.out_shape[1]])
@@ -164,10 +164,13 @@ def _summable(table: Any, total: jax.Array) -> Untouched | None:
     """Returns the untouched rows of a result, if a sum can take them all at once."""
     rest = table.untouched if isinstance(table, Table) else None
     scaled = rest and rest.base and rest.scalar is not None
-    # Products in 16 bits are rounded one by one, so they have no common factor.
+    # Each client rounds its product to 16 bits, so the base cannot be factored out.
     return None if scaled and table.aval.dtype != total.dtype else rest
 
 
 def _is_finite(x: jax.Array) -> jax.Array:
-    """A sum is the fastest test. If it overflows, the clients are only slower."""
+    """Tests by a sum, which is fastest.
+
+    If that overflows, the clients needlessly compute all rows, with the same result.
+    """
     return jnp.isfinite(jnp.sum(x, dtype=dtypes.accumulation_dtype(x.dtype)))

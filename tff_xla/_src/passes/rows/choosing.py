@@ -33,7 +33,7 @@ def tables(jaxpr: core.Jaxpr) -> dict[Shape, int]:
             if shape in shapes and isinstance(table, core.Var) and table in filled:
                 named[shape] = named.get(shape, 0) + lookups.count(eqn)
     blocks = {s: _block(n, s) for s, n in named.items() if _pays(n, s)}
-    # The interpreter would find these too, but only after tracing much.
+    # The interpreter would decline these too, but only after a costly trace.
     for shape in _whole_in_loops(jaxpr) if blocks else ():
         blocks.pop(shape, None)
     return blocks
@@ -50,11 +50,16 @@ def _pays(named: int, shape: Shape) -> bool:
 
 
 def _block(named: int, shape: Shape) -> int:
-    """Each block tries all rows that a scatter names, so it has at least as many."""
+    """Returns how many rows to compute at once.
+
+    Each block repeats the scatters with all `named` rows. With at least as many rows of
+    its own, it spends no more on those than on the rest.
+    """
     return max(named, min(_BLOCK_ELEMENTS // math.prod(shape[1:]), _BLOCK_ROWS))
 
 
 def _whole_in_loops(jaxpr: core.Jaxpr) -> set[Shape]:
+    """Returns the shapes of the arrays that some step of a loop needs whole."""
     loops = (e for e in jaxprs.walk(jaxpr) if e.primitive.name in ("scan", "while"))
     inner = (e for loop in loops for e in jaxprs.nested(loop))
     atoms = (x for e in inner if not interpreter.has_rule(e) for x in e.invars)

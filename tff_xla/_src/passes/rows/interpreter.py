@@ -60,8 +60,8 @@ def has_rule(eqn: core.JaxprEqn) -> bool:
 class _Carried(NamedTuple):
     """What control flow passes on for a `Stored` table, apart from its buffer."""
 
-    filled: Array
-    scalar: Array | None
+    filled: Array  # How many rows of the list the buffer has.
+    scalar: Array | None  # That of the untouched rows.
 
 
 class Interpreter:
@@ -100,7 +100,10 @@ class Interpreter:
         return [result]
 
     def whole(self, x: Any) -> Any:
-        """Returns the array that a value stands for. A loop would gain nothing then."""
+        """Returns the array that a value stands for.
+
+        Inside a loop it declines, since each step would go over the whole table anyway.
+        """
         if _is_array(x):
             return x
         if self._in_loop:
@@ -188,6 +191,7 @@ class Interpreter:
             self.touched, self.buffers = dict(state[0]), outer | state[1]
 
         def closed(values: Sequence[Any]) -> list[Any]:
+            """Stores the tables among the values, and leaves a `_Carried` for each."""
             for i, var in own.items():
                 rest = getattr(values[i], "untouched", None)
                 if rest is None or rest.kind != rests.setdefault(i, rest).kind:
@@ -199,6 +203,7 @@ class Interpreter:
             ]
 
         def opened(values: Sequence[Any]) -> list[Any]:
+            """Turns each `_Carried` into a table again."""
             values = list(values)
             for i, var in own.items():
                 rest = Untouched(rests[i].base, values[i].scalar)

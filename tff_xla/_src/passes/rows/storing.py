@@ -18,7 +18,7 @@ Buffers = dict[int, jax.Array]
 def stored(
     touched: Touched, tables: Mapping[int, Table], buffers: Buffers
 ) -> tuple[Touched, Buffers]:
-    """Returns the list, and the buffers with the numbers in `tables`, which hold those.
+    """Writes each table to the buffer of its number; returns the list and those.
 
     The tables may be computed from what the buffers held before.
     """
@@ -67,6 +67,7 @@ def _early_rows(
             result[n] = put(new[n], places, rows.of(tables[n]))
         return result
 
+    # A loop of at most one step, since a `cond` would copy the buffers.
     return end, lax.fori_loop(jnp.int32(0), jnp.minimum(end, 1), renew, old)
 
 

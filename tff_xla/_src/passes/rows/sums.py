@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from tff_xla._src.base import jaxprs
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.passes.rows.tables import Block, Table
-from tff_xla._src.passes.rows.touched import NOWHERE, Touched, put, take
+from tff_xla._src.passes.rows.touched import Touched, put, take
 from tff_xla._src.passes.rows.untouched import Untouched
 
 _EXCHANGED = 2**11  # Rows, in one collective.
@@ -41,11 +40,21 @@ def add(
     return touched.fold(step, (total, written), jnp.int32(0))
 
 
-def add_shares(touched: Touched, rest: Untouched, shares: jax.Array) -> jax.Array:
-    """Counts how many times each row of the base remains to be added to a sum."""
-    left = touched.find(lax.iota(np.int32, len(shares))) == NOWHERE
+def add_shares(
+    touched: Touched, rest: Untouched, shares: jax.Array
+) -> tuple[Touched, jax.Array]:
+    """Counts how many times each row of the base remains to be added to a sum.
+
+    It adds to all rows and then restores the touched ones. To look each row up in the
+    list would cost more than a narrow table does.
+    """
+
+    def restore(new: jax.Array, start: jax.Array) -> jax.Array:
+        rows = Block(touched, start).listed()
+        return put(new, rows, take(shares, rows))
+
     share = jnp.asarray(1 if rest.scalar is None else rest.scalar, shares.dtype)
-    return jnp.where(left, shares + share, shares)
+    return touched.fold(restore, shares + share, jnp.int32(0))
 
 
 def with_shares(total: jax.Array, shares: jax.Array, base: jax.Array) -> jax.Array:

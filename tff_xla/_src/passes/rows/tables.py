@@ -22,7 +22,8 @@ from tff_xla._src.passes.rows.untouched import Untouched
 class Rows:
     """Any rows of the tables of one length, with repeats and in any order.
 
-    `replaced` has, by the `id` of a buffer, one that holds the same for these rows.
+    `replaced` maps the `id` of a buffer to a later version of it, which is read in its
+    place. That version must still hold the same for these rows.
     """
 
     def __init__(

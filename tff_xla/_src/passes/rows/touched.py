@@ -46,19 +46,20 @@ class Touched:
     def after(self, places: jax.Array) -> Self:
         """Returns the same list, which now seems to depend on places found in it.
 
-        XLA writes in place only if the write depends on all earlier reads.
+        XLA writes in place only if the write depends on all earlier reads. No place is
+        negative, so this adds 0, which XLA cannot know.
         """
         return dataclasses.replace(self, count=self.count + places.min(initial=0))
 
     def with_rows(self, rows: jax.Array) -> Self:
         """Appends those of `rows` that are new, and not `NOWHERE`."""
-        if (
-            len(rows) == 1
-        ):  # XLA would read one row anew for each use, so copy the list.
+        # XLA repeats the lookup of a single row at each use, even after the writes
+        # below, and copies the whole list to allow that. A second row prevents it.
+        if len(rows) == 1:
             rows = jnp.append(rows, NOWHERE)
         new = jnp.where(self.find(rows) == NOWHERE, rows, NOWHERE)
         numbers = lax.iota(np.int32, len(rows))
-        # Of the repeats of a row, one finds its own number there afterwards.
+        # To choose one of a row's repeats, each writes its number and reads it back.
         places = put(self.places, new, numbers)
         chosen = (new != NOWHERE) & (take(places, new) == numbers)
         ends = self.count + jnp.cumsum(chosen, dtype=np.int32)
