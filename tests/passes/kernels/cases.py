@@ -19,7 +19,7 @@ from jax import lax
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
-from tff_xla._src.passes.kernels import library, pools, products, regions, sorts, sparse
+from tff_xla._src.passes.kernels import library, loops, pools, products, regions, sorts, sparse
 from tff_xla._src.passes.pipeline import Pipeline
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
@@ -42,6 +42,7 @@ def everywhere():
         mock.patch.object(products, "_has_tiny_blocks", lambda n: n.bit_count() % 2),
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
         mock.patch.object(sparse, "_MOST_COST", math.inf),
+        mock.patch.multiple(loops, _ELEMENTS_PER_THREAD=2**8, _SMALLEST_BLOCK=1),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),
         mock.patch.object(sorts, "_FEWEST_COLUMNS", 1),
     ):
@@ -364,6 +365,62 @@ def reduction(case):
     return _beside_a_product(case, case.followed(_then(x, lambda x: reduce(x, axes))))
 
 
+_ELEMENTWISE = [
+    jnp.add,
+    jnp.subtract,
+    jnp.multiply,
+    jnp.maximum,
+    jnp.minimum,
+    lambda x, y: 2 * x - 3 * y,
+    lambda x, y: jnp.clip(x, -2, 2) ** 3 - jnp.abs(y) / 0.5,
+    lambda x, y: jnp.where(x > y, -x, jnp.square(y)),
+    lambda x, y: jnp.where((x <= y) & ~(y == 0), x, 1.0),
+    lambda x, y: (x != y) * y + (jnp.isfinite(x) | (y >= 1)),
+    lambda x, y: jnp.where(jnp.isnan(x).astype(np.int32) == 0, y, x),
+    lambda x, y: x - y.max(-1, keepdims=True),
+    lambda x, y: jnp.sign(x) + y,  # The kernel has no `sign`.
+]
+
+
+def elementwise(case):
+    """Operations that share values, on broadcast arrays, as the steps of a loop."""
+    shape = case.sizes(case.pick(1, 2, 2, 3, 4), 2**16)
+    odd = case.pick((), (), (np.nan, np.inf))
+
+    def operand():
+        own = [n if case.chance(65) else 1 for n in shape]
+        dtype = case.pick(*[np.float32] * 4, jnp.bfloat16, np.bool_)
+        x = case.view(own, depth=1, dtype=dtype, odd=odd)
+        return _then(x, lambda x: x.astype(np.float32))
+
+    def two(count):
+        return case.rng.integers(count, size=2)
+
+    states = [case.array(shape) for _ in range(case.pick(1, 2, 3))]
+    others = [operand() for _ in range(3)]
+    given = len(states) + len(others)
+    steps = [(case.pick(*_ELEMENTWISE), two(given + i)) for i in range(case.pick(3, 9))]
+    renewed = [two(given + len(steps)) for _ in states]
+    reductions = [
+        (case.pick(jnp.sum, jnp.max), [a for a in range(len(shape)) if case.chance(50)])
+        for _ in range(3)
+    ]
+
+    def run(args):
+        def step(old, a):
+            values = [*old, *(x(args) for x in others)]
+            for fn, (i, j) in steps:  # Small whole numbers keep all of this exact.
+                values.append(jnp.clip(fn(values[i], values[j]), -4, 4))
+            new = [x + values[i] - values[j] for x, (i, j) in zip(old, renewed, strict=True)]
+            pairs = zip(reductions, values[::-1], strict=False)
+            return new, (a @ a, [reduce(x, axes) for (reduce, axes), x in pairs])
+
+        return lax.scan(lambda old, _: step(old, factor(args)), [x(args) for x in states], length=2)
+
+    factor = case.array((2, 2))
+    return run
+
+
 def recurrence(case):
     """Steps of gradient descent on a recurrent layer, in a loop."""
     steps, rows, width = case.pick(1, 2, 3), case.pick(1, 3), case.pick(8, 20)
@@ -423,6 +480,7 @@ _WRITERS = (
     sparse_convolution,
     pool,
     reduction,
+    elementwise,
     draw,
     recurrence,
     sort,
@@ -434,6 +492,7 @@ SHARES = {
     "sparse_convolution": 6,
     "pool": 2,
     "reduction": 3,
+    "elementwise": 4,
     "draw": 2,
     "recurrence": 1,
     "sort": 2,

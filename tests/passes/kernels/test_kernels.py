@@ -311,7 +311,7 @@ def test_any_and_all(count):
     program = cases.compare(
         lambda x, w: (x.any(), (~x).all(), x.all(), w @ w), x, whole(40, 40)
     )
-    assert cases.called(program).count("reduce_rows") == 3
+    assert cases.called(program).count("loop") == 3
 
 
 def test_a_bias_beside_a_masked_axis_of_size_one():

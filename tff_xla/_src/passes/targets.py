@@ -43,10 +43,11 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     placing.TWO_STEP_SUMS,
     placing.SKIPPED_ZEROS,
     placing.PRODUCTS,
-    placing.REDUCTIONS,
     placing.POOLS,
     placing.RANDOM_BITS,
     placing.UPDATES_IN_PLACE,
+    placing.PLAIN_INDEXING,
+    placing.FUSION,
     # On each equation that is left to XLA:
     convolutions.CONVOLUTIONS,
     dot_general.TRANSPOSED_PRODUCTS,

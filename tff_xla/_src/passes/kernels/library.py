@@ -24,7 +24,7 @@ _KERNELS = (
     "max_pool",
     "max_pool_gradient",
     "random_bits",
-    "reduce_rows",
+    "loop",
     "sort",
     "split",
     "buffers",

@@ -21,6 +21,8 @@ from tff_xla._src.passes.graph import Graph, Node, Substitute
 from tff_xla._src.passes.kernels import (
     contractions,
     convolutions,
+    fusion,
+    indexing,
     library,
     pools,
     products,
@@ -121,13 +123,13 @@ ANY_AND_ALL = _substituting(
 TWO_STEP_SUMS = _substituting("two_step_sums", reductions.in_two_steps, "reduce_sum")
 SKIPPED_ZEROS = GraphPass("skipped_zeros", _skip_zeros, is_product)
 PRODUCTS = GraphPass("product_kernels", _place_products, is_product)
-REDUCTIONS = _placing(
-    "reduction_kernels",
-    {"reduce_max": reductions.install, "reduce_sum": reductions.install},
-)
 POOLS = _placing(
     "pool_kernels",
     {"reduce_window_max": pools.maximum, "select_and_scatter_add": pools.gradient},
 )
 RANDOM_BITS = GraphPass("random_kernels", _place_random_bits, is_product)
+PLAIN_INDEXING = _substituting(
+    "plain_indexing", indexing.simplified, "gather", "scatter-add"
+)
+FUSION = GraphPass("fused_loops", fusion.fuse, is_product)
 UPDATES_IN_PLACE = GraphPass("updates_in_place", _update_in_place, is_product)

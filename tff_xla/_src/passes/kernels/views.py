@@ -23,13 +23,14 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def of(value: Value) -> View:
+def of(value: Value, repeats: bool = False) -> View:
     """Looks through the operations that only move or leave out elements.
 
     The kernel also widens bfloat16. XLA would keep a float32 copy of all the weights.
+    With `repeats` it also looks through broadcasts, which give strides of 0.
     """
     moves = []
-    while node := _move_to(value):
+    while node := _move_to(value) or (repeats and value.made_by("broadcast_in_dim")):
         moves.append((node, value))
         value = node.inputs[0]
     view = View(value, 0, row_major(value.shape))
@@ -50,6 +51,10 @@ def _moved(node: Node, value: Value, view: View) -> View | None:
     offset, strides = view.offset, list(view.strides)
     if node.name == "transpose":
         strides = [strides[axis] for axis in params["permutation"]]
+    elif node.name == "broadcast_in_dim":
+        kept = zip(params["broadcast_dimensions"], shape, strides, strict=True)
+        moving = {axis: stride for axis, size, stride in kept if size > 1}
+        strides = [moving.get(axis, 0) for axis in range(len(value.shape))]
     elif node.name == "rev":
         for axis in params["dimensions"]:
             offset += (shape[axis] - 1) * strides[axis]

@@ -13,10 +13,10 @@
 #endif
 
 #include "buffers.h"
+#include "loops.h"
 #include "pools.h"
 #include "products.h"
 #include "random_bits.h"
-#include "reductions.h"
 #include "sorts.h"
 #include "sparse.h"
 #include "threads.h"
@@ -303,20 +303,11 @@ ffi::Error PoolGradient(ffi::ThreadPool threads, Floats g, Floats x,
   });
 }
 
-// The plan says whether it is a sum or a maximum, and whether `a` has a second factor.
-ffi::Error Reduced(ffi::ThreadPool threads, Floats a, ffi::RemainingArgs rest,
-                   ffi::Result<Floats> out, Plan plan) {
-  const long size = a.element_count(), rows = out->element_count();
-  if (plan.size() != 2 || !rows || size % rows) return Misfit();
-  Extras extras(rest);
-  const float* b = extras.Next(plan[1] ? size : 0);
-  if (!extras.ok) return Misfit();
-  const auto reduce = plan[0] ? ReduceRows<Sum> : ReduceRows<Greatest>;
-  InParts(threads, std::min(rows, size >> 19), [&](long part, int parts) {
-    const long first = part * rows / parts, start = first * (size / rows);
-    reduce(a.typed_data() + start, b ? b + start : b, (part + 1) * rows / parts - first,
-           size / rows, out->typed_data() + first);
-  });
+ffi::Error FusedLoop(ffi::ThreadPool threads, ffi::RemainingArgs args,
+                     ffi::RemainingRets results, Plan plan) {
+  loops::Loop loop;
+  if (!loop.Read(args, results, plan)) return Misfit();
+  loop.Run(threads);
   return ffi::Error::Success();
 }
 
@@ -406,9 +397,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     tff_xla_max_pool_gradient, PoolGradient,
     Binding().Arg<Floats>().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    tff_xla_reduce_rows, Reduced,
-    Binding().RemainingArgs().Ret<Floats>().Attr<Plan>("plan"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_loop, FusedLoop,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<Plan>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_random_bits, Drawn,
                               ffi::Ffi::Bind()
