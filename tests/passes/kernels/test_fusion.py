@@ -119,7 +119,7 @@ def test_a_normalisation_and_its_gradient(axes):
     got, program = fused(jax.grad(loss, (0, 1)), *args)
     for pair in zip(got, jax.grad(loss, (0, 1))(*args), strict=True):
         np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-5)
-    assert not primitives(program) & {"reduce_sum", "tanh", "rsqrt"}
+    assert not primitives(program) & {"mul", "tanh", "rsqrt"}
 
 
 def test_the_loss_over_a_vocabulary_has_no_scatter():
@@ -170,7 +170,7 @@ def test_a_long_chain_of_operations():
 def test_a_plan_that_does_not_fit_is_refused():
     x, op = whole(3, 4), instructions.Op
     plan = [0, 2, 1, 1, 0, 0, 3, 4, 0, 0, -1, 4, 1, 2, 0, -1, 1, 0]
-    plan += [op.LOAD, 0, 0, op.STORE, 1, 0]
+    plan += [op.LOAD, 0, 0, op.STORE, 1, 0, op.END, 0, 0]
     np.testing.assert_array_equal(library.call("loop", [x], (3,), plan), x.sum(1))
     places = set(range(1, len(plan))) - {10, 15}
     wrong = [[*plan[:i], 2**30, *plan[i + 1 :]] for i in places]

@@ -18,7 +18,7 @@ import numpy as np
 
 from tff_xla._src.passes.graph import Graph, Node, Shape, Value
 from tff_xla._src.passes.kernels import instructions, loops, views
-from tff_xla._src.passes.kernels.instructions import Term
+from tff_xla._src.passes.kernels.instructions import Apply, Op, Term
 from tff_xla._src.passes.kernels.loops import Loop, Operand
 
 _REDUCTIONS = "reduce_max", "reduce_sum"
@@ -52,6 +52,14 @@ def _operand(value: Value, shape: Shape) -> Operand:
     sizes = zip(value.shape, view.strides, strict=True)
     strides = [stride if size > 1 else 0 for size, stride in sizes] or [0] * len(shape)
     return Operand(view.base, view.offset, loops.merged(shape, strides))
+
+
+def _one_division(quotient: Term, divisor: Term) -> Term | None:
+    """Adam's `m / c / d` is `m / (c * d)`, as in XLA. Divisions are most of its time."""
+    if not (isinstance(quotient, Apply) and loops.is_scalar(quotient.args[1])):
+        return None
+    x, scalar = quotient.args
+    return Apply(Op.DIVIDE, (x, Apply(Op.MULTIPLY, (scalar, divisor))))
 
 
 class _Grouping:
@@ -114,6 +122,8 @@ class _Grouping:
                 terms.append(x)
                 formula.operands[x] = None
         formula.term = self._rules[node](*terms)
+        if node.name == "div" and node.inputs[0].made_by("div"):
+            formula.term = _one_division(*terms) or formula.term
         self.formulas[node] = formula
         self.depths[node] = max(
             (int(self.depths[x.base.node]) + (not self._is_aligned(x)) for x in formula.operands),
@@ -158,7 +168,7 @@ class _Grouping:
         stores = {x: t for x, t in terms.items() if x in self._wanted or x in returned}
         loop = Loop.of(stores, same)
         if len(same) == len(terms):
-            if not any(isinstance(term, instructions.Apply) for term in terms.values()):
+            if not any(isinstance(term, Apply) for term in terms.values()):
                 return None
             # XLA can join such results with their use, as in the sum over the clients.
             if self._wanted.isdisjoint(terms) and not any(_states(loop, self._graph)):

@@ -15,7 +15,7 @@ Op = enum.IntEnum(  # type: ignore[misc]
     "Op",
     "LOAD STORE PRODUCT ADD_PRODUCT ADD SUBTRACT SUBTRACT_FROM MULTIPLY DIVIDE "
     "DIVIDE_INTO MAXIMUM MINIMUM LESS GREATER AT_MOST AT_LEAST EQUAL SAME_BITS AND OR "
-    "XOR IF ELSE THEN SQRT EXP TANH",
+    "XOR IF ELSE THEN SCALED ADD_SCALED SHIFT SCALE SQRT EXP TANH END",
     start=0,
 )
 # An operation takes its first operand from the registers. These forms take a later one.
@@ -25,6 +25,13 @@ _FORMS = {
     Op.LESS: [Op.GREATER],
     Op.AT_MOST: [Op.AT_LEAST],
     Op.IF: [Op.ELSE, Op.THEN],
+}
+# Faster forms, for a first operand that is a scalar.
+FOR_SCALAR = {
+    Op.PRODUCT: Op.SCALED,
+    Op.ADD_PRODUCT: Op.ADD_SCALED,
+    Op.ADD: Op.SHIFT,
+    Op.MULTIPLY: Op.SCALE,
 }
 
 

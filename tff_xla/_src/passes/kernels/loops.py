@@ -15,7 +15,7 @@ import numpy as np
 
 from tff_xla._src.passes.graph import Node, Shape, Value
 from tff_xla._src.passes.kernels import views
-from tff_xla._src.passes.kernels.instructions import Code, Constant, Op, Term
+from tff_xla._src.passes.kernels.instructions import FOR_SCALAR, Code, Constant, Op, Term
 
 NAME = "tff_xla_loop"
 _KINDS = {"reduce_sum": 2, "reduce_max": 3}  # As `Kind`; an input is 0, and the rest 1.
@@ -60,6 +60,13 @@ class Operand(NamedTuple):
     @property
     def is_repeated(self) -> bool:
         return any(not stride for _, stride in self.axes)
+
+
+def is_scalar(x: Term) -> bool:
+    """Tells whether all elements of a term are the same one."""
+    if isinstance(x, Operand):
+        return not any(stride for _, stride in x.axes)
+    return isinstance(x, Constant)
 
 
 class Output(NamedTuple):
@@ -155,8 +162,10 @@ class Loop:
             plan += (_stride(x.axes, step) for step in ends[1:])
         plan += (x.bits for x in self._constants)
         for op, slots in self.code.instructions:
+            if op in FOR_SCALAR and any(map(is_scalar, slots)):
+                op, slots = FOR_SCALAR[op], sorted(slots, key=is_scalar, reverse=True)
             plan += [op, *map(self._slots.__getitem__, slots), 0, 0][:3]
-        return plan
+        return [*plan, Op.END, 0, 0]
 
     def __call__(self, *operands: Any) -> Sequence[jax.Array]:
         shapes = [jax.ShapeDtypeStruct(x.value.shape, np.float32) for x in self.outputs]

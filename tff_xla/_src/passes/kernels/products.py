@@ -158,6 +158,8 @@ class Product:
         user = _combined(value, "add", "add_any", "sub")
         if not user or (addend := patterns.other(user, value)).shape != value.shape:
             return value
+        if (scaled := addend.made_by("mul")) and any(map(patterns.scalar, scaled.inputs)):
+            return value  # Momentum or weight decay, which `fusion` need not store.
         if user.name == "sub":
             if user.inputs[0] is value or self.bias:
                 return value

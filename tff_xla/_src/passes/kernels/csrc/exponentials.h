@@ -1,41 +1,55 @@
-// `exp` and `tanh` of a vector, to within three units in the last place.
+// `exp` and `tanh`, to within three units in the last place.
+//
+// Each step is taken for several vectors in turn, since it must wait for the step before.
 #pragma once
 
 #include "vectors.h"
 
 namespace {
 
-// Returns the whole `n` and the `m` for which `exp(x)` is `2**n * (1 + m)`.
-inline __attribute__((always_inline)) std::pair<Integers, Vector> Reduce(Vector x) {
+constexpr int kInTurn = 4;
+#define IN_TURN UNROLLED for (int i = 0; i < kInTurn; ++i)
+
+// Replaces `x` by `m`, where `exp(x)` is `2**n * (1 + m)` for a whole `n`.
+inline __attribute__((always_inline)) void SplitExp(Vector* x, Integers* n) {
   const Vector shift = Broadcast(0x1.8p23f);  // A sum with it rounds to a whole number.
-  const Vector shifted = MultiplyAdd(x, Broadcast(1.44269504f), shift);
-  const Vector n = shifted - shift;
+  Vector y[kInTurn];
+  IN_TURN y[i] = MultiplyAdd(x[i], Broadcast(1.44269504f), shift);
+  IN_TURN n[i] = Integers(y[i]) - Integers(shift), y[i] -= shift;
   // The logarithm of 2 is in two parts. The first has few bits, so its product is exact.
-  Vector r = MultiplyAdd(n, Broadcast(-0x1.62e4p-1f), x);
-  r = MultiplyAdd(n, Broadcast(-1.42860682e-6f), r);
-  Vector series = Broadcast(1.f / 5040);  // Taylor's, from its term in `r**2` on.
+  IN_TURN x[i] = MultiplyAdd(y[i], Broadcast(-0x1.62e4p-1f), x[i]);
+  IN_TURN x[i] = MultiplyAdd(y[i], Broadcast(-1.42860682e-6f), x[i]);
+  IN_TURN y[i] = Broadcast(1.f / 5040);  // Taylor's series, from its term in `x**2` on.
   UNROLLED for (float factorial : {720.f, 120.f, 24.f, 6.f, 2.f}) {
-    series = MultiplyAdd(series, r, Broadcast(1 / factorial));
+    IN_TURN y[i] = MultiplyAdd(y[i], x[i], Broadcast(1 / factorial));
   }
-  return {(Integers(shifted) & 0x7fffff) - 0x400000, MultiplyAdd(series, r * r, r)};
+  IN_TURN x[i] = MultiplyAdd(y[i], x[i] * x[i], x[i]);
 }
 
 inline Vector PowerOfTwo(Integers n) { return Vector((n + 127) << 23); }
 
-inline __attribute__((always_inline)) Vector Exp(Vector x) {
+inline __attribute__((always_inline)) void Exp(Vector* strip) {
   // Beyond these, the result is 0 or infinite. A NaN passes both.
   const Vector low = Broadcast(-105), high = Broadcast(89);
-  x = low > x ? low : x;
-  const auto [n, m] = Reduce(high < x ? high : x);
-  return (1 + m) * PowerOfTwo(n >> 1) * PowerOfTwo(n - (n >> 1));
+  Vector x[kInTurn];
+  Integers n[kInTurn];
+  IN_TURN x[i] = low > strip[i] ? low : high < strip[i] ? high : strip[i];
+  SplitExp(x, n);
+  IN_TURN strip[i] = (1 + x[i]) * PowerOfTwo(n[i] >> 1) * PowerOfTwo(n[i] - (n[i] >> 1));
 }
 
-inline __attribute__((always_inline)) Vector Tanh(Vector x) {
-  const Integers sign = Integers(x) & INT32_MIN;
-  const Vector size = Vector(Integers(x) ^ sign), high = Broadcast(10);
-  const auto [n, m] = Reduce(2 * (high < size ? high : size));
-  const Vector expm1 = MultiplyAdd(PowerOfTwo(n), m, PowerOfTwo(n) - 1);
-  return Vector(Integers(expm1 / (expm1 + 2)) | sign);
+inline __attribute__((always_inline)) void Tanh(Vector* strip) {
+  const Vector high = Broadcast(20);
+  Vector x[kInTurn];
+  Integers n[kInTurn];
+  IN_TURN x[i] = 2 * Vector(Integers(strip[i]) & INT32_MAX);
+  IN_TURN x[i] = high < x[i] ? high : x[i];
+  SplitExp(x, n);
+  IN_TURN x[i] = MultiplyAdd(PowerOfTwo(n[i]), x[i], PowerOfTwo(n[i]) - 1);
+  IN_TURN x[i] /= x[i] + 2;
+  IN_TURN strip[i] = Vector(Integers(x[i]) | (Integers(strip[i]) & INT32_MIN));
 }
+
+#undef IN_TURN
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Runs a list of elementwise operations on one strip of elements after another.
 //
 // The latest result stays in registers, as `x`. An instruction's other operands, `a` and
-// `b`, are in memory. A strip is long enough to hide the cost of choosing each operation,
+// `b`, are in memory; the forms for a scalar `a` load it only once. A strip is long enough to hide the cost of choosing each operation,
 // and so short that reading, arithmetic and writing overlap.
 #pragma once
 
@@ -12,13 +12,13 @@
 
 namespace {
 
-constexpr int kStripVectors = 8, kStrip = kStripVectors * kLanes;
+constexpr int kStripVectors = 12, kStrip = kStripVectors * kLanes;
 
 // As `Op` in `instructions.py`. A truth value has all of its bits set, or none.
 enum Op {
   kLoad, kStore, kProduct, kAddProduct, kAdd, kSubtract, kSubtractFrom, kMultiply,
   kDivide, kDivideInto, kMaximum, kMinimum, kLess, kGreater, kAtMost, kAtLeast, kEqual,
-  kSameBits, kAnd, kOr, kXor, kIf, kElse, kThen, kSqrt, kExp, kTanh, kOps
+  kSameBits, kAnd, kOr, kXor, kIf, kElse, kThen, kScaled, kAddScaled, kShift, kScale, kSqrt, kExp, kTanh, kEnd
 };
 
 struct Instruction {
@@ -29,6 +29,8 @@ struct Instruction {
 struct Slot {
   float* first;
   long mask;
+
+  float* At(long start) const { return first + (start & mask); }
 };
 
 inline Vector Sqrt(Vector x) {
@@ -60,59 +62,84 @@ inline Vector Choose(Vector truth, Vector no, Vector yes) {
   return Integers(truth) < 0 ? yes : no;
 }
 
-#define EACH_VECTOR(result)                                  \
-  UNROLLED for (int i = 0; i < kStripVectors; ++i) {         \
-    const auto a = [&] { return Load(at_a + i * kLanes); };  \
-    const auto b = [&] { return Load(at(step->b) + i * kLanes); }; \
-    const Vector x = latest[i];                              \
-    latest[i] = Vector(result);                              \
-  }                                                          \
-  break
+// Inlined, these functions would push the strip out of the registers for all others.
+template <void kFunction(Vector*)>
+__attribute__((noinline)) void Map(Vector* strip) {
+  for (int i = 0; i < kStripVectors; i += kInTurn) kFunction(strip + i);
+}
 
-// Runs the instructions on the strips from element `begin` up to `end`.
-void RunStrips(const Instruction* first, const Instruction* last, const Slot* slots,
-               long begin, long end) {
-  Vector latest[kStripVectors] = {};
-  for (long start = begin; start < end; start += kStrip) {
-    const auto at = [&](int slot) {
-      return slots[slot].first + (start & slots[slot].mask);
-    };
-    for (const Instruction* step = first; step != last; ++step) {
-      float* const at_a = at(step->a);
-      switch (step->op) {
-        case kLoad: EACH_VECTOR(a());
-        case kStore: EACH_VECTOR((Store(at_a + i * kLanes, x), x));
-        case kProduct: EACH_VECTOR(a() * b());
-        case kAddProduct: EACH_VECTOR(x + a() * b());
-        case kAdd: EACH_VECTOR(x + a());
-        case kSubtract: EACH_VECTOR(x - a());
-        case kSubtractFrom: EACH_VECTOR(a() - x);
-        case kMultiply: EACH_VECTOR(x * a());
-        case kDivide: EACH_VECTOR(x / a());
-        case kDivideInto: EACH_VECTOR(a() / x);
-        case kMaximum: EACH_VECTOR(Greater(x, a()));
-        case kMinimum: EACH_VECTOR(Lesser(x, a()));
-        case kLess: EACH_VECTOR(x < a());
-        case kGreater: EACH_VECTOR(x > a());
-        case kAtMost: EACH_VECTOR(x <= a());
-        case kAtLeast: EACH_VECTOR(x >= a());
-        case kEqual: EACH_VECTOR(x == a());
-        case kSameBits: EACH_VECTOR(Integers(x) == Integers(a()));
-        case kAnd: EACH_VECTOR(Integers(x) & Integers(a()));
-        case kOr: EACH_VECTOR(Integers(x) | Integers(a()));
-        case kXor: EACH_VECTOR(Integers(x) ^ Integers(a()));
-        case kIf: EACH_VECTOR(Choose(x, a(), b()));
-        case kElse: EACH_VECTOR(Choose(a(), x, b()));
-        case kThen: EACH_VECTOR(Choose(a(), b(), x));
-        case kSqrt: EACH_VECTOR(Sqrt(x));
-        case kExp: EACH_VECTOR(Exp(x));
-        case kTanh: EACH_VECTOR(Tanh(x));
-        default: __builtin_unreachable();
-      }
-    }
+// The strip is in separate variables, since GCC would keep an array in memory.
+#define ONE_VECTOR(number, result)                          \
+  {                                                         \
+    constexpr int i = number;                               \
+    const auto a = [=] { return Load(at_a + i * kLanes); }; \
+    const auto b = [=] { return Load(at_b + i * kLanes); }; \
+    const Vector x = x##number;                             \
+    x##number = Vector(result);                             \
   }
+#define FOUR_VECTORS(i, j, k, l, result) \
+  ONE_VECTOR(i, result) ONE_VECTOR(j, result) ONE_VECTOR(k, result) ONE_VECTOR(l, result)
+// Each operation jumps to the next itself, which is predicted better than a `switch`.
+#define EACH_VECTOR(result)                                     \
+  {                                                             \
+    float *const at_a = slots[step->a].At(start), *const at_b = slots[step->b].At(start); \
+    const Vector scalar = Load(at_a); \
+    FOUR_VECTORS(0, 1, 2, 3, result)                            \
+    FOUR_VECTORS(4, 5, 6, 7, result)                            \
+    FOUR_VECTORS(8, 9, 10, 11, result)                          \
+  }                                                             \
+  goto* kLabels[(++step)->op]
+
+// Runs the instructions, up to `kEnd`, on the strips from element `start` to `end`.
+void RunStrips(const Instruction* first, const Slot* slots, long start, long end) {
+  static void* const kLabels[] = {&&Load, &&Store, &&Product, &&AddProduct, &&Add, &&Subtract, &&SubtractFrom, &&Multiply, &&Divide, &&DivideInto, &&Maximum, &&Minimum, &&Less, &&Greater, &&AtMost, &&AtLeast, &&Equal, &&SameBits, &&And, &&Or, &&Xor, &&If, &&Else, &&Then, &&Scaled, &&AddScaled, &&Shift, &&Scale, &&Sqrt, &&Exp, &&Tanh, &&End};
+  Vector x0{}, x1{}, x2{}, x3{}, x4{}, x5{}, x6{}, x7{}, x8{}, x9{}, x10{}, x11{};
+  const Instruction* step;
+  start -= kStrip;
+End:
+  if ((start += kStrip) >= end) return;
+  goto* kLabels[(step = first)->op];
+  // clang-format off
+Load: EACH_VECTOR(a());
+Store: EACH_VECTOR((Store(at_a + i * kLanes, x), x));
+Product: EACH_VECTOR(a() * b());
+AddProduct: EACH_VECTOR(x + a() * b());
+Add: EACH_VECTOR(x + a());
+Subtract: EACH_VECTOR(x - a());
+SubtractFrom: EACH_VECTOR(a() - x);
+Multiply: EACH_VECTOR(x * a());
+Divide: EACH_VECTOR(x / a());
+DivideInto: EACH_VECTOR(a() / x);
+Maximum: EACH_VECTOR(Greater(x, a()));
+Minimum: EACH_VECTOR(Lesser(x, a()));
+Less: EACH_VECTOR(x < a());
+Greater: EACH_VECTOR(x > a());
+AtMost: EACH_VECTOR(x <= a());
+AtLeast: EACH_VECTOR(x >= a());
+Equal: EACH_VECTOR(x == a());
+SameBits: EACH_VECTOR(Integers(x) == Integers(a()));
+And: EACH_VECTOR(Integers(x) & Integers(a()));
+Or: EACH_VECTOR(Integers(x) | Integers(a()));
+Xor: EACH_VECTOR(Integers(x) ^ Integers(a()));
+If: EACH_VECTOR(Choose(x, a(), b()));
+Else: EACH_VECTOR(Choose(a(), x, b()));
+Then: EACH_VECTOR(Choose(a(), b(), x));
+Scaled: EACH_VECTOR(scalar * b());
+AddScaled: EACH_VECTOR(x + scalar * b());
+Shift: EACH_VECTOR(x + scalar);
+Scale: EACH_VECTOR(x * scalar);
+Sqrt: EACH_VECTOR(Sqrt(x));
+Exp:
+Tanh: {
+  Vector spilt[] = {x0, x1, x2, x3, x4, x5, x6, x7, x8, x9, x10, x11};
+  step->op == kExp ? Map<::Exp>(spilt) : Map<::Tanh>(spilt);
+  EACH_VECTOR(spilt[i]);
+}
+  // clang-format on
 }
 
 #undef EACH_VECTOR
+#undef FOUR_VECTORS
+#undef ONE_VECTOR
 
 }  // namespace

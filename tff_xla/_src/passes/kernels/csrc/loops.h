@@ -20,7 +20,7 @@ namespace loops {
 namespace ffi = xla::ffi;
 
 constexpr int kMostAxes = 8, kMostArrays = 48, kMostSlots = 256;  // As in `loops.py`.
-constexpr long kBlock = 1024, kBuffer = kBlock + kStrip + 16;
+constexpr long kBlock = 1536, kBuffer = kBlock + kStrip + 16;
 constexpr long kLongestChain = 64;  // A sum of more blocks is kept in doubles.
 
 enum Kind { kInput, kElements, kSum, kMax };
@@ -103,7 +103,7 @@ class Loop {
     count_ = inputs + outputs, slots_ = count_ + constants + temporaries;
     const long code = plan.size() - (kHeader + rank + count_ * (kLayout + rank) + constants);
     if (rank < 2 || rank > kMostAxes || count_ > kMostArrays || slots_ > kMostSlots ||
-        code < 0 || code % 3) {
+        code < 3 || code % 3) {
       return false;
     }
     sizes_ = plan.begin() + kHeader;
@@ -125,9 +125,9 @@ class Loop {
     }
     constants_ = next;
     first_ = reinterpret_cast<const Instruction*>(next + constants);
-    last_ = first_ + code / 3;
-    return std::all_of(first_, last_, [&](const Instruction& x) {
-      const bool known = x.op >= 0 && x.op < kOps;
+    const Instruction* last = first_ + code / 3;
+    return last[-1].op == kEnd && std::all_of(first_, last, [&](const Instruction& x) {
+      const bool known = x.op >= 0 && x.op <= kEnd;
       const int least = x.op == kStore ? header_.inputs : 0;
       return known && x.a >= least && x.a < slots_ && x.b >= 0 && x.b < slots_;
     });
@@ -251,7 +251,7 @@ class Loop {
           slots[i] = LaidOut(array, offset, rows, columns, buffer(i)), laid_out[i] = size;
         }
       }
-      RunStrips(first_, last_, slots, 0, whole);
+      RunStrips(first_, slots, 0, whole);
       if (whole < size) RunTail(slots, buffer(0), whole, size - whole);
       for (int i = header_.inputs; i < count_; ++i) {
         const Array& out = arrays_[i];
@@ -293,7 +293,7 @@ class Loop {
         std::copy_n(places[i] + start, size, own + start);
       }
     }
-    RunStrips(first_, last_, slots, start, start + kStrip);
+    RunStrips(first_, slots, start, start + kStrip);
     for (int i = header_.inputs; i < count_; ++i) {
       if (places[i] == slots[i].first) continue;
       std::copy_n(slots[i].first + start, size, places[i] + start);
@@ -317,7 +317,7 @@ class Loop {
   Header header_;
   int count_, slots_;
   const int *sizes_, *constants_;
-  const Instruction *first_, *last_;
+  const Instruction *first_;
   Array arrays_[kMostArrays];
   long steps_[kMostAxes], blocks_[kMostAxes];  // A block's sizes, and their numbers.
 };
