@@ -33,9 +33,9 @@ def changed_by(without, monkeypatch):
 
 
 def test_explain_names_the_passes_that_changed_a_program(monkeypatch):
-    used = ["trimming", "product_kernels", "reduction_kernels"]
+    used = ["trimming", "product_kernels", "fused_loops"]
     assert changed_by("", monkeypatch) == used
-    assert changed_by(" Trimming, reduction_kernels,", monkeypatch) == used[1:2]
+    assert changed_by(" Trimming, fused_loops,", monkeypatch) == used[1:2]
 
 
 def test_an_unknown_name_is_refused(monkeypatch):

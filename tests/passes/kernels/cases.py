@@ -19,7 +19,15 @@ from jax import lax
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
-from tff_xla._src.passes.kernels import library, loops, pools, products, regions, sorts, sparse
+from tff_xla._src.passes.kernels import (
+    library,
+    loops,
+    pools,
+    products,
+    regions,
+    sorts,
+    sparse,
+)
 from tff_xla._src.passes.pipeline import Pipeline
 
 # The maximum of XLA's library, unlike that of its own loops, skips a NaN.
@@ -411,11 +419,16 @@ def elementwise(case):
             values = [*old, *(x(args) for x in others)]
             for fn, (i, j) in steps:  # Small whole numbers keep all of this exact.
                 values.append(jnp.clip(fn(values[i], values[j]), -4, 4))
-            new = [x + values[i] - values[j] for x, (i, j) in zip(old, renewed, strict=True)]
+            new = [
+                x + values[i] - values[j]
+                for x, (i, j) in zip(old, renewed, strict=True)
+            ]
             pairs = zip(reductions, values[::-1], strict=False)
             return new, (a @ a, [reduce(x, axes) for (reduce, axes), x in pairs])
 
-        return lax.scan(lambda old, _: step(old, factor(args)), [x(args) for x in states], length=2)
+        return lax.scan(
+            lambda old, _: step(old, factor(args)), [x(args) for x in states], length=2
+        )
 
     factor = case.array((2, 2))
     return run

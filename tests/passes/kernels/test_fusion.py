@@ -89,13 +89,18 @@ def test_a_step_of_adam_is_one_loop_for_each_weight_and_copies_nothing():
 
         return lax.fori_loop(0, steps, step, (weights, optimizer.init(weights)))[0]
 
-    args = [np.int32(3), *(np.float32(RNG.uniform(1, 2, s)) for s in [(20, 70), (70, 90), (90, 70)])]
+    args = [
+        np.int32(3),
+        *(np.float32(RNG.uniform(1, 2, s)) for s in [(20, 70), (70, 90), (90, 70)]),
+    ]
     program = cases.with_kernels(train, *args)
     compiled = program.lower().compile()
     for got, want in zip(compiled(*args), train(*args), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5)
     assert cases.called(program).count("loop") == 2
-    [body] = (part for part in compiled.as_text().split("\n\n") if "tff_xla_loop" in part)
+    [body] = (
+        part for part in compiled.as_text().split("\n\n") if "tff_xla_loop" in part
+    )
     assert not re.search(r"f32\[\d+,\d+\]\S* copy\(", body)
 
 

@@ -36,10 +36,12 @@ _TRAINING = """\
 def train(weights, batches):
     def step(state, batch):
         value, gradients = {gradient}(state[0], batch["x"], batch["y"])
-        moved = [{update} for w, g in zip(state[0], gradients)]
-        return moved, state[1] + value
+        traces = [{trace} for w, m, g in zip(state[0], state[2], gradients)]
+        moved = [{update} for w, g in zip(state[0], traces)]
+        return moved, state[1] + value, traces
 
-    return batches.reduce((list(weights), FLOAT(0)), step)
+    zeros = [jnp.zeros_like(w) for w in weights]
+    return batches.reduce((list(weights), FLOAT(0), zeros), step)[:2]
 
 
 def finish(weights):
@@ -138,6 +140,10 @@ class _Model:
         axes = tuple(
             range(self._choices.number(1, len(self.shape)), len(self.shape) + 1)
         )
+        if not self._whole and self._choices.chance(60):
+            self._lines.add(f"h = jax.nn.standardize(h, {axes}, epsilon=0.1)")
+            self._lines.add(f"h = h * {self._weight(self.shape[-1])}")
+            return
         statistic = "max" if self._whole else "mean"
         self._lines.add(
             f"h = h - lax.stop_gradient(h.{statistic}({axes}, keepdims=True))"
@@ -145,7 +151,8 @@ class _Model:
 
     def activate(self):
         kinked = self._choices.pick(["jax.nn.relu(h)", "jnp.maximum(h, 0)"])
-        self._lines.add(f"h = {kinked if self._whole else 'jnp.tanh(h)'}")
+        smooth = self._choices.pick(["jnp.tanh(h)", "jax.nn.gelu(h)", "jax.nn.silu(h)"])
+        self._lines.add(f"h = {kinked if self._whole else smooth}")
 
     def convolve(self, plain=False):
         pick, (*space, channels) = self._choices.pick, self.shape
@@ -318,5 +325,6 @@ def source(choices, settings):
         finish=choices.pick(["w", "jnp.sort(w, 0)", "jnp.sort(w, w.ndim // 2)"]),
         loss=lines,
         gradient="private" if private else "jax.value_and_grad(loss1)",
+        trace=choices.pick(["g", "g - m" if whole else "0.9 * m + g + 0.01 * w"]),
         update="(w - jnp.round(g)) % 5 - 2" if whole else "w - 0.05 * g",
     )

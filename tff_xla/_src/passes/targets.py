@@ -45,9 +45,9 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     placing.PRODUCTS,
     placing.POOLS,
     placing.RANDOM_BITS,
-    placing.UPDATES_IN_PLACE,
     placing.PLAIN_INDEXING,
     placing.FUSION,
+    placing.UPDATES_IN_PLACE,
     # On each equation that is left to XLA:
     convolutions.CONVOLUTIONS,
     dot_general.TRANSPOSED_PRODUCTS,

@@ -3,8 +3,8 @@
 XLA gives each of its loops one result, and reduces with one lane of a vector. So a
 normalisation or a step of Adam reads its arrays many times, and each loop is compiled.
 
-Here a *root* is a value that must be stored: something else than such an operation reads
-it, or it is broadcast, or it is a reduction. All other values are computed on the way,
+Here a *root* is a value that must be stored: another kind of node reads it, or it is
+broadcast, or it is a reduction. All other values are computed on the way,
 in each loop that needs them. Roots share a loop if they read the same array, and are at
 the same *depth*: the number of loops and other nodes that must run before them, in turn.
 """
@@ -27,6 +27,9 @@ _MOVES = "broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "tra
 _MOST_READS, _MOST_OPERATIONS = 2, 16
 _SCALAR_DEPTH = 2**-20  # So Adam's arithmetic on its count holds no root back.
 _LONGEST_CHAIN = 48  # Bounds the recursion over a term.
+_LAST_BUT_LOOPS = 2.0**30
+
+Depths = dict[Node | None, float]  # An input has no node.
 
 
 @dataclasses.dataclass
@@ -55,7 +58,7 @@ def _operand(value: Value, shape: Shape) -> Operand:
 
 
 def _one_division(quotient: Term, divisor: Term) -> Term | None:
-    """Adam's `m / c / d` is `m / (c * d)`, as in XLA. Divisions are most of its time."""
+    """Adam's `m / c / d` is `m / (c * d)`, as in XLA, since divisions are slow."""
     if not (isinstance(quotient, Apply) and loops.is_scalar(quotient.args[1])):
         return None
     x, scalar = quotient.args
@@ -72,7 +75,7 @@ class _Grouping:
         self._stored: set[Value] = set()
         self._wanted: set[Value] = set()  # What is read outside of its own loop.
         self._find_roots()
-        self.depths: dict[Node | None, float] = {None: 0}
+        self.depths: Depths = {None: 0}
         self.formulas: dict[Node, _Formula] = {}
         last_effect = 0.0
         for node in self._nodes:
@@ -84,6 +87,7 @@ class _Grouping:
             scalars = not any(getattr(x.aval, "shape", ()) for x in node.outputs)
             self.depths[node] = before + (_SCALAR_DEPTH if scalars else 1)
             last_effect = self.depths[node] if node.eqn.effects else last_effect
+        self.groups = self._grouped()
 
     def _is_aligned(self, x: Operand) -> bool:
         """Tells whether the loop that reads it could compute it too."""
@@ -91,14 +95,16 @@ class _Grouping:
         return node in self._rules and not loops.reduces(node) and x.is_whole
 
     def _find_roots(self) -> None:
-        """Goes backwards, since that removes from the rules what only XLA can store."""
+        """Also leaves to XLA the truth values that must be stored."""
         results = set(self._graph.result.inputs)
         for node in reversed(self._nodes):
             needed = any(x in self._stored or x in results for x in node.outputs)
             if node in self._rules and needed and node.output.aval.dtype != np.float32:
                 del self._rules[node]
             if node in self._rules:
-                shape = (node.inputs if node.name in _REDUCTIONS else node.outputs)[0].shape
+                shape = (node.inputs if node.name in _REDUCTIONS else node.outputs)[
+                    0
+                ].shape
                 self._operands[node] = [_operand(x, shape) for x in node.inputs]
                 operands = self._operands[node]
                 read = [x.base for x in operands if not self._is_aligned(x)]
@@ -126,7 +132,10 @@ class _Grouping:
             formula.term = _one_division(*terms) or formula.term
         self.formulas[node] = formula
         self.depths[node] = max(
-            (int(self.depths[x.base.node]) + (not self._is_aligned(x)) for x in formula.operands),
+            (
+                int(self.depths[x.base.node]) + (not self._is_aligned(x))
+                for x in formula.operands
+            ),
             default=1,
         )
         reads = sum(not x.is_repeated for x in formula.operands)
@@ -137,7 +146,7 @@ class _Grouping:
         ):
             self._stored.add(node.output)
 
-    def groups(self) -> list[list[Node]]:
+    def _grouped(self) -> dict[Hashable, list[Node]]:
         """Returns the roots of each loop, in order."""
         leaders: dict[Hashable, Hashable] = {}
 
@@ -158,7 +167,7 @@ class _Grouping:
             for x in self.formulas[node].operands:
                 if x.base.node in self.formulas and leader(x.base.node) != leader(node):
                     self._wanted.add(x.base)
-        return list(groups.values())
+        return groups
 
     def loop(self, roots: list[Node]) -> Loop | None:
         """Returns the loop for a group, unless XLA should have it."""
@@ -177,27 +186,30 @@ class _Grouping:
 
 
 def fuse(graph: Graph) -> None:
-    """Replaces what it can by loops, and puts the nodes in the order of their depths."""
+    """Replaces what it can by loops, and orders the nodes by their depths."""
     rules = {n: rule for n in graph.nodes if not n.removed and (rule := _rule(n))}
     while True:
         grouping = _Grouping(graph, rules)
-        found = [(roots, grouping.loop(roots)) for roots in grouping.groups()]
-        declined = [node for roots, loop in found if not loop for node in roots]
-        if not declined:
+        found = {roots[-1]: grouping.loop(roots) for roots in grouping.groups.values()}
+        taken = {last: loop for last, loop in found.items() if loop}
+        if len(taken) == len(found):
             break
         # XLA rounds otherwise, so a value that both computed might not equal itself.
-        for node in declined:
-            for inner in grouping.formulas[node].nodes:
-                rules.pop(inner, None)
-    if not found:
-        return
-    depths, added = grouping.depths, []
-    for roots, loop in found:
-        assert loop
-        node = Node(loops.NAME, roots[-1].eqn, roots[-1].position, loop)
+        for roots in grouping.groups.values():
+            for root in () if roots[-1] in taken else roots:
+                for node in grouping.formulas[root].nodes:
+                    rules.pop(node, None)
+    if taken:
+        _install(graph, taken, grouping.depths)
+
+
+def _install(graph: Graph, taken: dict[Node, Loop], depths: Depths) -> None:
+    added = []
+    for last, loop in taken.items():
+        node = Node(loops.NAME, last.eqn, last.position, loop)
         node.read([x.base for x in loop.inputs])
         node.outputs = [x.value for x in loop.outputs]
-        depths[node] = depths[roots[-1]]
+        depths[node] = depths[last]
         added.append(node)
     replaced = [x.node for node in added for x in node.outputs if x.node]
     for node in added:
@@ -206,12 +218,13 @@ def fuse(graph: Graph) -> None:
     for node in replaced:
         node.read([])
         node.removed = True
-    for node in added:
-        if all(user is graph.result for x in node.outputs for user in x.users):
-            depths[node] = math.inf  # All else may then run before it.
+    graph.nodes = [node for node in (*graph.nodes, *added) if not node.removed]
+    for node in graph.nodes:  # New weights come last, so that they can replace the old.
+        users = {user for x in node.outputs for user in x.users}
+        if users == {graph.result} and not node.eqn.effects:
+            depths[node] = math.inf if node.name == loops.NAME else _LAST_BUT_LOOPS
     for node in added:
         _update_in_place(node, graph, depths)
-    graph.nodes = [node for node in (*graph.nodes, *added) if not node.removed]
     graph.nodes.sort(key=lambda node: (depths[node], node.position))
     for position, node in enumerate([*graph.nodes, graph.result]):
         node.position = position
@@ -224,7 +237,7 @@ def _states(loop: Loop, graph: Graph) -> list[Operand]:
     return sorted(states, key=lambda x: graph.inputs.index(x.base))
 
 
-def _update_in_place(node: Node, graph: Graph, depths: dict[Node | None, float]) -> None:
+def _update_in_place(node: Node, graph: Graph, depths: Depths) -> None:
     """Lets the new weights and optimizer state of a step overwrite the old ones.
 
     A body returns its state in the order in which it takes it, after its constants. If
@@ -244,13 +257,17 @@ def _update_in_place(node: Node, graph: Graph, depths: dict[Node | None, float])
         ):
             loop.overwrites[output] = state
             for reader in readers:
-                earlier |= dict.fromkeys([x for x in reader.outputs if _is_plain(x)][:1])
+                earlier |= dict.fromkeys(
+                    [x for x in reader.outputs if _is_plain(x)][:1]
+                )
     # XLA copies the old state unless it can tell that the others have read it.
     node.read([*node.inputs, *earlier])
 
 
 def _is_plain(value: Value) -> bool:
-    return bool(value.users) and isinstance(getattr(value.aval, "dtype", 0), np.dtype)
+    """Tells whether it is an array of numbers that is computed anyway."""
+    dtype = getattr(value.aval, "dtype", None)
+    return bool(value.users) and isinstance(dtype, np.dtype) and dtype.itemsize > 0
 
 
 def _readers(value: Value) -> Iterator[Node]:

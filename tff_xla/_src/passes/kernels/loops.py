@@ -15,7 +15,13 @@ import numpy as np
 
 from tff_xla._src.passes.graph import Node, Shape, Value
 from tff_xla._src.passes.kernels import views
-from tff_xla._src.passes.kernels.instructions import FOR_SCALAR, Code, Constant, Op, Term
+from tff_xla._src.passes.kernels.instructions import (
+    FOR_SCALAR,
+    Code,
+    Constant,
+    Op,
+    Term,
+)
 
 NAME = "tff_xla_loop"
 _KINDS = {"reduce_sum": 2, "reduce_max": 3}  # As `Kind`; an input is 0, and the rest 1.
@@ -77,7 +83,8 @@ class Output(NamedTuple):
     @classmethod
     def of(cls, value: Value) -> "Output":
         """Describes the result of an elementwise node or of a reduction."""
-        assert (node := value.node)
+        node = value.node
+        assert node
         if not reduces(node):
             return cls(value, 1, Operand.whole(value).axes)
         shape, kept = node.inputs[0].shape, iter(views.row_major(value.shape))

@@ -17,7 +17,7 @@ from jax import lax
 
 from tff_xla._src.passes import patterns
 from tff_xla._src.passes.graph import Node, Shape, Value
-from tff_xla._src.passes.kernels import library, regions, views
+from tff_xla._src.passes.kernels import library, loops, regions, views
 from tff_xla._src.passes.kernels.regions import Region
 
 NAME = "tff_xla_product"
@@ -158,7 +158,9 @@ class Product:
         user = _combined(value, "add", "add_any", "sub")
         if not user or (addend := patterns.other(user, value)).shape != value.shape:
             return value
-        if (scaled := addend.made_by("mul")) and any(map(patterns.scalar, scaled.inputs)):
+        if (scaled := addend.made_by("mul")) and any(
+            map(patterns.scalar, scaled.inputs)
+        ):
             return value  # Momentum or weight decay, which `fusion` need not store.
         if user.name == "sub":
             if user.inputs[0] is value or self.bias:
@@ -233,7 +235,8 @@ def update_in_place(node: Node, result: Node) -> None:
     if addend.node is None and result not in node.output.users:
         return
     # XLA copies the addend unless it can tell that the others have read it.
-    earlier = dict.fromkeys(reader.output for reader in readers if reader.name == NAME)
+    kernels = NAME, loops.NAME
+    earlier = dict.fromkeys(x.outputs[0] for x in readers if x.name in kernels)
     in_place = dataclasses.replace(product, in_place=True)
     node.replace(NAME, in_place, [*node.inputs, *earlier])
 

@@ -1,6 +1,7 @@
 // `exp` and `tanh`, to within three units in the last place.
 //
-// Each step is taken for several vectors in turn, since it must wait for the step before.
+// Each step is taken for several vectors in turn, since it must wait for the step
+// before.
 #pragma once
 
 #include "vectors.h"
@@ -16,7 +17,8 @@ inline __attribute__((always_inline)) void SplitExp(Vector* x, Integers* n) {
   Vector y[kInTurn];
   IN_TURN y[i] = MultiplyAdd(x[i], Broadcast(1.44269504f), shift);
   IN_TURN n[i] = Integers(y[i]) - Integers(shift), y[i] -= shift;
-  // The logarithm of 2 is in two parts. The first has few bits, so its product is exact.
+  // The logarithm of 2 is in two parts. The first has few bits, so its product is
+  // exact.
   IN_TURN x[i] = MultiplyAdd(y[i], Broadcast(-0x1.62e4p-1f), x[i]);
   IN_TURN x[i] = MultiplyAdd(y[i], Broadcast(-1.42860682e-6f), x[i]);
   IN_TURN y[i] = Broadcast(1.f / 5040);  // Taylor's series, from its term in `x**2` on.
@@ -35,7 +37,8 @@ inline __attribute__((always_inline)) void Exp(Vector* strip) {
   Integers n[kInTurn];
   IN_TURN x[i] = low > strip[i] ? low : high < strip[i] ? high : strip[i];
   SplitExp(x, n);
-  IN_TURN strip[i] = (1 + x[i]) * PowerOfTwo(n[i] >> 1) * PowerOfTwo(n[i] - (n[i] >> 1));
+  IN_TURN strip[i] =
+      (1 + x[i]) * PowerOfTwo(n[i] >> 1) * PowerOfTwo(n[i] - (n[i] >> 1));
 }
 
 inline __attribute__((always_inline)) void Tanh(Vector* strip) {

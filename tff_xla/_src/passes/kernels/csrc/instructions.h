@@ -1,8 +1,9 @@
 // Runs a list of elementwise operations on one strip of elements after another.
 //
-// The latest result stays in registers, as `x`. An instruction's other operands, `a` and
-// `b`, are in memory; the forms for a scalar `a` load it only once. A strip is long enough to hide the cost of choosing each operation,
-// and so short that reading, arithmetic and writing overlap.
+// The latest result stays in registers, as `x`. An instruction's other operands, `a`
+// and `b`, are in memory; the forms for a scalar `a` load it only once. A strip is long
+// enough to hide the cost of choosing each operation, and so short that reading,
+// arithmetic and writing overlap.
 #pragma once
 
 #include <cmath>
@@ -15,11 +16,14 @@ namespace {
 constexpr int kStripVectors = 12, kStrip = kStripVectors * kLanes;
 
 // As `Op` in `instructions.py`. A truth value has all of its bits set, or none.
+// clang-format off
 enum Op {
   kLoad, kStore, kProduct, kAddProduct, kAdd, kSubtract, kSubtractFrom, kMultiply,
   kDivide, kDivideInto, kMaximum, kMinimum, kLess, kGreater, kAtMost, kAtLeast, kEqual,
-  kSameBits, kAnd, kOr, kXor, kIf, kElse, kThen, kScaled, kAddScaled, kShift, kScale, kSqrt, kExp, kTanh, kEnd
+  kSameBits, kAnd, kOr, kXor, kIf, kElse, kThen, kScaled, kAddScaled, kShift, kScale,
+  kSqrt, kExp, kTanh, kEnd
 };
+// clang-format on
 
 struct Instruction {
   int op, a, b;
@@ -51,7 +55,8 @@ inline Vector Sqrt(Vector x) {
 // As IEEE 754 has them: a NaN is the result, and -0 is less than 0. The two choices
 // differ only for such operands.
 inline Vector Greater(Vector x, Vector y) {
-  return Vector((Integers(x > y ? x : y) & Integers(y > x ? y : x)) | (x != x) | (y != y));
+  return Vector((Integers(x > y ? x : y) & Integers(y > x ? y : x)) | (x != x) |
+                (y != y));
 }
 
 inline Vector Lesser(Vector x, Vector y) {
@@ -78,28 +83,35 @@ __attribute__((noinline)) void Map(Vector* strip) {
     x##number = Vector(result);                             \
   }
 #define FOUR_VECTORS(i, j, k, l, result) \
-  ONE_VECTOR(i, result) ONE_VECTOR(j, result) ONE_VECTOR(k, result) ONE_VECTOR(l, result)
+  ONE_VECTOR(i, result)                  \
+  ONE_VECTOR(j, result) ONE_VECTOR(k, result) ONE_VECTOR(l, result)
 // Each operation jumps to the next itself, which is predicted better than a `switch`.
-#define EACH_VECTOR(result)                                     \
-  {                                                             \
-    float *const at_a = slots[step->a].At(start), *const at_b = slots[step->b].At(start); \
-    const Vector scalar = Load(at_a); \
-    FOUR_VECTORS(0, 1, 2, 3, result)                            \
-    FOUR_VECTORS(4, 5, 6, 7, result)                            \
-    FOUR_VECTORS(8, 9, 10, 11, result)                          \
-  }                                                             \
+#define EACH_VECTOR(result)                                                     \
+  {                                                                             \
+    float *const at_a = slots[step->a].At(start), *const at_b =                 \
+                                                      slots[step->b].At(start); \
+    const Vector scalar = Load(at_a);                                           \
+    FOUR_VECTORS(0, 1, 2, 3, result)                                            \
+    FOUR_VECTORS(4, 5, 6, 7, result)                                            \
+    FOUR_VECTORS(8, 9, 10, 11, result)                                          \
+  }                                                                             \
   goto* kLabels[(++step)->op]
 
 // Runs the instructions, up to `kEnd`, on the strips from element `start` to `end`.
 void RunStrips(const Instruction* first, const Slot* slots, long start, long end) {
-  static void* const kLabels[] = {&&Load, &&Store, &&Product, &&AddProduct, &&Add, &&Subtract, &&SubtractFrom, &&Multiply, &&Divide, &&DivideInto, &&Maximum, &&Minimum, &&Less, &&Greater, &&AtMost, &&AtLeast, &&Equal, &&SameBits, &&And, &&Or, &&Xor, &&If, &&Else, &&Then, &&Scaled, &&AddScaled, &&Shift, &&Scale, &&Sqrt, &&Exp, &&Tanh, &&End};
+  // clang-format off
+  static void* const kLabels[] = {
+    &&Load, &&Store, &&Product, &&AddProduct, &&Add, &&Subtract, &&SubtractFrom,
+    &&Multiply, &&Divide, &&DivideInto, &&Maximum, &&Minimum, &&Less, &&Greater,
+    &&AtMost, &&AtLeast, &&Equal, &&SameBits, &&And, &&Or, &&Xor, &&If, &&Else, &&Then,
+    &&Scaled, &&AddScaled, &&Shift, &&Scale, &&Sqrt, &&Exp, &&Tanh, &&End
+  };
   Vector x0{}, x1{}, x2{}, x3{}, x4{}, x5{}, x6{}, x7{}, x8{}, x9{}, x10{}, x11{};
   const Instruction* step;
   start -= kStrip;
 End:
   if ((start += kStrip) >= end) return;
   goto* kLabels[(step = first)->op];
-  // clang-format off
 Load: EACH_VECTOR(a());
 Store: EACH_VECTOR((Store(at_a + i * kLanes, x), x));
 Product: EACH_VECTOR(a() * b());

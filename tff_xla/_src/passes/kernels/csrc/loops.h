@@ -1,8 +1,9 @@
 // One loop over arrays, with several elementwise results, sums and maxima.
 //
-// It takes a block of the last two axes at a time: a few rows, or a part of one. Operands
-// that are broadcast or strided are first laid out in buffers, `instructions.h` runs on
-// the block, and what is to be reduced is then taken from its buffer.
+// It takes a block of the last two axes at a time: a few rows, or a part of one.
+// Operands that are broadcast or strided are first laid out in buffers,
+// `instructions.h` runs on the block, and what is to be reduced is then taken from its
+// buffer.
 #pragma once
 
 #include <algorithm>
@@ -25,9 +26,9 @@ constexpr long kLongestChain = 64;  // A sum of more blocks is kept in doubles.
 
 enum Kind { kInput, kElements, kSum, kMax };
 
-// A plan has this, the sizes of the axes, and a `Layout` with its strides for each input
-// and output. The constants' bits and the instructions follow. Slots are numbered in the
-// same order, and the temporary ones come last.
+// A plan has this, the sizes of the axes, and a `Layout` with its strides for each
+// input and output. The constants' bits and the instructions follow. Slots are numbered
+// in the same order, and the temporary ones come last.
 struct Header {
   int most_parts, rank, inputs, outputs, constants, temporaries;
 };
@@ -101,7 +102,8 @@ class Loop {
       if (count < 0 || count > kMostSlots) return false;
     }
     count_ = inputs + outputs, slots_ = count_ + constants + temporaries;
-    const long code = plan.size() - (kHeader + rank + count_ * (kLayout + rank) + constants);
+    const long code =
+        plan.size() - (kHeader + rank + count_ * (kLayout + rank) + constants);
     if (rank < 2 || rank > kMostAxes || count_ > kMostArrays || slots_ > kMostSlots ||
         code < 3 || code % 3) {
       return false;
@@ -127,10 +129,10 @@ class Loop {
     first_ = reinterpret_cast<const Instruction*>(next + constants);
     const Instruction* last = first_ + code / 3;
     return last[-1].op == kEnd && std::all_of(first_, last, [&](const Instruction& x) {
-      const bool known = x.op >= 0 && x.op <= kEnd;
-      const int least = x.op == kStore ? header_.inputs : 0;
-      return known && x.a >= least && x.a < slots_ && x.b >= 0 && x.b < slots_;
-    });
+             const bool known = x.op >= 0 && x.op <= kEnd;
+             const int least = x.op == kStore ? header_.inputs : 0;
+             return known && x.a >= least && x.a < slots_ && x.b >= 0 && x.b < slots_;
+           });
   }
 
   void Run(ffi::ThreadPool& pool) {
@@ -140,7 +142,8 @@ class Loop {
     long together = 1;  // So many blocks in a row may add to one result.
     for (int i = header_.inputs; i < count_; ++i) {
       Array& out = arrays_[i];
-      // XLA may give one buffer to equal operands, of which the plan overwrites only one.
+      // XLA may give one buffer to equal operands, of which the plan overwrites only
+      // one.
       for (int j = 0; j < header_.inputs; ++j) {
         if (arrays_[j].data != out.data || j == out.layout.overwrites) continue;
         const float* floats = static_cast<float*>(out.data);
@@ -155,10 +158,12 @@ class Loop {
       }
       const bool sums = out.layout.kind == kSum;
       std::fill_n(static_cast<float*>(out.data), out.size, sums ? 0 : kLeast);
-      if (sums && chain > kLongestChain) out.totals = totals.emplace_back(out.size).data();
+      if (sums && chain > kLongestChain)
+        out.totals = totals.emplace_back(out.size).data();
     }
     const long units =
-        std::accumulate(blocks_, blocks_ + header_.rank, 1L, std::multiplies()) / together;
+        std::accumulate(blocks_, blocks_ + header_.rank, 1L, std::multiplies()) /
+        together;
     InParts(pool, std::min<long>(header_.most_parts, units), [&](long part, int parts) {
       RunBlocks(part * units / parts * together, (part + 1) * units / parts * together);
     });
@@ -183,7 +188,8 @@ class Loop {
     }
     const auto type = array.type;
     return array.layout.kind == kInput && low >= 0 && high < array.size &&
-           (type == ffi::F32 || type == ffi::S32 || type == ffi::BF16 || type == ffi::PRED);
+           (type == ffi::F32 || type == ffi::S32 || type == ffi::BF16 ||
+            type == ffi::PRED);
   }
 
   // An output is row-major, without the axes that it reduces.
@@ -239,7 +245,8 @@ class Loop {
       for (int i = 0; i < count_; ++i) {
         const Array& array = arrays_[i];
         long offset = array.layout.offset;
-        for (int axis = 0; axis <= across; ++axis) offset += index[axis] * array.strides[axis];
+        for (int axis = 0; axis <= across; ++axis)
+          offset += index[axis] * array.strides[axis];
         const bool is_new = std::exchange(offsets[i], offset) != offset;
         if (array.IsReduced()) {
           slots[i] = {buffer(i), -1};
@@ -248,7 +255,8 @@ class Loop {
                     (rows == 1 || array.strides[down] == columns))) {
           slots[i] = {static_cast<float*>(array.data) + offset, -1}, laid_out[i] = 0;
         } else if (is_new || laid_out[i] != size) {
-          slots[i] = LaidOut(array, offset, rows, columns, buffer(i)), laid_out[i] = size;
+          slots[i] = LaidOut(array, offset, rows, columns, buffer(i)),
+          laid_out[i] = size;
         }
       }
       RunStrips(first_, slots, 0, whole);
@@ -269,7 +277,8 @@ class Loop {
     const long down = x.strides[header_.rank - 2], across = x.strides[header_.rank - 1];
     const bool uniform = !across && (rows == 1 || !down);
     const auto lay_out = [&](const auto* from) {
-      LayOut(from + offset, uniform ? 1 : rows, uniform ? kStrip : columns, down, across, to);
+      LayOut(from + offset, uniform ? 1 : rows, uniform ? kStrip : columns, down,
+             across, to);
     };
     if (x.type == ffi::PRED) {
       lay_out(static_cast<uint8_t*>(x.data));
@@ -283,7 +292,8 @@ class Loop {
     return {to, uniform ? 0 : -1};
   }
 
-  // A whole strip would reach beyond the arrays, so the last elements go through buffers.
+  // A whole strip would reach beyond the arrays, so the last elements go through
+  // buffers.
   void RunTail(Slot* slots, float* buffers, long start, long size) const {
     float* places[kMostArrays];
     for (int i = 0; i < count_; ++i) {
@@ -317,7 +327,7 @@ class Loop {
   Header header_;
   int count_, slots_;
   const int *sizes_, *constants_;
-  const Instruction *first_;
+  const Instruction* first_;
   Array arrays_[kMostArrays];
   long steps_[kMostAxes], blocks_[kMostAxes];  // A block's sizes, and their numbers.
 };

@@ -17,7 +17,8 @@ struct Greatest {
   static Vector Of(Vector a, Vector b) { return Maximum(a, b); }
 };
 
-// Reduces `count` vectors, `stride` apart, in four chains that do not wait for each other.
+// Reduces `count` vectors, `stride` apart, in four chains that do not wait for each
+// other.
 template <typename Op>
 inline Vector ReduceVectors(const float* x, long count, long stride) {
   Vector totals[4];
@@ -66,7 +67,8 @@ void Accumulate(const float* x, long size, float* totals) {
 }
 
 inline void Accumulate(const float* x, long size, double* totals) {
-  typedef double Doubles __attribute__((vector_size(8 * kLanes), aligned(8), may_alias));
+  typedef double Doubles
+      __attribute__((vector_size(8 * kLanes), aligned(8), may_alias));
   long i = 0;
   for (; i + kLanes <= size; i += kLanes) {
     *reinterpret_cast<Doubles*>(totals + i) +=
