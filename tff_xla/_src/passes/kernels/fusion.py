@@ -4,9 +4,9 @@ XLA gives each of its loops one result, and reduces with one lane of a vector. S
 normalisation or a step of Adam reads its arrays many times, and each loop is compiled.
 
 Here a *root* is a value that must be stored: another kind of node reads it, or it is
-broadcast, or it is a reduction. All other values are computed on the way,
-in each loop that needs them. Roots share a loop if they read the same array, and are at
-the same *depth*: the number of loops and other nodes that must run before them, in turn.
+broadcast, or it is a reduction. All other values are computed on the way, in each loop
+that needs them. Roots share a loop if they read the same array and have the same
+*depth*, which is the length of the longest chain of loops and other nodes before them.
 """
 
 import collections
