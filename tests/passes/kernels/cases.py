@@ -44,7 +44,9 @@ def everywhere():
     About half of the products are also packed and cut into blocks, as large ones are.
     """
     with (
-        mock.patch.multiple(thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1),
+        mock.patch.multiple(
+            thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1, FEWEST_FUSED=1
+        ),
         mock.patch.object(thresholds, "HUGE_PAGE_ELEMENTS", 2**10),
         mock.patch.object(products, "_WORK_PER_THREAD", 2**10),
         mock.patch.object(products, "_has_tiny_blocks", lambda n: n.bit_count() % 2),

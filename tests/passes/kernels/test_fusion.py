@@ -11,12 +11,18 @@ from jax import lax
 
 from tests.passes.kernels import cases
 from tests.passes.kernels.test_kernels import loaded, primitives, pytestmark, whole
+from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.kernels import instructions, library
 
 __all__ = ["loaded", "pytestmark"]
 
 RNG = np.random.default_rng(0)
 ODD = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-30])
+
+
+@pytest.fixture(autouse=True)
+def small_steps_too(monkeypatch):
+    monkeypatch.setattr(thresholds, "FEWEST_FUSED", 1)
 
 
 def fused(fn, *args):

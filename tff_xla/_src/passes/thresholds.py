@@ -13,6 +13,7 @@ from tff_xla._src.base.types import Aval
 
 FEWEST_MULTIPLICATIONS = 2**15
 FEWEST_ELEMENTS = 2**10
+FEWEST_FUSED = 2**14  # In the largest elementwise result of a step.
 HUGE_PAGE_ELEMENTS = 2**24  # In all the results of a client's equations.
 
 

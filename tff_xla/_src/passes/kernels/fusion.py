@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
+from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.graph import Graph, Node, Shape, Value
 from tff_xla._src.passes.kernels import instructions, loops, views
 from tff_xla._src.passes.kernels.instructions import Apply, Op, Term
@@ -23,8 +24,9 @@ from tff_xla._src.passes.kernels.loops import Loop, Operand
 
 _REDUCTIONS = "reduce_max", "reduce_sum"
 _MOVES = "broadcast_in_dim", "reshape", "rev", "slice", "split", "squeeze", "transpose"
-# Beyond these, a value with several users is stored, and not computed for each.
+_SLOW = "div", "exp", "logistic", "rsqrt", "sqrt", "tanh"
 _MOST_READS, _MOST_OPERATIONS = 2, 16
+_CACHED = 2**21  # The elements of an array that stays in a cache.
 _SCALAR_DEPTH = 2**-20  # So Adam's arithmetic on its count holds no root back.
 _LONGEST_CHAIN = 48  # Bounds the recursion over a term.
 _LAST_BUT_LOOPS = 2.0**30
@@ -40,6 +42,16 @@ class _Formula:
     operands: dict[Operand, None]
     nodes: dict[Node, None]
 
+    def is_costly(self, size: int) -> bool:
+        """Tells whether storing it is faster than computing it again."""
+        reads = sum(not x.is_repeated for x in self.operands)
+        if reads > _MOST_READS or len(self.nodes) > _MOST_OPERATIONS:
+            return True
+        masks = any(
+            x.base.aval.dtype == np.bool_ and x.axes[0][1] for x in self.operands
+        )
+        return size <= _CACHED and (masks or any(n.name in _SLOW for n in self.nodes))
+
 
 def _rule(node: Node) -> Callable[..., Term] | None:
     if node.name in _REDUCTIONS:
@@ -48,6 +60,16 @@ def _rule(node: Node) -> Callable[..., Term] | None:
         return (lambda x: x) if takes else None
     rule = instructions.rule(node)
     return rule if rule and node.output.aval.size > 1 else None
+
+
+def _rules(graph: Graph) -> dict[Node, Callable[..., Term]]:
+    rules = {n: rule for n in graph.nodes if not n.removed and (rule := _rule(n))}
+    if any(node.output.aval.size >= thresholds.FEWEST_FUSED for node in rules):
+        return rules
+    # In a small step, as of a recurrent layer, calls cost more than fusing saves.
+    large = [n for n in rules if loops.reduces(n) and thresholds.is_large(n.eqn)]
+    makers = [n.inputs[0].node for n in large if len(n.inputs[0].users) == 1]
+    return {n: rules[n] for n in (*large, *makers) if n in rules}
 
 
 def _operand(value: Value, shape: Shape) -> Operand:
@@ -138,11 +160,10 @@ class _Grouping:
             ),
             default=1,
         )
-        reads = sum(not x.is_repeated for x in formula.operands)
-        costly = reads > _MOST_READS or len(formula.nodes) > _MOST_OPERATIONS
         shared = len(set(node.output.users)) > 1
         if node.output.aval.dtype == np.float32 and (
-            (costly and shared) or len(formula.nodes) > _LONGEST_CHAIN
+            (shared and formula.is_costly(node.output.aval.size))
+            or len(formula.nodes) > _LONGEST_CHAIN
         ):
             self._stored.add(node.output)
 
@@ -187,7 +208,7 @@ class _Grouping:
 
 def fuse(graph: Graph) -> None:
     """Replaces what it can by loops, and orders the nodes by their depths."""
-    rules = {n: rule for n in graph.nodes if not n.removed and (rule := _rule(n))}
+    rules = _rules(graph)
     while True:
         grouping = _Grouping(graph, rules)
         found = {roots[-1]: grouping.loop(roots) for roots in grouping.groups.values()}

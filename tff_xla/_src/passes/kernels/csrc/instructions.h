@@ -86,15 +86,15 @@ __attribute__((noinline)) void Map(Vector* strip) {
   ONE_VECTOR(i, result)                  \
   ONE_VECTOR(j, result) ONE_VECTOR(k, result) ONE_VECTOR(l, result)
 // Each operation jumps to the next itself, which is predicted better than a `switch`.
-#define EACH_VECTOR(result)                                                     \
-  {                                                                             \
-    float *const at_a = slots[step->a].At(start), *const at_b =                 \
-                                                      slots[step->b].At(start); \
-    const Vector scalar = Load(at_a);                                           \
-    FOUR_VECTORS(0, 1, 2, 3, result)                                            \
-    FOUR_VECTORS(4, 5, 6, 7, result)                                            \
-    FOUR_VECTORS(8, 9, 10, 11, result)                                          \
-  }                                                                             \
+#define EACH_VECTOR(result)                       \
+  {                                               \
+    float* const at_a = slots[step->a].At(start); \
+    float* const at_b = slots[step->b].At(start); \
+    const Vector scalar = Load(at_a);             \
+    FOUR_VECTORS(0, 1, 2, 3, result)              \
+    FOUR_VECTORS(4, 5, 6, 7, result)              \
+    FOUR_VECTORS(8, 9, 10, 11, result)            \
+  }                                               \
   goto* kLabels[(++step)->op]
 
 // Runs the instructions, up to `kEnd`, on the strips from element `start` to `end`.

@@ -62,7 +62,13 @@ Vector Widened(const T* from) {
     return Lanes(kLanes).Load(from);
   } else {
     Integers x;
+#if defined(__AVX512F__)
+    x = Integers(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(__AVX2__)
+    x = Integers(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
     UNROLLED for (int i = 0; i < kLanes; ++i) x[i] = from[i];
+#endif
     return Vector(x != 0);
   }
 }
