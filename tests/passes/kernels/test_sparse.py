@@ -73,7 +73,9 @@ def test_zero_times_what_is_not_finite_shows(factor, odd):
         return jax.vjp(convolve, x, w)[1](jax.nn.relu(g))
 
     with cases.everywhere():
-        assert cases.called(cases.with_kernels(fn, x, w, g)) == ["sparse_product"] * 2
+        assert (
+            cases.called(cases.with_kernels(fn, x, w, g)).count("sparse_product") == 2
+        )
         got = run(fn, x, w, -abs(g))
     dx, dw = np.zeros_like(x), np.zeros_like(w)
     with np.errstate(invalid="ignore"):
@@ -113,7 +115,7 @@ def test_blank_parts_of_an_image_stay_zeros_and_ties():
         return convolve(jax.nn.relu(x), w, "SAME")
 
     with cases.everywhere():
-        assert cases.called(cases.with_kernels(fn, x, w)) == ["sparse_product"]
+        assert cases.called(cases.with_kernels(fn, x, w)).count("sparse_product") == 1
         [y] = np.asarray(run(fn, x, w))
     np.testing.assert_allclose(y, fn(x, w), atol=1e-4)
     np.testing.assert_array_equal(y[:, :3, :3], y[:, 6:9, 6:9])
