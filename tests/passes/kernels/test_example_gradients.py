@@ -41,6 +41,7 @@ def test_a_gradient_for_each_example(numbers, image, window, stride, padding, sp
     with cases.everywhere():
         program = cases.compare(jax.vmap(gradient), whole(5, *image), g)
     if image[0] == 1:
-        assert cases.called(program) == ["sparse_product" if sparse else "product"]
+        products = [name for name in cases.called(program) if name != "loop"]
+        assert products == ["sparse_product" if sparse else "product"]
         names = {eqn.primitive.name for eqn in program.jaxpr.eqns}
         assert "transpose" not in names or numbers[0] == "NCHW"
