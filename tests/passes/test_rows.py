@@ -16,6 +16,7 @@ from jax import lax
 import tff_xla
 from tests import ways
 from tff_xla import learning
+from tff_xla._src.base import jaxprs
 from tff_xla._src.passes.rows import api, choosing
 
 pytestmark = pytest.mark.skipif(
@@ -281,3 +282,16 @@ def test_sums_of_tables_with_any_ids(train, clients, by_rows, monkeypatch):
         jax.tree.leaves(one_round(table, data)), jax.tree.leaves(want), 2e-5 * clients
     )
     assert by_rows == [True]
+
+
+@pytest.mark.parametrize(("steps", "taken"), [(11, True), (12, False)])
+def test_many_unrolled_steps_are_declined(steps, taken):
+    def client(slot):
+        w = table
+        for step in range(steps):
+            w -= slope(w, slot + step + jnp.arange(2))
+        return w
+
+    table = jnp.asarray(TABLE)
+    traced, consts = jaxprs.trace(client, np.int32(0))
+    assert (api.transformed(traced.jaxpr, consts, [0]) is not None) == taken

@@ -40,6 +40,8 @@ _REDUCTIONS = {
     "reduce_sum": lax.add,
 }
 _DEEPEST = 64  # Each lookup repeats the operations since the table was last stored.
+# So the code of a Python loop over the steps grows with the square of their number.
+_MOST_REPEATED_WRITES = 64
 
 
 class DeclinedError(Exception):
@@ -80,6 +82,7 @@ class Interpreter:
     ) -> None:
         self._shapes, self._numbers, self._in_loop = shapes, numbers, False
         self.touched, self.buffers = dict(touched), dict(buffers)
+        self._repeated_writes = 0
 
     def rule(self, eqn: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         """Evaluates one equation. It is a rule for `jaxprs.interpret`."""
@@ -142,6 +145,9 @@ class Interpreter:
         rows, length = lookup.rows(), table.aval.shape[0]
         touched = self.touched[length]
         if name in lookups.READS:
+            self._repeated_writes += len(table.writes)
+            if self._repeated_writes > _MOST_REPEATED_WRITES:
+                raise DeclinedError(table.aval.shape)
             numbers = lax.iota(np.int32, len(rows))
             positions = jnp.where(rows == NOWHERE, np.int32(-1), numbers)
             wanted = Rows(touched, rows)

@@ -48,11 +48,11 @@ def _early_rows(
     Returns the place from which the list remains to be written, and the buffers.
     """
     changes = {n: _change(table, old[n]) for n, table in tables.items()}
-    known = {n: change for n, change in changes.items() if change and change.writes}
+    known = [c for n, c in changes.items() if c and tables[n].writes]
     if len(known) < len(tables):
         return jnp.int32(0), old
     end = touched.count
-    for change in known.values():
+    for change in known:
         end = jnp.minimum(end, change.filled)
         for scalar in change.added:
             end = jnp.where(scalar == 0, end, 0)
@@ -60,11 +60,11 @@ def _early_rows(
 
     def renew(_: jax.Array, new: Buffers) -> Buffers:
         result = {}
-        for n, change in known.items():
-            named = jnp.concatenate([write.rows for write in change.writes])
+        for n, table in tables.items():
+            named = jnp.concatenate([write.rows for write in table.writes])
             rows = Rows(touched, named, {id(old[n]): new[n]})
             places = jnp.where(rows.places < end, rows.places, NOWHERE)
-            result[n] = put(new[n], places, rows.of(tables[n]))
+            result[n] = put(new[n], places, rows.of(table))
         return result
 
     # A loop of at most one step, since a `cond` would copy the buffers.
@@ -72,40 +72,35 @@ def _early_rows(
 
 
 class _Change(NamedTuple):
-    """How a table differs from the first `filled` rows in its buffer."""
+    """How a table differs from its buffer's first `filled` rows, besides its writes."""
 
     filled: Array
-    writes: list[Written]
     added: list[Any]  # Scalars that were added to all rows that no write names.
 
 
 def _change(table: Any, buffer: jax.Array) -> _Change | None:
     if isinstance(table, Stored):
-        return _Change(table.count, [], []) if table.buffer is buffer else None
+        return _Change(table.count, []) if table.buffer is buffer else None
     if isinstance(table, Written):
-        before = _change(table.operands[0], buffer)
-        return before and before._replace(writes=[*before.writes, table])
+        return _change(table.operands[0], buffer)
     name = table.eqn.primitive.name if isinstance(table, Mapped) else None
     if name not in ("add", "add_any", "sub"):
         return None
     for x, term in [table.operands, table.operands[::-1]][: 1 if name == "sub" else 2]:
-        writes = _writes_to_scalar(term)
-        if writes is not None and (before := _change(x, buffer)):
-            added = [*before.added, term.untouched.scalar]
-            return _Change(before.filled, [*before.writes, *writes], added)
+        if _is_written_scalar(term) and (before := _change(x, buffer)):
+            return _Change(before.filled, [*before.added, term.untouched.scalar])
     return None
 
 
-def _writes_to_scalar(table: Any) -> list[Written] | None:
-    """Returns the scatters apart from which a table is one scalar, if it is."""
-    found: dict[Table, None] = {}
-    pending = [table]
+def _is_written_scalar(table: Any) -> bool:
+    """Tells whether a table is one scalar, apart from the rows that its writes name."""
+    seen, pending = set(), [table]
     while pending:
         x = pending.pop()
         rest = x.untouched if isinstance(x, Table) else None
         if rest is None or rest.base or isinstance(x, Stored):
-            return None
-        if x not in found:
-            found[x] = None
+            return False
+        if x not in seen:
+            seen.add(x)
             pending += [y for y in x.operands if isinstance(y, Table)]
-    return [x for x in found if isinstance(x, Written)]
+    return True

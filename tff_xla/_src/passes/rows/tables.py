@@ -92,8 +92,10 @@ class Table(abc.ABC):
         self, aval: Aval, rest: Untouched | None, operands: Sequence[Any] = ()
     ) -> None:
         self.aval, self.untouched, self.operands = aval, rest, operands
-        depths = (x.depth for x in operands if isinstance(x, Table))
-        self.depth: int = 1 + max(depths, default=0)
+        tables = [x for x in operands if isinstance(x, Table)]
+        self.depth: int = 1 + max((x.depth for x in tables), default=0)
+        # The scatters that `at` evaluates, in their order.
+        self.writes: dict[Written, None] = {w: None for x in tables for w in x.writes}
 
     @abc.abstractmethod
     def at(self, rows: Rows) -> jax.Array:
@@ -159,6 +161,7 @@ class Written(Table):
     ) -> None:
         super().__init__(table.aval, table.untouched, [table])
         self.lookup, self.rows, self.places = lookup, rows, places
+        self.writes[self] = None
 
     def at(self, rows: Rows) -> jax.Array:
         return rows.written(rows.of(self.operands[0]), self)
