@@ -17,14 +17,23 @@ from tff_xla._src.passes.batching import while_loops
 from tff_xla._src.passes.clipping.rewriting import CLIPPING
 from tff_xla._src.passes.kernels import buffers, pages, placing, sorts, splits
 from tff_xla._src.passes.padding import buckets
-from tff_xla._src.passes.pipeline import Pass
-from tff_xla._src.passes.rewrites import convolutions, dot_general, max_pool, scatters
+from tff_xla._src.passes.pipeline import GraphPass, Pass
+from tff_xla._src.passes.rewrites import (
+    convolutions,
+    dot_general,
+    indexing,
+    max_pool,
+    scatters,
+)
 
 SWITCH = "TFF_XLA_WITHOUT_PASSES"
 
 # These two change how a client's data are read, so `compiler.lowering` has their code.
 SHORT_CLIENTS = Pass("short_clients")
 ONE_LENGTH = Pass("one_length")
+
+# It prepares for `placing.FUSION`, so it wants the same code.
+PLAIN_INDEXING = GraphPass("plain_indexing", indexing.simplify, placing.is_product)
 
 # A CPU that runs one client at a time, as it does by default, and has the kernels.
 CPU_WITH_KERNELS: tuple[Pass, ...] = (
@@ -45,7 +54,7 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     placing.PRODUCTS,
     placing.POOLS,
     placing.RANDOM_BITS,
-    placing.PLAIN_INDEXING,
+    PLAIN_INDEXING,
     placing.FUSION,
     placing.UPDATES_IN_PLACE,
     # On each equation that is left to XLA:

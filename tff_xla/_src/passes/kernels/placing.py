@@ -22,7 +22,6 @@ from tff_xla._src.passes.kernels import (
     contractions,
     convolutions,
     fusion,
-    indexing,
     library,
     pools,
     products,
@@ -128,8 +127,5 @@ POOLS = _placing(
     {"reduce_window_max": pools.maximum, "select_and_scatter_add": pools.gradient},
 )
 RANDOM_BITS = GraphPass("random_kernels", _place_random_bits, is_product)
-PLAIN_INDEXING = _substituting(
-    "plain_indexing", indexing.simplified, "gather", "scatter-add"
-)
 FUSION = GraphPass("fused_loops", fusion.fuse, is_product)
 UPDATES_IN_PLACE = GraphPass("updates_in_place", _update_in_place, is_product)

@@ -7,12 +7,16 @@ import numpy as np
 from jax import lax
 
 from tff_xla._src.passes import patterns
-from tff_xla._src.passes.graph import Node
+from tff_xla._src.passes.graph import Graph, Node
 from tff_xla._src.passes.pipeline import Pipeline
 from tff_xla._src.passes.rewrites import scatters
 
 
-def simplified(node: Node) -> Callable[..., Any] | None:
+def simplify(graph: Graph) -> None:
+    graph.expand(_simplified, "gather", "scatter-add")
+
+
+def _simplified(node: Node) -> Callable[..., Any] | None:
     """Returns another form of a `gather` or a `scatter-add`, if it has one."""
     if node.run or node.output.aval.dtype != np.float32:
         return None
