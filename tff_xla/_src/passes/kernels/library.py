@@ -107,7 +107,7 @@ def call(
     aliases: Mapping[int, int] | None = None,
     dtype: type = np.float32,
 ) -> jax.Array:
-    """Returns a kernel's result. `csrc/handlers.h` reads the `plan`."""
+    """Returns a kernel's result. `csrc/plans.h` says what a `plan` is."""
     result = jax.ShapeDtypeStruct(shape, dtype)
     function = jax.ffi.ffi_call(
         f"tff_xla_{kernel}", result, input_output_aliases=dict(aliases or {})

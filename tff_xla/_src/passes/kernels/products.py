@@ -26,7 +26,7 @@ _MOST_ELEMENTS = 2**30  # Offsets are 32-bit.
 
 
 class _Header(NamedTuple):
-    """As `ProductHeader` in `csrc/handlers.h`. The operands are in this order."""
+    """As `ProductHeader` in `csrc/product_handlers.h`, in the operands' order."""
 
     most_parts: int
     in_order: bool

@@ -141,7 +141,7 @@ class Loop {
            });
   }
 
-  void Run(ffi::ThreadPool& pool) {
+  void Run() {
     CutIntoBlocks();
     std::vector<std::vector<float>> copies;
     std::vector<std::vector<double>> totals;
@@ -170,7 +170,7 @@ class Loop {
     const long units =
         std::accumulate(blocks_, blocks_ + header_.rank, 1L, std::multiplies()) /
         together;
-    InParts(pool, std::min<long>(header_.most_parts, units), [&](long part, int parts) {
+    InParts(std::min<long>(header_.most_parts, units), [&](long part, int parts) {
       RunBlocks(part * units / parts * together, (part + 1) * units / parts * together);
     });
     for (int i = header_.inputs; i < count_; ++i) {

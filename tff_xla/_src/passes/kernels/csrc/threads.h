@@ -3,6 +3,8 @@
 // one that has finished sleeps in a collective. So a few threads of ours stand in.
 #pragma once
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
@@ -10,11 +12,10 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 #include <vector>
-
-#include "xla/ffi/api/ffi.h"
 
 namespace {
 
@@ -65,8 +66,11 @@ class Busy {
 class Helpers {
  public:
   static Helpers& Get() {
-    static Helpers& helpers = *new Helpers;  // They would outlive its destructor.
-    return helpers;
+    static Helpers* const helpers = new Helpers;  // They would outlive its destructor.
+    // A forked child has none of the threads, and would wait for them to wake.
+    static const int renewed =
+        pthread_atfork(nullptr, nullptr, [] { new (helpers) Helpers; });
+    return *helpers;
   }
 
   void Share(int most, const std::function<void(int, int)>& run) {
@@ -142,7 +146,7 @@ class Helpers {
 // Calls `run(part, parts)` for each of at most `most` parts. How many there are depends
 // on timing, so no result may.
 template <typename Run>
-void InParts(xla::ffi::ThreadPool&, int most, const Run& run) {
+void InParts(int most, const Run& run) {
   const Busy busy;
   if (most > 1) return Helpers::Get().Share(most, std::cref(run));
   run(0, 1);
