@@ -20,13 +20,16 @@ from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
 from tff_xla._src.passes.kernels import (
+    buffers,
     library,
     loops,
+    pages,
     pools,
     products,
     regions,
     sorts,
     sparse,
+    splits,
 )
 from tff_xla._src.passes.pipeline import Pipeline
 
@@ -526,13 +529,40 @@ def check(kind, seed):
             raise
 
 
+def check_the_rest():
+    """Checks the kernels that no client's code calls, and returns them."""
+    pipeline, x = Pipeline(targets.CPU_WITH_KERNELS), np.arange(2**20 + 3.0, dtype="f4")
+    cuts = [1, 1, 8, 25]
+    split = jax.make_jaxpr(lambda x: jnp.split(x, cuts))(x).jaxpr
+
+    def fn(x, count):
+        shapes = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in (x, x[:3])]
+        return (
+            *splits.split_or_repaired(pipeline, split.eqns[-1], [x]),
+            *buffers.new(shapes, pipeline, cleared=True),
+            pages.advised(count, split, pipeline),
+        )
+
+    with everywhere():
+        program = jax.jit(fn).trace(x, np.int32(7))
+    results = program.lower().compile()(x, np.int32(7))
+    for pair in zip(results, (*np.split(x, cuts), 0 * x, np.zeros(3), 7), strict=True):
+        np.testing.assert_array_equal(*pair)
+    return called(program)
+
+
 def main(first, count, path=None):
     if path:
         library._load = lambda name: ctypes.CDLL(path)
     print(kernels.status().text)
+    reached = set(check_the_rest())
     for kind, share in SHARES.items():
         seeds = range(int(first), int(first) + int(count) * share)
-        print(kind, sum(len(check(kind, seed)) for seed in seeds), flush=True)
+        calls = [kernel for seed in seeds for kernel in check(kind, seed)]
+        reached.update(calls)
+        print(kind, len(calls), flush=True)
+    missed = set(library._KERNELS) - reached
+    assert not missed, f"No case called {missed}."
 
 
 if __name__ == "__main__":

@@ -178,6 +178,17 @@ def test_a_long_chain_of_operations():
     np.testing.assert_array_equal(fused(fn, x)[0][0], x)
 
 
+def test_a_long_chain_of_truth_values():
+    def fn(x):
+        keep = x > 0
+        for limit in range(2, 700):
+            keep &= x < limit
+        return jnp.where(keep, x, 0)
+
+    x = whole(9, 9)
+    np.testing.assert_array_equal(fused(fn, x)[0][0], x == 1)
+
+
 def test_a_plan_that_does_not_fit_is_refused():
     x, op = whole(3, 4), instructions.Op
     plan = [0, 2, 1, 1, 0, 0, 3, 4, 0, 0, -1, 4, 1, 2, 0, -1, 1, 0]
@@ -188,3 +199,14 @@ def test_a_plan_that_does_not_fit_is_refused():
     for each in (*wrong, plan[:5], plan[:-1]):
         with pytest.raises(Exception, match="plan does not fit"):
             library.call("loop", [x], (3,), each).block_until_ready()
+
+
+def test_a_state_that_is_also_put_in_a_reference():
+    def fn(x, w):
+        def step(_, state):
+            x, _, w = state
+            return 2 * x + 1, jax.new_ref(x)[...].sum(), w @ w
+
+        return lax.fori_loop(0, 2, step, (x, np.float32(0), w))
+
+    assert "loop" in cases.called(cases.compare(fn, whole(30, 70), whole(40, 40)))

@@ -17,7 +17,7 @@ from jax import lax
 
 from tests.passes.kernels import cases
 from tff_xla._src.base import jaxprs
-from tff_xla._src.passes import kernels
+from tff_xla._src.passes import kernels, targets
 from tff_xla._src.passes.kernels import buffers, library
 from tff_xla._src.passes.pipeline import Pipeline
 
@@ -364,3 +364,33 @@ def test_buffers_are_zero_even_where_memory_is_used_again():
     ones = jax.jit(lambda: [x + 1 for x in buffers.new(shapes, pipeline, cleared=True)])
     for _ in range(3):
         assert all((np.asarray(x) == 1).all() for x in ones())
+
+
+def test_bfloat16_without_widening(monkeypatch):
+    passes = [each for each in targets.CPU_WITH_KERNELS if each.name != "widening"]
+    monkeypatch.setattr(targets, "CPU_WITH_KERNELS", passes)
+
+    def fn(x, w):
+        y = lax.conv_general_dilated(jax.nn.relu(x), w, (1, 1), "SAME", *options)
+        return y, x @ w[0, 0]
+
+    options, shapes = (None, None, IMAGES), [(2, 5, 5, 8), (2, 2, 8, 8)]
+    with cases.everywhere():
+        cases.compare(fn, *(whole(*x).astype(jnp.bfloat16) for x in shapes))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It calls GCC.")
+@pytest.mark.parametrize(
+    ("flag", "children"),
+    [("-O0", 5), pytest.param("-fsanitize=thread", 0, marks=pytest.mark.slow)],
+    ids=["forks", "races"],
+)
+def test_the_threads_alone(flag, children, tmp_path):
+    sources = pathlib.Path(library.__file__).with_name("csrc")
+    main, program = pathlib.Path(__file__).with_name("threads.cc"), tmp_path / "a"
+    flags = "-std=c++17", "-pthread", flag, f"-I{sources}"
+    subprocess.run(["g++", *flags, main, "-o", program], check=True)
+    ended = subprocess.run([program, str(children)], capture_output=True, text=True)
+    if "FATAL: ThreadSanitizer" in ended.stderr:
+        pytest.skip("The sanitizer cannot start with this system's layout of memory.")
+    assert ended.returncode == 0, ended.stderr

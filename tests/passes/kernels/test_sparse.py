@@ -163,3 +163,13 @@ def test_a_plan_that_does_not_fit_is_refused():
     for each in (*wrong, plan[:5], plan[:-1]):
         with pytest.raises(Exception, match="plan does not fit"):
             call(each).block_until_ready()
+
+
+def test_a_window_that_is_the_transposed_result_of_another_convolution():
+    def fn(x, y, w):
+        window = convolve(jax.nn.relu(y), w).transpose(1, 0, 2, 3)
+        return convolve(jax.nn.relu(x), window)
+
+    args = whole(2, 6, 6, 5), whole(1, 5, 7, 4), whole(3, 3, 4, 8)
+    with cases.everywhere():
+        assert cases.called(cases.compare(fn, *args)).count("sparse_product") == 2

@@ -1,4 +1,4 @@
-// Shares work from several threads, and in forked children. Exits with 0 if all is well.
+// Shares work from several threads, and in forked children. A fault fails it.
 #include <sys/wait.h>
 #include <unistd.h>
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
+from tff_xla._src.base.types import Aval
 from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.graph import Graph, Node, Shape, Value
 from tff_xla._src.passes.kernels import instructions, loops, views
@@ -119,6 +120,7 @@ class _Grouping:
     def _find_roots(self) -> None:
         """Also leaves to XLA the truth values that must be stored."""
         results = set(self._graph.result.inputs)
+        chains = collections.Counter[Value]()  # The truth values that follow in a row.
         for node in reversed(self._nodes):
             needed = any(x in self._stored or x in results for x in node.outputs)
             if node in self._rules and needed and node.output.aval.dtype != np.float32:
@@ -128,9 +130,12 @@ class _Grouping:
                     0
                 ].shape
                 self._operands[node] = [_operand(x, shape) for x in node.inputs]
-                operands = self._operands[node]
-                read = [x.base for x in operands if not self._is_aligned(x)]
-                self._stored.update(read)
+                is_truth = node.output.aval.dtype == np.bool_
+                chain = chains[node.output] + 1 if is_truth else 0
+                for x in self._operands[node]:
+                    chains[x.base] = max(chains[x.base], chain)
+                    if chain > _LONGEST_CHAIN or not self._is_aligned(x):
+                        self._stored.add(x.base)
             elif needed or node.name not in _MOVES:
                 self._stored.update(node.inputs)
                 self._wanted.update(node.inputs)
@@ -287,7 +292,7 @@ def _update_in_place(node: Node, graph: Graph, depths: Depths) -> None:
 
 def _is_plain(value: Value) -> bool:
     """Tells whether it is an array of numbers that is computed anyway."""
-    dtype = getattr(value.aval, "dtype", None)
+    dtype = value.aval.dtype if isinstance(value.aval, Aval) else None
     return bool(value.users) and isinstance(dtype, np.dtype) and dtype.itemsize > 0
 
 

@@ -75,11 +75,18 @@ def _widened(node: Node) -> Callable[..., Any] | None:
     return product
 
 
+def _suits_kernel(node: Node) -> bool:
+    """The kernels write only float32, and `WIDENING` may be switched off."""
+    return is_product(node.eqn) and node.output.aval.dtype == np.float32
+
+
 def _skip_zeros(graph: Graph) -> None:
-    nodes = [n for n in graph.named("conv_general_dilated") if is_product(n.eqn)]
-    # All are chosen first, since a call hides the equations that say where zeros are.
-    for product in filter(None, [sparse.convolution(node) for node in nodes]):
-        product.install(sparse.NAME, fuse=False)
+    nodes = filter(_suits_kernel, graph.named("conv_general_dilated"))
+    # All are guessed first, since a call hides the equations that say where zeros are.
+    densities = {node: list(map(sparse.density, node.inputs)) for node in nodes}
+    for node, shares in densities.items():
+        if product := sparse.convolution(node, shares):
+            product.install(sparse.NAME, fuse=False)
 
 
 def _place_products(graph: Graph) -> None:
@@ -87,7 +94,7 @@ def _place_products(graph: Graph) -> None:
     for node in graph.named(*_PRODUCTS, sparse.NAME):
         if isinstance(node.run, sparse.SparseProduct):
             node.run.install()
-        elif is_product(node.eqn) and (product := _PRODUCTS[node.name](node)):
+        elif _suits_kernel(node) and (product := _PRODUCTS[node.name](node)):
             product.install()
 
 

@@ -144,14 +144,14 @@ class SparseProduct(Product):
         return super().__call__(*map(lax.transpose, (a, b), self.orders), *extras)
 
 
-def convolution(node: Node) -> SparseProduct | None:
+def convolution(node: Node, densities: Sequence[float]) -> SparseProduct | None:
     """Returns the cheapest call that skips zeros, if it should be the faster."""
     if node.params["batch_group_count"] > 1 or len(node.output.shape) not in (3, 4):
         return None
     options = [
         (product.convolution.cost(share), product)
-        for factor, form in zip(node.inputs, (_of_images, _of_weights), strict=True)
-        if (share := density(factor)) < 1 and (product := form(node))
+        for share, form in zip(densities, (_of_images, _of_weights), strict=True)
+        if share < 1 and (product := form(node))
     ]
     cost, best = min(options, key=lambda option: option[0], default=(0, None))
     return best if cost <= _MOST_COST else None

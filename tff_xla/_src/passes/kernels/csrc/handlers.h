@@ -19,8 +19,7 @@
 
 namespace {
 
-ffi::Error FusedLoop(ffi::RemainingArgs args,
-                     ffi::RemainingRets results, Plan plan) {
+ffi::Error FusedLoop(ffi::RemainingArgs args, ffi::RemainingRets results, Plan plan) {
   loops::Loop loop;
   if (!loop.Read(args, results, plan)) return Misfit();
   loop.Run();
@@ -28,8 +27,8 @@ ffi::Error FusedLoop(ffi::RemainingArgs args,
 }
 
 // Draws as many bits for each key. The plan has the most parts.
-ffi::Error Drawn(ffi::Buffer<ffi::U32> keys,
-                 ffi::Result<ffi::Buffer<ffi::U32>> out, Plan plan) {
+ffi::Error Drawn(ffi::Buffer<ffi::U32> keys, ffi::Result<ffi::Buffer<ffi::U32>> out,
+                 Plan plan) {
   const long count = keys.element_count() / 2, size = out->element_count();
   if (plan.size() != 1 || !count || size % count) return Misfit();
   const long each = size / count;
@@ -43,8 +42,7 @@ ffi::Error Drawn(ffi::Buffer<ffi::U32> keys,
 }
 
 // The plan has the size of the sorted axis, and the product of those after it.
-ffi::Error Sorted(Floats x, ffi::Result<Floats> out,
-                  Plan plan) {
+ffi::Error Sorted(Floats x, ffi::Result<Floats> out, Plan plan) {
   const long total = x.element_count();
   if (plan.size() != 2 || plan[0] < 1 || plan[1] < 1) return Misfit();
   const long size = plan[0], inner = plan[1], columns = total / size;

@@ -47,8 +47,7 @@ ffi::Error EachImage(const PoolPlan& plan, Run run) {
   return ffi::Error::Success();
 }
 
-ffi::Error Pooled(Floats x, ffi::Result<Floats> out,
-                  Plan plan) {
+ffi::Error Pooled(Floats x, ffi::Result<Floats> out, Plan plan) {
   const auto read = ReadPool(plan, x.element_count(), out->element_count());
   if (!read) return Misfit();
   return EachImage(*read, [&](long image, long pooled) {
@@ -56,8 +55,8 @@ ffi::Error Pooled(Floats x, ffi::Result<Floats> out,
   });
 }
 
-ffi::Error PoolGradient(Floats g, Floats x,
-                        ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+ffi::Error PoolGradient(Floats g, Floats x, ffi::RemainingArgs rest,
+                        ffi::Result<Floats> out, Plan plan) {
   const size_t size = x.element_count();
   const auto read = ReadPool(plan, size, g.element_count());
   if (!read || out->element_count() != size) return Misfit();

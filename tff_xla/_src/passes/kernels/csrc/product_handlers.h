@@ -119,8 +119,8 @@ std::optional<ProductCall> ReadCall(const ffi::AnyBuffer& a, const ffi::AnyBuffe
   return extras.ok ? std::optional(call) : std::nullopt;
 }
 
-ffi::Error Product(ffi::AnyBuffer a, ffi::AnyBuffer b,
-                   ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+ffi::Error Product(ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::RemainingArgs rest,
+                   ffi::Result<Floats> out, Plan plan) {
   const size_t size = out->element_count();
   const auto call = ReadCall(a, b, rest, size, plan);
   if (!call) return Misfit();
@@ -168,8 +168,8 @@ struct SparsePlan {
 
 // `b` has the zeros, and `a` has the images or the weights, whichever the result is
 // not.
-ffi::Error SparseProduct(ffi::AnyBuffer a, ffi::AnyBuffer b,
-                         ffi::RemainingArgs rest, ffi::Result<Floats> out, Plan plan) {
+ffi::Error SparseProduct(ffi::AnyBuffer a, ffi::AnyBuffer b, ffi::RemainingArgs rest,
+                         ffi::Result<Floats> out, Plan plan) {
   SparsePlan read;
   const auto call = ReadCall(a, b, rest, out->element_count(), plan);
   if (!call || plan.size() * sizeof(int) != sizeof read) return Misfit();

@@ -75,8 +75,11 @@ INLINED inline void Finish(Vector (&sums)[R][V], const Panel& p, int m, Tail tai
   if (e.scale != 1) EACH_SUM sums[r][v] *= e.scale;
   if (e.bias) EACH_SUM sums[r][v] += load(e.bias, v);
   if (e.addend) EACH_SUM sums[r][v] += load(e.addend + at[r], v);
-  if (e.relu) EACH_SUM sums[r][v] = sums[r][v] <= 0 ? Vector{} : sums[r][v];  // Keeps NaN.
-  if (e.gate) EACH_SUM sums[r][v] = Gated(sums[r][v], load(e.gate + at[r], v), e.gating);
+  // This ReLU keeps a NaN.
+  if (e.relu) EACH_SUM sums[r][v] = sums[r][v] <= 0 ? Vector{} : sums[r][v];
+  if (e.gate) {
+    EACH_SUM sums[r][v] = Gated(sums[r][v], load(e.gate + at[r], v), e.gating);
+  }
   float* const out = p.out;
   EACH_SUM {
     if (v + 1 < V) Store(out + at[r] + v * kLanes, sums[r][v]);
