@@ -224,7 +224,8 @@ def test_switching_off_each_pass_changes_a_program(create, monkeypatch):
 
     monkeypatch.setattr(executable.Executable, "_compile", stop)
     where = {"scans": "lstm", "smaller_chunks": "mlp", "light_loops": "logreg"}
-    for form in {each.name for each in targets.ACCELERATOR} - {"short_clients"}:
+    elsewhere = {"clipping", "short_clients"}  # No workload needs them.
+    for form in {each.name for each in targets.ACCELERATOR} - elsewhere:
         workload = (
             WORKLOADS[where[form]].scaled(0.3) if form in where else SMALL_CIFAR10
         )

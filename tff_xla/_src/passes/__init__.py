@@ -2,7 +2,8 @@
 
 Read `targets` first: it lists the compiler passes of each target, in order. `pipeline`
 defines the kinds of pass, and applies a list. A pass runs after padding and
-differentiation, so it sees fixed shapes and needs no derivative.
+differentiation, so it sees fixed shapes and needs no derivative. It sees a client's
+code; of the server's, only `kernels/server.py` changes anything.
 
 To add a pass:
 
@@ -21,7 +22,8 @@ To add a pass:
    If it must look at several equations, it is a `GraphPass`; `graph` has an example.
 
 2. Add it to the lists in `targets` that it is faster on. `tff_xla.explain` now names it
-   where it changes a program, and `TFF_XLA_WITHOUT_PASSES` can switch it off.
+   where it changes a program, and `TFF_XLA_WITHOUT_PASSES` can switch it off. A file
+   outside `rewrites/` and `kernels/` also needs a layer in `pyproject.toml`.
 
 3. Add a test to `tests/passes/rewrites/test_rewrites.py`. `compare` checks the values
    and the gradients for arguments of these shapes, after the passes of `targets.CPU`,
