@@ -160,7 +160,9 @@ def test_each_exception_of_the_compiler_is_pickled_as_its_builtin_classes():
     classes = [Exception]
     for cls in classes:
         classes += cls.__subclasses__()
-        if cls.__module__.startswith("tff_xla._src"):
+        # The worker's stay in its process: the bridge gets only their text.
+        in_worker = cls.__module__.startswith("tff_xla._src.worker")
+        if cls.__module__.startswith("tff_xla._src") and not in_worker:
             error = cls.__new__(cls, "a", "b")
             error.path = []
             ours = [x for x in cls.__mro__ if x in vars(builtins).values()]

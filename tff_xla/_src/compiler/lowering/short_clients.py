@@ -81,4 +81,6 @@ def _matters(capacity: int, jaxpr: Jaxpr) -> bool:
 
 
 def _same_layout(a: PyTree, b: PyTree) -> bool:
+    """Shardings are left out: a replayed trace names no mesh for its constants."""
+    a, b = (jax.tree.map(lambda x: (x.shape, x.dtype), tree) for tree in (a, b))
     return jax.tree.flatten(a) == jax.tree.flatten(b)
