@@ -210,3 +210,21 @@ def test_a_state_that_is_also_put_in_a_reference():
         return lax.fori_loop(0, 2, step, (x, np.float32(0), w))
 
     assert "loop" in cases.called(cases.compare(fn, whole(30, 70), whole(40, 40)))
+
+
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda x, mask: mask * x,
+        lambda x, mask: x[0] * mask,
+        lambda x, mask: mask[0] * x,
+        lambda x, mask: jnp.broadcast_to(mask[0], x.shape) * x,
+        lambda x, mask: mask.astype(x.dtype).reshape(-1) * x.reshape(-1),
+    ],
+)
+def test_a_mask_hides_a_nan_where_it_does_under_jit(product):
+    y = np.arange(64, dtype=np.float32).reshape(8, 8) % 3
+    x = np.where(y == 1, y, np.nan)
+    with cases.everywhere():
+        program = cases.compare(lambda x, y: (product(x, y > 0) + 1, y @ y), x, y)
+    assert "loop" in cases.called(program)

@@ -131,7 +131,25 @@ def rule(node: Node) -> Callable[..., Term] | None:
         return _CONVERSIONS.get(kinds)
     if node.name == "integer_pow" and kinds == "ff":
         return functools.partial(_power, y=node.params["y"])
+    if node.name == "mul" and (masks := [i for i in (1, 0) if _is_mask(node, i)]):
+        # XLA makes a selection of `mask * x`, and users' code relies on its dropping
+        # the NaN where the mask is false.
+        i = masks[0]
+        return lambda *xs: Apply(Op.IF, (_equal(xs[i], _ZERO), xs[1 - i], _ZERO))
     return _RULES.get(kinds[:-1], {}).get(node.name)
+
+
+def _is_mask(node: Node, position: int) -> bool:
+    """Tells whether a factor is converted from Booleans, and is not broadcast."""
+    value = node.inputs[position]
+    if value.shape != node.output.shape:
+        return False
+    while maker := value.made_by("reshape"):
+        value = maker.inputs[0]
+    if not (maker := value.made_by("convert_element_type")):
+        return False
+    [flags] = maker.inputs
+    return flags.aval.dtype == np.bool_ and not flags.made_by("broadcast_in_dim")
 
 
 class Code:
