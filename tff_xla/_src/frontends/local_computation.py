@@ -8,6 +8,7 @@ from typing import Any
 
 import federated_language as fl
 
+from tff_xla._src.base import scopes
 from tff_xla._src.base.jaxprs.fingerprints import Hasher
 
 _MAX_CONSTANT_BYTES = 2**32
@@ -70,8 +71,5 @@ def final(value: bool) -> Iterator[None]:
 
     A replayed trace keeps a custom derivative only for the reverse mode.
     """
-    token = is_final.set(value)
-    try:
+    with scopes.setting(is_final, value):
         yield
-    finally:
-        is_final.reset(token)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from tff_xla._src.base import jaxprs
+from tff_xla._src.base import jaxprs, scopes
 from tff_xla._src.base.types import Arrays, Jaxpr
 from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.padding import analysis, arrays, interpreter, symbols
@@ -43,12 +43,8 @@ def with_passes(pipeline: Pipeline, mean_size: int = 0) -> Iterator[None]:
 
     `mean_size` is what the data have to fill a varying axis with, or 0 if unknown.
     """
-    token, size_token = _pipeline.set(pipeline), _mean_size.set(mean_size)
-    try:
+    with scopes.setting(_pipeline, pipeline), scopes.setting(_mean_size, mean_size):
         yield
-    finally:
-        _pipeline.reset(token)
-        _mean_size.reset(size_token)
 
 
 def trimmed(

@@ -5,7 +5,7 @@ import contextvars
 import warnings
 from collections.abc import Iterator, Sequence
 
-from tff_xla._src.base import jaxprs, tracebacks
+from tff_xla._src.base import jaxprs, scopes, tracebacks
 from tff_xla._src.base.types import Jaxpr
 
 _FEWEST_TRACES = 5
@@ -29,11 +29,8 @@ def warning_of_repeats(warned: set[str]) -> Iterator[None]:
     Inside a trace, a warning that is made an error would count as the code's own.
     """
     noted: dict[str, int] = {}
-    token = _noted.set(noted)
-    try:
+    with scopes.setting(_noted, noted):
         yield
-    finally:
-        _noted.reset(token)
     for line in sorted(noted.keys() - warned):
         warned.add(line)
         warnings.warn(
