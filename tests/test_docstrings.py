@@ -47,6 +47,8 @@ def test_arguments_and_results_are_described(name):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_the_example_runs(name, tmp_path, monkeypatch):
+    if name.endswith("from_torch"):
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
     try:

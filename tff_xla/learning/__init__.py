@@ -6,7 +6,8 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 `algorithm` makes a process from a step of your own.
 """
 
-# This package imports nothing of `_src`. Read `_algorithms/process.py` first.
+# This package imports nothing of `_src` but the front end for PyTorch.
+# Read `_algorithms/process.py` first.
 
 from tff_xla.data._arrays import population
 from tff_xla.data._partitions import (
@@ -50,6 +51,7 @@ from tff_xla.learning._models import (
     from_keras,
     from_linen,
     from_nnx,
+    from_torch,
 )
 from tff_xla.learning._old_formats import pickles as _old_pickles
 from tff_xla.learning._training import (
@@ -84,6 +86,7 @@ __all__ = [
     "from_keras",
     "from_linen",
     "from_nnx",
+    "from_torch",
     "load_checkpoint",
     "load_weights",
     "mean",

@@ -1,0 +1,19 @@
+"""Products of matrices."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from tff_xla._src.frontends.torch import layouts
+from tff_xla._src.frontends.torch.layouts import Tensor
+from tff_xla._src.frontends.torch.ops.registry import layout_rule, rule
+
+rule("mm.default", "bmm.default", "matmul", "mv", "dot")(jnp.matmul)
+
+
+@layout_rule("linear")
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> jax.Array:
+    summed = layouts.order_of(weight).index(weight.ndim - 1)
+    numbers = ((x.ndim - 1,), (summed,)), ((), ())
+    y = lax.dot_general(layouts.plain(x), layouts.array_of(weight), numbers)
+    return y if bias is None else y + layouts.plain(bias)

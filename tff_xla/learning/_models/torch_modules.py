@@ -1,0 +1,73 @@
+"""Models from PyTorch modules. PyTorch is optional, and imported only when used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from tff_xla.learning._federated import PyTree
+from tff_xla.learning._models.model import (
+    Model,
+    batch_type,
+    call,
+    sample_batch,
+    with_metrics,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+
+def from_torch(
+    module: torch.nn.Module, loss: Callable[..., Any], sample: PyTree
+) -> Model:
+    """Makes a `Model` of a PyTorch module, which is left as it is.
+
+    Parameters with `requires_grad=False` are frozen, and the buffers that training
+    changes are the model's state. A layer that is in evaluation mode now stays so in
+    training. It needs the extra `torch`.
+
+    Args:
+        module: The module.
+        loss: `loss(module, batch)` is PyTorch code, and returns what the loss of a
+            `Model` does. It gets tensors, with integers as int64. In evaluation, the
+            module is in evaluation mode. The loss may also take `training`.
+        sample: As `batch` is for `Model`. It may hold tensors.
+
+    Returns:
+        A `Model` whose `params`, `state` and `frozen` are dicts with PyTorch's names.
+        The kernel of a convolution has its axes in JAX's order, which is faster: the
+        window, the input channels, and then the output channels.
+
+    Examples:
+        >>> import torch
+        >>> net, x = torch.nn.Linear(3, 1), torch.ones(4, 3)
+        >>> model = learning.from_torch(net, lambda net, x: net(x).relu(), x)
+        >>> sorted(model.params)
+        ['bias', 'weight']
+    """
+    from tff_xla._src.frontends.torch import losses
+
+    sample = losses.as_arrays(sample)
+    types = batch_type(sample)
+
+    def named(module: torch.nn.Module, batch: PyTree, training: bool) -> PyTree:
+        return with_metrics(call(loss, module, batch, training=training))
+
+    exported = losses.Loss(module, named, types, sample_batch(types, 22))
+
+    def forward(
+        params: PyTree,
+        batch: PyTree,
+        key: jax.Array,
+        training: bool,
+        state: PyTree,
+        frozen: PyTree,
+    ) -> Any:
+        result, new = exported(params | state | frozen, batch, key, training)
+        return *result, {name: new.get(name, x) for name, x in state.items()}
+
+    params, state, frozen = exported.weights()
+    return Model(forward, params, sample, state=state, frozen=frozen)
