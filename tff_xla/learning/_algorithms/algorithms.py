@@ -8,7 +8,6 @@ from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike, is_finite, mean
 from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.custom import REPLACE, algorithm
-from tff_xla.learning._algorithms.local_weights import Filter
 from tff_xla.learning._algorithms.optimizers import OptimizerLike, made, with_term
 from tff_xla.learning._algorithms.process import Process
 from tff_xla.learning._algorithms.report import Report
@@ -16,6 +15,7 @@ from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.values import Given, look_up
 from tff_xla.learning._federated import PyTree, difference, promoted
 from tff_xla.learning._models import Model
+from tff_xla.learning._models.local_weights import Filter
 
 
 def fed_avg(

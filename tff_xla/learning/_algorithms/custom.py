@@ -10,7 +10,6 @@ import optax
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators.aggregators import AggregatorLike
-from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.optimizers import OptimizerLike
@@ -19,6 +18,7 @@ from tff_xla.learning._algorithms.report import Report
 from tff_xla.learning._algorithms.steps import Algorithm, Schedule, ServerStep
 from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._federated import PyTree
+from tff_xla.learning._models import local_weights
 from tff_xla.learning._models.model import Model, Weights
 
 REPLACE = optax.sgd(1.0)  # Moves the server's weights to the clients' mean.

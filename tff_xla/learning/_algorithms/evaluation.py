@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import federated_language as fl
@@ -14,14 +14,14 @@ from federated_language import Value
 
 import tff_xla
 from tff_xla.data import _schemas
-from tff_xla.learning._algorithms import local_weights, measured, results
+from tff_xla.learning._algorithms import measured, results
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.trainer import Message, Trainer
 from tff_xla.learning._data.client_ids import CohortLike, identify, tags
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, round_keys
-from tff_xla.learning._models import finiteness
+from tff_xla.learning._models import finiteness, local_weights
 from tff_xla.learning._models.first_traces import FirstTrace
 from tff_xla.learning._models.model import Model, Weights
 
@@ -204,7 +204,7 @@ class Evaluation:
         if self._is_personal(state) and store is not None:
             if isinstance(cohort, list):
                 raise TypeError("Clients with weights or state of their own need ids.")
-            _refuse_other_types(ids, store.ids)
+            local_weights.refuse_other_types(ids, store.ids)
         self._model._check_schema(cohort)
         if train is not None:
             train = _same_clients(train, ids)
@@ -330,21 +330,6 @@ def _personally(
             raise ValueError("`personalize` returned `None` in place of weights.")
         weights = client._start(chosen)
     return result.at_client(weights, data, key)
-
-
-def _refuse_other_types(ids: Sequence[Hashable], trained: Sequence[Hashable]) -> None:
-    """Refuses an id such as `"3"` for `3`, which would get a new client's weights."""
-
-    def text(client: Hashable) -> str:
-        return client.decode(errors="replace") if type(client) is bytes else str(client)
-
-    new, absent = set(ids) - set(trained), set(trained) - set(ids)
-    texts = {text(client): client for client in absent} if new else {}
-    if twins := [client for client in new if text(client) in texts]:
-        raise ValueError(
-            f"The client {twins[0]!r} has no weights or state of its own, but "
-            f"{texts[text(twins[0])]!r} has. Give the ids one type."
-        )
 
 
 def _sliceable(cohort: Any) -> Any:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tff_xla.learning import _checks
-from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._federated import PyTree, is_key
+from tff_xla.learning._models import local_weights
 from tff_xla.learning._models.model import Model
 
 _FIRST_STATISTICS = (

@@ -11,13 +11,13 @@ import optax
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._algorithms import local_weights, optimizers, precision
+from tff_xla.learning._algorithms import optimizers, precision
 from tff_xla.learning._algorithms.optimizers import Objective, Optimizer, OptimizerLike
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.steps import Algorithm, Steps
 from tff_xla.learning._algorithms.values import named_by
 from tff_xla.learning._federated import Metrics, PyTree, holds
-from tff_xla.learning._models import written_weights
+from tff_xla.learning._models import local_weights, written_weights
 from tff_xla.learning._models.model import Model
 
 _INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState

@@ -11,7 +11,6 @@ import numpy as np
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._algorithms import local_weights
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.report import Report
@@ -20,6 +19,7 @@ from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, promoted
 from tff_xla.learning._metrics import Formula, Totals
 from tff_xla.learning._metrics.totals import over_clients
+from tff_xla.learning._models import local_weights
 from tff_xla.learning._models.model import Model, Weights
 
 ServerStep = Callable[..., tuple[PyTree, ...]]

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 import tff_xla
 from tff_xla.learning._federated import PyTree, path_of
-from tff_xla.learning._models.model import Loss, LossResult, Model, call
+from tff_xla.learning._models.model import Loss, LossResult, Model, Weights, call
 
 
 def from_equinox(
@@ -20,7 +21,7 @@ def from_equinox(
 ) -> Model:
     """Makes a `Model` of an Equinox module.
 
-    `equinox.combine(state.params, module)` is the module with trained weights.
+    `model.to_module(state)` is the module with trained weights.
 
     Args:
         module: The module. A layer that is in inference mode now stays so in training.
@@ -65,4 +66,16 @@ def from_equinox(
         net = net if training else eqx.nn.inference_mode(net)
         return call(loss, net, batch, key=key, training=training, state=state)
 
-    return Model(forward, params, batch, state=state, frozen=arrays)
+    def with_weights(weights: Weights) -> Any:
+        frozen = jax.tree.unflatten(tree, weights.frozen)
+        net = eqx.combine(weights.params, frozen, static)
+        if state is None:
+            return net
+        # An `equinox.nn.State` needs the weak types that a round has dropped.
+        return net, jax.tree.map(
+            lambda first, x: jnp.asarray(first).at[...].set(x), state, weights.state
+        )
+
+    model = Model(forward, params, batch, state=state, frozen=arrays)
+    model._module = with_weights
+    return model

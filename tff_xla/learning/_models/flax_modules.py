@@ -158,7 +158,7 @@ def from_nnx(
 ) -> Model:
     """Makes a `Model` of a Flax NNX module, which is left as it is.
 
-    `nnx.update(module, state.params, state.model_state)` puts trained weights into it.
+    `model.to_module(state)` is a copy of it with trained weights.
 
     Args:
         module: The module. Variables that are not parameters are the model's state.
@@ -191,8 +191,8 @@ def from_nnx(
         return chosen(path, x) and (isinstance(x, nnx.Param) or not chosen(path, other))
 
     graph, *parts = nnx.split(module, nnx.RngState, is_trained, nnx.Param, ...)
-    streams, params, frozen, state = map(_arrays, parts)
-    streams = jax.eval_shape(lambda: streams)
+    first_streams, params, frozen, state = map(_arrays, parts)
+    streams = jax.eval_shape(lambda: first_streams)
     if {evaluates for _, _, evaluates in _modes(module)} == {True}:
         warnings.warn(
             "Every batch norm and dropout layer of the module is in evaluation mode "
@@ -251,6 +251,7 @@ def from_nnx(
 
     model = Model(forward, params, batch, state=state, frozen=frozen)
     model._writes_params = writes
+    model._module = lambda weights: nnx.merge(graph, first_streams, *weights)
     return model
 
 

@@ -1,6 +1,6 @@
 """Models from Keras 3. Keras is optional, so it is imported only when used."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import tff_xla
 from tff_xla.data import Masked
 from tff_xla.learning._federated import PyTree
-from tff_xla.learning._models import keras_losses, keras_metrics
+from tff_xla.learning._models import keras_copies, keras_losses, keras_metrics
 from tff_xla.learning._models.model import (
     Loss,
     LossResult,
     Model,
+    Weights,
     batch_type,
     call,
     sample_batch,
@@ -94,7 +95,12 @@ def from_keras(
     }
 
     def run(
-        params: PyTree, rest: PyTree, batch: PyTree, key: jax.Array, training: bool
+        params: PyTree,
+        rest: PyTree,
+        batch: PyTree,
+        key: jax.Array,
+        training: bool,
+        called: Callable[..., Any] = model,
     ) -> tuple[Any, ...]:
         net_key, key = jax.random.split(key)
         bits = jax.random.bits(net_key, (len(seeds), 2), jnp.uint32)
@@ -104,7 +110,7 @@ def from_keras(
             before = {name: scope.get_current_value(x) for name, x in stored.items()}
 
             def net(*args: Any, **kwargs: Any) -> Any:
-                return model(*args, **{"training": training, **kwargs})
+                return called(*args, **{"training": training, **kwargs})
 
             value, metrics = with_metrics(
                 call(user_loss, net, batch, key=key, training=training)
@@ -130,13 +136,29 @@ def from_keras(
 
     params, rest = [x.value for x in trained], {k: x.value for k, x in stored.items()}
     sample = sample_batch(batch_type(batch))
+    calls: list[PyTree] = []
+
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        calls.append(keras_copies.shapes((args, kwargs)))
+        return model(*args, **kwargs)
+
+    def with_weights(weights: Weights) -> Any:
+        rest = weights.state | weights.frozen
+        values = zip(
+            [*trained, *stored.values()],
+            [*weights.params, *map(rest.get, stored)],
+            strict=True,
+        )
+        return keras_copies.with_values(model, values, calls)
+
     # What a training step does not change is frozen, and so is never sent.
     changes = jax.eval_shape(
-        lambda x: run(params, rest, x, jax.random.key(0), True)[2], sample
+        lambda x: run(params, rest, x, jax.random.key(0), True, noted)[2], sample
     )
     state = {name: x for name, x in rest.items() if name in changes}
     frozen = {name: x for name, x in rest.items() if name not in changes}
     result = Model(forward, params, batch, state=state, frozen=frozen)
+    result._module = with_weights
     result._scales_loss = any(
         layer.compute_dtype == "float16" for layer in model._flatten_layers()
     )

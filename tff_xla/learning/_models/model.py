@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol
 
 import federated_language as fl
 import jax
@@ -17,8 +17,9 @@ from tff_xla.data import Masked, _arrays, _schemas
 from tff_xla.learning import _checks
 from tff_xla.learning._federated import PyTree, T, is_key
 from tff_xla.learning._metrics import Measures, graphs, measures, trials
-from tff_xla.learning._models import equinox_state, finiteness
+from tff_xla.learning._models import equinox_state, finiteness, trained_weights
 from tff_xla.learning._models.first_traces import FirstTrace
+from tff_xla.learning._models.weights import Weights
 
 _Value = ArrayLike | Masked
 _Named = Mapping[str, _Value]
@@ -31,14 +32,6 @@ class Loss(Protocol):
     def __call__(
         self, params: PyTree, batch: PyTree, /, *args: Any, **kwargs: Any
     ) -> LossResult: ...
-
-
-class Weights(NamedTuple):
-    """All that a loss reads."""
-
-    params: PyTree
-    state: PyTree
-    frozen: PyTree
 
 
 class Model:
@@ -78,6 +71,7 @@ class Model:
     _constraint: Callable[[PyTree], PyTree] | None = None
     _scales_loss = False
     _writes_params = False  # If so, the loss returns the new `params` last.
+    _module: Callable[[Weights], Any] | None = None  # Copies the user's module.
 
     def __init__(
         self,
@@ -98,6 +92,39 @@ class Model:
         self._schema = _schemas.of_columns(batch)
         self._check_schema(batch)
         self._first_traces = self._traced()
+
+    def to_module(self, state: PyTree = None, *, client: Hashable = None) -> Any:
+        """Copies the module that the model was made of, with trained weights.
+
+        Args:
+            state: A `State` of a process that trains the model. A model without state
+                also takes plain weights like `params`. By default the weights are the
+                model's own, which is what you want after `load_weights`.
+            client: If some weights are `local`, the id of the client whose weights you
+                want. One that has not trained has the initial ones.
+
+        Returns:
+            A new PyTorch, Keras, NNX or Equinox module. If `from_equinox` got a
+            `state`, it is the pair of the module and its `equinox.nn.State`.
+
+        Examples:
+            >>> from flax import nnx
+            >>> net, x = nnx.Linear(1, 1, rngs=nnx.Rngs(0)), np.zeros((1, 1))
+            >>> model = learning.from_nnx(net, lambda net, x: -net(x), x)
+            >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+            >>> state, _ = process.next(process.initialize(), [x])
+            >>> model.to_module(state)(x).item(), net(x).item()
+            (1.0, 0.0)
+        """
+        if self._module is None:
+            raise TypeError(
+                "The model has no module that holds weights. A plain loss takes "
+                "`state.params`, and a linen module's variables are "
+                '`{"params": state.params, **state.model_state}`, with any of '
+                "`model.frozen` among the `params`."
+            )
+        first = Weights(self.params, self.state, self.frozen)
+        return self._module(trained_weights.read(first, state, client))
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickles hold the attributes' names, so renaming one needs a new format.

@@ -1,12 +1,12 @@
 """Weights that stay with each client, and out of the aggregate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 
 from tff_xla.learning._federated import PyTree, path_of
-from tff_xla.learning._models.model import Weights
+from tff_xla.learning._models.weights import Weights
 
 Path = tuple[str, ...]
 Filter = Callable[[Path], bool]
@@ -88,3 +88,18 @@ def unstored(kept: PyTree) -> tuple[Local, PyTree]:
     ):
         return kept["local"], kept["state"]
     return {kind: {} for kind in _FIELDS}, kept
+
+
+def refuse_other_types(ids: Sequence[Hashable], trained: Sequence[Hashable]) -> None:
+    """Refuses an id such as `"3"` for `3`, which would get a new client's weights."""
+
+    def text(client: Hashable) -> str:
+        return client.decode(errors="replace") if type(client) is bytes else str(client)
+
+    new, absent = set(ids) - set(trained), set(trained) - set(ids)
+    texts = {text(client): client for client in absent} if new else {}
+    if twins := [client for client in new if text(client) in texts]:
+        raise ValueError(
+            f"The client {twins[0]!r} has no weights or state of its own, but "
+            f"{texts[text(twins[0])]!r} has. Give the ids one type."
+        )
