@@ -13,8 +13,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from tff_xla._src.frontends.torch import tensors
 
-# Where and how PyTorch would store a result, which does not change its value.
-_IGNORED = {"device", "layout", "memory_format", "non_blocking", "pin_memory"}
+# Where and how PyTorch would store a result. A step's `result` has the dtype.
+_IGNORED = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 

@@ -4,14 +4,14 @@ To add one, find its schema with `torch.ops.aten.NAME.OVERLOAD._schema`, and cop
 neighbour in the file of its kind:
 
     @rule("cumsum")  # All overloads. "cumsum.default" would name one, and comes first.
-    def _cumsum(x, dim, *, dtype=None):
-        return jnp.cumsum(x, dim, dtype)
+    def _cumsum(x, dim, *, result):
+        return jnp.cumsum(x, dim, result.dtype)
 
 Then test it with `assert_same` in `tests/frontends/torch/`. An op that has a rule is
 kept whole. PyTorch decomposes the others, and replaces ops that work in place.
 
 - A rule gets the schema's positional arguments, with their defaults filled in, and the
-  keywords that the call gave, but for those about devices and memory.
+  keywords that the call gave, but for `dtype` and those about devices and memory.
 - A tensor is a JAX array, and a dtype is NumPy's. A size is an `int` or one of JAX's
   symbolic sizes, for which `==` means "certainly equal". A scalar is a Python number
   or a size; a float that depends on a size is an array.
@@ -26,10 +26,10 @@ kept whole. PyTorch decomposes the others, and replaces ops that work in place.
   program runs, call `passes.effects.check`.
 """
 
-from tff_xla._src.frontends.torch.ops import (
-    convolutions,
-    elementwise,
-    products,
-    shapes,
-)
+import importlib
+import pkgutil
+
 from tff_xla._src.frontends.torch.ops.registry import RULES, decompositions, find
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
