@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 import tracemalloc
 
 import federated_language as fl
@@ -282,6 +283,22 @@ def test_no_form_of_population_freezes_a_random_data_set(make):
     assert first[0] != second[0] and first[1] == second[1] == [(1, 1, 5)]
 
 
+@pytest.mark.parametrize("draw", [np.random.random, random.random])
+def test_a_transform_on_late_examples_is_not_frozen(draw):
+    class Late:
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            return draw() if index == 39 else 0.0
+
+    for clients in (
+        learning.population(Late(), [range(40)]),
+        tff_xla.Population.from_function(lambda _: Late(), [0]),
+    ):
+        assert clients.client(0) != clients.client(0)
+
+
 def test_a_split_by_client_keeps_the_draws_random():
     clients = tff_xla.Population([Dataset(1), Dataset(1)])
     train, _ = tff_xla.data.train_test_split(clients, 0.5, by="client")
@@ -302,7 +319,7 @@ def test_a_split_by_example_takes_a_shuffled_data_set():
 
 def test_what_would_keep_one_draw_is_refused():
     with pytest.raises(ValueError, match="would be read once"):
-        learning.population(NoisyRows(1), [0, 1])
+        learning.population((NoisyRows(1), [0, 1]), [0, 1])
     with pytest.raises(ValueError, match="beside one that can be read only once"):
         tff_xla.Population([(NoisyRows(1), iter([0, 1]))])
     with pytest.raises(ValueError, match="a split would keep one draw"):

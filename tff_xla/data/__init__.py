@@ -8,7 +8,8 @@ functions that read need the extra `data`.
 # `_databases.py` TFF's SQLite files, which `_standard.py` downloads and preprocesses.
 # `_spellings.py` finds strings that would mislead, and `_schemas.py` keeps what the
 # numbers stand for. `_arrays.py` and `_partitions.py` divide arrays among clients;
-# their functions are public in `tff_xla.learning`.
+# their functions are public in `tff_xla.learning`. `_map_style.py` reads PyTorch's data
+# sets for them.
 
 from tff_xla.data._databases import from_tff
 from tff_xla.data._leaf import from_leaf

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_xla._src.values.structures import foreign
+
 
 class Masked(NamedTuple):
     """An array, and a mask that is true where it is not padding.
@@ -48,7 +50,7 @@ def pad(sequences: Iterable[ArrayLike], length: int | None = None) -> Masked:
     """
     if length is not None and length < 1:
         raise ValueError(f"`length` must be at least 1, got {length}.")
-    arrays = list(map(np.asarray, sequences))
+    arrays = list(map(foreign.to_numpy, sequences))
     for row, x in enumerate(arrays):
         if not x.ndim or x.dtype.kind in "OSU":
             raise TypeError(

@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import tff_xla
-from tff_xla.data import Masked, _arrays, _schemas
+from tff_xla.data import Masked, _arrays, _map_style, _schemas
 from tff_xla.learning import _checks
 from tff_xla.learning._federated import PyTree, T, is_key
 from tff_xla.learning._metrics import Measures, graphs, measures, trials
@@ -50,9 +50,9 @@ class Model:
             It means what it meant when the model was made, or else making a process
             or an evaluation raises a `ValueError`.
         params: The initial weights to train, a pytree.
-        batch: Any batch, or all the data, or a population of single examples. Only the
-            dtypes and the shapes after the first axis matter. An `fl.TensorType` can
-            stand for an array.
+        batch: Any batch, or all the data, or a data set or a population of single
+            examples. Only the dtypes and the shapes after the first axis matter. An
+            `fl.TensorType` can stand for an array.
         state: What the loss updates itself, such as batch norm's statistics.
         frozen: Weights that stay as they are. They are no part of a process's state.
 
@@ -318,6 +318,8 @@ def _masked(name: str, masked: Masked) -> Masked:
 
 def batch_type(batch: PyTree) -> PyTree:
     """Returns the `fl.TensorType` of each array of a batch."""
+    if _map_style.is_dataset(batch):
+        batch = _arrays.population(batch, [[0]])
     if isinstance(batch, tff_xla.Population):
         clients = map(batch.client, batch.ids)
         batch = next(

@@ -116,6 +116,7 @@ class Population:
         def as_array(column: Any) -> Any:
             rounding.require_exact_matrix(column)
             examples.require_unmasked(column)
+            column = foreign.without_tensor(column)
             is_array = hasattr(column, "dtype") and not foreign.is_pandas(column)
             return column if is_array else foreign.to_numpy(column)
 

@@ -2,14 +2,20 @@
 
 A `Population` keeps a copy of its data, which would freeze a random augmentation.
 Nothing marks such data, so their first elements are read several times and compared.
+That misses a transform that is rare, or is on later elements alone. So a data set that
+is read by index also counts as random if reading it draws from a global generator.
 """
 
 import dataclasses
 import itertools
+import pickle
+import random
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.runtime.client_data import checksums, host_copies
@@ -37,12 +43,14 @@ def given(kept: object) -> object:
     return kept.client if isinstance(kept, Source) else kept
 
 
-def sources(clients: Mapping[int, PyTree]) -> dict[int, Source]:
+def sources(clients: Mapping[int, PyTree], drew: bool) -> dict[int, Source]:
     """Of clients that have been read, returns those to read anew for each call.
 
     If one is random, all are read anew, since a rare augmentation may not show in each.
+    `drew` says that reading one of them changed its `generators`.
     """
-    if not any_random([part for x in clients.values() for part in datasets_in(x)]):
+    datasets = [part for x in clients.values() for part in datasets_in(x)]
+    if not (drew or any_random(datasets)):
         return {}
     return {i: Source(x) for i, x in clients.items() if _can_be_read_again(x)}
 
@@ -53,9 +61,14 @@ def keeping(load: Callable[[Any], object]) -> Callable[[Hashable], object]:
 
     def kept(client: Hashable) -> object:
         given = load(client)
-        copy = host_copies.take(given)
-        if not (datasets := datasets_in(given)):
+        before, copy = (
+            generators(datasets := datasets_in(given)),
+            host_copies.take(given),
+        )
+        if not datasets:
             return copy
+        if generators(datasets) != before:
+            probes.append(True)
         if len(probes) < _PROBES and not any(probes):
             probes.append(any_random(datasets, _READS // (len(probes) + 1)))
         return Source(given) if any(probes) and _can_be_read_again(given) else copy
@@ -85,6 +98,18 @@ def datasets_in(client: PyTree) -> list[object]:
     is_data = isinstance(client, list | str | bytes) or foreign.is_array(client)
     is_lazy = hasattr(client, "__getitem__") or isinstance(client, Iterable)
     return [client] if is_lazy and not is_data else []
+
+
+def generators(datasets: Sequence[object]) -> object:
+    """Returns the global generators' states, if a data set is read by index.
+
+    A `DataLoader` is not, and draws a seed each time whether it needs one or not.
+    """
+    if not any(hasattr(x, "__getitem__") for x in datasets):
+        return None
+    torch = sys.modules.get("torch")
+    own = torch and torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False)), own
 
 
 def any_random(datasets: Sequence[object], reads: int = _READS) -> bool:

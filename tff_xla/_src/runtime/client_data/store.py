@@ -44,15 +44,20 @@ _SAMPLED = 8  # How many clients of a `Loaded` its checksum loads.
 def of(clients: Iterable[PyTree], ids: Iterable[Hashable] | None = None) -> "Store":
     """Copies the clients' data. The ids are their positions, unless they are given."""
     with_datasets: dict[int, PyTree] = {}
+    drew = False
 
     def noted() -> Iterable[PyTree]:
+        nonlocal drew
         for position, client in enumerate(foreign.in_one_order(clients)):
-            if random_data.datasets_in(client):
-                with_datasets[position] = client
-            yield client
+            if not (datasets := random_data.datasets_in(client)):
+                yield client
+                continue
+            with_datasets[position], before = client, random_data.generators(datasets)
+            yield client  # It is read before the next one is asked for.
+            drew = drew or random_data.generators(datasets) != before
 
     store = of_one_draw(noted(), ids)
-    store.sources = random_data.sources(with_datasets)
+    store.sources = random_data.sources(with_datasets, drew)
     return store
 
 

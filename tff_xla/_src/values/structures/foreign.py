@@ -30,6 +30,11 @@ def to_numpy(value: Any) -> np.ndarray:
         return np.array(list(map(to_numpy, value)))
 
 
+def without_tensor(value: Any) -> Any:
+    """Returns a PyTorch tensor as an array, and anything else as it is."""
+    return _from_torch(value) if hasattr(value, "__torch_function__") else value
+
+
 def _from_torch(tensor: Any) -> np.ndarray:
     tensor = tensor.detach().to_dense()
     name = str(tensor.dtype).removeprefix("torch.")
