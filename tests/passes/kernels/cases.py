@@ -26,6 +26,7 @@ from tff_xla._src.passes.kernels import (
     pages,
     pools,
     products,
+    reductions,
     regions,
     sorts,
     sparse,
@@ -56,6 +57,7 @@ def everywhere():
         mock.patch.object(pools, "_ELEMENTS_PER_THREAD", 2**8),
         mock.patch.object(sparse, "_MOST_COST", math.inf),
         mock.patch.multiple(loops, _ELEMENTS_PER_THREAD=2**8, _SMALLEST_BLOCK=1),
+        mock.patch.object(reductions, "_MANY_FLAGS", 1),
         mock.patch.object(regions, "FEWEST_COLUMNS", 2),
         mock.patch.object(sorts, "_FEWEST_COLUMNS", 1),
     ):
@@ -414,7 +416,7 @@ def elementwise(case):
     given = len(states) + len(others)
     steps = [(case.pick(*_ELEMENTWISE), two(given + i)) for i in range(case.pick(3, 9))]
     renewed = [two(given + len(steps)) for _ in states]
-    reductions = [
+    reducers = [
         (case.pick(jnp.sum, jnp.max), [a for a in range(len(shape)) if case.chance(50)])
         for _ in range(3)
     ]
@@ -428,7 +430,7 @@ def elementwise(case):
                 x + values[i] - values[j]
                 for x, (i, j) in zip(old, renewed, strict=True)
             ]
-            pairs = zip(reductions, values[::-1], strict=False)
+            pairs = zip(reducers, values[::-1], strict=False)
             return new, (a @ a, [reduce(x, axes) for (reduce, axes), x in pairs])
 
         return lax.scan(

@@ -116,6 +116,17 @@ class _Model:
         self.shape = (*self.shape[:-1], width)
         self.bias()
 
+    def dense_in_bfloat16(self, width):
+        """It is the last layer, so that its cotangents are exact in bfloat16 too."""
+        factors = "h % 3", self._weight(self.shape[-1], width)
+        left, right = (f"({x}).astype(jnp.bfloat16)" for x in factors)
+        self._lines.add(f"h = ({left} @ {right}).astype(FLOAT)")
+        self.shape = (*self.shape[:-1], width)
+
+    def flag(self):
+        limit = self._choices.pick([-9, 0, 2, 9]) if self._whole else 1000
+        self._lines.add(f"h = h + (h > {limit}).any() - (h < {limit}).all()")
+
     def bias(self):
         if self._choices.chance(50):
             self._lines.add(f"h = h + {self._weight(self.shape[-1])}")
@@ -147,6 +158,16 @@ class _Model:
         statistic = "max" if self._whole else "mean"
         self._lines.add(
             f"h = h - lax.stop_gradient(h.{statistic}({axes}, keepdims=True))"
+        )
+
+    def normalize_groups(self):
+        """Sums over early axes and the last, and keeps the groups between them."""
+        groups = math.gcd(self.shape[-1], 2)
+        axes = (*range(1, len(self.shape)), -1)
+        total = f"g.{'sum' if self._whole else 'mean'}({axes}, keepdims=True)"
+        self._lines.add(
+            f"g = h.reshape(*h.shape[:-1], {groups}, {self.shape[-1] // groups})",
+            f"h = (g - {total}{' % 3' * self._whole}).reshape(h.shape)",
         )
 
     def activate(self):
@@ -215,7 +236,7 @@ class _Model:
         self._lines.add(f"return {picked}.{'sum' if self._whole else 'mean'}()")
 
 
-def _layers(choices, kind, model):
+def _layers(choices, kind, whole, model):
     """Writes a model, and returns the shape of one example."""
     if kind == "text":
         model.embed()
@@ -251,13 +272,18 @@ def _layers(choices, kind, model):
             model.activate,
             model.convolve,
             model.normalize,
+            model.normalize_groups,
         ]
         layers += [model.recur, model.recur, model.attend] * (kind == "signals")
         choices.pick([model.convolve] * 3 + [lambda: model.dense(2)])()
         if choices.chance(30):
             model.activate()
         choices.pick(layers)()
+    if choices.chance(10):
+        model.flag()
     model.collapse()
+    if whole and choices.chance(15):
+        model.dense_in_bfloat16(2)
     if model.shape != (2,):
         model.dense(2)
     model.score("y")
@@ -290,7 +316,7 @@ def source(choices, settings):
     model = _Model(choices, whole, lines)
     with lines.function("loss", "w, x, y"):
         lines.add(*["h = x"] * (kind != "text"))
-        example = _layers(choices, kind, model)
+        example = _layers(choices, kind, whole, model)
     rows = [3, 8] if kind == "heavy" else [2, 3]
 
     def sizes():
