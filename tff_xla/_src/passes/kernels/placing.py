@@ -29,7 +29,7 @@ from tff_xla._src.passes.kernels import (
     reductions,
     sparse,
 )
-from tff_xla._src.passes.pipeline import GraphPass
+from tff_xla._src.passes.pipeline import GraphPass, Pipeline
 
 _PRODUCTS = {
     "conv_general_dilated": convolutions.convolution,
@@ -136,3 +136,15 @@ POOLS = _placing(
 RANDOM_BITS = GraphPass("random_kernels", _place_random_bits, is_product)
 FUSION = GraphPass("fused_loops", fusion.fuse, is_product)
 UPDATES_IN_PLACE = GraphPass("updates_in_place", _update_in_place, is_product)
+
+
+def fused(
+    fn: Callable[[jax.Array], jax.Array], x: jax.Array, pipeline: Pipeline
+) -> jax.Array:
+    """Returns `fn(x)` through `FUSION`, although it has no product: `x` is large."""
+    if not pipeline.use(FUSION):
+        return fn(x)
+    traced, consts = jaxprs.trace(fn, x)
+    graph = Graph(traced.jaxpr, [x], consts)
+    fusion.fuse(graph)
+    return graph.evaluate(pipeline.rule)[0]

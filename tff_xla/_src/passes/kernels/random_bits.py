@@ -1,6 +1,7 @@
 """Draws the bits of `jax.random` in one sweep.
 
-XLA's own loop writes whole arrays after every four of the hash's twenty rounds.
+XLA's own loop writes whole arrays after every four of the hash's twenty rounds. Small
+draws come here too, since each of those loops takes about 0.2 s to compile.
 """
 
 import math
@@ -9,7 +10,6 @@ import jax
 import numpy as np
 
 from tff_xla._src.base import compat, jaxprs
-from tff_xla._src.passes import thresholds
 from tff_xla._src.passes.graph import Node
 from tff_xla._src.passes.kernels import library
 
@@ -23,9 +23,7 @@ def install(node: Node) -> None:
         by_index = jax.threefry_partitionable.value
     if not (by_index and compat.is_threefry(keys.aval.dtype)):
         return
-    if node.params["bit_width"] > 32:
-        return
-    if not thresholds.FEWEST_ELEMENTS <= math.prod(node.params["shape"]) < 2**32:
+    if node.params["bit_width"] > 32 or math.prod(node.params["shape"]) >= 2**32:
         return
 
     def run(keys: jax.Array) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """A client's code by rows, which also adds its tables to their sums."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from jax.extend import core
 from tff_xla._src.base import dtypes, jaxprs
 from tff_xla._src.base.types import Array, Arrays, PyTree
 from tff_xla._src.passes.graph import Shape
-from tff_xla._src.passes.kernels import buffers
+from tff_xla._src.passes.kernels import buffers, placing
 from tff_xla._src.passes.pipeline import Pass, Pipeline, standard_promotion
 from tff_xla._src.passes.rows import choosing, interpreter, sums
 from tff_xla._src.passes.rows.tables import Plain, Table
@@ -122,7 +123,7 @@ def _transformed(
         ]
         empty = dict(enumerate(buffers.new(shapes, pipeline, cleared=False)))
         shares = {i: jnp.zeros(x.shape[0], x.dtype) for i, x in totals.items()}
-        finite = {i: _is_finite(consts[i]) for i in bases}
+        finite = {i: _is_finite(consts[i], pipeline) for i in bases}
         return _Scratch(touched, empty, shares, finite)
 
     def client(slot: Array, totals: Totals, lists: Written, old: _Scratch) -> PyTree:
@@ -168,9 +169,10 @@ def _summable(table: Any, total: jax.Array) -> Untouched | None:
     return None if scaled and table.aval.dtype != total.dtype else rest
 
 
-def _is_finite(x: jax.Array) -> jax.Array:
+def _is_finite(x: jax.Array, pipeline: Pipeline) -> jax.Array:
     """Tests by a sum, which is fastest.
 
     If that overflows, the clients needlessly compute all rows, with the same result.
     """
-    return jnp.isfinite(jnp.sum(x, dtype=dtypes.accumulation_dtype(x.dtype)))
+    total = functools.partial(jnp.sum, dtype=dtypes.accumulation_dtype(x.dtype))
+    return jnp.isfinite(placing.fused(total, x, pipeline))
