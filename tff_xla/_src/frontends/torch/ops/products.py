@@ -17,3 +17,13 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> jax.Array:
     numbers = ((x.ndim - 1,), (summed,)), ((), ())
     y = lax.dot_general(layouts.plain(x), layouts.array_of(weight), numbers)
     return y if bias is None else y + layouts.plain(bias)
+
+
+@rule("addmm.default", "baddbmm.default", "addmv")
+def _added(
+    bias: jax.Array, x: jax.Array, y: jax.Array, *, beta: float = 1, alpha: float = 1
+) -> jax.Array:
+    product = x @ y if alpha == 1 else alpha * (x @ y)
+    if beta == 0:  # PyTorch then ignores a NaN in the bias.
+        return product
+    return product + (bias if beta == 1 else beta * bias)

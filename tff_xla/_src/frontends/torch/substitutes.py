@@ -1,0 +1,91 @@
+"""What an export runs in the place of some of PyTorch's functions.
+
+Each takes the function's own arguments, and returns `NotImplemented` to leave it alone.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@torch.library.custom_op("tff_xla::recurrence", mutates_args=())
+def _recurrence(
+    kind: str,
+    inputs: Tensor,
+    first: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
+    projection: Tensor | None,
+    reverse: bool,
+) -> list[Tensor]:
+    """Returns the outputs and the last state, from the inputs' share of the gates."""
+    raise NotImplementedError("This op is only ever exported.")
+
+
+@_recurrence.register_fake
+def _(kind: str, inputs: Tensor, first: Sequence[Tensor], *_: object) -> list[Tensor]:
+    outputs = inputs.new_empty(inputs.shape[0], *first[0].shape)
+    return [outputs, *(x.new_empty(x.shape) for x in first)]
+
+
+def _recurrent(
+    kind: str,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """PyTorch would trace each time step, which is slow and fixes their number."""
+    x, ways = input.transpose(0, 1) if batch_first else input, 1 + bidirectional
+    states, lasts = [hx] if isinstance(hx, Tensor) else hx, []
+    each = len(params) // (num_layers * ways)
+    for layer in range(num_layers):
+        x, outputs = F.dropout(x, dropout, train) if layer else x, []
+        for way in range(ways):
+            n = layer * ways + way
+            w_ih, w_hh, *rest = params[n * each : (n + 1) * each]
+            b_ih, b_hh = rest[:2] if has_biases else (None, None)
+            if has_biases and kind != "gru":  # One sum serves all the steps.
+                b_ih, b_hh = rest[0] + rest[1], None
+            projection = rest[-1] if len(rest) % 2 else None
+            inputs, first = F.linear(x, w_ih, b_ih), [state[n] for state in states]
+            y, *last = _recurrence(kind, inputs, first, w_hh, b_hh, projection, way > 0)
+            outputs.append(y)
+            lasts.append(last)
+        x = torch.cat(outputs, -1) if bidirectional else outputs[0]
+    ends = map(torch.stack, zip(*lasts, strict=True))
+    return x.transpose(0, 1) if batch_first else x, *ends
+
+
+def _instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    """PyTorch would fold the batch into the channels, which costs their layout."""
+    if running_mean is not None or running_var is not None or not use_input_stats:
+        return NotImplemented
+    return torch.group_norm(input, input.shape[1], weight, bias, eps)
+
+
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    F.instance_norm: _instance_norm,
+    **{
+        getattr(torch, kind): functools.partial(_recurrent, kind)
+        for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    },
+}
