@@ -38,6 +38,12 @@ def line_of(error: Exception) -> str:
     return _users_line([(frame.f_code.co_filename, n) for frame, n in steps])
 
 
+def current_line() -> str:
+    """Returns the user's line that is running, to end a message with, if any."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return _users_line([(frame.f_code.co_filename, n) for frame, n in frames])
+
+
 def of_check(eqn: core.JaxprEqn) -> str:
     """Returns the message of a check, with the user's line that made it."""
     if _MARK in (message := eqn.params["message"]):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from tff_xla.learning._federated import PyTree
+from tff_xla.learning._metrics import trials
 from tff_xla.learning._models.model import (
     Model,
     batch_type,
@@ -52,11 +53,15 @@ def from_torch(
 
     sample = losses.as_arrays(sample)
     types = batch_type(sample)
+    varies = any(None in column.shape[1:] for column in jax.tree.leaves(types))
 
     def named(module: torch.nn.Module, batch: PyTree, training: bool) -> PyTree:
         return with_metrics(call(loss, module, batch, training=training))
 
-    exported = losses.Loss(module, named, types, sample_batch(types, 22))
+    batches = (sample_batch(types, *sizes) for sizes in trials.candidates(varies))
+    exported = losses.Loss(module, named, types, batches)
+    params, state, frozen = exported.weights()
+    writes = not exported.written.isdisjoint(params)
 
     def forward(
         params: PyTree,
@@ -67,7 +72,9 @@ def from_torch(
         frozen: PyTree,
     ) -> Any:
         result, new = exported(params | state | frozen, batch, key, training)
-        return *result, {name: new.get(name, x) for name, x in state.items()}
+        state, params = ({k: new.get(k, x[k]) for k in x} for x in (state, params))
+        return (*result, state, params) if writes else (*result, state)
 
-    params, state, frozen = exported.weights()
-    return Model(forward, params, sample, state=state, frozen=frozen)
+    model = Model(forward, params, sample, state=state, frozen=frozen)
+    model._writes_params = writes
+    return model

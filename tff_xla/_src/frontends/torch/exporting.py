@@ -1,18 +1,26 @@
-"""Traces a function of tensors into a graph of the ops that have rules."""
+"""Runs a function of tensors under `torch.export`."""
 
+import builtins
+import contextlib
 import dataclasses
+import hashlib
+import pickle
+import random
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
 import sympy
 import torch
 
-# Without this setting, an export assumes that no varying size is 1, and has no guard.
+# Its setting `backed_size_oblivious` has no public name.
 from torch.fx.experimental import _config
 
-from tff_xla._src.frontends.torch import graphs, ops, tensors, watching
+from tff_xla._src.base.types import PyTree
+from tff_xla._src.frontends.torch import custom_gradients, graphs, tensors, watching
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,48 +32,95 @@ class Argument:
     requires_grad: bool = False
 
 
-def export(
-    fn: Callable[..., Sequence[Any]],
-    arguments: Sequence[Argument],
-    shapes: Sequence[Sequence[int]],
-) -> graphs.Graph:
-    """Returns a graph that holds for these shapes, and for as many others as it can."""
-    types: list[graphs.Type] = []
-    environments: list[Any] = []
+class Trace:
+    """Exports `fn` for these shapes, and for as many others as its code allows.
 
-    class Whole(torch.nn.Module):
-        def forward(self, args: list[torch.Tensor]) -> list[Any]:
-            types[:] = graphs.type_of(args)
-            sizes = (n for x in args for n in x.shape if isinstance(n, torch.SymInt))
-            environments.extend(n.node.shape_env for n in sizes)
-            with watching.Watcher():
-                return list(fn(*args))
+    Attributes:
+        program: The export, with the ops as the code called them.
+        types: Those of the arguments, with a symbol for each axis that varies.
+        tree: The structure of the result.
+    """
 
-    examples = [
-        torch.empty(shape, dtype=tensors.torch_dtype(x.dtype)).requires_grad_(
-            x.requires_grad
-        )
-        for x, shape in zip(arguments, shapes, strict=True)
-    ]
-    varying = [dict.fromkeys(x.varying, torch.export.Dim.AUTO) for x in arguments]
+    def __init__(
+        self,
+        fn: Callable[..., PyTree],
+        arguments: Sequence[Argument],
+        shapes: Sequence[Sequence[int]],
+    ) -> None:
+        class Whole(torch.nn.Module):
+            def forward(_, args: list[torch.Tensor]) -> list[Any]:
+                return self._run(fn, args)
+
+        examples, varying = [], []
+        for x, shape in zip(arguments, shapes, strict=True):
+            example = torch.empty(shape, dtype=tensors.torch_dtype(x.dtype))
+            examples.append(example.requires_grad_(x.requires_grad))
+            varying.append(dict.fromkeys(x.varying, torch.export.Dim.AUTO))
+        with settings():
+            self.program = torch.export.export(
+                Whole(), (examples,), dynamic_shapes=(varying,)
+            )
+
+    def guards(self) -> list[sympy.Basic]:
+        """Returns what the trace, and any work on it so far, assumed of the sizes."""
+        asserted = self._environment.deferred_runtime_asserts.values()
+        found = [*self._environment.guards, *(x for each in asserted for x in each)]
+        return list(dict.fromkeys([*self._least, *(x.expr for x in found)]))
+
+    def digest(self) -> bytes:
+        """Returns a hash that is equal for traces that compute the same."""
+        parts = graphs.outline(self.program), self.types, self.guards(), self.tree
+        digest = hashlib.sha256(repr(parts).encode())
+        for constant in graphs.constants(self.program).values():
+            digest.update(constant.tobytes())
+        return digest.digest()
+
+    def _run(self, fn: Callable[..., PyTree], args: list[Any]) -> list[Any]:
+        self.types = graphs.type_of(args)
+        # The sizes' symbols and guards are in a `ShapeEnv`, which has no public way in.
+        self._environment = torch._guards.detect_fake_mode(args).shape_env
+        ranges = self._environment.var_to_range.items()
+        self._least = [size >= span.lower for size, span in ranges if span.lower > 1]
+        watcher, before = watching.Watcher(args, self._environment), _random_state()
+        # `Function.apply` may be bound already, and calls its base class's.
+        base = torch.autograd.Function.__base__
+        with (
+            mock.patch.object(builtins, "len", _length),
+            mock.patch.object(base, "apply", classmethod(custom_gradients.apply)),
+            watcher,
+        ):
+            result = fn(*args)
+        if _random_state() != before:
+            raise watching.RefusedError(
+                "The loss or the module draws from `random` or `numpy.random`. It is "
+                "traced, so each step would get the same numbers. Draw them with "
+                "PyTorch, as in `torch.rand(())`."
+            )
+        outputs, self.tree = jax.tree.flatten(watcher.finish(result))
+        return outputs
+
+
+@contextlib.contextmanager
+def settings() -> Iterator[None]:
+    """By default, an export assumes that no varying size is 1, and keeps no guard."""
     with (
         _config.patch(backed_size_oblivious=True),
+        torch.inference_mode(False),
         torch.enable_grad(),
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Its own use.
-        program = torch.export.export(Whole(), (examples,), dynamic_shapes=(varying,))
-        program = program.run_decompositions(ops.decompositions())
-    guards = _guards(environments[0]) if environments else []
-    graph = graphs.read(program, types, guards)
-    if missing := sorted({s.op for s in graph.steps if not ops.find(s.op)}):
-        raise NotImplementedError(
-            f"These PyTorch ops have no rule in tff_xla: {', '.join(missing)}."
-        )
-    return graph
+        yield
 
 
-def _guards(environment: Any) -> list[sympy.Basic]:
-    asserted = environment.deferred_runtime_asserts.values()
-    found = [*environment.guards, *(x for each in asserted for x in each)]
-    return list(dict.fromkeys(x.expr for x in found))
+def _length(x: Any, builtin: Callable[[Any], int] = len, /) -> Any:
+    """Python's `len` returns a true `int`, so the trace would hold for one size only.
+
+    The export replaces `max` and `min` for the same while.
+    """
+    is_tensor = torch.Tensor in type(x).__mro__  # `isinstance` would be much slower.
+    return x.shape[0] if is_tensor and x.ndim else builtin(x)
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -53,7 +53,7 @@ class Graph:
         inputs: The arguments by name, in their order.
         constants: The other tensors that the code read.
         steps: The ops, in their order.
-        outputs: The results, in the form of a step's arguments.
+        result: A pytree, whose leaves have the form of a step's arguments.
         written: The last value of each argument that the code changed in place.
         guards: What must be true of the inputs' sizes for the graph to hold.
     """
@@ -61,7 +61,7 @@ class Graph:
     inputs: Mapping[str, Type]
     constants: Mapping[str, np.ndarray]
     steps: Sequence[Step]
-    outputs: Sequence[Any]
+    result: Any
     written: Mapping[int, Ref]
     guards: Sequence[sympy.Basic]
 
@@ -83,26 +83,56 @@ def read(
     program: torch.export.ExportedProgram,
     types: Sequence[Type],
     guards: Sequence[sympy.Basic],
+    tree: Any,
 ) -> Graph:
     """Reads a program without ops in place, whose arguments have these types."""
     signature, nodes = program.graph_signature, list(program.graph.nodes)
     names = list(signature.user_inputs)
-    held = {**program.state_dict, **program.constants}
-    constants = {
-        spec.arg.name: np.array(tensors.to_numpy(held[spec.target]))
-        for spec in signature.input_specs
-        if spec.kind != InputKind.USER_INPUT
-    }
     outputs, written = [], {}
     results = _argument(nodes[-1].args[0])
     for spec, value in zip(signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(value)
-        else:
+        elif spec.target in names:
             written[names.index(spec.target)] = value
+        else:
+            raise ValueError(
+                "The code changes a tensor in place that is no weight of the module. "
+                "Make it one with `register_buffer`."
+            )
     inputs = dict(zip(names, types, strict=True))
     steps = [_step(node) for node in nodes if _is_step(node)]
-    return Graph(inputs, constants, steps, outputs, written, guards)
+    copies = {name: x.copy() for name, x in constants(program).items()}
+    result = jax.tree.unflatten(tree, outputs)
+    return Graph(inputs, copies, steps, result, written, guards)
+
+
+def constants(program: torch.export.ExportedProgram) -> dict[str, np.ndarray]:
+    held = {**program.state_dict, **program.constants}
+    return {
+        spec.arg.name: tensors.to_numpy(held[spec.target])
+        for spec in program.graph_signature.input_specs
+        if spec.kind != InputKind.USER_INPUT
+    }
+
+
+def outline(program: torch.export.ExportedProgram) -> list[Any]:
+    """Lists all ops and their arguments, without the names that PyTorch gave them."""
+    numbers: dict[torch.fx.Node, int] = {}
+
+    def described(node: torch.fx.Node) -> Any:
+        return [numbers[node]] if node in numbers else _argument(node)
+
+    lines = []
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if not _is_about_sizes(node):
+                numbers[node] = len(numbers)
+                op = op_name(node.target) if node.op == "call_function" else node.op
+                lines.append(
+                    (op, torch.fx.map_arg((node.args, node.kwargs), described))
+                )
+    return lines
 
 
 def refs(arguments: Any) -> list[Ref]:
@@ -111,15 +141,17 @@ def refs(arguments: Any) -> list[Ref]:
 
 
 def _is_step(node: torch.fx.Node) -> bool:
+    is_call = node.op == "call_function" and node.target is not operator.getitem
+    return is_call and not _is_about_sizes(node)
+
+
+def _is_about_sizes(node: torch.fx.Node) -> bool:
     """Arithmetic on sizes is in expressions, and assertions about them in guards."""
-    return (
-        node.op == "call_function"
-        and node.target is not operator.getitem
-        and not isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float))
-        and not op_name(node.target).startswith(
-            ("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range")
-        )
-    )
+    if node.op == "output":
+        return False
+    return isinstance(node.meta.get("val"), (*_SYMBOLIC, int, float)) or op_name(
+        node.target
+    ).startswith(("_assert_scalar", "_assert_tensor_metadata", "sym_constrain_range"))
 
 
 def _step(node: torch.fx.Node) -> Step:

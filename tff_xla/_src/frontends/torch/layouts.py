@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.base.types import Shape
+from tff_xla._src.base.types import DType, Shape
 
 Order = tuple[int, ...]  # PyTorch's axes, in the order in which they are stored.
 
@@ -75,6 +75,13 @@ def stored(x: Tensor, order: Sequence[int]) -> jax.Array:
     array = jnp.expand_dims(array_of(x), range(added)) if added else array_of(x)
     axes = [now.index(axis) for axis in order]
     return array if axes == sorted(axes) else jnp.transpose(array, axes)
+
+
+def cast(x: Any, dtype: DType) -> Tensor:
+    """Converts a tensor or a number, and keeps the layout."""
+    if isinstance(x, Permuted):
+        return Permuted(jnp.asarray(x.array, dtype), x.order)
+    return jnp.asarray(x, dtype)
 
 
 def plain(tree: Any) -> Any:

@@ -1,11 +1,20 @@
 """Runs a user's module with other weights, and leaves it as it was."""
 
 import contextlib
-import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tff_xla._src.frontends.torch import substitutes, watching
+
+# A layer's attributes and each dict, list and set in them, with a copy of each.
+_Record = list[tuple[Any, Any]]
+_PLAIN = "builtins", "collections"  # A subclass from elsewhere may refuse to be filled.
+_BATCH_NORMS = torch.nn.BatchNorm1d.__base__
 
 
 class Snapshot:
@@ -18,45 +27,183 @@ class Snapshot:
     """
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
+        self.module, self._layers = module, dict(module.named_modules())
         named = [*module.named_parameters(), *module.named_buffers()]
-        self._names = {id(x): name for name, x in reversed(named)}
-        self.weights = {name: x for name, x in named if self._names[id(x)] == name}
-        self._layers = [(layer, _copied(vars(layer))) for layer in module.modules()]
+        names = {id(x): name for name, x in reversed(named)}
+        self.weights = {name: x for name, x in named if names[id(x)] == name}
+        _require_usable(self._layers, self.weights)
+        # PyTorch's public setters would run hooks, and refuse a fake parameter.
+        self._places = [
+            (table, key, names[id(x)])
+            for layer in self._layers.values()
+            for table in (layer._parameters, layer._buffers)
+            for key, x in table.items()
+            if x is not None
+        ]
+        self._first = self._records()
+        self._left: dict[str, _Record] = {}  # By the last call.
 
     @contextlib.contextmanager
     def holding(
-        self, weights: Mapping[str, torch.Tensor], training: bool
-    ) -> Iterator[dict[str, torch.Tensor]]:
+        self, weights: Mapping[str, Tensor], training: bool
+    ) -> Iterator[dict[str, Tensor]]:
         """Gives the module these weights for a while.
 
         Yields:
             A dict that is then filled with the weights that were assigned to.
         """
-        originals = [(layer, vars(layer)) for layer, _ in self._layers]
-        places, assigned = [], dict[str, torch.Tensor]()
+        now = _record([x for each in self._first.values() for x, _ in each])
+        assigned: dict[str, Tensor] = {}
         try:
-            for layer, attributes in self._layers:
-                layer.__dict__ = _copied(attributes)
-                # PyTorch's public setters refuse a tensor in a parameter's place.
-                for table in (layer._parameters, layer._buffers):
-                    for key, x in table.items():
-                        if x is not None:
-                            table[key] = weights[name := self._names[id(x)]]
-                            places.append((table, key, name))
+            for record in self._first.values():
+                _restore(record)
+            for table, key, name in self._places:
+                table[key] = weights[name]
+            for name, x in self.weights.items():
+                # PyTorch's own mark, with which `isinstance` takes it for a parameter.
+                weights[name]._is_param = isinstance(x, torch.nn.Parameter)
             if not training:
                 self.module.eval()
-            yield assigned
-            for table, key, name in places:
-                if table[key] is not weights[name]:
-                    assigned[name] = table[key]
+            for layer in self._layers.values():
+                if isinstance(layer, _BATCH_NORMS) and layer.momentum is None:
+                    layer.momentum = substitutes.CumulativeAverage(layer)
+            with _StandIns({id(x): weights[k] for k, x in self.weights.items()}):
+                yield assigned
+            for table, key, name in self._places:
+                if (new := table[key]) is not weights[name]:
+                    assigned[name] = _require_like(name, weights[name], new)
+                table[key] = self.weights[name]
+            self._left = self._records()
         finally:
-            for layer, attributes in originals:
-                layer.__dict__ = attributes
+            _restore(now)
+
+    def require_stateless(self, is_unchanged: Callable[[], bool]) -> None:
+        """Raises if a second call differs from the first, which has just been made.
+
+        A layer that keeps a tensor made from sizes alone has a cache, and is reset.
+        """
+        first, left = self._first, self._left
+        self._first = first | {
+            name: record
+            for name, record in left.items()
+            if all(
+                map(watching.depends_on_arguments, _new_tensors(record, first[name]))
+            )
+        }
+        try:
+            same = is_unchanged()
+            counters = [
+                f"{name}.{key}".lstrip(".")
+                for name, record in self._left.items()
+                for key, x in record[0][1].items()
+                if type(x) in (int, float) and x != left[name][0][1].get(key) and x == x
+            ]
+        finally:
+            self._first, self._left = first, {}
+        if counters or not same:
+            what = f"`{counters[0]}` changes" if counters else "The operations change"
+            raise watching.RefusedError(
+                f"{what} from one call of the loss to the next. The loss is traced, so "
+                "that would not happen at each step. Keep what changes in a buffer (see "
+                "`register_buffer`), and draw random numbers with PyTorch."
+            )
+
+    def forget_calls(self) -> None:
+        """Drops the fake tensors that the last call left in attributes."""
+        self._left = {}
+
+    def _records(self) -> dict[str, _Record]:
+        return {name: _record([vars(layer)]) for name, layer in self._layers.items()}
 
 
-def _copied(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: copy.copy(x) if isinstance(x, dict | list | set) else x
-        for name, x in attributes.items()
-    }
+class _StandIns(TorchFunctionMode):
+    """Replaces a weight that the code reaches by another way than its module."""
+
+    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._by_id = by_id
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        given = args, kwargs or {}
+        args, kwargs = jax.tree.map(lambda x: self._by_id.get(id(x), x), given)
+        return func(*args, **kwargs)
+
+
+def _record(containers: list[Any]) -> _Record:
+    found: dict[int, tuple[Any, Any]] = {}
+    for x in containers:  # It grows.
+        if id(x) not in found:
+            items = dict(x) if isinstance(x, dict) else list(x)
+            found[id(x)] = x, items
+            containers += filter(_is_container, _values(items))
+    return list(found.values())
+
+
+def _is_container(x: object) -> bool:
+    return isinstance(x, dict | list | set) and type(x).__module__ in _PLAIN
+
+
+def _values(items: Any) -> Any:
+    return items.values() if isinstance(items, dict) else items
+
+
+def _restore(record: _Record) -> None:
+    for container, items in record:
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _new_tensors(record: _Record, earlier: _Record) -> list[Tensor]:
+    def held(record: _Record) -> dict[int, Tensor]:
+        values = [x for _, items in record for x in _values(items)]
+        values += [y for x in values if isinstance(x, tuple) for y in x]
+        return {id(x): x for x in values if isinstance(x, Tensor)}
+
+    known = held(earlier)
+    return [x for key, x in held(record).items() if key not in known]
+
+
+def _require_like(name: str, old: Tensor, new: Tensor | None) -> Tensor:
+    if new is None or new.shape != old.shape:
+        raise watching.RefusedError(
+            f"The module assigns a value of another shape to `{name}`, but a weight "
+            f"must keep its shape, {list(old.shape)}."
+        )
+    return new
+
+
+def _require_usable(
+    layers: Mapping[str, torch.nn.Module], weights: Mapping[str, Tensor]
+) -> None:
+    for name, x in weights.items():
+        if torch.nn.parameter.is_lazy(x) or x.is_meta:
+            raise ValueError(
+                f"`{name}` has no values yet. Call a lazy module on a batch first, and "
+                "load one that is on the device `meta`."
+            )
+    # Hooks can be registered in public, but not listed.
+    hooked = [k for k, x in weights.items() if x._backward_hooks]
+    hooked += [k for k, x in weights.items() if x._post_accumulate_grad_hooks]
+    hooked += [
+        name or "the module"
+        for name, layer in layers.items()
+        if layer._backward_hooks or layer._backward_pre_hooks
+    ]
+    if hooked:
+        raise ValueError(
+            f"PyTorch has a hook on the gradient of {hooked[0]}, but tff_xla takes all "
+            "gradients itself. Use a `torch.autograd.Function` or an optax "
+            "transformation instead."
+        )
+    for name, layer in layers.items():
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise TypeError(
+                f"{name or 'The module'} is TorchScript. Pass the module that it was "
+                "made from."
+            )

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -82,7 +83,36 @@ def _instance_norm(
     return torch.group_norm(input, input.shape[1], weight, bias, eps)
 
 
+class CumulativeAverage:
+    """Stands for a batch norm's `momentum=None`, for which it would read its count."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        self.layer = layer
+
+
+def _batch_norm(x: Tensor, *running: Tensor, momentum: Any, **options: Any) -> Any:
+    if not isinstance(momentum, CumulativeAverage):
+        return NotImplemented
+    if not options["training"] or running[0] is None:
+        return F.batch_norm(x, *running, momentum=0.0, **options)
+    found = [torch.zeros_like(old) for old in running]
+    y = F.batch_norm(x, *found, momentum=1.0, **options)
+    for old, new in zip(running, found, strict=True):
+        old += (new - old) / momentum.layer.num_batches_tracked
+    return y
+
+
+def _squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Any:
+    """Asks whether a varying size is 1, which the export would deny without a guard."""
+    axes = jax.tree.leaves([dims, dim]) or range(input.ndim)
+    for axis in axes if input.ndim else ():
+        bool(input.shape[axis] == 1)
+    return NotImplemented
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
+    F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     **{
         getattr(torch, kind): functools.partial(_recurrent, kind)

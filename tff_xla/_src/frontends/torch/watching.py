@@ -1,15 +1,67 @@
-"""Sees each call of PyTorch during an export, and keeps what the export would lose."""
+"""Sees each call of PyTorch during an export, and keeps what the export would lose.
+
+A graph knows `detach`, but neither `no_grad` nor `.data`, so these become `detach`.
+What a graph cannot hold is refused here, where the user's line is still on the stack.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
+
+from tff_xla._src.base import tracebacks
+from tff_xla._src.frontends.torch.substitutes import SUBSTITUTES
+
+_READS_VALUES = (
+    "`{}` makes a Python value or a shape of a tensor's values, which are unknown when "
+    "the model is compiled. Keep it a tensor of a fixed shape: return metrics without "
+    "`.item()`, use `torch.where` for a branch, and multiply by a mask instead of "
+    "indexing with it."
+)
+_NO_GRADIENT = "The loss uses `{}`, but tff_xla takes all gradients itself. "
+_REFUSED: dict[Any, str] = {
+    **dict.fromkeys([Tensor.numpy, Tensor.__array__], _READS_VALUES),
+    **dict.fromkeys(
+        [Tensor.backward, torch.autograd.backward, torch.autograd.grad],
+        _NO_GRADIENT + "Return the loss, or write a step of your own with `jax.grad`.",
+    ),
+    Tensor.register_hook: _NO_GRADIENT + "Use a `torch.autograd.Function` instead.",
+}
+_VIEWS = {getattr(Tensor, x).__get__ for x in ("T", "mT", "H", "mH", "real", "imag")}
+_QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.requires_grad_}
+
+# Attributes that fake tensors get here.
+_TRACE = "tff_xla_trace"  # The export whose arguments it depends on.
+_SOURCE = "tff_xla_source"  # What it was detached from. They share their memory.
+
+
+class RefusedError(ValueError):
+    """The code does something that a graph cannot hold."""
+
+
+def depends_on_arguments(x: Tensor) -> bool:
+    return hasattr(x, _TRACE)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in jax.tree.leaves(tree) if isinstance(x, Tensor)]
 
 
 class Watcher(TorchFunctionMode):
-    """The graph knows `detach`, but neither `no_grad` nor `.data`."""
+    """Watches the code of one export, whose fake arguments are `args`."""
+
+    def __init__(self, args: Sequence[Tensor], environment: Any) -> None:
+        super().__init__()
+        self._args, self._environment, self._mark = args, environment, object()
+        self._trained = {id(x) for x in args if x.requires_grad}
+        # By id, each tensor that got other `.data`, and what now stands for it.
+        self._rebound: dict[int, tuple[Tensor, Tensor]] = {}
+        for x in args:
+            setattr(x, _TRACE, self._mark)
 
     def __torch_function__(
         self,
@@ -18,13 +70,137 @@ class Watcher(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
-        if func == torch.Tensor.data.__get__:
-            return args[0].detach()
-        if not torch.is_grad_enabled():
-            args, kwargs = jax.tree.map(_detached, (args, kwargs))
-        return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if func in _REFUSED:
+            refuse(_REFUSED[func].format(name))
+        if func == Tensor.data.__set__:
+            return self._rebind(args[0], args[1])
+        if func == Tensor.data.__get__:
+            func = Tensor.detach
+        elif func in _QUESTIONS or (
+            name[2:-2] in ("get", "set") and func not in _VIEWS
+        ):
+            return func(*args, **(kwargs or {}))
+        if name == "detach_":
+            self._rebound[id(args[0])] = args[0], self._operand(args[0]).detach()
+            return args[0]
+        leaves, tree = jax.tree.flatten((args, kwargs or {}))
+        operands = [self._operand(x) if isinstance(x, Tensor) else x for x in leaves]
+        before = self._unknowns()
+        try:
+            result = self._call(func, *jax.tree.unflatten(tree, operands))
+        except GuardOnDataDependentSymNode:
+            before = -1
+        if self._unknowns() != before:
+            refuse(_READS_VALUES.format(name.strip("_")))
+        if any(map(depends_on_arguments, tensors_in(operands))):
+            for y in _results(result):
+                setattr(y, _TRACE, self._mark)
+        # An op that works in place returns the tensor that it was given.
+        pairs = zip(leaves, operands, strict=True)
+        kept = (x for x, y in pairs if y is result and name.endswith("_"))
+        return next(kept, result)
+
+    def finish(self, result: Any) -> Any:
+        """Returns the code's result, and writes the arguments that got new `.data`."""
+        result = jax.tree.map(lambda x: self._rebound.get(id(x), (x, x))[1], result)
+        with torch.no_grad():
+            for x in self._args:
+                if id(x) in self._rebound:
+                    x.copy_(self._rebound[id(x)][1])
+        return result
+
+    def _unknowns(self) -> int:
+        """Counts the symbols that stand for tensors' values."""
+        found = self._environment
+        return found.unbacked_symint_counter + found.unbacked_symfloat_counter
+
+    def _operand(self, x: Tensor) -> Tensor:
+        if getattr(x, _TRACE, self._mark) is not self._mark:
+            refuse(
+                "The code uses a tensor that it kept from an earlier call. Only "
+                "buffers carry values from one step to the next: see `register_buffer`."
+            )
+        now = self._rebound.get(id(x), (x, x))[1]
+        if id(x) in self._trained and not x.requires_grad:
+            return _detached(now)
+        return (
+            _detached(now) if x.requires_grad and not torch.is_grad_enabled() else now
+        )
+
+    def _rebind(self, x: Tensor, value: Tensor) -> None:
+        old, new = self._rebound.get(id(x), (x, x))[1], self._operand(value)
+        if not depends_on_arguments(x) or (old.shape, old.dtype) != (
+            new.shape,
+            new.dtype,
+        ):
+            refuse(
+                "`.data` can be set only on a weight or on what is computed from one, "
+                "and only to a tensor of the same shape and dtype."
+            )
+        with torch.enable_grad():
+            new = _with_gradient_of(old, new)
+        setattr(new, _TRACE, self._mark)
+        self._rebound[id(x)] = x, new
+
+    def _call(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """A write to a detached tensor changes its source's value, not its gradient."""
+        if func in (Tensor.detach, torch.detach):
+            return _detached(*args, *kwargs.values())
+        operands = tensors_in((args, kwargs))
+        with torch.enable_grad():
+            aliases = [
+                (x, x._version, source, source.clone())
+                for x in operands
+                if (source := getattr(x, _SOURCE, None)) is not None
+            ]
+        result = NotImplemented
+        if func in SUBSTITUTES:
+            result = SUBSTITUTES[func](*args, **kwargs)
+        if result is NotImplemented:
+            result = func(*args, **kwargs)
+        for x, version, source, old in aliases:
+            if x._version != version:
+                _keep_gradient(x, source, old)
+            for y in _results(result):
+                if y.untyped_storage() is x.untyped_storage():
+                    setattr(y, _SOURCE, source)
+        return result
 
 
-def _detached(x: Any) -> Any:
-    return x.detach() if isinstance(x, torch.Tensor) and x.requires_grad else x
+def refuse(message: str) -> None:
+    raise RefusedError(message + tracebacks.current_line())
+
+
+def _results(result: Any) -> list[Tensor]:
+    """PyTorch's named tuples are no pytrees to JAX."""
+    return tensors_in(list(result) if isinstance(result, tuple) else result)
+
+
+def _detached(x: Tensor) -> Tensor:
+    y = x.detach()
+    setattr(y, _SOURCE, getattr(x, _SOURCE, x))
+    if depends_on_arguments(x):
+        setattr(y, _TRACE, getattr(x, _TRACE))
+    return y
+
+
+def _with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
+    if not old.requires_grad:
+        return new.detach().clone()
+    return new.detach() + torch.where(old.isfinite(), old - old.detach(), 0)
+
+
+def _keep_gradient(written: Tensor, source: Tensor, old: Tensor) -> None:
+    if written.grad_fn is not None:
+        refuse(
+            "The code adds something with a gradient, in place, to a detached tensor "
+            "that shares its memory with another. Write `.detach().clone()`."
+        )
+    if source.requires_grad:
+        with torch.enable_grad():
+            new = _with_gradient_of(old, source)
+        with torch.no_grad():
+            source.copy_(new)

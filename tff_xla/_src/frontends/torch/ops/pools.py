@@ -65,7 +65,9 @@ def _slides(
     dilation: Sequence[int] = (1,),
 ) -> list[_Slide]:
     count = len(outputs)
-    options = (per_axis(x, count) for x in (window, stride or window, padding, dilation))
+    options = (
+        per_axis(x, count) for x in (window, stride or window, padding, dilation)
+    )
     return list(map(_Slide, x.shape[-count - 1 : -1], outputs, *options))
 
 
