@@ -67,7 +67,7 @@ def narrowed(x: Any) -> Any:
     array = layouts.array_of(x)
     effects.check(
         (array >= _INT32.min) & (array <= _INT32.max),
-        "An int64 metric or buffer does not fit into 32 bits. Turn `jax_enable_x64` on.",
+        "An int64 metric or buffer needs more than 32 bits. Turn `jax_enable_x64` on.",
     )
     return layouts.cast(x, np.int32)
 

@@ -104,8 +104,8 @@ class Snapshot:
             what = f"`{counters[0]}` changes" if counters else "The operations change"
             raise watching.RefusedError(
                 f"{what} from one call of the loss to the next. The loss is traced, so "
-                "that would not happen at each step. Keep what changes in a buffer (see "
-                "`register_buffer`), and draw random numbers with PyTorch."
+                "that would not happen at each step. Keep what changes in a buffer "
+                "(see `register_buffer`), and draw random numbers with PyTorch."
             )
 
     def forget_calls(self) -> None:
