@@ -57,6 +57,30 @@ def test_median(every_way):
     assert median([5, 1, 100]) == 5 and median([5, 1, 100, 2]) == 3.5
 
 
+def test_cohorts_of_similar_sizes_share_a_stacks_program(compiled):
+    def summary(rows, xp=jnp):
+        distances = xp.sort(((rows[:, None] - rows) ** 2).sum(-1))
+        best = distances[:, : rows.shape[0] // 2].sum(1).argmin()
+        return rows[best], xp.median(rows, 0), rows.mean(0), xp.argsort(rows[:, 0])
+
+    def check(fn, counts):
+        def run(x):
+            return fl.federated_map(local_comp, tff_xla.federated_stack(x))
+
+        local_comp = tff_xla.computation(lambda rows: fn(rows, jnp))
+        run = fl.federated_computation(run, at_clients(fl.TensorType(np.float32, [2])))
+        with ways.counting_compilations() as compilations:
+            for count in counts:
+                rows = np.random.default_rng(count).random((count, 2), np.float32)
+                programs.assert_close(run(list(rows)), fn(rows, np))
+        return len(compilations)
+
+    assert check(summary, [48, 33, 41, 36]) == 1
+    assert check(lambda x, xp: x.sum() / len(x), [40, 33, 36, 41]) == 2
+    with pytest.warns(RuntimeWarning, match="Each size of cohort is compiled anew"):
+        assert check(lambda x, xp: xp.fft.fft(x[:, 0]).real, [12, 11, 10, 9]) == 4
+
+
 def test_stacking_members_of_different_shapes(compiled):
     fn = fl.federated_computation(tff_xla.federated_stack, at_clients(ROWS))
     assert fn([[1, 2], [3, 4]]).sum() == 10

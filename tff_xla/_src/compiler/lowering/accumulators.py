@@ -190,7 +190,8 @@ class Store(Accumulator):
 
     def combine(self, state: PyTree) -> Combined:
         gathered = over_devices(lax.all_gather, state, tiled=True)
-        return [x[self.device.slot_table.places] for x in gathered], error_codes.PASSED
+        table = self.device.slot_table
+        return [table.as_stack(x[table.places]) for x in gathered], error_codes.PASSED
 
 
 class Stack(Store):

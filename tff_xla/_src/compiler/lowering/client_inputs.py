@@ -34,9 +34,28 @@ class SlotTable:
     clients: Any  # For each slot, the index of its client.
     counts: Any  # For each device, the number of its clients.
     places: Any  # For each client, its slot. Only where values are stacked.
+    # If given, a stack is padded along it, and so is `places`, with -1.
+    cohort: padding.Dim | None = dataclasses.field(default=None, metadata=_STATIC)
 
     def specs(self) -> "SlotTable":
-        return SlotTable(P(AXIS), P(AXIS), None if self.places is None else P())
+        places = None if self.places is None else P()
+        return SlotTable(P(AXIS), P(AXIS), places, self.cohort)
+
+    def padded(self, cohort: padding.Dim) -> "SlotTable":
+        """Returns a table whose layout serves all the sizes of `cohort`."""
+        places = np.full(cohort.bound, -1, np.int32)
+        places[: len(self.places)] = self.places
+        return SlotTable(self.clients, self.counts, places, cohort)
+
+    def as_stack(self, rows: jax.Array) -> PyTree:
+        """Takes a row for each of `places`, and hides those of no client."""
+        if self.cohort is None:
+            return rows
+        size, fixed = (
+            jnp.sum(self.places >= 0, dtype=np.int32),
+            [None] * (rows.ndim - 1),
+        )
+        return padding.Padded(rows, (size, *fixed), (self.cohort, *fixed))
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,7 @@ def federated_stack(value: object) -> fl.Value:
     """Stacks `{T}@CLIENTS` at the server, on a new first axis, in client order.
 
     It is for what no sum or fold can compute: medians, Krum, a report for each client.
-    The server holds all the members, and each number of clients is compiled anew.
+    The server holds all the members. Cohorts of similar sizes share one program.
 
     Args:
         value: A tensor or a struct of tensors at the clients, inside a

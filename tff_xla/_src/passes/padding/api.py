@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.base import jaxprs, tracebacks
+from tff_xla._src.base import jaxprs, scopes, tracebacks
 from tff_xla._src.base.types import Arrays, PyTree
 from tff_xla._src.passes import effects
 from tff_xla._src.passes.padding import (
@@ -18,6 +18,7 @@ from tff_xla._src.passes.padding import (
     case_results,
     interpreter,
     nested_call,
+    ranges,
     symbols,
 )
 from tff_xla._src.passes.padding.cases import Case, Cases, Function
@@ -71,17 +72,15 @@ def unnested() -> Iterator[None]:
 
 def _expand(fn: Callable[..., PyTree], args: PyTree, scope: symbols.Scope) -> PyTree:
     function = _function(fn, args, scope)
-    token = _scope.set(scope)
-    try:
-        found = _trace_outermost(function)
-    finally:
-        _scope.reset(token)
-    # Only the `expand` that an outer symbol belongs to can evaluate it.
-    defer = any(
-        analysis.free_symbols(case.traced.jaxpr).difference(found.dims)
-        for case in found.traces
-    )
-    return _switch(function, found, defer=defer)
+    with ranges.limited_by(function.sizes):
+        with scopes.setting(_scope, scope):
+            found = _trace_outermost(function)
+        # Only the `expand` that an outer symbol belongs to can evaluate it.
+        defer = any(
+            analysis.free_symbols(case.traced.jaxpr).difference(found.dims)
+            for case in found.traces
+        )
+        return _switch(function, found, defer=defer)
 
 
 def _trace_outermost(function: Function) -> Cases:

@@ -135,7 +135,7 @@ class Function:
             dim: [ranges.whole(dim), *[ranges.single(0)] * dim.may_be_empty]
             for dim in self.sizes
         }
-        if ranges.count(choices) > MAX_CASES:
+        if ranges.count(choices) > (limit := ranges.allowed(MAX_CASES)):
             raise errors.NotCompilableError("too many of its axes may be empty")
         pending = list(ranges.combinations(choices))
         everything = pending[0]
@@ -157,7 +157,7 @@ class Function:
                 found.append((box, self._trace(sizes)))
             except Exception as error:
                 pieces = self._pieces(box, sizes, error, self.scope.doubts[known:])
-                if 1 < ranges.count(pieces) <= MAX_CASES - len(found) - len(pending):
+                if 1 < ranges.count(pieces) <= limit - len(found) - len(pending):
                     pending[:0] = ranges.combinations(pieces)
                     if ranges.count(pieces) > most:
                         most, cause = ranges.count(pieces), error
@@ -202,16 +202,16 @@ class Function:
 
     def _exact_cases(self, cause: Exception) -> Cases:
         choices: dict[Dim, Sequence[int]] = {
-            dim: range(0 if dim.may_be_empty else 1, dim.bound + 1)
+            dim: range(0 if dim.may_be_empty else dim.least, dim.bound + 1)
             for dim in self.sizes
         }
-        if ranges.count(choices) > MAX_CASES:
+        if ranges.count(choices) > (limit := ranges.allowed(MAX_CASES)):
             choices = {dim: dim.only or sizes for dim, sizes in choices.items()}
-        if ranges.count(choices) > MAX_CASES:
+        if ranges.count(choices) > limit:
             self._trace({dim: dim.bound for dim in self.sizes})  # The user's own error.
             raise errors.NotCompilableError(
                 f"it needs its exact sizes ({_first_line(cause)}), and they have "
-                f"{ranges.count(choices)} combinations, more than {MAX_CASES}. Use "
+                f"{ranges.count(choices)} combinations, more than {limit}. Use "
                 "`x.shape[0]` for `len(x)`, and `size * 4 // 5` for `int(0.8 * size)`"
             ) from cause
         found = (

@@ -11,7 +11,7 @@ from jax import lax
 
 from tff_xla._src.base import errors, jaxprs
 from tff_xla._src.base.types import ArrayLike, Arrays
-from tff_xla._src.passes.padding import arrays, registry, symbols
+from tff_xla._src.passes.padding import arrays, ranges, registry, symbols
 
 MAX_CASES = 256
 
@@ -20,10 +20,10 @@ def switch(op: registry.Op) -> Arrays:
     """Crops the operands, applies the primitive and pads the results."""
     names = sorted(symbols.names_in([op.avals, op.out_avals, *op.params.values()]))
     counts = [symbols.bound_of(name) for name in names]
-    if math.prod(counts) > MAX_CASES:
+    if math.prod(counts) > (limit := ranges.allowed(MAX_CASES)):
         raise errors.NotCompilableError(
             f"`{op.name}` works along an axis whose size varies, over more than "
-            f"{MAX_CASES} sizes"
+            f"{limit} sizes"
         )
     branches = [
         functools.partial(_branch, op, dict(zip(names, case, strict=True)))

@@ -1,5 +1,7 @@
 """The ranges of sizes that one trace of a function covers."""
 
+import contextlib
+import contextvars
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,16 +12,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tff_xla._src.base import scopes
 from tff_xla._src.base.types import ArrayLike
 from tff_xla._src.passes.padding.values import Dim
 
 T = TypeVar("T")
 Box = Mapping[Dim, range]  # A range of sizes for each `Dim`.
 
+_limits = contextvars.ContextVar[tuple[int, ...]]("limits", default=())
+
+
+def limited_by(dims: Collection[Dim]) -> contextlib.AbstractContextManager[object]:
+    """Surrounds the trace and the evaluation of a function of these sizes."""
+    own = (dim.most_cases for dim in dims if dim.most_cases)
+    return scopes.setting(_limits, (*_limits.get(), *own))
+
+
+def allowed(cases: int) -> int:
+    """Returns `cases`, or fewer if a size of the function being traced asks for it."""
+    return min((cases, *_limits.get()))
+
 
 def whole(dim: Dim) -> range:
     """Returns the sizes of `dim` but 0, since JAX takes a symbol to be at least 1."""
-    return range(1, dim.bound + 1)
+    return range(dim.least, dim.bound + 1)
 
 
 def single(size: int) -> range:

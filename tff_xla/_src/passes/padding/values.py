@@ -16,6 +16,9 @@ class Dim:
     bound: int  # The padded size, at least 1.
     may_be_empty: bool = False
     only: tuple[int, ...] = ()  # If any are given, no other size occurs.
+    least: int = 1  # No size is below it, except 0.
+    # If given, code that would be compiled for more sizes than this is refused.
+    most_cases: int | None = None
 
 
 @jax.tree_util.register_dataclass

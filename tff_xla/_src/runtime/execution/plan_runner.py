@@ -1,12 +1,13 @@
 """Runs a plan: compiled, and stepwise only where it must."""
 
+import functools
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import jax
 
-from tff_xla._src.base import caches
+from tff_xla._src.base import caches, tracebacks
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.compiler import lowering
 from tff_xla._src.compiler.lowering import chunks
@@ -19,7 +20,7 @@ from tff_xla._src.runtime.devices import meshes
 from tff_xla._src.runtime.execution import executable, fast_path, operands, stepwise
 from tff_xla._src.runtime.execution.executable import Executable, Prepared
 from tff_xla._src.runtime.execution.stepwise import Env
-from tff_xla._src.runtime.packing import packer
+from tff_xla._src.runtime.packing import packer, stack_sizes
 from tff_xla._src.values import structures
 from tff_xla._src.values.sequences import pytrees
 
@@ -40,6 +41,9 @@ class Runner:
         self._devices, self._warn = devices, warn
         self._packer = packer.Packer(self.plan, devices)
         self._executables = caches.LRUCache[Executable | Causes](_EXECUTABLES)
+        # For the layouts with padded stacks; a string says why one does not serve.
+        self._padded = caches.LRUCache[Executable | str](_EXECUTABLES)
+        self._exact_sizes: set[int] = set()
         self._last = fast_path.LastCall(devices.mesh)
         self._fitting: int | None = None  # The largest chunk, once one did not fit.
         self._splits = caches.LRUCache[list["Runner | Step"]](_EXECUTABLES)
@@ -87,16 +91,37 @@ class Runner:
         values = [executable.on_mesh(env[var], mesh) for var in self.plan.inputs]
         inputs, places = self._packer.pack(values, count, largest)
 
-        def make() -> Executable | Causes:
-            bounded = devices.with_largest_chunk(largest)
+        def key(inputs: lowering.Inputs) -> Hashable:
+            precision = jax.default_matmul_precision.value
+            return largest, precision, operands.layout(inputs, mesh)
+
+        def compiled(inputs: lowering.Inputs) -> Executable:
+            return Executable(self.plan, devices.with_largest_chunk(largest), inputs)
+
+        def attempt(padded: lowering.Inputs) -> Executable | str:
             try:
-                return Executable(self.plan, bounded, inputs)
+                return compiled(padded)
+            except chunks.TooLargeError:
+                raise
+            except Exception as error:  # If the size is not to blame, it comes again.
+                return str(error).partition("\n")[0] + tracebacks.line_of(error)
+
+        def make() -> Executable | Causes:
+            try:
+                return compiled(inputs)
             except lowering.StepNotCompilableError as error:
                 return error.causes  # So that the next call does not trace it again.
 
-        key = largest, jax.default_matmul_precision.value, operands.layout(inputs, mesh)
-        if isinstance(found := self._executables.get(key, make), dict):
+        cause: Executable | str | None = None
+        for size in stack_sizes.choices(count) if self._packer.stacks else ():
+            padded = inputs._replace(slot_table=inputs.slot_table.padded(size))
+            cause = self._padded.get(key(padded), functools.partial(attempt, padded))
+            if isinstance(cause, Executable):
+                return Prepared(cause, padded, places)
+        if isinstance(found := self._executables.get(key(inputs), make), dict):
             raise lowering.StepNotCompilableError(found)
+        if isinstance(cause, str):
+            stack_sizes.note_exact(self._exact_sizes, count, cause)
         return Prepared(found, inputs, places)
 
     def _read(self, env: Env) -> Env:

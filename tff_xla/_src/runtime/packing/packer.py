@@ -73,7 +73,7 @@ class Packer:
         self._has_pass = any(map(plans.involves_clients, plan.steps))
         # `federated_aggregate` folds the clients in order, so devices get runs of them.
         self.ordered = any(isinstance(step, plans.Aggregate) for step in plan.steps)
-        self._stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
+        self.stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
         # Left to itself, an accelerator makes its chunks as large as the slots allow.
         self._tight = not devices.options.on_cpu and devices.options.chunk_size is None
         self._capacities = Capacities(self._tight)
@@ -99,7 +99,7 @@ class Packer:
         places = assignment.places(slots)
         counts = np.array([len(own) for own in assignment.per_device], np.int32)
         slot_table = lowering.SlotTable(
-            assignment.by_slot(slots), counts, places if self._stacks else None
+            assignment.by_slot(slots), counts, places if self.stacks else None
         )
         return lowering.Inputs(values, slot_table, entropy()), places
 

@@ -109,6 +109,7 @@ def _unpad_rows(array: PyTree) -> PyTree:
 
 # Small constants stay known, so that later computations can use them as shapes.
 _LARGEST_KNOWN = 256
+_CROPPED_ON_HOST = 2**24  # Bytes. A device would compile a slice for each size.
 
 
 @jax.tree_util.register_static
@@ -174,4 +175,8 @@ def to_host(value: PyTree) -> Any:
         return listed.Listed(tuple(map(to_host, e)) for e in value.elements)
     if isinstance(value, StackedSequence):
         return listed.Listed(value.elements())
-    return value.cropped() if padding.is_padded(value) else value
+    if not padding.is_padded(value):
+        return value
+    if value.data.nbytes <= _CROPPED_ON_HOST:
+        value = dataclasses.replace(value, data=np.asarray(value.data))
+    return value.cropped()

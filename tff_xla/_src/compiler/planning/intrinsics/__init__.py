@@ -45,8 +45,8 @@ To add an intrinsic:
    7
 
 Nothing after the plan has to know such an intrinsic. A stack, though, holds the values
-of all clients at once, and is compiled anew for each number of clients. A new `kind` of
-reduction avoids that, but these places must all learn of it:
+of all clients at once. A new `kind` of reduction avoids that, but these places must all
+learn of it:
 
 * `ReduceKind` in `planning/plan.py` lists the kinds.
 * `planning/reductions.py` has each kind's operation and starting value, and `_OPS` in

@@ -49,6 +49,9 @@ def _cumulative(op: Op) -> Arrays:
 def _sort(op: Op) -> Arrays:
     if (real := op.sizes.contents(op.shapes[0], [op.params["dimension"]])) is None:
         return op.bind(*op.args)
+    if len(op.args) == 1 and op.avals[0].dtype == np.float32:
+        # NaN sorts last, and our kernel takes only one operand.
+        return op.bind(arrays.where(real, op.args[0], np.float32(np.nan)))
     return op.bind(~real, *op.args, num_keys=op.params["num_keys"] + 1)[1:]
 
 
