@@ -22,6 +22,7 @@ from tff_xla import learning
 
 BARE, SAME_WORK = "the bare round", "`fed_avg` on the same batches"
 LAYERS, WIDTH, RANK = 30, 4096, 8  # 1.007 GB in bfloat16.
+NODES = 200  # Of D-PSGD, which is compared with FedAvg on the same clients.
 # The jobs of `features`, each with the widths of its input and its hidden layers.
 MODELS = {
     "small": (tenfold.Size(clients=1000, rounds=50, examples=20), [32]),
@@ -107,10 +108,10 @@ def features(args: argparse.Namespace) -> None:
     print("| Model | Feature | FedAvg's round | Ratio (range) |\n" + "| --- " * 4 + "|")
     for model in args.models:
         size, widths = MODELS[model]
-        jobs = tenfold.jobs(size, widths)
-        plain = jobs.pop("fed_avg")()
+        jobs = tenfold.jobs(size, widths, NODES)
+        sampled, fixed = jobs.pop("fed_avg")(), jobs.pop("fixed_cohort")()
         for name in args.features or jobs:
-            job = jobs[name]()
+            job, plain = jobs[name](), fixed if name == "d_psgd" else sampled
             pairs = [(_seconds(plain), _seconds(job)) for _ in range(args.pairs + 1)]
             base, own = np.transpose(pairs[1:])  # The first compiles.
             low, ratio, high = np.percentile(own / base, [0, 50, 100])

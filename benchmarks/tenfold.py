@@ -4,7 +4,9 @@ Each figure is the time of the larger job over that of the usual one, both compi
 already. Give names of features to time only those.
 """
 
+import importlib
 import itertools
+import pathlib
 import resource
 import sys
 import tempfile
@@ -42,12 +44,18 @@ def _loss(w: Any, batch: Any) -> Any:
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels), metrics
 
 
+def _example(name: str) -> Callable[..., learning.Process]:
+    sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples/algorithms"))
+    return getattr(importlib.import_module(name), name)
+
+
 def jobs(
-    size: Size, widths: Sequence[int] = (FEATURES,)
+    size: Size, widths: Sequence[int] = (FEATURES,), nodes: int | None = None
 ) -> dict[str, Callable[[], Callable[[], object]]]:
     """Returns for each feature a function that prepares its job.
 
-    All jobs visit as many clients. `widths` are those of the input and hidden layers.
+    All jobs visit as many clients, unless `nodes` gives those of `fixed_cohort` and
+    `d_psgd`. `widths` are those of the input and hidden layers.
     """
     rng, rows, cohort = (
         np.random.default_rng(0),
@@ -98,9 +106,24 @@ def jobs(
     def aggregated(aggregator: learning.Aggregator) -> Callable[[], object]:
         return trained(fed_avg(aggregator=aggregator))
 
+    def on_nodes(process: learning.Process) -> Callable[[], object]:
+        own = tff_xla.Population({i: clients.client(i) for i in ring})
+        options = run | {"cohort_size": None}
+        return lambda: learning.train(process, own, **options)[0].params
+
+    def narrower(client: learning.Client) -> learning.Report:
+        def part(x: jax.Array) -> jax.Array:
+            units = np.arange(x.shape[-1]) < client.values["share"] * x.shape[-1]
+            return units.reshape(*[1] * (x.ndim - 1), -1)
+
+        return client.train(sgd, mask=jax.tree.map(part, client.params))
+
     def sampler(_: int, rng: np.random.Generator) -> np.ndarray:
         return rng.choice(size.clients, cohort, replace=False)
 
+    count = nodes or cohort
+    ring = {i: {(i - 1) % count: 1 / 3, (i + 1) % count: 1 / 3} for i in range(count)}
+    shares = {"share": {i: 0.5 ** (i % 3) for i in clients.ids}}
     ftrl = learning.private_ftrl(1.0, 1.0, cohort, population_size=size.clients)
     private = learning.private_mean(1.0, 1.0, cohort)
     buffer = {"buffer_size": cohort, "concurrency": 4 * cohort, "batch_size": 10}
@@ -121,6 +144,12 @@ def jobs(
             learning.fed_buff(model, sgd, population=clients, **buffer)
         ),
         "local": lambda: trained(fed_avg(local=lambda path: "bias" in path)),
+        "mask": lambda: trained(
+            learning.algorithm(model, narrower, batch_size=10, values=shares)
+        ),
+        "with_client_metrics": lambda: trained(fed_avg().with_client_metrics()),
+        "fixed_cohort": lambda: on_nodes(fed_avg()),
+        "d_psgd": lambda: on_nodes(_example("d_psgd")(model, ring, 0.1, batch_size=10)),
         "median": lambda: aggregated(learning.median()),
         "trimmed_mean": lambda: aggregated(learning.trimmed_mean(0.1)),
         "zero_non_finite": lambda: aggregated(learning.zero_non_finite()),

@@ -27,7 +27,7 @@ def krum(attackers: int, chosen: int) -> learning.Aggregator:
             present, jnp.sum((rows[:, None] - rows) ** 2, -1), jnp.inf
         )
         # Each one's distance to its n - f - 2 nearest, and to itself.
-        nearest = jnp.arange(len(rows)) < present.sum() - attackers - 1
+        nearest = jnp.arange(rows.shape[0]) < present.sum() - attackers - 1
         scores = jnp.where(nearest, jnp.sort(distances), 0).sum(1)
         best = jnp.argsort(jnp.where(present, scores, jnp.inf))[:chosen]
         return jax.tree.map(lambda x: x[best].mean(0), updates)

@@ -7,7 +7,7 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 """
 
 # This package imports nothing of `_src` but the front end for PyTorch.
-# Read `_algorithms/process.py` first.
+# Read `_algorithms/__init__.py` first.
 
 from tff_xla.data._arrays import population
 from tff_xla.data._partitions import (

@@ -4,7 +4,7 @@ import fractions
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import federated_language as fl
 import jax
@@ -17,7 +17,8 @@ from tff_xla.learning._aggregators import noise, traffic
 from tff_xla.learning._federated import Keys, PyTree, T, apply
 
 Result = tuple[Value, Value, dict[str, Value]]  # The state, the aggregate, the metrics.
-Aggregate = Callable[[Value, Value, Value, Keys], Result]
+Aggregate = Callable[..., Result]
+Masks: TypeAlias = Value | None  # At the clients, if they send only parts.
 
 
 # A named tuple cannot have a `__new__`, so `Aggregator` is a subclass of one.
@@ -37,7 +38,8 @@ class Aggregator(_Fields):
             is at the server, and `updates` and `weights` are at the clients; one with
             the weight 0 has no data. `keys.server` and `keys.clients` are PRNG keys,
             and `keys.split()` gives two such pairs. It returns the new state, the
-            combined update and a dict of metrics, all at the server.
+            combined update and a dict of metrics, all at the server. If the reports
+            have a `mask`, it needs a parameter `masks` for those, at the clients.
         initialize: Returns the first state, given a pytree like an update. By default
             the state is `None`.
         noise_multiplier: If `aggregate` adds Gaussian noise of its own, its standard
@@ -95,6 +97,19 @@ def checked(name: str, value: AggregatorLike) -> Aggregator:
     return Aggregator(*(getattr(made, name) for name in Aggregator._fields))
 
 
+def run(aggregator: Aggregator, *arguments: Any, masks: Masks) -> Result:
+    """Calls `aggregate`, with `masks` only if there are any."""
+    if masks is None:
+        return aggregator.aggregate(*arguments)
+    if "masks" not in inspect.signature(aggregator.aggregate).parameters:
+        raise ValueError(
+            "The reports have a `mask`, but this aggregator would count the rest of an "
+            "update as zeros. Give its `aggregate` a parameter `masks`, or return "
+            "`report._replace(mask=None)` if zeros are meant."
+        )
+    return aggregator.aggregate(*arguments, masks=masks)
+
+
 def mean(*, weighted: bool = True) -> Aggregator:
     """Averages the updates. Clients without data are left out; the mean of none is 0.
 
@@ -124,7 +139,19 @@ def mean(*, weighted: bool = True) -> Aggregator:
         weight = jnp.where(weight > 0, weight, 1)
         return jax.tree.map(lambda x: x / weight.astype(x.dtype), total)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+    def weigh_part(update: PyTree, weight: jax.Array, mask: PyTree) -> PyTree:
+        update, weight = weigh(update, weight)
+        return update, jax.tree.map(lambda m: m * weight, mask)
+
+    def divide_parts(sums: tuple[PyTree, PyTree]) -> PyTree:
+        return jax.tree.map(lambda *both: divide(both), *sums)
+
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
+        if masks is not None:
+            sums = fl.federated_sum(apply(weigh_part, updates, weights, masks))
+            return state, apply(divide_parts, sums), {}
         sums = fl.federated_sum(apply(weigh, updates, weights))
         return state, apply(divide, sums), {}
 
@@ -135,7 +162,7 @@ def median() -> Aggregator:
     """Takes the median of each coordinate, which outliers cannot move far.
 
     It is unweighted, as in Yin et al. (2018), and NaN counts as the largest value. It
-    holds all the updates at once, and is compiled anew for each size of cohort.
+    holds all the updates at once.
 
     Returns:
         An `Aggregator`, for the `aggregator` of an algorithm.
@@ -156,7 +183,7 @@ def median() -> Aggregator:
 def trimmed_mean(fraction: float) -> Aggregator:
     """Averages each coordinate without its smallest and its largest values.
 
-    Like `median`, it is unweighted and is compiled anew for each size of cohort.
+    Like `median`, it is unweighted and holds all the updates at once.
 
     Args:
         fraction: The share of the clients to leave out at each end, rounded down to
@@ -184,22 +211,23 @@ def trimmed_mean(fraction: float) -> Aggregator:
 def _middle_mean(trimmed: Callable[[jax.Array], jax.Array]) -> Aggregator:
     """Returns the mean without `trimmed(number of clients)` values at each end."""
 
-    def middle(updates: PyTree, weights: jax.Array) -> PyTree:
-        present = weights > 0
-        count = present.sum()
-        cut, rank = trimmed(count), jnp.arange(weights.shape[0])
-        kept = (cut <= rank) & (rank < count - cut) & (count > 0)
-
-        def coordinates(x: jax.Array) -> jax.Array:
+    def middle(updates: PyTree, weights: jax.Array, *masks: PyTree) -> PyTree:
+        def coordinates(x: jax.Array, mask: jax.Array | bool = True) -> jax.Array:
             shape = -1, *[1] * (x.ndim - 1)
-            x = jnp.sort(jnp.where(present.reshape(shape), x, jnp.nan), 0)  # NaN last.
-            total = jnp.where(kept.reshape(shape), x, 0).sum(0)
-            return total / jnp.maximum(kept.sum(), 1)
+            present = (weights > 0).reshape(shape) & mask
+            count = present.sum(0)
+            cut, rank = trimmed(count), jnp.arange(weights.shape[0]).reshape(shape)
+            kept = (cut <= rank) & (rank < count - cut) & (count > 0)
+            x = jnp.sort(jnp.where(present, x, jnp.nan), 0)  # NaN last.
+            return jnp.where(kept, x, 0).sum(0) / jnp.maximum(kept.sum(0), 1)
 
-        return jax.tree.map(coordinates, updates)
+        return jax.tree.map(coordinates, updates, *masks)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
-        stacks = tff_xla.federated_stack(updates), tff_xla.federated_stack(weights)
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
+        given = (x for x in (updates, weights, masks) if x is not None)
+        stacks = map(tff_xla.federated_stack, given)
         return state, apply(middle, *stacks), {}
 
     return Aggregator(aggregate)
@@ -229,9 +257,11 @@ def zero_non_finite(inner: AggregatorLike = None) -> Aggregator:
     """
     inner = checked("inner", inner)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
         updates, weights, dropped = apply(drop_non_finite, updates, weights)
-        state, result, metrics = inner.aggregate(state, updates, weights, keys)
+        state, result, metrics = run(inner, state, updates, weights, keys, masks=masks)
         return state, result, joined({"non_finite": fl.federated_sum(dropped)}, metrics)
 
     return inner._replace(aggregate=aggregate)
@@ -263,21 +293,27 @@ def quantize(bits: int, inner: AggregatorLike = None) -> Aggregator:
     inner = checked("inner", inner)
     steps = 2 ** _checks.within("bits", _checks.count("bits", bits), 1, 25) - 1
 
-    def tensor(x: jax.Array, key: jax.Array) -> jax.Array:
-        low = x.min(initial=jnp.inf)
-        step = (x.max(initial=-jnp.inf) - low) / steps
+    def tensor(
+        x: jax.Array, key: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        low = x.min(initial=jnp.inf, where=mask)
+        step = (x.max(initial=-jnp.inf, where=mask) - low) / steps
         place = (x - low) / jnp.where(step > 0, step, 1)
         up = jax.random.uniform(key, x.shape, x.dtype) < place % 1
-        return low + step * jnp.minimum(jnp.floor(place) + up, steps)
+        rounded = low + step * jnp.minimum(jnp.floor(place) + up, steps)
+        return rounded if mask is None else jnp.where(mask, rounded, 0)
 
-    def quantized(update: PyTree, key: jax.Array) -> PyTree:
-        return jax.tree.map(tensor, update, keys_like(update, key))
+    def quantized(update: PyTree, key: jax.Array, *mask: PyTree) -> PyTree:
+        return jax.tree.map(tensor, update, keys_like(update, key), *mask)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
         traffic.note_quantized(updates, bits)
         rounding, keys = keys.split()
-        updates = apply(quantized, updates, rounding.clients)
-        return inner.aggregate(state, updates, weights, keys)
+        given = (x for x in (updates, rounding.clients, masks) if x is not None)
+        updates = apply(quantized, *given)
+        return run(inner, state, updates, weights, keys, masks=masks)
 
     return inner._replace(aggregate=aggregate)
 

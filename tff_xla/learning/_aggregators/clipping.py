@@ -8,7 +8,12 @@ from federated_language import Value
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._aggregators.aggregators import Aggregator, AggregatorLike, Result
+from tff_xla.learning._aggregators.aggregators import (
+    Aggregator,
+    AggregatorLike,
+    Masks,
+    Result,
+)
 from tff_xla.learning._federated import Keys, PyTree, apply
 
 _HUGE = 2.0**40
@@ -42,9 +47,13 @@ def clip(norm: float, inner: AggregatorLike = None) -> Aggregator:
     def clip_update(update: PyTree) -> tuple[PyTree, jax.Array]:
         return clipped(update, norm)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
         updates, above = apply(clip_update, updates)
-        state, result, metrics = inner.aggregate(state, updates, weights, keys)
+        state, result, metrics = aggregators.run(
+            inner, state, updates, weights, keys, masks=masks
+        )
         added = {"clipped": fl.federated_sum(above)}
         return state, result, aggregators.joined(added, metrics)
 
@@ -103,12 +112,16 @@ def adaptive_clip(
         below = jnp.where(count > 0, 1 - above / jnp.maximum(count, 1), quantile)
         return adapt(norm, below, quantile, learning_rate)
 
-    def aggregate(state: Value, updates: Value, weights: Value, keys: Keys) -> Result:
+    def aggregate(
+        state: Value, updates: Value, weights: Value, keys: Keys, masks: Masks = None
+    ) -> Result:
         norm, rest = state
         shared = fl.federated_broadcast(norm)
         updates, counts = apply(clip_update, updates, weights, shared)
         above, count = fl.federated_sum(counts)
-        rest, result, metrics = inner.aggregate(rest, updates, weights, keys)
+        rest, result, metrics = aggregators.run(
+            inner, rest, updates, weights, keys, masks=masks
+        )
         state = fl.federated_zip((apply(next_norm, norm, above, count), rest))
         added = {"clip_norm": norm, "clipped": above}
         return state, result, aggregators.joined(added, metrics)

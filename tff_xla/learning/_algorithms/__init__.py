@@ -1,9 +1,11 @@
 """The training algorithms, and evaluation.
 
-All algorithms share one round, which is in `process.py`; read that first. They differ
-only in what `algorithm`, in `custom.py`, is given. `steps.py` and `server.py` run the
-two steps and check their results. `client.py` has what a client's step can do, with the
-help of `gradients.py`, `origins.py` and `trainer.py`, which also names the key streams.
+All algorithms share one round, in `federated_round.py`; read that first, and then
+`process.py`, which runs it. They differ only in what `algorithm`, in `custom.py`, is
+given. `steps.py` and `server.py` run the two steps and check their results. `client.py`
+has what a client's step can do, with the help of `gradients.py`, `origins.py` and
+`trainer.py`, which also names the key streams. `stacks.py` gives the server's step a
+row for each client, and `parts.py` has masks.
 
 To add an algorithm, write it as those in `examples/algorithms/` are written. To make it
 a ready one, put it in `algorithms.py`, export it here and in `learning/__init__.py`,

@@ -54,6 +54,23 @@ def check_round(states: Sequence[Noise], found: leaks.Findings, beside: bool) ->
         )
 
 
+def check_reports(states: Sequence[Noise], stacks: bool, masks: bool) -> None:
+    """Refuses a private round in which the server learns of single clients."""
+    if states and stacks:
+        raise ValueError(
+            "A private aggregator adds noise to the sum of the updates alone, so what "
+            "the server gets of each client would leak: `Report.each`, a client's own "
+            "values in the `server_step`, or `with_client_metrics`. Leave that out, or "
+            "use an aggregator without noise."
+        )
+    if states and masks:
+        raise ValueError(
+            "A private aggregator cannot average over the clients that trained each "
+            "coordinate, since their number has no noise and would leak. Return "
+            "`report._replace(mask=None)`, which counts the rest as an update of 0."
+        )
+
+
 def in_round(state: Value, states: Sequence[Noise]) -> Value:
     """Returns the state with the salts set, and this round counted in its ledger."""
 

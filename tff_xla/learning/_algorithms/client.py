@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from tff_xla.learning import _checks
-from tff_xla.learning._algorithms import gradients, optimizers
+from tff_xla.learning._algorithms import gradients, optimizers, parts
 from tff_xla.learning._algorithms.batching import Batching, Count
 from tff_xla.learning._algorithms.origins import Origins
 from tff_xla.learning._algorithms.report import Report
@@ -83,6 +83,7 @@ class Client:
         self.params, self.state = message.weights.params, state
         self._key, self.key = key, jax.random.fold_in(key, USER_STREAM)
         self._passes, self._origins = 0, Origins()
+        self._parts = []
         return self
 
     _model: Model
@@ -92,6 +93,7 @@ class Client:
     _key: jax.Array
     _passes: int
     _origins: Origins
+    _parts: list[PyTree]  # The mask of each call of `train`.
 
     @property
     def data(self) -> Dataset:
@@ -147,6 +149,7 @@ class Client:
         epochs: Count | None = None,
         steps: Count | None = None,
         data: Dataset | None = None,
+        mask: PyTree = None,
     ) -> Report:
         """Trains the model on the client's data.
 
@@ -158,12 +161,18 @@ class Client:
             epochs: In place of the algorithm's own. It may be a JAX integer.
             steps: Likewise.
             data: A sequence to train on, such as `client.data.map(fn)`.
+            mask: The part of the weights that the client has; the rest are 0 and stay
+                so. It is a pytree like the weights, of Boolean arrays. Each is a
+                scalar, or has its weight's shape with 1 for any of the axes.
 
         Returns:
             A `Report`, whose update is `client.params` minus the trained weights.
         """
         tx = optimizers.made("client_optimizer", optimizer, self.values, self.round)
         model, measures = self._model, self._trainer.measures(training=True)
+        if mask is not None:
+            mask = parts.checked("`mask`", mask, self.params)
+        self._parts.append(mask)
 
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             params, state, opt_state, totals = carry
@@ -177,19 +186,20 @@ class Client:
                     model, weights, batch, key, measures
                 )
                 objective = gradients.objective(
-                    model, weights, batch, key, value, grads
+                    model, weights, batch, key, value, parts.only(mask, grads)
                 )
             if adjust is not None:
                 grads = _checks.conformed(
                     "what `adjust` returns", adjust(grads, params, batch, key), grads
                 )
             delta, opt_state = optimizers.update(
-                tx, grads, opt_state, params, objective
+                tx, parts.only(mask, grads), opt_state, params, objective
             )
             params = model._constrained(optax.apply_updates(params, delta))
-            return params, state, opt_state, totals.add(own)
+            return parts.only(mask, params), state, opt_state, totals.add(own)
 
         first, state, _ = self._start(start)
+        first = parts.only(mask, first)
         data, key = self.data if data is None else data, self._next_key()
         salt = jax.random.fold_in(key, OPTIMIZER_STREAM)
         opt_state = optimizers.start(tx, first, salt, self.key)
@@ -202,8 +212,10 @@ class Client:
             size = totals.examples // jnp.maximum(jnp.int32(batching.epochs), 1)
         else:
             size = jnp.where(taken > 0, batching.size(data), 0)
-        report = self._report(difference(self.params, last), size, state, totals)
-        return report._replace(params=last, steps=taken, optimizer_state=opt_state)
+        update = parts.only(mask, difference(self.params, last))
+        return self._report(update, size, state, totals)._replace(
+            params=last, steps=taken, optimizer_state=opt_state, mask=mask
+        )
 
     def full_gradient(self, params: PyTree = None) -> Report:
         """Differentiates the mean loss over all of the client's data, batch by batch.

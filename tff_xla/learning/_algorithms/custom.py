@@ -55,8 +55,10 @@ def algorithm(
         client_step: Takes a `Client`, and returns a `Report`.
         server_step: `server_step(state, update, extra)` gets the `State` before the
             round, the aggregate, and the sum of the reports' `extra`. It returns
-            `(update, shared)`, or those and a dict of metrics. It also gets the
-            hyperparameters in `values` that it has parameters for.
+            `(update, shared)`, `(update, shared, metrics)` or `(update, shared,
+            metrics, states)`. It also gets the reports' `each` and those of `values`
+            that it has parameters for. `each`, the clients' own values and their new
+            `states` have a row for each client, in the cohort's order.
         batch_size: As for `fed_avg`. This and the next three apply to `Client.train`.
         epochs: As for `fed_avg`.
         steps: As for `fed_avg`.
@@ -66,7 +68,9 @@ def algorithm(
         shared: The algorithm's first state at the server, which the clients can read.
         client_state: Its first state at each client. Cohorts then need ids.
         local: As for `fed_avg`.
-        values: As for `fed_avg`. A client finds them in `client.values`.
+        values: As for `fed_avg`. A client finds them in `client.values`. One that
+            is like `{id: {neighbour: weight}}` is a graph. It arrives as two arrays:
+            the neighbours' rows in the cohort, and their weights.
         schedule: For an algorithm that chooses its own cohorts. `schedule(seed, round)`
             runs on the host, and returns the round's ids, a dict that replaces some of
             the clients' own `values`, and a dict of metrics. It must give the same for

@@ -1,25 +1,20 @@
-"""The round that the algorithms share, and the `Process` that runs it.
-
-`_round` is the federated computation. The server broadcasts its weights, each client
-runs the algorithm's step, the aggregator combines their updates, and the server's
-optimizer takes a step along the result. `steps.py` has the code at each end.
-"""
+"""`Process`, which runs the rounds. `federated_round.py` has what happens in one."""
 
 import copy
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Self
 
 import federated_language as fl
 import jax
 import jax.numpy as jnp
 import numpy as np
-from federated_language import Value
 from numpy.typing import ArrayLike
 
 import tff_xla
 from tff_xla.learning import _checks
-from tff_xla.learning._aggregators import aggregators, leaks, ledger, noise, traffic
+from tff_xla.learning._aggregators import aggregators, ledger, noise
 from tff_xla.learning._algorithms import (
     accountant,
     continuing,
@@ -27,21 +22,19 @@ from tff_xla.learning._algorithms import (
     server,
     steps,
 )
+from tff_xla.learning._algorithms.federated_round import FederatedRound
 from tff_xla.learning._algorithms.state import State
-from tff_xla.learning._algorithms.trainer import Message
 from tff_xla.learning._algorithms.values import Given, Values
 from tff_xla.learning._data import ClientStore, client_ids
 from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import (
     Metrics,
     PyTree,
-    apply,
     holds,
     promoted,
-    round_keys,
 )
 from tff_xla.learning._models import finiteness
-from tff_xla.learning._models.model import Model, Weights
+from tff_xla.learning._models.model import Model
 
 
 class Process:
@@ -80,8 +73,8 @@ class Process:
         self._server = server.Server(model, algorithm, self._steps, optimizer)
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
-        self._client_step = tff_xla.capture(self._steps.client_step)
-        self._server_step = tff_xla.capture(self._server.step)
+        ends = self._steps.client_step, self._server.decide, self._server.step
+        captured = list(map(tff_xla.capture, ends))
         state = jax.eval_shape(self._first_state, model.params, model.state)
         self._first = state._replace(clients=self._first_store())
         if holds(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
@@ -96,6 +89,8 @@ class Process:
         clients = {"tag": np.zeros(2, np.uint32), "own": algorithm.client_state}
         if own := self._values.example():
             clients["values"] = own
+        if self._server.stacks.needs_rows:
+            clients["row"] = np.int32(0)
         data = model._data_type(batched=algorithm.batching.batch_size is None)
         self._monitor = finiteness.LossMonitor(data)
         types = [
@@ -108,17 +103,42 @@ class Process:
             types.append(
                 fl.FederatedType(tff_xla.type_of(self._values.common), fl.SERVER)
             )
-        body = self._round if self._values.common else self._round_without_values
-        self.round = fl.federated_computation(body, *types)
-        self._fingerprint = functools.cache(
-            functools.partial(tff_xla.fingerprint, self.round)
-        )
+        made_of = self._steps, self._server.stacks, self._aggregator, self._noise
+        self._define(FederatedRound(algorithm, *made_of, state, *captured), types)
         multipliers = [x.settings.noise_multiplier for x in self._noise]
         self.settings = algorithm.settings | self._values.settings()
         self.settings["noise_multiplier"] = (
             noise.together(multipliers) if multipliers else None
         )
         self._steps.check_counts(self._values)
+        self._steps.check_statistics()
+
+    def _define(self, round: FederatedRound, types: Iterable[fl.Type]) -> None:
+        self._round, self.round = round, round.computation(types)
+        self._fingerprint = functools.cache(
+            functools.partial(tff_xla.fingerprint, self.round)
+        )
+
+    def with_client_metrics(self) -> Self:
+        """Adds each client's own metrics to those of a round.
+
+        Returns:
+            A process whose metrics also have `client_loss`, `client_examples` and so
+            on, with a row for each client in the cohort's order.
+
+        Examples:
+            >>> model = learning.Model(lambda w, x: (w - x) ** 2 / 2, 0.0, [0.0])
+            >>> process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1)
+            >>> process = process.with_client_metrics()
+            >>> _, metrics = process.next(process.initialize(), [[1.0], [3.0]])
+            >>> metrics["client_loss"].tolist()
+            [0.5, 4.5]
+        """
+        self._model._require_unchanged(training=True)
+        changed = copy.copy(self)
+        round = dataclasses.replace(self._round, has_client_metrics=True)
+        changed._define(round, self.round.type_signature.parameter)
+        return changed
 
     def with_values(self, **values: ArrayLike) -> Self:
         """Changes hyperparameters, without compiling again.
@@ -167,7 +187,7 @@ class Process:
         cohort, ids = client_ids.identify(cohort)
         state = continuing.fitted(state, self._first)
         values, scheduled = self._for_round(state, ids)
-        arguments = self._arguments(state, cohort, ids, values)
+        arguments = self._arguments(state, cohort, ids, values, ClientStore._for_call)
         new, metrics, client_states = self.round(*arguments)
         if scheduled and (taken := scheduled.keys() & {"round", *metrics}):
             raise ValueError(
@@ -205,10 +225,16 @@ class Process:
         """
         cohort, ids = client_ids.identify(cohort)
         state = continuing.fitted(state, self._first)
-        return self._arguments(state, cohort, ids, self._for_round(state, ids)[0])
+        values, _ = self._for_round(state, ids)
+        return self._arguments(state, cohort, ids, values, ClientStore.stacked)
 
     def _arguments(
-        self, state: State, cohort: CohortLike, ids: Sequence[Hashable], values: Values
+        self,
+        state: State,
+        cohort: CohortLike,
+        ids: Sequence[Hashable],
+        values: Values,
+        read: Callable[[ClientStore, Sequence[Hashable]], PyTree],
     ) -> tuple[PyTree, ...]:
         self._model._check_schema(cohort)
         store = state.clients
@@ -221,9 +247,11 @@ class Process:
                 "A client is in the cohort twice, which privacy and client state do "
                 "not allow. Sample without replacement."
             )
-        clients = {"tag": client_ids.tags(ids), "own": store and store.stacked(ids)}
+        clients = {"tag": client_ids.tags(ids), "own": store and read(store, ids)}
         if own := values.stacked(ids):
             clients["values"] = own
+        if self._server.stacks.needs_rows:
+            clients["row"] = np.arange(len(ids), dtype=np.int32)
         counts = (
             ledger.Ledger(*state.ledger[:2]) if self._noise and state.ledger else None
         )
@@ -280,49 +308,3 @@ class Process:
             ledger=ledger.EMPTY if holds(aggregator, noise.Noise) else None,
             remainder=remainder,
         )
-
-    def _round_without_values(
-        self, state: Value, frozen: Value, data: Value, clients: Value
-    ) -> Value:
-        return self._round(state, frozen, data, clients, apply(_no_values, state.round))
-
-    def _round(
-        self, state: Value, frozen: Value, data: Value, clients: Value, values: Value
-    ) -> Value:
-        keys, other_keys = round_keys(state.seed, state.round, clients.tag).split()
-        message = fl.federated_broadcast(apply(_message, state, frozen, values))
-        sent = apply(self._client_step, message, data, keys.clients, clients)
-        state = accountant.in_round(state, self._noise)
-        start = leaks.position()
-        with traffic.measuring(sent.update) as measured_update:
-            aggregator, update, measured = self._aggregator.aggregate(
-                state.aggregator, sent.update, sent.weight, other_keys
-            )
-        found = leaks.since(start, (aggregator, update))
-        beside = traffic.bytes_of(sent.extra) + traffic.bytes_of(sent.model_state)
-        accountant.check_round(self._noise, found, beside > 0)
-        self._note_traffic(measured_update[-1], beside)
-        sums = steps.summed(sent)
-
-        def metrics(own: Metrics, *values: jax.Array) -> Metrics:
-            return aggregators.joined(own, dict(zip(measured, values, strict=True)))
-
-        state, own = apply(self._server_step, state, values, aggregator, update, sums)
-        return state, apply(metrics, own, *measured.values()), sent.kept
-
-    def _note_traffic(self, update_bytes: int, beside: int) -> None:
-        """Works out the bytes to and from one client, from the types of a round."""
-        model, steps = self._model, self._steps
-        weights = steps.aggregated(model.params), steps.averaged(model.state)
-        down = sum(x.nbytes for x in jax.tree.leaves(weights))
-        down += self._algorithm.shared_bytes
-        self._bytes = down, (self._algorithm.update_bytes or update_bytes) + beside
-
-
-def _no_values(_: jax.Array) -> dict[str, jax.Array]:
-    return {}
-
-
-def _message(state: State, frozen: PyTree, values: PyTree) -> Message:
-    weights = Weights(state.params, state.model_state, frozen)
-    return Message(state.round, weights, state.shared, dict(values))

@@ -14,7 +14,7 @@ class Report(NamedTuple):
     Attributes:
         update: A pytree like the weights. The aggregate of these is the gradient of
             the server's optimizer, so training reports the start minus the end.
-            `None` stands for zeros.
+            `None` stands for zeros, which are not sent.
         weight: That of the update in the aggregate; by default the number of examples
             that the client has.
         state: What the client keeps for its next round. `None` keeps what it had.
@@ -27,6 +27,10 @@ class Report(NamedTuple):
         params: The weights after training. This and the next two are not sent.
         steps: How many steps training took.
         optimizer_state: The last state of the client's optimizer.
+        each: Any pytree. A server's step with a parameter `each` gets those of all the
+            clients, stacked on a first axis in the cohort's order.
+        mask: The part of `update` that is sent, as for `Client.train`. Each coordinate
+            is aggregated over the clients that have it, and stays if none has.
 
     Examples:
         >>> def step(client):
@@ -48,3 +52,5 @@ class Report(NamedTuple):
     params: PyTree = None
     steps: Any = None
     optimizer_state: PyTree = None
+    each: PyTree = None
+    mask: PyTree = None

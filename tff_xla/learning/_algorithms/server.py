@@ -11,8 +11,9 @@ import optax
 import tff_xla
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
-from tff_xla.learning._algorithms import optimizers, precision
+from tff_xla.learning._algorithms import optimizers, parts, precision
 from tff_xla.learning._algorithms.optimizers import Objective, Optimizer, OptimizerLike
+from tff_xla.learning._algorithms.stacks import Stacks
 from tff_xla.learning._algorithms.state import State
 from tff_xla.learning._algorithms.steps import Algorithm, Steps
 from tff_xla.learning._algorithms.values import named_by
@@ -23,6 +24,15 @@ from tff_xla.learning._models.model import Model
 _INJECTED = optax.InjectHyperparamsState | optax.InjectStatefulHyperparamsState
 
 
+class Decided(NamedTuple):
+    """What an algorithm's step returns."""
+
+    update: PyTree
+    shared: PyTree
+    metrics: Metrics
+    states: PyTree
+
+
 class Server:
     """Runs an algorithm's step at the server, and checks what it returns."""
 
@@ -30,7 +40,7 @@ class Server:
         self, model: Model, algorithm: Algorithm, steps: Steps, optimizer: OptimizerLike
     ) -> None:
         self._model, self._algorithm, self._steps = model, algorithm, steps
-        self._optimizer = _fixed(optimizer)
+        self._optimizer, self.stacks = _fixed(optimizer), Stacks(algorithm)
         params = jax.eval_shape(precision.widened, steps.aggregated(model.params))
         first = self._optimizer(algorithm.values.common, jnp.int32(0))
         state = jax.eval_shape(first.init, params)
@@ -58,6 +68,34 @@ class Server:
         first = self._optimizer(values, jnp.int32(0)).init(wide)
         return first, precision.remainder(wide, params)
 
+    def decide(
+        self,
+        state: State,
+        values: PyTree,
+        update: PyTree,
+        extra: PyTree,
+        stacks: PyTree,
+    ) -> Decided:
+        """Runs the algorithm's own step. `stacks` has what it takes of each client."""
+        step: Any = self._algorithm.server_step
+        result = self.stacks.call(state, update, extra, named_by(step, values) | stacks)
+        if type(result) is not tuple or not 2 <= len(result) <= 4:
+            raise TypeError(
+                "A `server_step` returns `(update, shared)`. A dict of metrics may "
+                "follow, and then the clients' new states."
+            )
+        if len(result) > 2 and not isinstance(result[2], Mapping):
+            raise TypeError(
+                "The third result of a `server_step` is a dict of metrics. For the "
+                "clients' new states, return `(update, shared, {}, states)`."
+            )
+        return Decided(
+            _checks.conformed("the server's update", result[0], update),
+            _checks.conformed("the new `shared`", result[1], state.shared),
+            dict(*result[2:3]),
+            self.stacks.checked(result[3] if len(result) > 3 else None, stacks),
+        )
+
     def step(
         self,
         state: State,
@@ -65,20 +103,20 @@ class Server:
         aggregator: PyTree,
         update: PyTree,
         sums: PyTree,
+        more: Mapping[str, PyTree] = {},
     ) -> tuple[State, Metrics]:
-        """Returns the next state. `sums` are those of the clients' `summands`."""
+        """Returns the next state. `sums` are those of the clients' `summands`.
+
+        `more` may have the new `shared`, if the algorithm's step has run already, and
+        the number of clients that have `trained` each coordinate.
+        """
         totals, extra, changes, weight = sums
         shared, metrics = state.shared, self._steps.metrics(totals)
-        if step := self._algorithm.server_step:
-            result = step(state, update, extra, **named_by(step, values))
-            if type(result) is not tuple or len(result) not in (2, 3):
-                raise TypeError(
-                    "A `server_step` returns `(update, shared)`, or those and a dict "
-                    "of metrics."
-                )
-            update = _checks.conformed("the server's update", result[0], update)
-            shared = _checks.conformed("the new `shared`", result[1], shared)
-            metrics = aggregators.joined(metrics, dict(*result[2:]))
+        if "shared" in more:
+            shared = more["shared"]
+        elif self._algorithm.server_step:
+            update, shared, own, _ = self.decide(state, values, update, extra, {})
+            metrics = aggregators.joined(metrics, own)
 
         def averaged(old: jax.Array, change: jax.Array) -> jax.Array:
             change = change / jnp.where(weight > 0, weight, 1)
@@ -93,7 +131,7 @@ class Server:
                 self._model, state.params, state.model_state, "`fed_sgd`"
             )
             state = state._replace(params=written)
-        moved = self._moved(state, values, update, metrics)
+        moved = self._moved(state, values, update, metrics, more.get("trained"))
         model_state = jax.tree.map(
             averaged, self._steps.averaged(state.model_state), changes
         )
@@ -106,7 +144,12 @@ class Server:
         return new, metrics
 
     def _moved(
-        self, state: State, values: PyTree, update: PyTree, metrics: Metrics
+        self,
+        state: State,
+        values: PyTree,
+        update: PyTree,
+        metrics: Metrics,
+        trained: PyTree,
     ) -> State:
         """Returns the state after the optimizer's step, which is taken in 32 bits."""
         stored = self._steps.aggregated(state.params)
@@ -118,7 +161,12 @@ class Server:
         delta, optimizer = self._optimizer(values, state.round).update(
             grads, state.optimizer, params, objective
         )
-        whole = local_weights.restored(state.params, optax.apply_updates(params, delta))
+        new = optax.apply_updates(params, delta)
+        if trained is not None:  # The algorithm's step may have changed others too.
+            moves = jax.tree.map(lambda n, g: (n > 0) | (g != 0), trained, grads)
+            new = parts.held(moves, new, params)
+            optimizer = parts.held(moves, optimizer, state.optimizer)
+        whole = local_weights.restored(state.params, new)
         new = self._steps.aggregated(self._model._constrained(whole))
         if objective is not None:  # A round without examples has no loss to read.
             new, optimizer = optax.tree.where(

@@ -11,12 +11,20 @@ import numpy as np
 
 from tff_xla.learning import _checks
 from tff_xla.learning._aggregators import aggregators
+from tff_xla.learning._algorithms import parts
 from tff_xla.learning._algorithms.batching import Batching
 from tff_xla.learning._algorithms.client import Client
 from tff_xla.learning._algorithms.report import Report
 from tff_xla.learning._algorithms.trainer import Message, Trainer
 from tff_xla.learning._algorithms.values import Given, Values
-from tff_xla.learning._federated import Dataset, Metrics, PyTree, apply, promoted
+from tff_xla.learning._federated import (
+    Dataset,
+    Metrics,
+    PyTree,
+    apply,
+    is_key,
+    promoted,
+)
 from tff_xla.learning._metrics import Formula, Totals
 from tff_xla.learning._metrics.totals import over_clients
 from tff_xla.learning._models import local_weights
@@ -54,6 +62,17 @@ class Sent(NamedTuple):
     model_state: PyTree  # Its change, times the weight
     state_weight: jax.Array  # that this is.
     kept: PyTree
+    each: PyTree
+    mask: PyTree
+
+
+@dataclasses.dataclass
+class Shown:
+    """What the trace of a client's step has shown."""
+
+    sends_update: bool = True
+    trains_part: bool = False
+    gets_part: bool = False  # It trains nothing but the part that it reports.
 
 
 class Steps:
@@ -62,14 +81,31 @@ class Steps:
     def __init__(self, model: Model, algorithm: Algorithm) -> None:
         self._trainer, self._algorithm = Trainer(model, algorithm.batching), algorithm
         self._local = local_weights.unstored(algorithm.client_state)[0]
-        # Tracing the client's step shows these two.
+        # Tracing the client's step shows these.
         self._formulas: dict[str, Formula] = {}
         self._count_dtype: list[Any] = []
+        self.shown = Shown()
 
     def check_counts(self, values: Values) -> None:
         """Checks the values that the step, once traced, takes for epochs or steps."""
         for name in self._trainer.counted_by:
             values.require_count(name)
+
+    def check_statistics(self) -> None:
+        """Refuses a step that, once traced, trains parts of a model with statistics."""
+        model = self._trainer.model
+        if not self.shown.trains_part:
+            return
+        numbered, tree = jax.tree.flatten(model.state)
+        averaged = jax.tree.leaves(
+            self.averaged(jax.tree.unflatten(tree, range(len(numbered))))
+        )
+        if any(i in averaged and not is_key(numbered[i]) for i in model._statistics()):
+            raise ValueError(
+                "The model keeps statistics, as batch norm does, and with a `mask` "
+                "their mean would mix those of different parts. Keep them at the "
+                "clients with `local=`, or use a model without them."
+            )
 
     def aggregated(self, params: PyTree) -> PyTree:
         """Returns the weights that are not local."""
@@ -94,7 +130,17 @@ class Steps:
             raise ValueError(
                 "With `local`, a client's `Report` needs its new `params`."
             )
-        new = Weights(report.params, report.model_state, None)
+        shown, params = self.shown, report.params
+        shown.sends_update = returned.update is not None
+        shown.trains_part = any(part is not None for part in client._parts)
+        shown.gets_part = shown.trains_part and all(
+            part is returned.mask for part in client._parts
+        )
+        if (
+            shown.trains_part and report.mask is not None and local["params"]
+        ):  # The rest is as before, and not 0.
+            params = jax.tree.map(jnp.where, report.mask, params, weights.params)
+        new = Weights(params, report.model_state, None)
         local = _checks.conformed(
             "`Report.params`", local_weights.taken(new, local), local
         )
@@ -104,32 +150,34 @@ class Steps:
             report.weight,
         )
         return Sent(
-            self.aggregated(report.update),
+            self.aggregated(parts.only(report.mask, report.update)),
             report.weight,
             self._totals(client, returned, report),
             report.extra,
             change,
             state_weight,
             local_weights.stored(local, report.state),
+            report.each,
+            None if report.mask is None else self.aggregated(report.mask),
         )
 
     def _totals(self, client: Client, returned: Report, report: Any) -> Totals:
-        counted, parts = client._origins.of_count(returned.examples), {}
+        counted, sums = client._origins.of_count(returned.examples), {}
         examples = counted.totals.examples if counted else report.examples
         for name, value in report.metrics.items():
             given = returned.metrics[name]
             if origin := client._origins.of_metric(given, returned.examples):
-                self._formulas[name], parts[name] = origin
+                self._formulas[name], sums[name] = origin
             else:
                 self._formulas[name] = mean = Formula(value.shape)
-                parts[name] = mean.weighted(jnp.where(examples > 0, value, 0), examples)
+                sums[name] = mean.weighted(jnp.where(examples > 0, value, 0), examples)
         # A 64-bit result would make the host wait for each round. So a count that may
         # not fit an int32, which is one of tokens or a step's own, is a float.
         large = (
             counted.measures.counts_tokens if counted else returned.examples is not None
         )
         self._count_dtype[:] = [float if large else jnp.int32]
-        return Totals.of(examples, parts)
+        return Totals.of(examples, sums)
 
     def _completed(
         self, report: Any, weights: Weights, state: PyTree, data: Dataset
@@ -174,6 +222,9 @@ class Steps:
         extra = jax.tree.map(
             lambda x: jnp.asarray(x) + 0, report.extra
         )  # Counts flags.
+        fields["each"] = jax.tree.map(jnp.asarray, report.each)
+        if report.mask is not None:
+            fields["mask"] = parts.checked("`Report.mask`", report.mask, weights.params)
         return report._replace(**fields, metrics=metrics, extra=extra)
 
     def metrics(self, totals: Totals) -> Metrics:

@@ -9,10 +9,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tff_xla.learning._algorithms import graphs
 from tff_xla.learning._data import client_ids
+from tff_xla.learning._federated import PyTree
 
 # For each name: one number for all, or a mapping from each client's id to its own.
-Given = Mapping[str, ArrayLike | Mapping[Any, ArrayLike]] | None
+# That may be a mapping from its neighbours' ids to numbers, which makes it a graph.
+Given = Mapping[str, ArrayLike | Mapping[Any, Any]] | None
 
 
 class Values:
@@ -21,20 +24,24 @@ class Values:
     def __init__(self, given: Given) -> None:
         self.common: dict[str, np.ndarray] = {}
         self._own: dict[str, tuple[dict[Hashable, int], np.ndarray]] = {}
+        self._neighbours: dict[str, np.ndarray] = {}  # `_own` has their weights.
         for name, value in dict(given or {}).items():
             if not isinstance(name, str) or name == "round":
                 raise ValueError(f"A value cannot have the name {name!r}.")
             if hasattr(value, "items"):  # Also a pandas `Series`.
                 own = {client_ids.plain(k): x for k, x in value.items()}
                 rows = {client: row for row, client in enumerate(own)}
-                self._own[name] = rows, _array(name, list(own.values()))
+                column: Any = list(own.values())
+                if any(isinstance(x, Mapping) for x in column):
+                    self._neighbours[name], column = graphs.neighbours(name, own)
+                self._own[name] = rows, _array(name, column)
             else:
                 self.common[name] = _array(name, value)
 
     def changed(self, new: Mapping[str, ArrayLike]) -> "Values":
         """Returns a copy with other hyperparameters of the same types."""
         result = Values(self.common)
-        result._own = self._own
+        result._own, result._neighbours = self._own, self._neighbours
         for name, value in new.items():
             if (old := self.common.get(name)) is None:
                 raise ValueError(
@@ -66,6 +73,9 @@ class Values:
         for name, (rows, column) in self._own.items():
             tags = client_ids.tags(list(rows))  # A sum does not depend on their order.
             pairs = zip(tags, np.asarray(column, np.float32), strict=True)
+            if name in self._neighbours:
+                edges = np.concatenate([tags[:, None], tags[self._neighbours[name]]], 1)
+                pairs = zip(edges, np.asarray(column, np.float32), strict=True)
             found[f"checksum of values[{name}]"] = sum(
                 zlib.crc32(tag.tobytes() + x.tobytes()) for tag, x in pairs
             )
@@ -80,20 +90,26 @@ class Values:
                 "both there and in `values`, where one id is enough to show its type."
             )
         result.common, result._own = self.common, self._own | result._own
+        kept = {k: x for k, x in self._neighbours.items() if k not in (new or {})}
+        result._neighbours |= kept
         return result
 
-    def example(self) -> dict[str, np.ndarray]:
+    def example(self) -> dict[str, PyTree]:
         """Returns the like of one client's own values."""
-        return {k: np.zeros(x.shape[1:], x.dtype) for k, (_, x) in self._own.items()}
+        return jax.tree.map(lambda x: np.zeros(x.shape[1:], x.dtype), self.stacked([]))
 
-    def stacked(self, ids: Sequence[Hashable]) -> dict[str, np.ndarray]:
+    def stacked(self, ids: Sequence[Hashable]) -> dict[str, PyTree]:
         """Returns the own values of some clients, with a row for each."""
-        stacks = {}
+        stacks: dict[str, PyTree] = {}
         for name, (rows, column) in self._own.items():
             try:
-                stacks[name] = column[[rows[i] for i in client_ids.listed(ids)]]
+                cohort = np.array([rows[i] for i in client_ids.listed(ids)], int)
             except KeyError as error:
                 raise ValueError(f"The value {name!r} has no client {error}.") from None
+            stacks[name] = column[cohort]
+            if name in self._neighbours:
+                others = self._neighbours[name][cohort]
+                stacks[name] = graphs.within(cohort, others, stacks[name])
         return stacks
 
 

@@ -1,7 +1,7 @@
 """`ClientStore`, which keeps a state for each client between rounds."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import federated_language as fl
 import jax
@@ -13,8 +13,16 @@ from tff_xla.learning._data import client_ids, persistent_maps
 from tff_xla.learning._federated import PyTree
 
 
+class _Pending(NamedTuple):
+    """A store's last update, while it is on the devices."""
+
+    ids: list[Hashable]
+    rows: list[list[np.ndarray]]  # Its clients' lists of leaves, which are still empty.
+    columns: list[Any]  # A value at the clients for each leaf.
+
+
 class ClientStore:
-    """State that stays with each client from round to round, kept on the host.
+    """State that stays with each client from round to round.
 
     A client takes memory only once it has been updated. A store never changes, so the
     state of an earlier round stays valid; `updated` returns a new store.
@@ -29,9 +37,7 @@ class ClientStore:
         ([0, 1], ('ann',))
     """
 
-    # While the last update is on the devices: its clients' lists of leaves, which are
-    # still empty, and a value at the clients for each leaf.
-    _pending: tuple[list[list[np.ndarray]], list[Any]] | None = None
+    _pending: _Pending | None = None
 
     def __init__(self, initial: PyTree) -> None:
         leaves, self._tree = jax.tree.flatten(initial)
@@ -89,6 +95,13 @@ class ClientStore:
         ]
         return jax.tree.unflatten(self._tree, stacks)
 
+    def _for_call(self, ids: Iterable[object]) -> PyTree:
+        """As `stacked`, but the states of the last cohort stay on the devices."""
+        clients, pending = client_ids.listed(ids), self._pending
+        if pending and clients and pending.ids == clients:
+            return jax.tree.unflatten(self._tree, pending.columns)
+        return self.stacked(clients)
+
     def updated(self, ids: Iterable[object], states: Iterable[PyTree]) -> "ClientStore":
         """Gives some clients new states.
 
@@ -112,7 +125,8 @@ class ClientStore:
                 f"Expected one state for each client, got {len(states)} for "
                 f"{len(clients)} ids, of which {len(set(clients))} differ."
             )
-        self._fetch()
+        if (pending := self._pending) and pending.ids != clients:
+            self._fetch()  # Otherwise the new store has none of those rows.
         entries, count = {}, self._count
         for i, client in enumerate(clients):
             known = persistent_maps.get(self._entries, client)
@@ -123,7 +137,8 @@ class ClientStore:
         store._tree, store._initial, store._count = self._tree, self._initial, count
         store._entries = persistent_maps.updated(self._entries, entries)
         if columns:
-            store._pending = [leaves for _, leaves in entries.values()], columns
+            rows = [leaves for _, leaves in entries.values()]
+            store._pending = _Pending(clients, rows, columns)
         if jax.process_count() > 1:  # All hosts must read a result at the same point.
             store._fetch()
         return store
@@ -140,7 +155,7 @@ class ClientStore:
     def _fetch(self) -> None:
         """Completes the last update. It may run twice, as after Ctrl-C."""
         if pending := self._pending:
-            rows, columns = pending
+            _, rows, columns = pending
             states = zip(*[x._arrays() for x in columns], strict=True)
             for row, leaves in zip(rows, states, strict=True):
                 row[:] = leaves

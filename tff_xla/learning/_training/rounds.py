@@ -106,7 +106,9 @@ def _on(
     state, metrics = process.next(state, cohorts.population[drawn.ids])
     down = up = None
     if isinstance(process, Process):
-        down, up = drawn.asked * process._bytes[0], len(drawn.ids) * process._bytes[1]
+        metrics, down, up = process._round.payload.totals(
+            metrics, drawn.asked, len(drawn.ids)
+        )
     if "round" in metrics:
         raise ValueError("The history has its own `round`. Rename that metric.")
     return state, Round({"round": number, **metrics}, drawn.ids, down, up, None)

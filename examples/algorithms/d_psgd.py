@@ -1,0 +1,56 @@
+"""D-PSGD: there is no server; each node trains, and averages with its neighbours.
+
+Lian et al., "Can Decentralized Algorithms Outperform Centralized Algorithms?", 2017,
+in its variant that takes the step before the average.
+"""
+
+from typing import Any
+
+import jax
+import optax
+
+import digits
+from tff_xla import learning
+
+
+def d_psgd(
+    model: learning.Model,
+    graph: dict,
+    rate: float = 0.3,
+    batch_size: int = 16,
+    **options: Any,
+) -> learning.Process:
+    """`graph` maps each node to its neighbours' weights. The rest of 1 is its own."""
+
+    def client_step(client: learning.Client) -> learning.Report:
+        report = client.train(optax.sgd(rate), start=client.state)
+        return report._replace(update=None, each=report.params)
+
+    def gossip(state: learning.State, update: Any, each: Any, graph: Any) -> tuple:
+        def mixed(x: jax.Array) -> jax.Array:
+            def at_node(own: jax.Array, rows: jax.Array, weights: jax.Array) -> Any:
+                pairs = zip(rows, weights, strict=True)
+                return own + sum(weight * (x[row] - own) for row, weight in pairs)
+
+            return jax.vmap(at_node)(x, *graph)
+
+        # The server's weights are the mean of the round's nodes, to be evaluated.
+        count = max(graph[0].shape[0], 1)
+        update = jax.tree.map(lambda w, x: (w - x).sum(0) / count, state.params, each)
+        return update, None, {}, jax.tree.map(mixed, each)
+
+    return learning.algorithm(
+        model,
+        client_step,
+        gossip,
+        batch_size=batch_size,
+        client_state=model.params,
+        values={"graph": graph},
+        **options,
+    )
+
+
+if __name__ == "__main__":
+    nodes = digits.CLIENTS
+    ring = {i: {(i - 1) % nodes: 1 / 3, (i + 1) % nodes: 1 / 3} for i in range(nodes)}
+    digits.run(lambda model: d_psgd(model, ring), cohort_size=nodes)
