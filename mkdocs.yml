@@ -34,6 +34,7 @@ nav:
       - models.md
       - evaluation.md
       - checkpoints.md
+      - comparisons.md
       - algorithms.md
       - privacy.md
       - guide.md

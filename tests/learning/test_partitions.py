@@ -1,10 +1,10 @@
-"""Least sizes, skew in quantity, and test data with the mix of the training data."""
+"""Ways to divide examples among clients, and test data with the training mix."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from tff_xla import learning
+from tff_xla import data, learning
 
 LABELS = np.arange(600) % 6
 
@@ -99,3 +99,73 @@ def test_test_labels_that_are_written_another_way_are_refused():
         learning.split_like(split, ["cat", "dog"], [0, 1])
     with pytest.raises(ValueError, match=r"has 'Dog' in row 2.*from 'dog'"):
         learning.split_like(split, ["cat", "dog"], ["cat", "cat", "Dog"])
+
+
+def test_a_balanced_client_gets_no_class_once_it_has_its_share():
+    def before_the_last_class(**options):
+        splits = (
+            learning.split_dirichlet(LABELS, 5, 0.1, seed=i, **options)
+            for i in range(9)
+        )
+        held = [LABELS[rows] for x in splits for rows in x.values() if sizes(x).any()]
+        return max(np.sum(x < x.max(initial=0)) for x in held)
+
+    assert before_the_last_class(balanced=True) < 600 / 5 < before_the_last_class()
+
+
+@pytest.mark.parametrize(("clients", "each"), [(6, 1), (2, 3), (4, 2), (25, 3), (3, 6)])
+def test_each_client_has_just_so_many_classes(clients, each):
+    names, seen = np.array([*"abcdef"])[LABELS], set()
+    for seed in range(5):
+        split = learning.split_classes(names, clients, each, seed=seed)
+        counts = np.array([np.bincount(LABELS[x], minlength=6) for x in split.values()])
+        assert len(sizes(split)) == clients and {*(counts > 0).sum(1)} == {each}
+        assert all(np.ptp(column[column > 0]) <= 1 for column in counts.T)
+        seen.add(split[0].tobytes())
+    assert len(seen) > 1
+
+
+def test_classes_that_cannot_be_dealt_out_are_refused():
+    for clients, each, match in (
+        (2, 2, "from 3 to 6"),
+        (9, 7, "from 1 to 6"),
+        (601, 1, "too few"),
+    ):
+        with pytest.raises(ValueError, match=match):
+            learning.split_classes(LABELS, clients, each)
+
+
+def test_clients_have_ranges_of_a_target_or_of_time():
+    want = np.argsort(NORMAL).reshape(4, -1).tolist()
+    times = pd.Series(pd.to_datetime(NORMAL * 1e6 + 1.7e9, unit="s"))
+    levels = np.sort(NORMAL).astype(str)
+    for values in (
+        NORMAL.tolist(),
+        times,
+        times.dt.tz_localize("UTC").dt.tz_convert("America/Chicago"),
+        times.tolist(),
+        times - times[0],
+        pd.Categorical(NORMAL.astype(str), levels, ordered=True),
+    ):
+        assert [x.tolist() for x in learning.split_sorted(values, 4).values()] == want
+    for similarity in 0.2, 1:
+        split = learning.split_sorted(NORMAL, 4, similarity=similarity)
+        moved = sum(len(np.setdiff1d(split[i], want[i])) for i in split)
+        assert moved == pytest.approx(600 * similarity * 3 / 4, rel=0.15)
+        assert {*sizes(split)} == {150} and (np.diff(NORMAL[split[1]]) > 0).all()
+    ties = learning.split_sorted(np.zeros(600), 2)[0]
+    assert np.mean(ties < 300) == pytest.approx(0.5, abs=0.1)
+    for values, options, match in [
+        (["9/1/2020", "10/1/2020"], {}, "pd.to_datetime"),
+        (times.where(times.index != 7), {}, "missing value in row 7"),
+        (NORMAL, {"similarity": 10}, "from 0 to 1"),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            learning.split_sorted(values, 2, **options)
+
+
+def test_a_split_by_time_holds_out_each_clients_last_examples():
+    clients = learning.population(np.arange(13), ["a"] * 8 + ["b"] * 4 + ["c"])
+    train, test = data.train_test_split(clients, 0.25, by="time")
+    assert [test.client(i).tolist() for i in "abc"] == [[6, 7], [11], []]
+    assert [train.client(i).tolist() for i in "bc"] == [[8, 9, 10], [12]]

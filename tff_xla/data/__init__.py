@@ -7,9 +7,9 @@ functions that read need the extra `data`.
 # `_tables.py` and `_columns.py` read tables, `_leaf.py` LEAF's JSON, and
 # `_databases.py` TFF's SQLite files, which `_standard.py` downloads and preprocesses.
 # `_spellings.py` finds strings that would mislead, and `_schemas.py` keeps what the
-# numbers stand for. `_arrays.py` and `_partitions.py` divide arrays among clients;
-# their functions are public in `tff_xla.learning`. `_map_style.py` reads PyTorch's data
-# sets for them.
+# numbers stand for. `_arrays.py`, `_partitions.py` and `_mixes.py` divide arrays among
+# clients; their functions are public in `tff_xla.learning`. `_map_style.py` reads
+# PyTorch's data sets for them.
 
 from tff_xla.data._databases import from_tff
 from tff_xla.data._leaf import from_leaf

@@ -1,17 +1,11 @@
 """Ways to assign the examples of a data set to clients, as papers do."""
 
-import collections
 import heapq
-from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tff_xla.data import _checks, _row_labels, _spellings, _targets
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from tff_xla.data import _checks, _targets
 
 Split = dict[int, np.ndarray]  # For each client's id, the rows that it holds.
 
@@ -60,19 +54,22 @@ def split_dirichlet(
     *,
     seed: int = 0,
     min_size: int = 0,
+    balanced: bool = False,
 ) -> Split:
     """Assigns examples to clients so that they differ in size and in mix of classes.
 
     Each class is divided in proportions that are drawn from a Dirichlet distribution.
 
     Args:
-        labels: The class of each example. Bin a continuous target first.
+        labels: The class of each example. For a continuous target, see `split_sorted`.
         num_clients: How many clients to make.
         alpha: The distribution's concentration; positive. With a large one the clients
             are alike. With a small one each has few classes, and some may be empty.
         seed: It decides the proportions, and which client gets which example.
         min_size: The fewest examples that a client gets. One that drew fewer takes
             some of one class at a time from whichever client is largest.
+        balanced: Whether a client that has an equal share of all the examples gets
+            none of the later classes, as in NIID-Bench (Li et al., 2022).
 
     Returns:
         For each client's id, from 0 on, the positions of its examples. Pass it to
@@ -87,10 +84,14 @@ def split_dirichlet(
     _targets.require_classes(labels := _targets.column(labels))
     rng, classes = np.random.default_rng(seed), _targets.codes(labels)
     num_clients = _checks.count("num_clients", num_clients)
-    alphas = np.full(num_clients, _checks.positive("alpha", alpha))
-    owners = np.zeros(len(classes), int)
+    alpha = _checks.positive("alpha", alpha)
+    owners, sizes = np.zeros(len(classes), int), np.zeros(num_clients, int)
+    most = len(classes) / num_clients if balanced else np.inf
     for rows in _targets.groups(classes, 0):
-        owners[rows] = rng.choice(num_clients, len(rows), p=rng.dirichlet(alphas))
+        takers = np.flatnonzero(sizes < most)
+        shares = rng.dirichlet(np.full(len(takers), alpha))
+        owners[rows] = rng.choice(takers, len(rows), p=shares)
+        sizes += np.bincount(owners[rows], minlength=num_clients)
     _spare(len(owners), num_clients, min_size)
     held = _targets.groups(owners, num_clients)
     _top_up(held, classes, min_size, rng)
@@ -128,92 +129,95 @@ def split_shards(
     return dict(enumerate(np.concatenate([shards[i] for i in row]) for row in chosen))
 
 
-def split_like(
-    split: Mapping[Any, ArrayLike],
-    labels: ArrayLike,
-    test_labels: ArrayLike,
-    *,
-    seed: int = 0,
-) -> dict[Hashable, np.ndarray]:
-    """Assigns test examples so that each client has the mix of classes it trains on.
+def split_classes(
+    labels: ArrayLike, num_clients: int, classes_per_client: int, *, seed: int = 0
+) -> Split:
+    """Assigns examples so that each client has just so many classes (Li et al., 2022).
+
+    The classes are first dealt out in turn, so that each has a client and each client
+    has one. A client draws its others at random. The examples of a class are divided
+    equally among the clients that have it.
 
     Args:
-        split: The rows of each client's training examples, as for `population`.
-        labels: The class of each training example.
-        test_labels: The class of each test example. Those of a class that no client
-            has are left out.
-        seed: It decides which client gets which example.
-
-    Returns:
-        For the same ids, the positions of their test examples.
-
-    Examples:
-        >>> split = {"ann": [0, 1], "bob": [2, 3]}
-        >>> test = learning.split_like(split, [0, 0, 0, 1], [0, 0, 0, 1, 1])
-        >>> [len(rows) for rows in test.values()]
-        [2, 3]
-    """
-    split = _row_labels.positions(split, [labels], np.size(labels))
-    _targets.require_classes(labels := _targets.column(labels))
-    test_labels = _targets.column(test_labels, "test_labels")
-    _require_same_classes(labels, test_labels)
-    rng, count = np.random.default_rng(seed), len(labels)
-    classes = _targets.codes(np.concatenate([labels, test_labels]))
-    counts = _counts(split, classes[:count], classes.max() + 1)
-    by_class = _targets.groups(classes[count:], counts.shape[1])
-    owners = np.full(len(test_labels), -1)
-    for label in np.flatnonzero(counts.sum(0)):
-        rows = rng.permutation(by_class[label])
-        # Evenly spaced places give each client its share, to within one example.
-        places = (
-            (np.arange(len(rows)) + rng.random())
-            * counts[:, label].sum()
-            / max(len(rows), 1)
-        )
-        owners[rows] = np.searchsorted(np.cumsum(counts[:, label]), places, "right")
-    _, *held = _targets.groups(owners + 1, len(split) + 1)
-    return dict(zip(split, held, strict=True))
-
-
-def plot_split(split: Mapping[Any, ArrayLike], labels: ArrayLike) -> "Figure":
-    """Plots how many examples of each class each client has.
-
-    Args:
-        split: The rows of each client's examples, as for `population`.
         labels: The class of each example.
+        num_clients: How many clients to make.
+        classes_per_client: How many different classes each client gets.
+        seed: It decides each client's classes, and its examples of them.
 
     Returns:
-        A Matplotlib figure with a column for each client, and a row for each class.
+        For each client's id, from 0 on, the positions of its examples. Pass it to
+        `population`.
 
     Examples:
-        >>> split = {"ann": [0, 1], "bob": [2]}
-        >>> figure = learning.plot_split(split, ["cat", "cat", "dog"])
-        >>> figure.axes[0].images[0].get_array().tolist()
-        [[2, 0], [0, 1]]
+        >>> labels = np.arange(60) % 6
+        >>> split = learning.split_classes(labels, 4, classes_per_client=3)
+        >>> [len(set(labels[rows])) for rows in split.values()]
+        [3, 3, 3, 3]
     """
-    from matplotlib import pyplot
-
-    split = _row_labels.positions(split, [labels], np.size(labels))
-    names = np.unique(labels := _targets.column(labels))
-    counts = _counts(split, _targets.codes(labels), len(names)).T
-    figure, axes = pyplot.subplots(figsize=(8, 3.5), layout="tight")
-    image = axes.imshow(counts, "Blues", aspect="auto", interpolation="nearest", vmin=0)
-    figure.colorbar(image, label="examples")
-    for axis, title, ticks in (
-        (axes.xaxis, "client", list(split)),
-        (axes.yaxis, "class", names),
-    ):
-        step = -(-len(ticks) // 20)
-        axis.set_ticks(
-            range(0, len(ticks), step), map(str, ticks[::step]), parse_math=False
+    _targets.require_classes(labels := _targets.column(labels))
+    rng, by_class = (
+        np.random.default_rng(seed),
+        _targets.groups(_targets.codes(labels), 0),
+    )
+    clients, count = _checks.count("num_clients", num_clients), len(by_class)
+    each = _checks.count("classes_per_client", classes_per_client)
+    if not each <= count <= clients * each:
+        raise ValueError(
+            f"For {clients} clients to hold all {count} classes, `classes_per_client` "
+            f"must be from {-(-count // clients)} to {count}, got {each}."
         )
-        axis.set_label_text(title)
-    return figure
+    order, holders = rng.permutation(count), [list[int]() for _ in by_class]
+    for client in range(clients):
+        dealt = order[client % count :: clients]
+        drawn = rng.choice(count, each, replace=False)
+        for label in np.r_[dealt, drawn[~np.isin(drawn, dealt)]][:each]:
+            holders[label].append(client)
+    owners = np.zeros(len(labels), int)
+    for rows, own in zip(by_class, holders, strict=True):
+        if len(rows) < len(own):
+            raise ValueError(
+                f"The class {labels[rows[0]]} has {len(rows)} examples, too few for "
+                f"the {len(own)} clients that drew it. Make fewer clients, or merge "
+                "the rarest classes."
+            )
+        owners[rng.permutation(rows)] = np.resize(rng.permutation(own), len(rows))
+    return dict(enumerate(_targets.groups(owners, clients)))
 
 
-def _counts(split: Mapping[Any, Any], classes: np.ndarray, count: int) -> np.ndarray:
-    """Returns the examples of each client, by class."""
-    return np.array([np.bincount(classes[x], minlength=count) for x in split.values()])
+def split_sorted(
+    values: ArrayLike, num_clients: int, *, similarity: float = 0.0, seed: int = 0
+) -> Split:
+    """Assigns each client a range of a continuous target, or a span of time.
+
+    The examples are sorted by their values and cut into equal shares, from the first
+    client's to the last's. Where a cut falls among equal values, chance decides.
+
+    Args:
+        values: A number, a time or a duration for each example.
+        num_clients: How many clients to make.
+        similarity: The share of the examples that is dealt out at random instead, from
+            0 to 1 (Karimireddy et al., 2020). With 1 the clients are alike.
+        seed: It decides which examples those are, and who gets them.
+
+    Returns:
+        For each client's id, from 0 on, the positions of its examples, in the order of
+        their values. Pass it to `population`.
+
+    Examples:
+        >>> split = learning.split_sorted([0.7, 0.1, 2.5, 0.4], num_clients=2)
+        >>> [rows.tolist() for rows in split.values()]
+        [[1, 3], [0, 2]]
+    """
+    ranks, rng = _targets.ranks(values), np.random.default_rng(seed)
+    count = _checks.count("num_clients", num_clients)
+    if not 0 <= similarity <= 1:
+        raise ValueError(f"`similarity` must be from 0 to 1, got {similarity!r}.")
+    rows = rng.permutation(len(ranks))
+    rows = rows[np.argsort(ranks[rows], kind="stable")]
+    owners = np.arange(len(rows)) * count // max(len(rows), 1)
+    mixed = rng.choice(len(rows), round(similarity * len(rows)), replace=False)
+    owners[mixed] = rng.permutation(owners[mixed])
+    return dict(enumerate(rows[x] for x in _targets.groups(owners, count)))
 
 
 def _spare(examples: int, clients: int, min_size: int) -> int:
@@ -242,25 +246,3 @@ def _top_up(
         if len(held[small]) < min_size:
             heapq.heappush(short, (len(held[small]), small))
         heapq.heappush(long, (-len(held[large]), large))
-
-
-def _require_same_classes(labels: np.ndarray, test_labels: np.ndarray) -> None:
-    """Refuses test labels that would be left out for being written another way."""
-    known = dict.fromkeys(np.unique(labels).tolist(), len(test_labels) + 1)
-    given = test_labels.tolist()
-    new = collections.Counter(label for label in given if label not in known)
-    are_text = labels.dtype.kind == test_labels.dtype.kind == "U"
-    if are_text and (fault := _spellings.misspelt(known | new)):
-        label, cause = fault.text, f"{fault.cause}."
-    elif 2 * new.total() > len(given):
-        label = next(iter(new))
-        cause = (
-            "Like most of them, it is not among the training labels, such as "
-            f"{next(iter(known), None)!r}. Give both the same classes."
-        )
-    else:
-        return
-    raise ValueError(
-        f"`test_labels` has {label!r} in row {given.index(label)}, counting from 0. "
-        f"{cause}"
-    )

@@ -12,10 +12,10 @@ def train_test_split(
     population: Population,
     test: float = 0.2,
     *,
-    by: Literal["example", "client"] = "example",
+    by: Literal["example", "client", "time"] = "example",
     seed: int = 0,
 ) -> tuple[Population, Population]:
-    """Holds out some examples of each client, or some whole clients, at random.
+    """Holds out some examples of each client, or some whole clients.
 
     Args:
         population: The clients. One that loads its clients on demand gives two such.
@@ -23,7 +23,9 @@ def train_test_split(
             or clients, and leaves each client at least one example to train on.
         by: With `"example"` both parts have all the clients, which is how to measure
             personalisation. With `"client"` the test part has clients of its own.
-        seed: It decides what is held out.
+            With `"time"` it has each client's last examples, in the order in which
+            the client holds them, so sort them by time first.
+        seed: It decides what is held out, unless that is by time.
 
     Returns:
         The training part and the test part. Both keep the order of the examples.
@@ -34,14 +36,15 @@ def train_test_split(
         >>> [len(test.client(name)) for name in test.ids]
         [2, 1]
     """
-    if not 0 < test < 1 or by not in ("example", "client"):
+    if not 0 < test < 1 or by not in ("example", "client", "time"):
         raise ValueError(
-            f'Expected 0 < `test` < 1 and `by` of "example" or "client", '
+            f'Expected 0 < `test` < 1 and `by` of "example", "client" or "time", '
             f"got {test!r} and {by!r}."
         )
 
     def held_out(count: int, stream: int) -> np.ndarray:
-        ranks = np.random.default_rng([seed, stream]).permutation(count)
+        rng = np.random.default_rng([seed, stream])
+        ranks = np.arange(count)[::-1] if by == "time" else rng.permutation(count)
         return ranks < min(int(count * test + 0.5), count - 1)
 
     def part(is_test: bool) -> Population:

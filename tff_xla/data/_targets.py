@@ -41,6 +41,24 @@ def codes(labels: np.ndarray) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1]
 
 
+def ranks(values: ArrayLike) -> np.ndarray:
+    """Numbers amounts or times from 0 on, in ascending order."""
+    import pandas as pd
+
+    # NumPy would sort categories by their names, and times in a zone one by one.
+    if isinstance(dtype := getattr(values, "dtype", None), pd.DatetimeTZDtype):
+        values = pd.DatetimeIndex(values).tz_convert(None)
+    elif isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        places = pd.Categorical(values).codes
+        values = np.where(places < 0, np.nan, places)
+    if (array := column(values, "values")).dtype.kind in "SU":
+        raise ValueError(
+            f"`values` has text, such as {array[0].item()!r}, which would be sorted by "
+            "its letters. Convert it with `pd.to_datetime` or `pd.to_numeric`."
+        )
+    return codes(array)
+
+
 def require_classes(labels: np.ndarray) -> None:
     """Refuses a continuous target, of which each value would be a class of its own."""
     values = np.unique(labels)
@@ -48,8 +66,9 @@ def require_classes(labels: np.ndarray) -> None:
         raise ValueError(
             f"The {len(labels)} labels have {len(values)} different values, such as "
             f"{values[len(values) // 2]}, so they look continuous, and not like "
-            "classes. Bin them first, as `pd.qcut(labels, 10, labels=False)` does. If "
-            "they are classes, number them from 0 on, and merge the rarest."
+            "classes. Bin them first, as `pd.qcut(labels, 10, labels=False)` does, or "
+            "use `split_sorted`. If they are classes, number them from 0 on, and merge "
+            "the rarest."
         )
 
 

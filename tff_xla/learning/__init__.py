@@ -10,12 +10,13 @@ Make a `Model` from a loss, and a `population` from your data. An algorithm, suc
 # Read `_algorithms/__init__.py` first.
 
 from tff_xla.data._arrays import population
+from tff_xla.data._mixes import plot_split, split_like
 from tff_xla.data._partitions import (
-    plot_split,
+    split_classes,
     split_dirichlet,
     split_iid,
-    split_like,
     split_shards,
+    split_sorted,
 )
 from tff_xla.learning._aggregators import (
     Aggregator,
@@ -61,6 +62,7 @@ from tff_xla.learning._training import (
     plot_sweep,
     save_checkpoint,
     sweep,
+    sweep_table,
     train,
 )
 
@@ -100,11 +102,14 @@ __all__ = [
     "quantize",
     "save_checkpoint",
     "scaffold",
+    "split_classes",
     "split_dirichlet",
     "split_iid",
     "split_like",
     "split_shards",
+    "split_sorted",
     "sweep",
+    "sweep_table",
     "train",
     "trimmed_mean",
     "zero_non_finite",

@@ -21,7 +21,7 @@ from tff_xla.learning._federated import T, map_nodes, nodes
 from tff_xla.learning._old_formats import states
 from tff_xla.learning._training import identity, named_arrays, rounds
 from tff_xla.learning._training.cohorts import Cohorts
-from tff_xla.learning._training.rounds import Round
+from tff_xla.learning._training.history import Round
 
 _OPTIONAL = ("dropout", "sampler", "steps")  # These settings were noted only if used.
 
@@ -76,7 +76,7 @@ def differences(
     # The noise of a private run is drawn in another way by now.
     if found_in(start) or first != rounds.had_by(start) + 1:
         return
-    after, _ = rounds.run(process, start, cohorts, first)
+    after, _ = rounds.run(process, start, cohorts, first, [])
     old, new = (jax.tree.leaves(getattr(x, "params", x)) for x in (start, after))
     step = math.sqrt(
         sum(

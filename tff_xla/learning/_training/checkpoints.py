@@ -23,7 +23,7 @@ from tff_xla.learning._models import Model
 from tff_xla.learning._old_formats import checkpoints as format_1
 from tff_xla.learning._training import folders, named_arrays
 from tff_xla.learning._training.folders import Directory
-from tff_xla.learning._training.rounds import Round
+from tff_xla.learning._training.history import Round
 
 if TYPE_CHECKING:  # Orbax is slow to import.
     import orbax.checkpoint as ocp

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from tff_xla.learning._aggregators.noise import Noise
 from tff_xla.learning._algorithms import Process
 from tff_xla.learning._data import client_ids
 from tff_xla.learning._federated import PyTree
-
-Sample = Callable[[int, np.random.Generator], Iterable[object]]
+from tff_xla.learning._training.history import Round
+from tff_xla.learning._training.samplers import Sampler
 
 
 class Drawn(NamedTuple):
@@ -28,7 +28,7 @@ class Drawn(NamedTuple):
 
 
 class Cohorts:
-    """Each round's cohort follows from the seed, the round and the state alone."""
+    """Each round's cohort follows from the seed, the state and the rounds so far."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Cohorts:
         population: tff_xla.Population,
         size: int | None,
         seed: int,
-        sample: Sample | None,
+        sample: Sampler | None,
         dropout: float,
     ) -> None:
         settings = getattr(process, "settings", {})
@@ -72,17 +72,35 @@ class Cohorts:
             "checksum of the ids": client_ids.checksum(self.population.ids),
         }
 
+    def reads(self, name: str) -> bool:
+        """Tells whether there is a sampler that takes the `history`, or the `state`."""
+        return self.sample is not None and name in self.sample.reads
+
     def follows_seed(self, number: int, noise: Sequence[Noise]) -> bool:
         """Tells whether the rounds after `number` go on in an order that has begun."""
         passes = (x.place % x.settings.period for x in noise if x.settings.period)
         return bool(self._scheduled and number) or any(passes)
 
-    def draw(self, number: int, state: PyTree, noise: Sequence[Noise]) -> Drawn:
+    def draw(
+        self,
+        number: int,
+        state: PyTree,
+        noise: Sequence[Noise],
+        past: Sequence[Round] = (),
+    ) -> Drawn:
         """Returns the cohort of a round. `noise` is what `state` holds of that type."""
         if self._scheduled:
             return self._named(self._scheduled(state), number)
         if self.sample:
-            given = self.sample(number, np.random.default_rng([self.seed, number]))
+            if noise and self.sample.reads:
+                raise ValueError(
+                    f"`sampler` reads the `{min(self.sample.reads)}`, which can hold "
+                    "what clients gave without noise. One client could then decide who "
+                    "else takes part, and the private aggregator's ε would not hold. "
+                    "Use `cohort_size`, or a sampler of the round and the generator."
+                )
+            rng = np.random.default_rng([self.seed, number])
+            given = self.sample(number, rng, state, past)
             return self._named(self._sampled(given), number)
         seed, total, size = self.seed, len(self.population), self._size
         salted, releases = seed, 0

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tff_xla.learning import _checks
 
@@ -11,6 +11,16 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 EVALUATED = "eval_"
+
+
+class Round(NamedTuple):
+    """What is kept of a round."""
+
+    row: dict[str, Any]
+    cohort: tuple[Any, ...] | None
+    bytes_down: int | None
+    bytes_up: int | None
+    spent: list[list[float]] | None  # The entries of the ledger after it.
 
 
 class History(list[dict[str, Any]]):
@@ -49,6 +59,12 @@ class History(list[dict[str, Any]]):
     def bytes_up(self) -> list[int | None]:
         """What all the clients sent to the server, apart from their metrics."""
         return [None] * len(self)
+
+    def _add(self, round: Round) -> None:
+        self.cohorts.append(round.cohort)
+        self.bytes_down.append(round.bytes_down)
+        self.bytes_up.append(round.bytes_up)
+        self.append(round.row)
 
     def to_pandas(self) -> "pd.DataFrame":
         """Makes a table of the metrics.

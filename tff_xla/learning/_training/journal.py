@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from tff_xla.learning._training import literals
-from tff_xla.learning._training.rounds import Round
+from tff_xla.learning._training.history import Round
 
 FILE = "rounds.jsonl"
 _SAME = "as before"  # For a cohort, such as the whole population in each round.

@@ -1,6 +1,6 @@
 """The training loop."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from tff_xla.data import _randomness
@@ -11,12 +11,13 @@ from tff_xla.learning._data.client_ids import CohortLike
 from tff_xla.learning._federated import T
 from tff_xla.learning._training import rounds as running
 from tff_xla.learning._training.checkpoints import require_writable
-from tff_xla.learning._training.cohorts import Cohorts, Sample
+from tff_xla.learning._training.cohorts import Cohorts
 from tff_xla.learning._training.folders import Directory
 from tff_xla.learning._training.history import EVALUATED, History
-from tff_xla.learning._training.recorder import Recorder, history_of, plain
+from tff_xla.learning._training.recorder import Recorder, history_of, plain, rounds_of
 from tff_xla.learning._training.resuming import Checkpoints, Progress
-from tff_xla.learning._training.rounds import IterativeProcess, Metrics, Round
+from tff_xla.learning._training.rounds import IterativeProcess, Metrics
+from tff_xla.learning._training.samplers import Sample, Sampler
 
 _AHEAD = 2  # How many rounds the host may send before it reads one's metrics.
 _STOPPED = (
@@ -33,6 +34,7 @@ def train(
     cohort_size: int | None = None,
     seed: int | None = None,
     state: T | None = None,
+    history: Iterable[Mapping[str, Any]] | None = None,
     sampler: Sample | None = None,
     dropout: float = 0.0,
     callback: Callable[[int, T, dict[str, Any]], object] | None = None,
@@ -60,8 +62,12 @@ def train(
         seed: It decides the cohorts, the shuffles, dropout and noise. By default it
             is 0, or that of `state`.
         state: The state to go on from, unless `checkpoints` has this run already.
+        history: That of the rounds which `state` has had. The run's goes on from it,
+            but with `delta` those rounds lose their `epsilon`, whose δ is not known.
         sampler: In place of `cohort_size`, a function from the round, which counts
-            from 1, and a NumPy generator to the ids of the cohort, or to a mask.
+            from 1, and a NumPy generator to the ids of the cohort, or to a mask. If
+            it has a further parameter `history` or `state`, that gets the run's, as
+            it is before the round.
         dropout: The probability that a client of the cohort fails to report.
         callback: `callback(round, state, metrics)` is called after each round, with
             its row of the history. If it returns the Boolean `True`, the run stops.
@@ -103,7 +109,9 @@ def train(
     _checks.count("checkpoint_every", checkpoint_every)
     changed = [changed] if isinstance(changed, str) else list(changed)
     clients = _randomness.for_a_run(population)
-    cohorts = Cohorts(process, clients, cohort_size, seed, sampler, dropout)
+    every = evaluate_every if evaluate else None
+    sample = None if sampler is None else Sampler(sampler, every)
+    cohorts = Cohorts(process, clients, cohort_size, seed, sample, dropout)
     initial = process.initialize(seed)
     done = running.had_by(state)
     if done and done >= rounds:
@@ -112,14 +120,20 @@ def train(
             f"{rounds} more, pass `rounds={done + rounds}`."
         )
     current = running.continued(initial if state is None else state, initial, cohorts)
-    past: list[Round] = []
+    past, found = rounds_of(() if history is None else history, done), None
 
     def is_due(number: int) -> bool:
         return number % checkpoint_every == 0 or number == rounds
 
     if checkpoints is not None:
         saved = Checkpoints(
-            checkpoints, process, initial, current, cohorts, is_given=state is not None
+            checkpoints,
+            process,
+            initial,
+            current,
+            cohorts,
+            is_given=state is not None,
+            earlier=len(past),
         )
         if found := saved.resumed(rounds, changed):
             done, past = found.round, found.rounds
@@ -130,6 +144,11 @@ def train(
                     auto.tqdm.write(_STOPPED.format(checkpoints, done))
         if done < rounds:
             require_writable(checkpoints, filter(is_due, range(done + 1, rounds + 1)))
+    if done and history is None and not found and cohorts.reads("history"):
+        raise ValueError(
+            f"`sampler` reads the history, but `state` comes without that of its "
+            f"{done} rounds. Pass it as `history`, or `history=[]` to begin a new one."
+        )
 
     def evaluated() -> Metrics:
         metrics = evaluate(current) if evaluate else {}
@@ -147,14 +166,15 @@ def train(
     bar = auto.tqdm(total=rounds, initial=done, unit="round", disable=not progress)
     run = running.run_privately if noise.found_in(current) else running.run
     is_saved = checkpoints is not None
+    ahead = 0 if callback or cohorts.reads("history") else _AHEAD
     with bar, Recorder(past, current, done, bar, tensorboard, is_saved) as recorder:
         for number in range(done + 1, rounds + 1):
-            current, round = run(process, current, cohorts, number)
+            current, round = run(process, current, cohorts, number, past)
             if delta is not None:
                 round.row["epsilon"] = _epsilon(round.spent, delta)
             if is_evaluated := number % evaluate_every == 0 or number == rounds:
                 round.row.update(evaluated())
-            recorder.add(round, current, leave=0 if callback else _AHEAD)
+            recorder.add(round, current, leave=ahead)
             stops = callback is not None and _is_true(
                 callback(number, current, dict(past[-1].row))
             )

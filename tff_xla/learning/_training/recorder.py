@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,7 @@ import numpy as np
 from tff_xla.learning._federated import PyTree
 from tff_xla.learning._training import literals
 from tff_xla.learning._training.folders import Directory
-from tff_xla.learning._training.history import History
-from tff_xla.learning._training.rounds import Round
+from tff_xla.learning._training.history import History, Round
 
 
 def plain(metrics: Mapping[str, PyTree]) -> dict[str, Any]:
@@ -25,11 +24,22 @@ def plain(metrics: Mapping[str, PyTree]) -> dict[str, Any]:
 
 def history_of(rounds: list[Round]) -> History:
     """Returns what users get of some rounds."""
-    history = History(x.row for x in rounds)
-    history.cohorts = [x.cohort for x in rounds]
-    history.bytes_down = [x.bytes_down for x in rounds]
-    history.bytes_up = [x.bytes_up for x in rounds]
+    history = History()
+    for round in rounds:
+        history._add(round)
     return history
+
+
+def rounds_of(history: Iterable[Mapping[str, Any]], done: int) -> list[Round]:
+    """Returns the rounds of a user's history, which must end with the round `done`."""
+    given = history if isinstance(history, History) else History(map(dict, history))
+    if given and given[-1].get("round") != done:
+        raise ValueError(
+            f"`history` ends with round {given[-1].get('round')}, but the state has "
+            f"had {done}. Pass the `state` and the `history` that one call returned."
+        )
+    parts = zip(given, given.cohorts, given.bytes_down, given.bytes_up, strict=True)
+    return [Round(dict(row), ids, down, up, None) for row, ids, down, up in parts]
 
 
 class Recorder(contextlib.AbstractContextManager["Recorder"]):

@@ -21,8 +21,8 @@ from tff_xla.learning._training import (
 from tff_xla.learning._training.checkpoints import Checkpoint
 from tff_xla.learning._training.cohorts import Cohorts
 from tff_xla.learning._training.folders import Directory
+from tff_xla.learning._training.history import Round
 from tff_xla.learning._training.identity import Difference, Identity
-from tff_xla.learning._training.rounds import Round
 
 _NAMES = "round", "data", "start", "callback"  # For `changed`, beside the settings.
 _OF_COHORTS = {"sampler", "seed", "dropout", "data"}
@@ -49,6 +49,7 @@ class Checkpoints(Generic[T]):
         cohorts: Cohorts,
         *,
         is_given: bool,
+        earlier: int,
     ) -> None:
         named_arrays.flatten(start)  # Refuses what a checkpoint cannot hold.
         self._directory, self._process, self._cohorts = directory, process, cohorts
@@ -56,7 +57,8 @@ class Checkpoints(Generic[T]):
         self._identity = identity.of(process, initial, cohorts)
         self._identity["start"] = identity.start_of(start, is_given=is_given)
         self._journal: Any = None
-        self._earlier = 0  # How many rounds drew their cohorts before a named change.
+        # How many rounds drew their cohorts in another run, or before a named change.
+        self._earlier = earlier
 
     def resumed(self, rounds: int, changed: Collection[str]) -> Progress[T] | None:
         """Returns what the newest checkpoint holds, if there is one."""
@@ -102,7 +104,7 @@ class Checkpoints(Generic[T]):
         self._earlier = found.notes.get("rounds before a change", 0)
         if "sampler" in changed or unlike.keys() & _OF_COHORTS:
             self._earlier = len(past)
-        unlike |= self._other_cohorts(past[self._earlier :])
+        unlike |= self._other_cohorts(past)
         if "start" in then:
             unlike |= self._other_start(then["start"], found.state)
         elif not unlike and "round" not in changed:
@@ -113,9 +115,12 @@ class Checkpoints(Generic[T]):
 
     def _other_cohorts(self, past: list[Round]) -> Iterator[Difference]:
         """A sampler cannot be compared, but the cohorts that it gives can."""
-        for round in past if self._cohorts.sample else ():
+        cohorts = self._cohorts
+        if not cohorts.sample or cohorts.reads("state"):  # Earlier states are gone.
+            return
+        for round in past[self._earlier :]:
             number = round.row["round"]
-            if round.cohort not in (None, self._cohorts.draw(number, None, []).ids):
+            if round.cohort not in (None, cohorts.draw(number, None, [], past).ids):
                 yield "sampler", f"its sampler gave another cohort for round {number}"
                 return
 

@@ -1,7 +1,7 @@
 """Runs one round of any process, and keeps the ledgers of the states in it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from tff_xla.learning._algorithms import Process, State, continuing
 from tff_xla.learning._data.client_ids import Cohort
 from tff_xla.learning._federated import PyTree, T, holds, map_nodes, nodes
 from tff_xla.learning._training.cohorts import Cohorts, Drawn
+from tff_xla.learning._training.history import Round
 
 Metrics = Mapping[str, PyTree]
 
@@ -22,16 +23,6 @@ class IterativeProcess(Protocol[T]):
 
     def initialize(self, seed: int, /) -> T: ...
     def next(self, state: T, cohort: Cohort, /) -> tuple[T, Metrics]: ...
-
-
-class Round(NamedTuple):
-    """What is kept of a round."""
-
-    row: dict[str, Any]
-    cohort: tuple[Any, ...] | None
-    bytes_down: int | None
-    bytes_up: int | None
-    spent: list[list[float]] | None  # The entries of the ledger after it.
 
 
 def had_by(state: PyTree) -> int:
@@ -66,17 +57,25 @@ def spent(state: PyTree) -> list[list[float]] | None:
 
 
 def run(
-    process: IterativeProcess[T], state: T, cohorts: Cohorts, number: int
+    process: IterativeProcess[T],
+    state: T,
+    cohorts: Cohorts,
+    number: int,
+    past: list[Round],
 ) -> tuple[T, Round]:
     """Draws a cohort, and runs the round `number` on it."""
-    return _on(process, state, cohorts, number, cohorts.draw(number, state, []))
+    return _on(process, state, cohorts, number, cohorts.draw(number, state, [], past))
 
 
 def run_privately(
-    process: IterativeProcess[T], state: T, cohorts: Cohorts, number: int
+    process: IterativeProcess[T],
+    state: T,
+    cohorts: Cohorts,
+    number: int,
+    past: list[Round],
 ) -> tuple[T, Round]:
     """As `run`, for a state that holds a `Noise`. It tells the ledger of the draw."""
-    drawn = cohorts.draw(number, state, found_in(state))
+    drawn = cohorts.draw(number, state, found_in(state), past)
     new, round = _on(process, _told(state, drawn.credit), cohorts, number, drawn)
     new = _told(new, None)  # Otherwise an unused draw would count for a later round.
     before, after = (
