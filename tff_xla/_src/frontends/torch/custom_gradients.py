@@ -13,6 +13,8 @@ from torch import Tensor
 from tff_xla._src.frontends.torch import watching
 
 START, END = "tff_xla.cotangents.default", "tff_xla.with_gradients.default"
+# A function's own `apply` may have been bound already, but it calls that of this class.
+BASE: Any = torch.autograd.Function.__base__
 
 
 @torch.library.custom_op("tff_xla::cotangents", mutates_args=())
@@ -64,6 +66,9 @@ class _Context:
 
 def apply(function: Any, *args: Any) -> Any:
     """Stands in for `function.apply`."""
+    if function.forward.__module__.startswith("torch._library"):
+        # It wraps an op of `torch.library`, which has its own place in the graph.
+        return super(BASE, function).apply(*args)
     context = _Context(args)
     with torch.no_grad():
         if function.setup_context is torch.autograd.Function.setup_context:

@@ -82,11 +82,10 @@ class Trace:
         ranges = self._environment.var_to_range.items()
         self._least = [size >= span.lower for size, span in ranges if span.lower > 1]
         watcher, before = watching.Watcher(args, self._environment), _random_state()
-        # `Function.apply` may be bound already, and calls its base class's.
-        base = torch.autograd.Function.__base__
+        apply = classmethod(custom_gradients.apply)
         with (
             mock.patch.object(builtins, "len", _length),
-            mock.patch.object(base, "apply", classmethod(custom_gradients.apply)),
+            mock.patch.object(custom_gradients.BASE, "apply", apply),
             watcher,
         ):
             result = fn(*args)
