@@ -99,9 +99,9 @@ def test_branches_on_the_batch_size():
     assert_same_round(Sized(6, 4), classify, examples(2, 3, sizes=[1, 2, 3, 5, 10]), 6)
 
 
-def test_a_loop_over_the_batch():
+def test_code_that_needs_the_exact_size():
     def loss(net, batch):
-        return sum(i * net(x).sum() ** 2 for i, x in enumerate(batch[0], 1)) / 9
+        return net(batch[0]).square() * sum(range(len(batch[0])), 1) / 9
 
     assert_same_round(nn.Linear(3, 1), loss, examples(3, sizes=[1, 5]), 3)
 
@@ -166,7 +166,7 @@ def test_a_run_resumes_and_a_model_pickles(tmp_path):
         net[0].reset_parameters()
         process = learning.fed_avg(model, optax.sgd(0.1), batch_size=4)
         return learning.train(
-            process, people, rounds=num_rounds, clients_per_round=2, directory=folder
+            process, people, rounds=num_rounds, checkpoints=folder
         )[0]
 
     people = tff_xla.Population(dict(enumerate(examples(3))))

@@ -73,6 +73,8 @@ class Watcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if func in _REFUSED:
             refuse(_REFUSED[func].format(name))
+        if name == "_set_grad_enabled":
+            return _set_grad_enabled(*args)
         if func == Tensor.data.__set__:
             return self._rebind(args[0], args[1])
         if func == Tensor.data.__get__:
@@ -104,10 +106,9 @@ class Watcher(TorchFunctionMode):
     def finish(self, result: Any) -> Any:
         """Returns the code's result, and writes the arguments that got new `.data`."""
         result = jax.tree.map(lambda x: self._rebound.get(id(x), (x, x))[1], result)
-        with torch.no_grad():
-            for x in self._args:
-                if id(x) in self._rebound:
-                    x.copy_(self._rebound[id(x)][1])
+        for x in self._args:
+            if id(x) in self._rebound:
+                x.detach().copy_(self._rebound[id(x)][1])
         return result
 
     def _unknowns(self) -> int:
@@ -138,8 +139,7 @@ class Watcher(TorchFunctionMode):
                 "`.data` can be set only on a weight or on what is computed from one, "
                 "and only to a tensor of the same shape and dtype."
             )
-        with torch.enable_grad():
-            new = _with_gradient_of(old, new)
+        new = _with_gradient_of(old, new) if x.requires_grad else new.detach().clone()
         setattr(new, _TRACE, self._mark)
         self._rebound[id(x)] = x, new
 
@@ -149,13 +149,11 @@ class Watcher(TorchFunctionMode):
         """A write to a detached tensor changes its source's value, not its gradient."""
         if func in (Tensor.detach, torch.detach):
             return _detached(*args, *kwargs.values())
-        operands = tensors_in((args, kwargs))
-        with torch.enable_grad():
-            aliases = [
-                (x, x._version, source, source.clone())
-                for x in operands
-                if (source := getattr(x, _SOURCE, None)) is not None
-            ]
+        aliases = [
+            (x, x._version, source, source.clone())
+            for x in tensors_in((args, kwargs))
+            if (source := getattr(x, _SOURCE, None)) is not None
+        ]
         result = NotImplemented
         if func in SUBSTITUTES:
             result = SUBSTITUTES[func](*args, **kwargs)
@@ -188,9 +186,17 @@ def _detached(x: Tensor) -> Tensor:
 
 
 def _with_gradient_of(old: Tensor, new: Tensor) -> Tensor:
-    if not old.requires_grad:
-        return new.detach().clone()
-    return new.detach() + torch.where(old.isfinite(), old - old.detach(), 0)
+    before = torch.is_grad_enabled()
+    _set_grad_enabled(True)  # So that the result says that it `requires_grad`.
+    result = new.detach() + torch.where(old.isfinite(), old - old.detach(), 0)
+    _set_grad_enabled(before)
+    return result
+
+
+def _set_grad_enabled(mode: bool) -> None:
+    """Keeps it from the export, whose time grows with the square of such calls."""
+    with torch._C.DisableTorchFunction():  # There is no public way around a mode.
+        torch.set_grad_enabled(mode)
 
 
 def _keep_gradient(written: Tensor, source: Tensor, old: Tensor) -> None:
@@ -200,7 +206,4 @@ def _keep_gradient(written: Tensor, source: Tensor, old: Tensor) -> None:
             "that shares its memory with another. Write `.detach().clone()`."
         )
     if source.requires_grad:
-        with torch.enable_grad():
-            new = _with_gradient_of(old, source)
-        with torch.no_grad():
-            source.copy_(new)
+        source.detach().copy_(_with_gradient_of(old, source))
