@@ -165,9 +165,7 @@ def test_a_run_resumes_and_a_model_pickles(tmp_path):
         model = copy(learning.from_torch(net, classify, people))
         net[0].reset_parameters()
         process = learning.fed_avg(model, optax.sgd(0.1), batch_size=4)
-        return learning.train(
-            process, people, rounds=num_rounds, checkpoints=folder
-        )[0]
+        return learning.train(process, people, rounds=num_rounds, checkpoints=folder)[0]
 
     people = tff_xla.Population(dict(enumerate(examples(3))))
     run(1, tmp_path / "a")
