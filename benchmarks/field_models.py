@@ -1,5 +1,6 @@
 """The jobs in `tff_xla.learning`, with Flax models as a user writes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,7 +13,7 @@ from flax import traverse_util
 import tff_xla
 from benchmarks import field_workloads as field
 from benchmarks.field_workloads import Job
-from benchmarks.workloads import Outcome, Round
+from benchmarks.workloads import Outcome, Round, Workload
 from tff_xla import learning
 
 
@@ -128,22 +129,34 @@ def fed_avg(job: Job) -> Round:
     )
     model = learning.from_linen(Net(job), _variables(job), loss, clients)
 
-    def outcome(params: Any, metrics: Any) -> Outcome:
+    def weights(_: Any, params: Any) -> list[jax.Array]:
         named = traverse_util.flatten_dict(params, sep="/")
-        return Outcome([named[n] for n in job.weight_names], float(metrics["loss"]))
+        return [named[name] for name in job.weight_names]
 
-    if job.optimizer is None:
+    return rounds(job, model, clients, weights)
+
+
+def rounds(
+    job: Workload,
+    model: learning.Model,
+    clients: tff_xla.Population,
+    weights: Callable[[Any, Any], list[Any]],
+) -> Round:
+    """`weights(state, params)` lists the weights in the job's order."""
+    if (kind := getattr(job, "optimizer", "sgd")) is None:
         evaluate = learning.Evaluation(model, batch_size=job.batch)
-        params = model.params
-        return lambda _, ids: outcome(params, evaluate(params, clients[ids.tolist()]))
+        first = weights(None, model.params)
+        return lambda _, ids: Outcome(
+            first, float(evaluate(model.params, clients[ids.tolist()])["loss"])
+        )
 
-    optimizer = _OPTIMIZERS[job.optimizer](job.learning_rate)
+    optimizer = _OPTIMIZERS[kind](job.learning_rate)
     process = learning.fed_avg(model, optimizer, batch_size=job.batch, shuffle=False)
     state = process.initialize()
 
     def step(_: Any, ids: np.ndarray) -> Outcome:
         nonlocal state
         state, metrics = process.next(state, clients[ids.tolist()])
-        return outcome(state.params, metrics)
+        return Outcome(weights(state, state.params), float(metrics["loss"]))
 
     return step
