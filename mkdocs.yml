@@ -29,6 +29,7 @@ nav:
   - tutorial.md
   - Tasks:
       - bridge.md
+      - from-tff.md
       - data.md
       - learning.md
       - models.md

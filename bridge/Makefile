@@ -1,14 +1,13 @@
 # `make test` builds an environment with TFF 0.87 and runs the bridge's tests in it.
-# TFF 0.87 needs Python 3.9 to 3.11, and the worker 3.11 or later.
 PYTHON ?= python3
 TFF_PYTHON ?= 3.11
 TFF = .venv-tff
-WORKER = .venv-worker
 UV = .venv-uv/bin/uv
+INSTALL = $(TFF)/bin/python install.py --editable
 
 ifeq ($(TFF_XLA_PYTHON),)
-override TFF_XLA_PYTHON := $(CURDIR)/$(WORKER)/bin/python
-NEEDS_WORKER = $(WORKER)/ready
+override TFF_XLA_PYTHON := $(CURDIR)/$(TFF)/tff_xla_worker/bin/python
+NEEDS_WORKER = $(TFF)/has-worker
 endif
 export TFF_XLA_PYTHON
 
@@ -24,18 +23,14 @@ benchmark: $(TFF)/ready $(NEEDS_WORKER)
 programs: $(TFF)/ready $(NEEDS_WORKER)
 	cd .. && bridge/$(TFF)/bin/python -m benchmarks.tff_programs $(ARGS)
 
-# pip cannot override the jaxlib that TFF pins, which PyPI no longer has.
-$(UV):
-	$(PYTHON) -m venv .venv-uv
-	.venv-uv/bin/python -m pip install --quiet uv
-
-$(TFF)/ready: overrides.txt pyproject.toml | $(UV)
+# uv finds a Python for TFF, whichever this one is.
+$(TFF)/ready: overrides.txt pyproject.toml
+	$(PYTHON) -m venv .venv-uv && .venv-uv/bin/python -m pip install --quiet uv
 	$(UV) venv --quiet --allow-existing --python $(TFF_PYTHON) $(TFF)
-	$(UV) pip install --quiet --compile-bytecode --python $(TFF) --overrides overrides.txt \
-		tensorflow-federated==0.87.0 'setuptools<80' 'psutil>=6' pytest --editable .
+	$(INSTALL) --with-tff --no-worker
+	$(UV) pip install --quiet --python $(TFF) 'psutil>=6' pytest
 	touch $@
 
-$(WORKER)/ready: ../pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(WORKER)
-	$(UV) pip install --quiet --python $(WORKER) --editable ..
+$(TFF)/has-worker: ../pyproject.toml | $(TFF)/ready
+	$(INSTALL)
 	touch $@

@@ -19,6 +19,7 @@ import tensorflow_federated as tff
 from comparing import at_clients, run
 
 import tff_xla_bridge
+from tff_xla_bridge._src import interpreter
 
 
 @tff.tensorflow.computation(np.int32)
@@ -64,18 +65,26 @@ def test_natives_parameters(name):
     assert positional(tff_xla_bridge) == positional(tff.backends.native)
 
 
-def test_no_python(monkeypatch):
+def test_the_order_in_which_a_python_is_found(monkeypatch, tmp_path):
+    installed = script(tmp_path, "")
+    monkeypatch.setattr(interpreter, "HOME", tmp_path)
+    monkeypatch.setattr(interpreter, "INSTALLED", installed)
+    monkeypatch.setenv("TFF_XLA_PYTHON", sys.executable)
+    assert interpreter.find(installed) == str(installed)
+    assert interpreter.find(None) == sys.executable
     monkeypatch.delenv("TFF_XLA_PYTHON")
-    with pytest.raises(RuntimeError, match=r"(?s)-m venv.*pip install.*export TFF_XLA"):
+    assert interpreter.find(None) == str(installed)
+    monkeypatch.setattr(interpreter, "HOME", tmp_path / "missing")
+    with pytest.raises(RuntimeError, match=r"(?s)no Python yet.*bridge/install\.py"):
         tff_xla_bridge.set_sync_local_cpp_execution_context()
-    with pytest.raises(FileNotFoundError, match="-m venv"):
+    with pytest.raises(FileNotFoundError, match=r"install\.py"):
         tff_xla_bridge.set_sync_local_cpp_execution_context(python="/no/such/python")
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("import tff_xla_is_missing", r"(?s)status 1.*No module named.*-m venv"),
+        ("import tff_xla_is_missing", r"(?s)status 1.*No module named.*install\.py"),
         (r"os.write(int(sys.argv[-1]), b'tff_xla worker, protocol 0\n')", "same clone"),
     ],
 )

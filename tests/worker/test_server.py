@@ -132,7 +132,7 @@ def test_a_local_computation_that_fails_late_goes_to_the_bridge(late_failure):
         answer,
     )
     assert abandoned["kind"] == "error"
-    assert "no rule for this mode" in request["cause"]
+    assert "no rule for this mode" in result["fallbacks"][0]["cause"]
     assert request["atoms"][0]["clients"][0].tolist() == [1, 2]
     assert (result["atoms"], result["warnings"]) == ([70], [])
     assert "proto" in request and "proto" not in later

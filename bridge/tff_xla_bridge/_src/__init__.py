@@ -3,7 +3,8 @@
 Read `calls` first, which follows one call. `arguments` flattens the argument, `data`
 reads its datasets, `worker` talks to the child that `process` has started, and
 `results` builds the answer. `local_computations` runs what the worker sends back
-because it cannot run it.
+because it cannot run it, and `fallbacks` words the warning. `command` is
+`python -m tff_xla_bridge`.
 
 Three terms are used throughout:
 

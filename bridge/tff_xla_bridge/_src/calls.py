@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import functools
-import os
 import sys
+import textwrap
 import threading
 import traceback
 import warnings
@@ -14,11 +14,27 @@ from collections.abc import Callable
 
 import tensorflow_federated as tff
 
-from tff_xla_bridge._src import arguments, errors, results, verifying, worker
+from tff_xla_bridge._src import (
+    arguments,
+    errors,
+    results,
+    sources,
+    tally,
+    verifying,
+    wire,
+    worker,
+)
 from tff_xla_bridge._src.cancellation import CancelToken
+from tff_xla_bridge._src.fallbacks import Fallback
 from tff_xla_bridge._src.splitting.computations import Computation
 
 Outcome = tuple[object, list[Warning]]  # A call's result, and the warnings for `show`.
+
+# Native with secure sums, which the worker has too. It is taken now, since the command
+# replaces it.
+_create_native = tff.backends.test.create_sync_test_cpp_execution_context
+_IDLE = "`initialize` or the like, which would not repay it"
+_ON_NATIVE = "on TFF's native runtime"
 
 
 class Caller:
@@ -32,16 +48,19 @@ class Caller:
         # removes the entry when the computation is dropped.
         self._computations: dict[int, tuple[Computation, weakref.ref]] = {}
         self._verified = collections.Counter[str]()
-        self._warned: set[tuple[str, str]] = set()
+        # What the tally calls each fallback that has had its warning, by the key of its
+        # computation. `None` stands for the whole call.
+        self._warned: dict[tuple[str, Fallback | None], str] = {}
 
     def call(self, comp: tff.Computation, arg: object, token: CancelToken) -> Outcome:
         """Runs the call on the worker, or else on native."""
         computation = self._computation(comp)
         try:
-            build, found = self._on_worker(computation, arg, token)
+            build, reply = self._on_worker(computation, arg, token)
         except errors.NeedsNativeError as error:
             cause = f"tff_xla cannot run this computation: {error}."
         else:
+            found = self._report(comp, computation, reply)
             if self._verified[computation.key] < self._options.verify:
                 self._verified[computation.key] += 1
                 # A copy, since a pass over a dataset advances its seeded shuffles.
@@ -49,22 +68,27 @@ class Caller:
                     build(), lambda: self._native.invoke(comp, arg), comp.type_signature
                 )
             return build(), found
-        remedy = "all of it runs on TFF's native runtime"
+        remedy = f"all of it runs {_ON_NATIVE}"
         if self._options.demand:
             raise NotImplementedError(
                 f"{cause} Without {self._options.flag}, {remedy}."
             )
-        result = self._native.invoke(comp, arg)
-        return result, self._once(computation, "native", f"{cause} So {remedy}.")
+        result, found = self._native.invoke(comp, arg), []
+        if (key := (computation.key, None)) not in self._warned:
+            name = textwrap.shorten(str(comp.type_signature).replace(",", ", "), 60)
+            self._warned[key] = f"the computation {name}, {_ON_NATIVE}"
+            found.append(errors.FallbackWarning(f"{cause} So {remedy}."))
+        tally.add([self._warned[key]])
+        return result, found
 
     @functools.cached_property
     def _native(self) -> tff.framework.SyncContext:
         count = self._options.default_num_clients
-        return tff.backends.native.create_sync_local_cpp_execution_context(count)
+        return _create_native(default_num_clients=count)
 
     def _on_worker(
         self, comp: Computation, arg: object, token: CancelToken
-    ) -> tuple[Callable[[], object], list[Warning]]:
+    ) -> tuple[Callable[[], object], wire.Message]:
         arguments.check_can_be_sent(comp.signature.parameter)
         arguments.check_can_be_sent(comp.signature.result)
         values, count = arguments.flatten(arg, comp.signature.parameter)
@@ -73,18 +97,11 @@ class Caller:
         try:
             if not self._worker.process.usable:
                 self._worker = worker.Worker(self._options)
-            reply, fallbacks = self._worker.call(comp, values, count, token)
+            reply = self._worker.call(comp, values, count, token)
         finally:
             self._turn.release()
-        found = list(map(errors.warning_from_worker, reply["warnings"]))
-        if fallbacks:
-            text = (
-                f"tff_xla cannot run {'; '.join(fallbacks)}. That part runs in this "
-                "process's TensorFlow, at about native's speed; the rest is compiled."
-            )
-            found += self._once(comp, "local", text)
         values, result = reply["atoms"], comp.signature.result
-        return functools.partial(results.to_python, values, result, count), found
+        return functools.partial(results.to_python, values, result, count), reply
 
     def _computation(self, comp: tff.Computation) -> Computation:
         key, known = id(comp), self._computations
@@ -93,18 +110,34 @@ class Caller:
             known[key] = Computation(comp), watcher
         return known[key][0]
 
-    def _once(self, comp: Computation, topic: str, text: str) -> list[Warning]:
-        """Returns a warning, unless the computation has had one on this topic."""
-        if (comp.key, topic) in self._warned:
-            return []
-        self._warned.add((comp.key, topic))
-        return [errors.FallbackWarning(text)]
+    def _report(
+        self, comp: tff.Computation, computation: Computation, reply: wire.Message
+    ) -> list[Warning]:
+        """Counts a call and returns its warnings, or raises if it broke a demand."""
+        parts, options = [Fallback(**x) for x in reply["fallbacks"]], self._options
+        forbids = options.strict and not computation.makes_endless
+        if refused := [
+            part.describe(comp)[1]
+            for part in parts
+            if options.require_compiled or (forbids and part.kind == "refused")
+        ]:
+            lines = [f"{options.flag} refuses this call. Without it:", *refused]
+            raise NotImplementedError("\n".join(lines))
+        lines = []
+        for part in parts:
+            if (key := (computation.key, part)) not in self._warned:
+                name, text = part.describe(comp)
+                self._warned[key] = f"{name}, {part.place}"
+                lines.append(text)
+        names = [self._warned[computation.key, part] for part in parts]
+        tally.add(names or [_IDLE] * reply["idle"])
+        found = list(map(errors.warning_from_worker, reply["warnings"]))
+        return [*found, errors.FallbackWarning("\n".join(lines))] if lines else found
 
 
 def show(found: list[Warning]) -> None:
     """Issues warnings at the user's line, so it must run in the user's thread."""
-    libraries = os.path.dirname(__file__), os.path.dirname(tff.__file__)
     for warning in found:
         frames = traceback.walk_stack(sys._getframe())
-        ours = [frame.f_code.co_filename.startswith(libraries) for frame, _ in frames]
-        warnings.warn(warning, stacklevel=1 + [*ours, False].index(False))
+        own = [sources.is_users(frame.f_globals.get("__name__")) for frame, _ in frames]
+        warnings.warn(warning, stacklevel=1 + [*own, True].index(True))

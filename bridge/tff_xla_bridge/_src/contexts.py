@@ -5,13 +5,17 @@ from __future__ import annotations
 import asyncio
 import operator
 import os
+from typing import Any
 
 import tensorflow_federated as tff
 
-from tff_xla_bridge._src import calls, interpreter, worker
+from tff_xla_bridge._src import calls, defaults, interpreter, worker
 from tff_xla_bridge._src.cancellation import CancelToken
 
 _CACHE_BYTES = 2**31
+
+# The command's flags, which take the place of each context's own arguments.
+overrides: dict[str, Any] = {}
 
 
 class _SyncContext(tff.framework.SyncContext):
@@ -40,23 +44,18 @@ class _AsyncContext(tff.framework.AsyncContext):
         return result
 
 
-def _options(
-    default_num_clients: int,
-    limit: int,
-    python: str | os.PathLike[str] | None,
-    strict: bool,
-    cache_bytes: int,
-    verify: int,
-    require_compiled: bool,
-) -> worker.Options:
-    count = _at_least_zero("default_num_clients", default_num_clients)
-    cache_bytes = _at_least_zero("cache_bytes", cache_bytes)
-    verify = _at_least_zero("verify", verify)
+def _options(arguments: dict[str, Any]) -> worker.Options:
+    given = arguments | overrides
+    count, cache_bytes, verify = (
+        _at_least_zero(name, given[name])
+        for name in ("default_num_clients", "cache_bytes", "verify")
+    )
+    limit = operator.index(given["max_concurrent_computation_calls"])
     # By default more threads than cores, since reading also waits for disks.
-    threads = max(operator.index(limit), 0) or min(32, (os.cpu_count() or 1) + 2)
-    path = interpreter.find(python)
+    threads = max(limit, 0) or min(32, (os.cpu_count() or 1) + 2)
+    path, strict = interpreter.find(given["python"]), given["strict"]
     return worker.Options(
-        count, threads, path, strict, cache_bytes, verify, require_compiled
+        count, threads, path, strict, cache_bytes, verify, given["require_compiled"]
     )
 
 
@@ -86,7 +85,8 @@ def create_sync_local_cpp_execution_context(
         max_concurrent_computation_calls: If positive, how many clients this process's
             TensorFlow reads or runs at once.
         stream_structs: Has no effect, since a value of any size can be sent.
-        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        python: The Python that has `tff_xla`. By default `$TFF_XLA_PYTHON`, or else
+            the one that `install.py` built.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
             of a call has to run in this process or on TFF's native runtime, because the
             worker cannot run it. Parts that only open a client's data are exempt.
@@ -109,17 +109,7 @@ def create_sync_local_cpp_execution_context(
         ...     print(total([1, 2, 3]))
         6
     """
-    limit = max_concurrent_computation_calls
-    options = _options(
-        default_num_clients,
-        limit,
-        python,
-        strict,
-        cache_bytes,
-        verify,
-        require_compiled,
-    )
-    return _SyncContext(options)
+    return _SyncContext(_options(locals()))
 
 
 def create_async_local_cpp_execution_context(
@@ -142,7 +132,8 @@ def create_async_local_cpp_execution_context(
         max_concurrent_computation_calls: If positive, how many clients this process's
             TensorFlow reads or runs at once.
         stream_structs: Has no effect, since a value of any size can be sent.
-        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        python: The Python that has `tff_xla`. By default `$TFF_XLA_PYTHON`, or else
+            the one that `install.py` built.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
             of a call has to run in this process or on TFF's native runtime, because the
             worker cannot run it. Parts that only open a client's data are exempt.
@@ -167,17 +158,7 @@ def create_async_local_cpp_execution_context(
         ...     print(asyncio.run(total([1, 2, 3])))
         6
     """
-    limit = max_concurrent_computation_calls
-    options = _options(
-        default_num_clients,
-        limit,
-        python,
-        strict,
-        cache_bytes,
-        verify,
-        require_compiled,
-    )
-    return _AsyncContext(options)
+    return _AsyncContext(_options(locals()))
 
 
 def set_sync_local_cpp_execution_context(
@@ -193,14 +174,16 @@ def set_sync_local_cpp_execution_context(
 ) -> None:
     """Makes the computations that this thread calls run on `tff_xla`.
 
-    This is the one line that an existing program needs.
+    This is the one line that a notebook needs. A `RuntimeWarning` tells a program
+    that undoes it, by setting one of native's contexts.
 
     Args:
         default_num_clients: The number of clients of a call whose argument has none.
         max_concurrent_computation_calls: If positive, how many clients this process's
             TensorFlow reads or runs at once.
         stream_structs: Has no effect, since a value of any size can be sent.
-        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        python: The Python that has `tff_xla`. By default `$TFF_XLA_PYTHON`, or else
+            the one that `install.py` built.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
             of a call has to run in this process or on TFF's native runtime, because the
             worker cannot run it. Parts that only open a client's data are exempt.
@@ -219,17 +202,7 @@ def set_sync_local_cpp_execution_context(
         >>> print(total([1, 2, 3]))
         6
     """
-    limit = max_concurrent_computation_calls
-    options = _options(
-        default_num_clients,
-        limit,
-        python,
-        strict,
-        cache_bytes,
-        verify,
-        require_compiled,
-    )
-    tff.framework.set_default_context(_SyncContext(options))
+    defaults.set_default(_SyncContext(_options(locals())))
 
 
 def set_async_local_cpp_execution_context(
@@ -250,7 +223,8 @@ def set_async_local_cpp_execution_context(
         max_concurrent_computation_calls: If positive, how many clients this process's
             TensorFlow reads or runs at once.
         stream_structs: Has no effect, since a value of any size can be sent.
-        python: The Python that has `tff_xla`. By default, `$TFF_XLA_PYTHON`.
+        python: The Python that has `tff_xla`. By default `$TFF_XLA_PYTHON`, or else
+            the one that `install.py` built.
         strict: Whether to raise `NotImplementedError`, instead of warning, if a part
             of a call has to run in this process or on TFF's native runtime, because the
             worker cannot run it. Parts that only open a client's data are exempt.
@@ -270,14 +244,4 @@ def set_async_local_cpp_execution_context(
         >>> print(asyncio.run(total([1, 2, 3])))
         6
     """
-    limit = max_concurrent_computation_calls
-    options = _options(
-        default_num_clients,
-        limit,
-        python,
-        strict,
-        cache_bytes,
-        verify,
-        require_compiled,
-    )
-    tff.framework.set_default_context(_AsyncContext(options))
+    defaults.set_default(_AsyncContext(_options(locals())))

@@ -13,7 +13,7 @@ E = TypeVar("E", bound=Exception)
 
 
 class FallbackWarning(UserWarning):
-    """Says that a part of a computation is not compiled, and why.
+    """Says that a part of a computation is not compiled, why, and what to change.
 
     The answer is the same, but the call is slower.
 
@@ -23,6 +23,8 @@ class FallbackWarning(UserWarning):
         >>> import warnings
         >>> warnings.simplefilter("error", tff_xla_bridge.FallbackWarning)
     """
+
+    __module__ = "tff_xla_bridge"  # A pickle then names the public module.
 
 
 class NeedsNativeError(Exception):
@@ -58,11 +60,6 @@ class _WorkerTraceback(Exception):
 
 def from_worker(reply: wire.Message) -> Exception:
     """Returns the worker's error, as the nearest class that Python has."""
-    if FallbackWarning.__name__ in reply["types"]:  # Only with `require_compiled`.
-        cause = reply["text"].partition(" That part runs")[0]
-        return NotImplementedError(
-            f"{cause} Without `require_compiled=True`, that part runs in TensorFlow."
-        )
     if "NotImplementedError" in reply["types"]:
         return NeedsNativeError(reply["text"].rstrip("."))
     error = _instance(reply, Exception, RuntimeError)
@@ -72,8 +69,6 @@ def from_worker(reply: wire.Message) -> Exception:
 
 def warning_from_worker(warning: wire.Message) -> Warning:
     """Returns one of the worker's warnings."""
-    if FallbackWarning.__name__ in warning["types"]:
-        return FallbackWarning(warning["text"])
     return _instance(warning, Warning, UserWarning)
 
 

@@ -6,15 +6,20 @@ import os
 import pathlib
 import shlex
 import shutil
+import sys
 
 _VARIABLE = "TFF_XLA_PYTHON"
+# What `install.py` builds. It is inside TFF's environment, and so goes with that.
+HOME = os.path.join(sys.prefix, "tff_xla_worker")
+INSTALLED = os.path.join(HOME, "bin", "python")
 
 
 def find(python: str | os.PathLike[str] | None) -> str:
-    """Returns the path of the worker's Python, from the argument or the variable."""
+    """Returns the worker's Python: the argument, the variable, or the installed one."""
     name = os.fspath(python or os.environ.get(_VARIABLE, ""))
-    if not name:
-        raise RuntimeError(f"No Python is set for the worker. {how_to_make()}")
+    if not name and not os.path.isdir(HOME):
+        raise RuntimeError(f"The worker has no Python yet. {how_to_make()}")
+    name = name or INSTALLED
     path = shutil.which(os.path.expanduser(name))
     if path is None:
         raise FileNotFoundError(
@@ -24,18 +29,17 @@ def find(python: str | os.PathLike[str] | None) -> str:
 
 
 def how_to_make() -> str:
-    """Returns the commands that make a Python for the worker."""
-    root = pathlib.Path(__file__).resolve().parents[3]
-    known = (root / "tff_xla" / "_src").is_dir() and (root / "pyproject.toml").exists()
+    """Returns the command that makes a Python for the worker."""
+    script = pathlib.Path(__file__).resolve().parents[2] / "install.py"
+    known = script.with_name("overrides.txt").exists()
+    command = shlex.join(
+        [sys.executable, str(script) if known else "bridge/install.py"]
+    )
     where = "" if known else ", in your clone of the tff_xla repository"
     return (
         "TFF 0.87 cannot share a process with a current JAX, so tff_xla needs an "
-        f"environment of its own. Make it with Python 3.11 or later{where}:\n\n"
-        "    python3 -m venv ~/.venvs/tff_xla\n"
-        "    ~/.venvs/tff_xla/bin/python -m pip install "
-        f"{shlex.quote(str(root)) if known else '.'}\n"
-        f"    export {_VARIABLE}=~/.venvs/tff_xla/bin/python\n\n"
-        "The argument `python=` takes the place of the variable."
+        f"environment of its own. This builds it{where}:\n\n    {command}\n\n"
+        f"It is used unless `${_VARIABLE}` or the option `python` names another Python."
     )
 
 

@@ -91,7 +91,7 @@ class Process:
             raise RuntimeError(
                 f"The worker in {self._python} says {line.strip()!r}, but this bridge "
                 f"needs {wire.GREETING.strip()!r}. Install tff_xla and tff_xla_bridge "
-                "from the same clone."
+                "from the same clone, as `bridge/install.py` does."
             )
         self._greeted = True
 

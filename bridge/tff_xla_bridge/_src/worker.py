@@ -22,9 +22,6 @@ from tff_xla_bridge._src.splitting.computations import Computation
 
 _COMPUTATIONS = 64  # How many the worker keeps.
 
-# The worker's `result` message, and the fallbacks: each local computation that ran in
-# this process though it opens no data, with the cause.
-Reply = tuple[wire.Message, list[str]]
 # Runs a local computation on flat values, for a number of clients or for `None`.
 _Run = Callable[[list[FlatValue], Optional[int], CancelToken, int], list[FlatValue]]
 # The worker sends a local computation only once, so it is kept even if loading fails.
@@ -69,8 +66,8 @@ class Worker:
 
     def call(
         self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
-    ) -> Reply:
-        """Runs the computation for `count` clients."""
+    ) -> wire.Message:
+        """Runs the computation for `count` clients, and returns the `result`."""
         while True:
             try:
                 return self._converse(comp, values, count, token)
@@ -82,7 +79,7 @@ class Worker:
 
     def _converse(
         self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
-    ) -> Reply:
+    ) -> wire.Message:
         """Sends the call, and answers the worker's requests until it has a result."""
         held = Held()
         call = {"kind": "call", "count": count, "demand": self._options.demand}
@@ -95,7 +92,6 @@ class Worker:
         if comp.returns_pipelines:
             call["unread"] = True
         self._midway = True
-        causes: dict[str | None, None] = {}  # A set that keeps its order.
         reply = self.process.exchange({**call, "computation": comp.version}, token)
         while reply["kind"] in ("leaf", "read"):
             try:
@@ -107,13 +103,12 @@ class Worker:
                 self.process.exchange({"kind": "abandon"}, CancelToken())
                 self._midway = False
                 raise
-            causes[reply.get("cause")] = None
             reply = self.process.exchange(answer(), token)
         self._midway = False
         if reply["kind"] == "error":
             raise errors.from_worker(reply)
         reply["atoms"] = list(map(held.decode, reply["atoms"]))
-        return reply, list(filter(None, causes))
+        return reply
 
     def _read(
         self, comp: Computation, value: FlatValue, token: CancelToken
@@ -143,17 +138,6 @@ class Worker:
             values = loaders[key]()(
                 inputs, request["count"], token, self._options.threads
             )
-            # Only afterwards: if the argument is at fault, that is the error to show.
-            demand = self._options.demand
-            if (
-                demand
-                and request["cause"]
-                and (demand, comp.makes_endless) != ("strict", True)
-            ):
-                raise NotImplementedError(
-                    f"tff_xla cannot run {'; '.join(request['causes'])}. Without "
-                    f"{self._options.flag}, that part runs in your TensorFlow."
-                )
             return lambda: {"kind": "result", **held.encode(values)}
         return lambda: {"kind": "failed"}
 

@@ -1,20 +1,20 @@
 """Runs one of the bridge's computations, with as much of it here as possible."""
 
+import dataclasses
 import warnings
 
 import federated_language as fl
 from federated_language.proto import computation_pb2
 
-from tff_xla._src.base import errors
 from tff_xla._src.compiler.planning import plan as plans
 from tff_xla._src.runtime.client_data import pending
 from tff_xla._src.runtime.client_data.per_client import PlanValue
 from tff_xla._src.runtime.devices import meshes
 from tff_xla._src.runtime.execution import invocation
 from tff_xla._src.values import structures
-from tff_xla._src.worker import remote, values, wire
+from tff_xla._src.worker import fallbacks, remote, values, wire
 
-Result = tuple[list[wire.Value], list[Warning | str]]  # With the warnings to show.
+Result = tuple[wire.Message, list[Warning | str]]  # With the warnings to show.
 
 
 class Computation:
@@ -34,6 +34,7 @@ class Computation:
         self.signature: fl.FunctionType = self._computation.type_signature
         self._devices, self._ask, self._demand = devices, ask, demand
         self._failed: dict[str, str] = {}
+        self._noted = fallbacks.Fallbacks()
         self._program: invocation.Program | None = None
 
     def run(self, flat_values: list[PlanValue], count: int, unread: bool) -> Result:
@@ -44,11 +45,9 @@ class Computation:
         self._program = self._program or self._plan(self._failed)
         trial, failed = self._program, self._failed
         while True:
+            self._noted.parts = []
             try:
                 with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always", errors.FallbackWarning)
-                    if self._demand == "compiled":
-                        warnings.simplefilter("error", errors.FallbackWarning)
                     results = trial.run(flat_values, count)
                 break
             except Exception as error:
@@ -61,24 +60,27 @@ class Computation:
         # argument was at fault, and the local computation may stay here.
         self._program, self._failed = trial, failed
         types = structures.flat_types(self.signature.result)
-        shown = [w.message for w in caught if not _repeats_the_bridge(w.message)]
         results = results if unread else list(map(pending.read, results))
-        return list(map(values.encode, results, types)), shown
+        local_comps = [c for step in trial.plan.steps for c in step.local_comps]
+        return {
+            "atoms": list(map(values.encode, results, types)),
+            "fallbacks": self._noted.parts,
+            "idle": len(local_comps) == len(trial.plan.steps) > 0
+            and all(c.is_remote for c in local_comps),
+        }, [w.message for w in caught]
 
     def _plan(self, failed: dict[str, str]) -> invocation.Program:
+        reader = remote.Reader(self._ask, self._noted, failed)
         if self.signature.parameter is None and self._demand != "compiled":
             # Such a computation, like `initialize`, runs too seldom to repay compiling.
-            once = remote.Reader(
-                self._ask, failed, compiles=False, checks=bool(self._demand)
+            program = self._program_of(
+                dataclasses.replace(reader, compiles=False, checks=bool(self._demand))
             )
-            program = invocation.Program(self._computation, self._devices, once)
             if not any(map(plans.involves_clients, program.plan.steps)):
                 return program
-        reader = remote.Reader(self._ask, failed)
-        return invocation.Program(self._computation, self._devices, reader)
+        return self._program_of(reader)
 
-
-def _repeats_the_bridge(warning: Warning | str) -> bool:
-    """The bridge has its own warning for the local computations that it runs."""
-    parts = str(warning).count(" is not compiled: ")
-    return parts > 0 and parts == str(warning).count(remote.NOT_COMPILED)
+    def _program_of(self, reader: remote.Reader) -> invocation.Program:
+        return invocation.Program(
+            self._computation, self._devices, reader, warn=self._noted.note_steps
+        )

@@ -18,14 +18,13 @@ from tff_xla._src.runtime.client_data.per_client import PlanValue
 from tff_xla._src.runtime.execution import debug_nans
 from tff_xla._src.values import structures
 from tff_xla._src.values.sequences import FlatValue
-from tff_xla._src.worker import values, wire
+from tff_xla._src.worker import fallbacks, values, wire
 
 # Sends a request to the bridge, and returns its answer as flat values of these types.
 # They are `PerClient` only if there is a number of clients.
 Ask = Callable[[wire.Message, Sequence[fl.Type], int | None], list[Any]]
 Run = Callable[[Sequence[Any], int | None], list[Any]]
 
-NOT_COMPILED = "it runs in the user's TensorFlow"
 _ORIGIN = "_tff_xla_origin"  # On an error, the key of the local computation it is from.
 
 
@@ -34,25 +33,24 @@ class Reader:
     """Reads the local computations of one plan, and decides where each one runs."""
 
     ask: Ask
+    noted: fallbacks.Fallbacks
     failed: dict[str, str]  # For the key of each one that was tried here, the cause.
     compiles: bool = True  # If not, all of them run in the bridge,
     checks: bool = True  # and they need not even be parsed here.
-    # Every request holds this same list, so it names all of the plan's fallbacks.
-    causes: list[str] = dataclasses.field(default_factory=list)
 
     def __call__(self, proto: computation_pb2.Computation) -> LocalComputation:
+        local_comp = self._read(proto)
+        self.noted.numbers[local_comp] = proto.tensorflow.cache_key.id
+        return local_comp
+
+    def _read(self, proto: computation_pb2.Computation) -> LocalComputation:
         if not proto.HasField("tensorflow"):
             return protos.from_proto(proto)
         serialized = proto.SerializeToString(deterministic=True)
         key = hashlib.sha256(serialized).hexdigest()
         signature = fl.Type.from_proto(proto.type)
-        request: wire.Message = {
-            "kind": "leaf",
-            "leaf": key,
-            "cause": None,
-            "causes": self.causes,
-        }
-        run = self._in_bridge(signature, request, serialized)
+        request: wire.Message = {"kind": "leaf", "leaf": key}
+        ask = self._in_bridge(signature, request, serialized)
         name, cause = "a local computation", ""
         if (mark := proto.tensorflow.graph_def.type_url).startswith(wire.KEPT):
             cause = mark.removeprefix(wire.KEPT)
@@ -67,15 +65,19 @@ class Reader:
                     cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
                 if self.compiles and not cause and not _opens_data_by_name(signature):
                     request["optional"] = True
-                    return _with_fallback(_marking_errors(local_comp, key), run)
-        if cause and not _opens_data(signature):  # That is TensorFlow's job anyway.
-            request["cause"] = f"{name} ({cause})"
-            self.causes.append(f"{name} ({cause})")
+                    return _with_fallback(_marking_errors(local_comp, key), ask)
+        number = proto.tensorflow.cache_key.id
+        is_fallback = cause and not _opens_data(signature)  # TensorFlow's job anyway.
+
+        def run(inputs: Sequence[PlanValue], count: int | None) -> list[Any]:
+            if is_fallback:
+                self.noted.note_refused(name, number, cause, count is not None)
+            return ask(inputs, count)
 
         def run_once(inputs: Sequence[FlatValue]) -> list[Any]:
             # The inputs cannot tell us this: inside a trace they may all be concrete.
             if compat.is_tracing():
-                raise errors.NotCompilableError(NOT_COMPILED)
+                raise errors.NotCompilableError(fallbacks.IN_BRIDGE)
             return list(map(pending.read, run(inputs, None)))
 
         return LocalComputation(

@@ -40,7 +40,7 @@ class _Server:
 
     def answer(self, call: wire.Message) -> wire.Message:
         try:
-            flat_values, warnings = self._run(call)
+            result, warnings = self._run(call)
         except wire.CorruptError:
             raise
         except (Exception, _Abandoned) as error:
@@ -51,7 +51,7 @@ class _Server:
                 "traceback": "".join(traceback.format_exception(error)),
             }
         shown = [{"types": _class_names(w), "text": str(w)} for w in warnings]
-        return {"kind": "result", "atoms": flat_values, "warnings": shown}
+        return {"kind": "result", **result, "warnings": shown}
 
     def _run(self, call: wire.Message) -> computations.Result:
         for key in call["forget"]:

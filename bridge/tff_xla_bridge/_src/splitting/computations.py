@@ -92,7 +92,10 @@ class Computation:
             )
         proto = Proto()
         proto.CopyFrom(self._original)
-        for local_comp in rereading.local_computations(proto):
+        numbers: dict[bytes, int] = {}  # Equal graphs must stay equal.
+        for number, local_comp in enumerate(rereading.local_computations(proto), 1):
+            body = local_comp.tensorflow  # The worker reports a fallback by its number.
+            body.cache_key.id = numbers.setdefault(body.graph_def.value, number)
             self._change(local_comp)
         return proto
 

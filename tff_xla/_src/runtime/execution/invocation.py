@@ -20,7 +20,7 @@ from tff_xla._src.runtime.client_data import arguments, client_values, per_clien
 from tff_xla._src.runtime.client_data.per_client import HostData, PlanValue
 from tff_xla._src.runtime.devices import meshes
 from tff_xla._src.runtime.execution import debug_nans, deferred_checks, error_context
-from tff_xla._src.runtime.execution.plan_runner import Causes, Runner
+from tff_xla._src.runtime.execution.plan_runner import Causes, Runner, Warn
 from tff_xla._src.runtime.execution.stepwise import Env
 from tff_xla._src.values import structures
 
@@ -41,6 +41,7 @@ class Program:
         read_local: to_plan.LocalReader = protos.from_proto,
         functions: Sequence[Computation] = (),
         differentiable: bool = False,
+        warn: Warn | None = None,
     ) -> None:
         self.signature: fl.FunctionType = computation.type_signature
         proto = registry.proto_of(computation)
@@ -48,7 +49,7 @@ class Program:
         self.plan = to_plan.make_plan(proto, read_local, functions, join_from)
         self._mesh = devices.mesh if len(devices.mesh.shape) > 1 else None
         self._given = None if devices.given_mesh == devices.mesh else devices.given_mesh
-        self.runner = Runner(self.plan, devices, _WarnOnce())
+        self.runner = Runner(self.plan, devices, warn or _WarnOnce())
         self.tally = effects.turns.Tally()
 
     def __call__(
