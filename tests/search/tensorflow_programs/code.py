@@ -84,7 +84,7 @@ class Writer:
         nests = self._statements >= 0 and self._depth < _DEEPEST
         if nests and self._choices.chance(85 if "loops" in self._topics else 20):
             forms = [self._count] * 3 + [self._halve, self._cond, self._switch]
-            forms += [self._scan, self._array]
+            forms += [self._scan, self._array, self._growing]
             forms += [self._reduce] * 4 * ("datasets" in self._topics)
             self._choices.pick(forms)()
         elif "v" in self._state and self._choices.chance(50):
@@ -170,6 +170,19 @@ class Writer:
         parameters = ", ".join(f"{x}={x}" for x in self._state.split(", "))
         body = self._function(f"{n}, {parameters}", "a", i=n, k=f"{n} % 4")
         self.lines.add(f"a = digest(tf.map_fn({body}, {rows}))")
+
+    def _growing(self):
+        """A `TensorArray` gets an element in some steps, at its end or beyond."""
+        n, items = self.lines.name("n"), self.lines.name("items")
+        count, gap = self._fill("{k} % 4"), self._choices.number(0, 1)
+        write = f"{items}.write({items}.size() + {gap}, a + {n})"
+        step = f"tf.cond((a + {n}) % 3 > 0, lambda: {write}, lambda: {items})"
+        self.lines.add(
+            f"{items} = tf.TensorArray(tf.int32, 0, True, element_shape=[])",
+            f"_, {items} = tf.while_loop(lambda {n}, _: {n} < {count}, "
+            f"lambda {n}, {items}: ({n} + 1, {step}), (0, {items}))",
+            f"a = a + digest({items}.stack())",
+        )
 
     def _inexact(self):
         return self.lines.bind("r", self._fill(self._choices.pick(grammar.INEXACT)))

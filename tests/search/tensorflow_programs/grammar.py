@@ -105,6 +105,8 @@ _INTEGERS = {
         tf.concat([{v}, {y}], 0)
         tf.tile({v}, [2])
         tf.range(1, tf.size({v}) + 1, 2)
+        tf.range({k} % 2, {i} % 5 + 1)
+        tf.range(tf.reduce_sum(ints({v} > 3)), -1, -2)
         tf.boolean_mask({v}, {w} % 2 > 0)
         ints(tf.where({v} > 4)[:, 0])
         tf.unique({v} % 4).y

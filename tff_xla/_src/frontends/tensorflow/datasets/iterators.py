@@ -13,7 +13,11 @@ from tff_xla._src.base import compat, jaxprs
 from tff_xla._src.base.types import Array
 from tff_xla._src.frontends.tensorflow.datasets.dataset import Dataset
 from tff_xla._src.frontends.tensorflow.graph import Function
-from tff_xla._src.frontends.tensorflow.interpreter import evaluator, nested_trace
+from tff_xla._src.frontends.tensorflow.interpreter import (
+    evaluator,
+    growth,
+    nested_trace,
+)
 from tff_xla._src.frontends.tensorflow.random import seeding
 from tff_xla._src.frontends.tensorflow.values import (
     Handle,
@@ -97,6 +101,8 @@ def exhaust(test: Function, body: Function, state: Sequence[Any]) -> list[Any] |
             raise _EarlyExitError
         return state
 
+    if grown := growth.of_loop(body):
+        state = grown.reserve(state, sequence.capacity)
     flags = {i for i, x in enumerate(state) if tensors.same(x, np.array(True))}
     try:
         loop = nested_trace.Loop(step, state, body.unchanged | flags, writes=True)

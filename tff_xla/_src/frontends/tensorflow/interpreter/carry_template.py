@@ -19,6 +19,7 @@ from tff_xla._src.base import errors
 from tff_xla._src.base.types import PyTree, Shape
 from tff_xla._src.frontends.tensorflow.values import tensors, to_jax
 from tff_xla._src.frontends.tensorflow.values.tensor_list import Buffer, Rows
+from tff_xla._src.passes.padding import symbols
 from tff_xla._src.values import structures
 
 
@@ -63,6 +64,8 @@ def extract(template: PyTree, value: PyTree) -> list[jax.Array]:
         return extract(template.array, value)
     if not _is_node(template):
         return []
+    if isinstance(value, Buffer) and template.is_reserved and not value.is_reserved:
+        value = value.with_capacity(template.capacity, is_reserved=True)
     parts = _open(template)[0]
     given = [None] * len(parts) if value is None else _open(value)[0]
     return [x for pair in zip(parts, given, strict=True) for x in extract(*pair)]
@@ -103,7 +106,16 @@ def join(a: PyTree, b: PyTree, owner: Buffer | None = None) -> PyTree:
 
 
 def _join_lists(a: Buffer, b: Buffer) -> Buffer:
-    if (a.capacity, a.has_room) != (b.capacity, b.has_room):
+    if a.is_reserved != b.is_reserved:  # AutoGraph reduces the states of a `scan`.
+        wide, other = (a, b) if a.is_reserved else (b, a)
+        fits = symbols.padded_size(other.room()) <= wide.room()
+        if fits and isinstance(wide.slots, Rows):
+            return jax.tree.map(abstract, wide)
+    if (a.capacity, a.has_room, a.is_reserved) != (
+        b.capacity,
+        b.has_room,
+        b.is_reserved,
+    ):
         raise errors.NotCompilableError("its control flow resizes a tensor list")
     slots = [a.slots, b.slots]
     for x, other in ((a, b), (b, a)):

@@ -15,7 +15,12 @@ from tff_xla._src.base import compat, errors, jaxprs
 from tff_xla._src.base.types import Array
 from tff_xla._src.frontends.tensorflow.graph import Edge, Function, Node, op_registry
 from tff_xla._src.frontends.tensorflow.interpreter import nested_trace
-from tff_xla._src.frontends.tensorflow.values import resources, tensors, to_jax
+from tff_xla._src.frontends.tensorflow.values import (
+    intervals,
+    resources,
+    tensors,
+    to_jax,
+)
 from tff_xla._src.frontends.tensorflow.values.tensors import Deferred
 from tff_xla._src.passes import effects, padding
 
@@ -82,7 +87,8 @@ def _run(node: Node, inputs: list[Any]) -> Outputs:
     """Applies the node's rule, and says in any error which node it was."""
     try:
         if not node.callees:
-            return apply(node, inputs)
+            outputs = apply(node, inputs)
+            return [[intervals.noted(node.op, inputs, x) for x in xs] for xs in outputs]
         with resources.at(*resources.path(), node.name):
             return apply(node, inputs)
     except NotImplementedError as error:

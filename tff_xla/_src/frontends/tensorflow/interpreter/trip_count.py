@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
 from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.tensorflow.graph import Edge, Function
 from tff_xla._src.frontends.tensorflow.interpreter import evaluator
-from tff_xla._src.frontends.tensorflow.values import resources, tensors
+from tff_xla._src.frontends.tensorflow.values import intervals, resources, tensors
+
+_MOST_STEPS = 1024  # For a limit that may be far above the true count.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +26,10 @@ class Count:
 
 def count(test: Function, body: Function, state: Sequence[object]) -> Count:
     """Reads the test as a conjunction, of which some terms compare a counter."""
+    loose: list[Edge] = []  # The limits of which only an interval is known.
 
-    def invariant(function: Function, edge: Edge) -> Size | None:
-        """Returns the integer on `edge`, if it is known and the same in all steps."""
+    def invariant(function: Function, edge: Edge) -> object:
+        """Returns the value on `edge`, if it is the same in all steps."""
         part = function.computing(edge)
         if not all(
             i in body.unchanged and tensors.is_number(state[i]) for i in part.used
@@ -33,7 +37,7 @@ def count(test: Function, body: Function, state: Sequence[object]) -> Count:
             return None
         if resources.may_write(part) or "ReadVariableOp" in part.ops:
             return None
-        return _integer(evaluator.call(part, state)[0])
+        return evaluator.call(part, state)[0]
 
     counters = {}
     for i, edge in enumerate(body.results):
@@ -41,7 +45,8 @@ def count(test: Function, body: Function, state: Sequence[object]) -> Count:
         if node and body.source(node.inputs[0]) == i:
             if (start := _integer(state[i])) is None:
                 continue
-            if isinstance(step := invariant(body, node.inputs[1]), int) and step:
+            step = _integer(invariant(body, node.inputs[1]))
+            if isinstance(step, int) and step:
                 counters[i] = start, step
 
     def steps(term: Edge | None) -> Size | None:
@@ -51,8 +56,16 @@ def count(test: Function, body: Function, state: Sequence[object]) -> Count:
         if not isinstance(position, int) or position not in counters:
             return None
         (start, step), (sign, slack) = counters[position], _COMPARISONS[node.op]
-        if step * sign < 0 or (limit := invariant(test, node.inputs[1])) is None:
+        if step * sign < 0:
             return None
+        limit: Any = _integer(given := invariant(test, node.inputs[1]))
+        if limit is None:
+            if not isinstance(given, intervals.Bounded) or given.shape:
+                return None
+            limit = given.interval[sign > 0]
+            if tensors.is_symbolic(start) or (limit - start) * sign > _MOST_STEPS:
+                return None
+            loose.append(node.inputs[1])
         span = (limit - start) * sign + slack
         return jax.core.max_dim((span + abs(step) - 1) // abs(step), 0)
 
@@ -64,7 +77,8 @@ def count(test: Function, body: Function, state: Sequence[object]) -> Count:
             terms.append(steps(edge))
     bounds = [term for term in terms if term is not None]
     bound = functools.reduce(jax.core.min_dim, bounds) if bounds else None
-    return Count(bound, not test.effects and len(bounds) == len(terms), counters)
+    exact = not (test.effects or loose) and len(bounds) == len(terms)
+    return Count(bound, exact, counters)
 
 
 # The direction in which the counter must move, and whether it may reach the limit.

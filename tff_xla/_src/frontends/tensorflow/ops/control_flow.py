@@ -17,6 +17,7 @@ from tff_xla._src.frontends.tensorflow.datasets import iterators
 from tff_xla._src.frontends.tensorflow.graph import Function, Node, raw_rule
 from tff_xla._src.frontends.tensorflow.interpreter import (
     evaluator,
+    growth,
     nested_trace,
     trip_count,
 )
@@ -43,7 +44,10 @@ def _branch(
     if (known := tensors.known(index)) is not None:
         return evaluator.call(functions[int(known)], args)
     branches = [functools.partial(evaluator.call, function) for function in functions]
-    return nested_trace.switch(index.astype(np.int32), branches, list(args))
+    grown = growth.of_branches(functions)
+    operands = grown.reserve(args, 1) if grown else list(args)
+    results = nested_trace.switch(index.astype(np.int32), branches, operands)
+    return growth.released(results, args)
 
 
 @raw_rule("If", "StatelessIf")
@@ -76,7 +80,8 @@ def _while(node: Node, *args: object) -> list[object]:
     again = goes_on(state)
     certain = compat.is_tracing() and tensors.same(again, np.array(True))
     if certain and (rest := iterators.exhaust(test, body, state)) is not None:
-        again = goes_on(state := evaluator.call(body, rest))
+        state = growth.released(evaluator.call(body, rest), args)
+        again = goes_on(state)
     if not compat.is_tracing() or tensors.same(again, np.array(False)):
         while again:
             again = goes_on(state := evaluator.call(body, state))
@@ -84,7 +89,9 @@ def _while(node: Node, *args: object) -> list[object]:
     try:
         return [  # The room that was made in a list has been used up.
             x.replace(has_room=False) if i not in body.unchanged and _is_sized(x) else x
-            for i, x in enumerate(_rolled(test, body, state, again))
+            for i, x in enumerate(
+                growth.released(_rolled(test, body, state, again), args)
+            )
         ]
     except errors.NotCompilableError:
         # Shapes may depend on the step, if the steps are known and few.
@@ -110,6 +117,26 @@ def _rolled(
     """Makes the loop one of XLA's, with a length if there is a way to know it."""
     count = trip_count.count(test, body, state)
     state = [_with_room(x, i, body, count.bound) for i, x in enumerate(state)]
+    grown = growth.of_loop(body)
+    is_short = (
+        count.exact and isinstance(count.bound, int) and count.bound <= _MAX_UNROLLED
+    )
+    if not grown or (
+        is_short and not grown.in_branch
+    ):  # Unrolled, its length is known.
+        return _loop(test, body, state, again, count)
+    final = _loop(test, body, grown.reserve(state, count.bound), again, count)
+    grown.bound(state, count.bound, final)
+    return final
+
+
+def _loop(
+    test: Function,
+    body: Function,
+    state: list[Any],
+    again: Array,
+    count: trip_count.Count,
+) -> list[Any]:
     writes = resources.may_write(body) or resources.may_write(test)
     if count.exact and count.bound is not None:
         loop = nested_trace.Loop(

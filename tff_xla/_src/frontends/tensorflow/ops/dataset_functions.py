@@ -28,7 +28,7 @@ from tff_xla._src.frontends.tensorflow.datasets.dataset import (
     Stream,
 )
 from tff_xla._src.frontends.tensorflow.graph import Node, raw_rule
-from tff_xla._src.frontends.tensorflow.interpreter import nested_trace
+from tff_xla._src.frontends.tensorflow.interpreter import growth, nested_trace
 from tff_xla._src.frontends.tensorflow.random import seeding
 from tff_xla._src.frontends.tensorflow.values import Handle, resources, tensors, to_jax
 from tff_xla._src.frontends.tensorflow.values.tensor_list import Optional
@@ -39,6 +39,15 @@ from tff_xla._src.values import sequences
 def _closure(node: Node, key: str, inputs: Sequence[object]) -> Closure:
     """Returns the function with its captured arguments, which `inputs` start with."""
     return Closure(node.function(key), inputs[: len(node["Targuments"])])
+
+
+def _with_room(node: Node, source: Dataset, state: Sequence[object]) -> list[object]:
+    """Makes room in the lists that grow with each element."""
+    grown = compat.is_tracing() and growth.of_loop(node.function("f"), len(state))
+    if not grown:
+        return list(state)
+    with resources.using(dict(resources.current())):  # Counting is not an iteration.
+        return grown.reserve(state, source.indexed().capacity)
 
 
 @raw_rule("MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2")
@@ -73,7 +82,9 @@ def _scan(node: Node, source: Dataset, *inputs: object) -> Dataset:
             return [*results[:count], *inner.step(both[count:], results[count:])]
 
         outer = inner.after(count, step, fn.writes)
-        return source.reduce(outer, [*initial, *state])[count:]
+        return source.reduce(outer, [*_with_room(node, source, initial), *state])[
+            count:
+        ]
 
     return source.derive(
         lambda: compiled.scan(source.indexed(), fn, initial),
@@ -194,7 +205,8 @@ def _reduce(node: Node, source: Dataset, *inputs: object) -> list[object]:
         node.function("f").unchanged,
     )
     with seeding.iteration(), shuffling.restarted():
-        return source.reduce(consumer, list(inputs[:count]))
+        final = source.reduce(consumer, _with_room(node, source, inputs[:count]))
+    return growth.released(final, inputs)
 
 
 @raw_rule("DatasetCardinality")

@@ -14,6 +14,7 @@ from tff_xla._src.base import errors
 from tff_xla._src.base.types import Array, Shape
 from tff_xla._src.frontends.tensorflow.arrays import rounding
 from tff_xla._src.frontends.tensorflow.graph import Node, raw_rule, rule
+from tff_xla._src.frontends.tensorflow.interpreter import dynamic_length
 from tff_xla._src.frontends.tensorflow.strings.string_tensors import moves_strings
 from tff_xla._src.frontends.tensorflow.values import (
     Tensor,
@@ -28,6 +29,7 @@ from tff_xla._src.frontends.tensorflow.values.data_movement import (
     zeros,
 )
 from tff_xla._src.passes import effects
+from tff_xla._src.passes.padding import Padded
 
 _INT32 = {"out_type": np.dtype(np.int32)}
 
@@ -131,10 +133,12 @@ def _tile(node: Node, x: Tensor, multiples: Tensor) -> Tensor:
 
 
 @raw_rule("Range")
-def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Array:
+def _range(node: Node, start: Tensor, limit: Tensor, delta: Tensor) -> Array | Padded:
     step, dtype = tensors.static(delta, "the step").reshape(()), start.dtype
     if step == 0:
         raise ValueError("Requires delta != 0.")
+    if dtype.kind == "i" and not all(map(tensors.is_static, (start, limit))):
+        return dynamic_length.counted(start, limit, int(step))
     if isinstance(start, tensors.Sizes) or isinstance(limit, tensors.Sizes):
         begin, end = (tensors.size(x, "the length") for x in (start, limit))
         span = (end - begin) * int(np.sign(step))

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from tff_xla._src.base import compat
+from tff_xla._src.base import compat, errors
 from tff_xla._src.base.types import Array, Size
 from tff_xla._src.frontends.tensorflow.graph import Node, raw_rule
 from tff_xla._src.frontends.tensorflow.graph.op_registry import shortcut
+from tff_xla._src.frontends.tensorflow.interpreter import dynamic_length
 from tff_xla._src.frontends.tensorflow.values import (
     Tensor,
     tensor_list,
@@ -24,6 +26,7 @@ from tff_xla._src.frontends.tensorflow.values.data_movement import (
 )
 from tff_xla._src.frontends.tensorflow.values.tensor_list import AnyList
 from tff_xla._src.passes import effects
+from tff_xla._src.passes.padding import Padded
 
 
 def _partial_shape(x: Tensor) -> tensor_list.PartialShape:
@@ -72,7 +75,7 @@ def _resize(node: Node, items: AnyList, size: Tensor) -> AnyList:
 
 @raw_rule("TensorListLength")
 def _list_length(node: Node, items: AnyList) -> Tensor:
-    return items.length
+    return items.bounded_length()
 
 
 @raw_rule("TensorListElementShape")
@@ -87,15 +90,10 @@ def _get(node: Node, items: AnyList, index: Tensor, element_shape: Tensor) -> ob
     return items.get(index, _partial_shape(element_shape))
 
 
-def _grown(items: AnyList, size: Size) -> AnyList:
-    length = tensors.size(items.length, "the length of a tensor list")
-    return items.resized(size) if size > length else items
-
-
 @raw_rule("TensorListSetItem", defaults={"resize_if_index_out_of_bounds": False})
 def _set(node: Node, items: AnyList, index: Tensor, item: object) -> AnyList:
     if node["resize_if_index_out_of_bounds"]:
-        items = _grown(items, tensors.size(index, "the length of a tensor list") + 1)
+        items = items.holding(index)
     return items.set(index, item)
 
 
@@ -109,9 +107,17 @@ def _pop(node: Node, items: AnyList, element_shape: Tensor) -> tuple[AnyList, ob
     return items.pop(_partial_shape(element_shape))
 
 
+def _varies(items: AnyList) -> TypeGuard[tensor_list.Buffer]:
+    """Tells whether the data decide how long a list is."""
+    return not tensors.is_static(items.length)
+
+
 @raw_rule("TensorListStack", defaults={"num_elements": -1})
-def _stack(node: Node, items: AnyList, element_shape: Tensor) -> Array:
-    stacked = items.stack(_partial_shape(element_shape))
+def _stack(node: Node, items: AnyList, element_shape: Tensor) -> Array | Padded:
+    hint = _partial_shape(element_shape)
+    if _varies(items) and node["num_elements"] == -1:
+        return dynamic_length.first(items.all_rows(hint), to_jax(items.length))
+    stacked = items.stack(hint)
     if node["num_elements"] not in (-1, stacked.shape[0]):
         raise ValueError(f"Expected a list of {node['num_elements']} elements.")
     return stacked
@@ -134,7 +140,7 @@ def _scatter(node: Node, items: AnyList, x: Tensor, indices: Tensor) -> AnyList:
     where = tensors.integers(indices, "the length of a tensor list")
     if len(where) != x.shape[0] or min(where, default=0) < 0:
         raise ValueError("A tensor list needs one index, from 0, for each row.")
-    items = _grown(items, max(where, default=-1) + 1)
+    items = items.holding(np.array(max(where, default=-1), np.int32))
     for row, index in enumerate(where):
         item = move(lambda _, x, row=row: x[row, ...], x)
         items = items.set(np.array(index, np.int32), item)
@@ -155,8 +161,17 @@ def _scatter_new(
     outputs=("tensor", "lengths"),
     defaults={"element_shape": None},
 )
-def _concat(node: Node, items: AnyList, *hints: Tensor) -> tuple[Array, Tensor]:
+def _concat(node: Node, items: AnyList, *hints: Tensor) -> tuple[Any, Any]:
     hint = _partial_shape(hints[0]) if hints else node["element_shape"]
+    if _varies(items):
+        stacked, length = items.all_rows(hint), to_jax(items.length)
+        count, rows, *rest = stacked.shape
+        if tensors.is_symbolic(rows):
+            raise errors.NotCompilableError("the shapes in a tensor list vary")
+        joined = dynamic_length.first(
+            stacked.reshape(count * rows, *rest), length * rows
+        )
+        return joined, dynamic_length.first(jnp.full(count, rows, np.int64), length)
     if isinstance(items, tensor_list.Buffer):
         stacked = items.stack(hint)
         count, rows, *rest = stacked.shape

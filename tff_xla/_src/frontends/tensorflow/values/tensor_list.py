@@ -15,14 +15,18 @@ from jax import lax
 
 from tff_xla._src.base import errors
 from tff_xla._src.base.types import Array, Size
-from tff_xla._src.frontends.tensorflow.values import data_movement, tensors
+from tff_xla._src.frontends.tensorflow.values import data_movement, intervals, tensors
 from tff_xla._src.frontends.tensorflow.values.tensors import Tensor, to_jax
 from tff_xla._src.passes import effects
+from tff_xla._src.passes.padding import symbols
 from tff_xla._src.values.sequences import columns
 
 PartialShape = tuple[Size | None, ...] | None  # With `None` for what is unknown.
 
+LONGEST = 2**16  # Of what has a bound in the place of a length.
+
 _OUT_OF_RANGE = "An index is out of the range of a tensor list."
+_UNBOUNDED = "a tensor list grows without a known bound"
 _EMPTY = "Trying to pop from an empty list."
 _FULL = "Tried to push item into a full list."
 
@@ -62,6 +66,12 @@ class Items(TensorList):
 
     def resized(self, size: Any) -> "Items":
         return self.replace(items=(self.items + (None,) * size)[:size])
+
+    def bounded_length(self) -> np.ndarray:
+        return self.length
+
+    def holding(self, index: Any) -> "Items":
+        return self.resized(max(int(index) + 1, len(self.items)))
 
     def filled(self, x: Tensor) -> "Items":
         rows = np.asarray(x)
@@ -117,13 +127,19 @@ class Buffer(TensorList):
 
     capacity: Size | None = None
     has_room: bool = False  # Whether every push is sure to fit the capacity.
+    is_reserved: bool = False  # The same for every write; see `interpreter/growth.py`.
     length: Any = dataclasses.field(default_factory=lambda: np.array(0, np.int32))
     slots: Any = None
     only: tuple[Any, Any] | None = None  # The index and item, if all others are zero.
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        fixed = self.dtype, self.element_shape, self.limit, self.capacity, self.has_room
-        return (self.length, self.slots), fixed
+        room = self.capacity, self.has_room, self.is_reserved
+        return (self.length, self.slots), (
+            self.dtype,
+            self.element_shape,
+            self.limit,
+            *room,
+        )
 
     @classmethod
     def tree_unflatten(cls, fixed: Any, children: Any) -> "Buffer":
@@ -135,7 +151,7 @@ class Buffer(TensorList):
     def room(self) -> Size:
         """Returns the capacity, for code that needs one."""
         if self.capacity is None:
-            raise errors.NotCompilableError("a tensor list grows without a known bound")
+            raise errors.NotCompilableError(_UNBOUNDED)
         return self.capacity
 
     def resized(self, size: Any) -> "Buffer":
@@ -145,7 +161,44 @@ class Buffer(TensorList):
             spare = jnp.zeros((size - kept.shape[0], *kept.shape[1:]), kept.dtype)
             slots = Rows(jnp.concatenate([kept, spare]))
         length = tensors.from_sizes(size, np.int32)
-        return self.replace(capacity=size, has_room=False, length=length, slots=slots)
+        room = {"capacity": size, "has_room": False, "is_reserved": False}
+        return self.replace(**room, length=length, slots=slots)
+
+    def bounded_length(self) -> Tensor:
+        """Returns the length, which is at most the capacity."""
+        if self.capacity is None:
+            return self.length
+        return intervals.within(self.length, (0, symbols.padded_size(self.capacity)))
+
+    def with_capacity(self, capacity: int, is_reserved: bool) -> "Buffer":
+        """Returns the same elements, with zeros in all further slots."""
+        slots = None
+        if self.slots is not None:
+            rows = self._rows(None)
+            held = lax.iota(np.int32, rows.shape[0])
+            places = jnp.where(held < to_jax(self.length), held, capacity)
+            blank = jnp.zeros((capacity, *rows.shape[1:]), rows.dtype)
+            slots = Rows(blank.at[places].set(rows, mode="drop"))
+        room = {"capacity": capacity, "has_room": False, "is_reserved": is_reserved}
+        return self.replace(**room, slots=slots)
+
+    def holding(self, index: Tensor) -> "Buffer":
+        """Returns the list, made long enough to have an element at `index`."""
+        is_static = tensors.is_static(index) and tensors.is_static(self.length)
+        if is_static and not self.is_reserved:
+            size = tensors.size(index) + 1
+            return self.resized(size) if size > tensors.size(self.length) else self
+        grown = self
+        if not self.is_reserved:
+            most = max(
+                intervals.of(index)[1] + 1, intervals.of(self.bounded_length())[1]
+            )
+            if most > LONGEST:
+                raise errors.NotCompilableError(_UNBOUNDED)
+            grown = self.with_capacity(int(most), is_reserved=False)
+        xp, (index, length) = tensors.namespace(index, self.length)
+        effects.check(index < grown.room(), _OUT_OF_RANGE)
+        return grown.replace(length=xp.asarray(xp.maximum(length, index + 1)))
 
     def filled(self, x: Tensor) -> "Buffer":
         return self.resized(x.shape[0]).replace(slots=Rows(to_jax(x)))
@@ -218,6 +271,17 @@ class Buffer(TensorList):
             return self.slots.array[:length]
         one = to_jax(self._read(0, hint))
         return jnp.broadcast_to(one, (length, *one.shape))
+
+    def _rows(self, hint: PartialShape) -> jax.Array:
+        if isinstance(self.slots, Rows):
+            return self.slots.array
+        one = to_jax(self._read(0, hint))
+        return jnp.broadcast_to(one, (self.room(), *one.shape))
+
+    def all_rows(self, hint: PartialShape) -> jax.Array:
+        """Returns a row for each slot, of which the first `length` are the elements."""
+        capacity = symbols.padded_size(self.room())
+        return self.with_capacity(capacity, is_reserved=False)._rows(hint)
 
     def zeros_like(self) -> "Buffer":
         if not isinstance(self.slots, Rows):
