@@ -24,7 +24,7 @@ def d_psgd(
 
     def client_step(client: learning.Client) -> learning.Report:
         report = client.train(optax.sgd(rate), start=client.state)
-        return report._replace(update=None, each=report.params)
+        return report._replace(each=report.params)
 
     def gossip(state: learning.State, update: Any, each: Any, graph: Any) -> tuple:
         def mixed(x: jax.Array) -> jax.Array:
@@ -34,9 +34,6 @@ def d_psgd(
 
             return jax.vmap(at_node)(x, *graph)
 
-        # The server's weights are the mean of the round's nodes, to be evaluated.
-        count = max(graph[0].shape[0], 1)
-        update = jax.tree.map(lambda w, x: (w - x).sum(0) / count, state.params, each)
         return update, None, {}, jax.tree.map(mixed, each)
 
     return learning.algorithm(
@@ -44,6 +41,7 @@ def d_psgd(
         client_step,
         gossip,
         batch_size=batch_size,
+        aggregator=learning.mean(weighted=False),  # The nodes' mean, to evaluate.
         client_state=model.params,
         values={"graph": graph},
         **options,

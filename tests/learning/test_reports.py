@@ -140,6 +140,21 @@ def test_a_private_round_gives_no_clients_metrics():
         process.with_client_metrics()
 
 
+def test_a_schedule_can_change_the_graph():
+    graphs = [{5: {"ann": 2}, "ann": {}}, {5: {"ann": 1, 5: 1, 6: 1}, "ann": {}, 6: {}}]
+    process = made(
+        lambda state, update, extra, graph: (update, None, {"graph": jnp.stack(graph)}),
+        lambda client: learning.Report(),
+        values={"graph": {0: {0: 1, 1: 1}, 1: {}}},
+        schedule=lambda seed, round: (["ann", 5], {"graph": graphs[round]}, {}),
+    )
+    cohort = regression.population()[["ann", 5]]
+    state, metrics = process.next(process.initialize(), cohort)
+    assert metrics["graph"].tolist() == [[[0, 0], [0, 1]], [[0, 0], [2, 0]]]
+    with pytest.raises(ValueError, match="3 neighbours, but in that of `values`"):
+        process.next(state, cohort)
+
+
 def test_a_checkpoint_knows_the_edges_of_a_graph():
     def settings(graph):
         step = lambda client: learning.Report()  # noqa: E731

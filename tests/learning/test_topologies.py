@@ -1,11 +1,14 @@
 """The examples with parts of models, or with no single mean, equal plain loops."""
 
 import importlib
+import pickle
 
 import jax
 import numpy as np
 import pytest
 
+import tff_xla
+from tests import ways
 from tests.learning.test_examples import (
     COHORTS,
     DATA,
@@ -120,9 +123,18 @@ def test_d_psgd(plain):
         own = matrix[np.ix_(cohort, cohort)]
         stepped = np.array([plain.sgd(nodes[i], i) for i in cohort])
         nodes[cohort] = (own + np.diag(1 - own.sum(1))) @ stepped
-    state = trained(example("d_psgd", plain.model, graph), cohorts)
+    process = example("d_psgd", plain.model, graph)
+    clients = tff_xla.Population([list(zip(*d, strict=True)) for d in DATA])
+    first, _ = process.next(process.initialize(), clients)
+    with ways.counting_compilations() as compilations:
+        second, _ = process.next(first, clients)
+    assert not compilations
+    again, _ = process.next(pickle.loads(pickle.dumps(first)), clients)
+    states = (x.clients.stacked(range(7)) for x in (second, again))
+    jax.tree.map(np.testing.assert_array_equal, *states)
+    state, _ = process.next(second, clients[cohorts[-1]])
     assert_close(state.clients[range(7)], nodes.ravel())
-    assert_close(state.params, nodes[cohorts[-1]].mean(0))
+    assert_close(state.params, stepped.mean(0))
 
 
 def test_fl_trust(plain):

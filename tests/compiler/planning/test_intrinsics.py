@@ -81,6 +81,20 @@ def test_cohorts_of_similar_sizes_share_a_stacks_program(compiled):
         assert check(lambda x, xp: xp.fft.fft(x[:, 0]).real, [12, 11, 10, 9]) == 4
 
 
+def test_the_spare_rows_of_large_values_do_not_show(compiled):
+    wide = tff_xla.computation(lambda x: (jnp.full(2**18, x), jnp.full(2**18, -x)))
+
+    @fl.federated_computation(FLOATS)
+    def run(x):
+        a, b = fl.federated_map(wide, x)
+        total = tff_xla.computation(lambda rows: jnp.sort(rows, 0).sum(0))
+        return fl.federated_map(total, tff_xla.federated_stack(a)), b
+
+    for values in [np.nan] * 7, [1.0, 4.0, 2.0]:
+        total, kept = run(values)
+    assert (total == 7).all() and (np.array(kept).T == [-1, -4, -2]).all()
+
+
 def test_stacking_members_of_different_shapes(compiled):
     fn = fl.federated_computation(tff_xla.federated_stack, at_clients(ROWS))
     assert fn([[1, 2], [3, 4]]).sum() == 10

@@ -15,6 +15,7 @@ FEWEST_MULTIPLICATIONS = 2**15
 FEWEST_ELEMENTS = 2**10
 FEWEST_FUSED = 2**14  # In the largest elementwise result of a step.
 HUGE_PAGE_ELEMENTS = 2**24  # In all the results of a client's equations.
+HUGE_PAGE_STORED = 2**20  # In one array with a row for each client of a device.
 
 
 def takes(avals: Sequence[Aval], multiplications: int) -> bool:

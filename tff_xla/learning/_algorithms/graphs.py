@@ -9,11 +9,11 @@ from tff_xla.learning._data import client_ids
 
 
 def neighbours(
-    name: str, graph: Mapping[Hashable, Any]
+    name: str, graph: Mapping[Hashable, Any], degree: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each node's neighbours, by their places in `graph`, and their weights.
 
-    One that has fewer than the others is filled up with itself, at the weight 0.
+    Each is filled up with itself, at the weight 0, to `degree` or to the most of any.
     """
     places = {client: place for place, client in enumerate(graph)}
     rows, weights = [], []
@@ -37,7 +37,12 @@ def neighbours(
             )
         rows.append([places[other] for other in own])
         weights.append([*own.values()])
-    degree = max(1, *map(len, rows))
+    most = max(1, *map(len, rows))
+    if most > (degree := degree or most):
+        raise ValueError(
+            f"In the schedule's graph {name!r} a client has {most} neighbours, but in "
+            f"that of `values` none has more than {degree}. Give one there as many."
+        )
     rows = [row + [place] * (degree - len(row)) for place, row in enumerate(rows)]
     weights = [row + [0] * (degree - len(row)) for row in weights]
     return np.array(rows, np.int32), np.array(weights, float)

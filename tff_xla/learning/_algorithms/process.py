@@ -184,10 +184,13 @@ class Process:
             The new state, and a dict of metrics: `loss`, `examples`, the means of the
             loss's own metrics, and those of the aggregator.
         """
+        # The two ways need programs of their own, so earlier rounds do not choose.
+        recurs = client_ids.is_everyone(cohort) and jax.process_count() == 1
+        read = ClientStore._on_devices if recurs else ClientStore.stacked
         cohort, ids = client_ids.identify(cohort)
         state = continuing.fitted(state, self._first)
         values, scheduled = self._for_round(state, ids)
-        arguments = self._arguments(state, cohort, ids, values, ClientStore._for_call)
+        arguments = self._arguments(state, cohort, ids, values, read)
         new, metrics, client_states = self.round(*arguments)
         if scheduled and (taken := scheduled.keys() & {"round", *metrics}):
             raise ValueError(

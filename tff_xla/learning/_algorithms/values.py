@@ -21,7 +21,8 @@ Given = Mapping[str, ArrayLike | Mapping[Any, Any]] | None
 class Values:
     """A copy of the `values` of an algorithm."""
 
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: Given, degrees: Mapping[str, int] = {}) -> None:
+        """`degrees` has the neighbours that some graphs must have room for."""
         self.common: dict[str, np.ndarray] = {}
         self._own: dict[str, tuple[dict[Hashable, int], np.ndarray]] = {}
         self._neighbours: dict[str, np.ndarray] = {}  # `_own` has their weights.
@@ -33,7 +34,9 @@ class Values:
                 rows = {client: row for row, client in enumerate(own)}
                 column: Any = list(own.values())
                 if any(isinstance(x, Mapping) for x in column):
-                    self._neighbours[name], column = graphs.neighbours(name, own)
+                    self._neighbours[name], column = graphs.neighbours(
+                        name, own, degrees.get(name)
+                    )
                 self._own[name] = rows, _array(name, column)
             else:
                 self.common[name] = _array(name, value)
@@ -83,7 +86,7 @@ class Values:
 
     def in_round(self, new: Given) -> "Values":
         """Returns a copy in which a schedule's values replace the clients' own."""
-        result = Values(new)
+        result = Values(new, {k: x.shape[1] for k, x in self._neighbours.items()})
         if odd := [*result.common, *result._own.keys() - self._own.keys()]:
             raise ValueError(
                 f"`schedule` gave the value {odd[0]!r}. It must be a mapping from ids, "

@@ -37,6 +37,12 @@ def checksum(ids: Sequence[Hashable]) -> int:
     return zlib.crc32(tags(ids).tobytes())
 
 
+def is_everyone(cohort: CohortLike) -> bool:
+    """Tells whether a cohort is all of a population, and so likely the next one too."""
+    whole = getattr(cohort, "_population", cohort)
+    return isinstance(whole, tff_xla.Population) and len(whole) == len(cohort)  # type: ignore[arg-type]
+
+
 def identify(cohort: CohortLike) -> tuple[CohortLike, Sequence[Hashable]]:
     """Returns the clients' data and their ids. In a list, those are the positions."""
     if isinstance(cohort, Mapping):

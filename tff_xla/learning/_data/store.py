@@ -95,12 +95,12 @@ class ClientStore:
         ]
         return jax.tree.unflatten(self._tree, stacks)
 
-    def _for_call(self, ids: Iterable[object]) -> PyTree:
-        """As `stacked`, but the states of the last cohort stay on the devices."""
+    def _on_devices(self, ids: Iterable[object]) -> PyTree:
+        """As `stacked`, but on the devices, which still have the last cohort's."""
         clients, pending = client_ids.listed(ids), self._pending
         if pending and clients and pending.ids == clients:
             return jax.tree.unflatten(self._tree, pending.columns)
-        return self.stacked(clients)
+        return jax.device_put(self.stacked(clients))
 
     def updated(self, ids: Iterable[object], states: Iterable[PyTree]) -> "ClientStore":
         """Gives some clients new states.

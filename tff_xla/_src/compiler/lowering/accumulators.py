@@ -35,6 +35,7 @@ class Device:
     shared: Env  # The values that are the same for all clients.
     slot_table: SlotTable
     source: EffectSource
+    blank: Callable[..., jax.Array] = jnp.zeros  # Makes rows that may hold anything.
 
     def scope(self, slot: Array) -> EffectScope:
         """Starts the scope of the client in a slot."""
@@ -177,8 +178,8 @@ class Store(Accumulator):
     """Keeps each client's members, in its slot."""
 
     def start(self, members: Members) -> PyTree:
-        slots = len(self.device.slot_table.clients)
-        return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), members)
+        slots, blank = len(self.device.slot_table.clients), self.device.blank
+        return jax.tree.map(lambda x: blank((slots, *x.shape), x.dtype), members)
 
     def add(self, state: PyTree, members: Members, slot: Array) -> PyTree:
         put = functools.partial(lax.dynamic_update_index_in_dim, index=slot, axis=0)

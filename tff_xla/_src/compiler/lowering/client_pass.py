@@ -177,6 +177,11 @@ class ClientPass:
     def _loop(self, device: Device, inputs: Env) -> PyTree:
         """Returns one device's accumulated states, kept values and error code."""
         run_alone, run_chunk, by_rows, client = self._prepared(device, inputs)
+        if not self._options.differentiable:
+            blank = functools.partial(
+                pages.blank, self._pipeline, device.source.streams
+            )
+            device = dataclasses.replace(device, blank=blank)
         (members, kept, _), store = client.out_shape, accumulators.Store(device)
         count = pages.advised(device.slot_table.counts[0], client.jaxpr, self._pipeline)
         chunk, slots = self.chunk_size, len(device.slot_table.clients)

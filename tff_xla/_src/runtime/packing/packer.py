@@ -32,9 +32,12 @@ _WORST_WASTE = 16  # Spare room costs memory, but no time: loops stop at real co
 class Capacities:
     """Remembers the sizes that were used, and uses them again where they suffice."""
 
-    def __init__(self, tight_slots: bool = False) -> None:
-        """With `tight_slots`, a spare slot costs time, as a row of a chunk does."""
-        self._tight_slots = tight_slots
+    def __init__(self, tight_slots: bool = False, stacks: bool = False) -> None:
+        """With `tight_slots`, a spare slot costs time, as a row of a chunk does.
+
+        With `stacks` it costs a little, since the devices exchange all their slots.
+        """
+        self._tight_slots, self._stacks = tight_slots, stacks
         self._used = collections.deque[tuple[int, ...]](maxlen=_REMEMBERED)
 
     def cover(self, clients: int, needs: Sequence[int]) -> tuple[int, ...]:
@@ -44,6 +47,8 @@ class Capacities:
         sizes = [power_of_two(max(int(n * _HEADROOM), _SMALLEST)) for n in needs]
         if self._tight_slots:  # Most cohorts keep their size, so the first is exact.
             limits[0], sizes[0] = 2 * clients + _FEW_SLOTS, max(clients, 1)
+        elif self._stacks:
+            sizes[0] = min(sizes[0], _with_spread(clients))
         similar = [used for used in list(self._used) if _at_most(used, limits)]
         if enough := [used for used in similar if _at_most(needs, used)]:
             return min(enough) if self._tight_slots else enough[0]
@@ -76,7 +81,7 @@ class Packer:
         self.stacks = any(getattr(step, "kind", "") == "stack" for step in plan.steps)
         # Left to itself, an accelerator makes its chunks as large as the slots allow.
         self._tight = not devices.options.on_cpu and devices.options.chunk_size is None
-        self._capacities = Capacities(self._tight)
+        self._capacities = Capacities(self._tight, self.stacks)
 
     def pack(
         self, flat_values: Sequence[PlanValue], count: int, chunk: int
