@@ -1,7 +1,10 @@
 """FedDF, Oort, q-FedAvg, k-means, vertical learning and NIID-Bench, as plain loops."""
 
+import functools
 import importlib
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -15,6 +18,7 @@ from tests.learning.test_examples import (
     assert_close,
     present,
     trained,
+    weighted,
 )
 from tff_xla import learning
 
@@ -121,3 +125,84 @@ def test_niid_bench_prints_its_cells_beside_the_published(
     ]
     for partition in example.PARTITIONS.values():
         assert sorted(np.concatenate([*partition(y, seed=1).values()])) == [*range(200)]
+
+
+def test_fed_df():
+    p, public = Plain(), np.random.default_rng(1).random((3, 8, 64), np.float32)
+
+    def logits(w, x):
+        return jnp.tanh(x @ p.unravel(w)["body"]) @ p.unravel(w)["head"]
+
+    @jax.jit
+    @jax.grad
+    def slope(w, x, teacher):
+        logs = jax.nn.log_softmax(teacher), jax.nn.log_softmax(logits(w, x))
+        return jnp.sum(jnp.exp(logs[0]) * (logs[0] - logs[1])) / len(x)
+
+    w = p.start
+    for cohort in map(present, COHORTS):
+        models = {i: p.sgd(w, i) for i in cohort}
+        w, m, v = weighted(models), 0, 0
+        for t, x in enumerate(public):
+            g = np.asarray(
+                slope(w, x, np.mean([logits(u, x) for u in models.values()], 0))
+            )
+            m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+            rate = 1e-3 * (1 + np.cos(np.pi * t / 3)) / 2
+            w = w - rate * m / (1 - 0.9 ** (t + 1)) / (
+                np.sqrt(v / (1 - 0.999 ** (t + 1))) + 1e-8
+            )
+    process = importlib.import_module("fed_df").fed_df(p.model, public, shuffle=False)
+    assert_close(trained(process, [*COHORTS, [2] * 6]).params, w)
+
+
+def test_oort_equals_its_plain_loop_though_it_is_resumed(tmp_path):
+    p, seconds = Plain(), np.array([1.0, 0.5, 1.0, 3.0, 2.5, 1.5, 6.0])
+    w, utility, last, gains, deadline, cohorts = p.start, {}, {}, [], 2.0, []
+    for round in range(1, 19):
+        if round % 5 == 1 and round > 10 and sum(gains[-10:-5]) > sum(gains[-5:]):
+            deadline += 2.0
+        score = {}
+        for i in sorted(last):
+            score[i] = utility[i] + np.sqrt(0.1 * np.log(round) / last[i])
+            if seconds[i] > deadline:
+                score[i] *= (deadline / seconds[i]) ** 2
+        speeds = {i: 1 / seconds[i] for i in range(7) if i not in last}
+        explored = 4 if round == 1 else min(1, len(speeds))
+        least = 0.95 * sorted(score.values())[explored - 4] if score else 0
+        best = {i: x for i, x in score.items() if x >= least}
+        rng, cohort = np.random.default_rng([0, round]), []
+        for odds, count in (best, 4 - explored), (speeds, explored):
+            if count:
+                shares = np.array([*odds.values()]) / sum(odds.values())
+                cohort += rng.choice([*odds], count, False, shares).tolist()
+        models = {}
+        for i in cohort:
+            losses = []
+
+            def gradient(v, batch, losses=losses):
+                losses.extend(
+                    float(p.loss(v, (x[None], y[None])))
+                    for x, y in zip(*batch, strict=True)
+                )
+                return p.grad(v, batch)
+
+            models[i], last[i] = p.sgd(w, i, gradient), round
+            utility[i] = np.sqrt(len(losses) * np.sum(np.square(losses)))
+        gains.append(sum(utility[i] for i in cohort))
+        cohorts.append(tuple(cohort))
+        w = weighted(models)
+
+    example = importlib.import_module("oort")
+    process = example.fed_avg_with_losses(p.model, shuffle=False)
+    for rounds in 7, 18:
+        state, history = learning.train(
+            process,
+            [[*zip(*x, strict=True)] for x in DATA],
+            rounds=rounds,
+            sampler=functools.partial(example.oort, seconds=seconds, size=4),
+            checkpoints=tmp_path,
+            progress=False,
+        )
+    assert history.cohorts == cohorts and deadline > 2 and len(last) == 7
+    assert_close(state.params, w)

@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from matplotlib import pyplot
 
 from tff_xla import learning
 
@@ -160,6 +161,11 @@ def test_a_table_leaves_out_no_run():
     np.testing.assert_equal(
         numbers["rounds", "mean"][[*CURVES]].tolist(), [NAN, 1, NAN, 1]
     )
+    unnamed = FRAME.assign(name=FRAME["name"].where(FRAME["name"] != "misses"))
+    assert learning.sweep_table(unnamed, "score")["runs"].tolist() == [3, 2, 2, 1]
+    figure = learning.plot_sweep(unnamed, "score")
+    assert len(figure.axes[0].lines) == 4
+    pyplot.close(figure)
     for frame, options, match in [
         (FRAME.drop(columns="name"), {}, "Several runs have the same"),
         (FRAME.drop(columns="score"), {}, "no column 'score'"),

@@ -25,7 +25,7 @@ def sweep_table(
 ) -> "pd.DataFrame":
     """Makes the table of a sweep: the mean over the seeds, and the standard deviation.
 
-    No run is left out of a mean. One that ends in NaN makes it NaN. If one misses the
+    No run is left out of a mean. If its value is NaN, so is the mean. If it misses the
     target, all its rounds and bytes count, and the cell is a bound, such as `> 37.5`.
 
     Args:
@@ -67,9 +67,9 @@ def sweep_table(
             f"Several runs have the same {[*names, 'seed']}. To join sweeps, put the "
             "columns that tell them apart before `seed`."
         )
-    points = frame.groupby(names or (lambda _: "all"), sort=False, dropna=False)
+    labels, points = zip(*_groups(frame, names, sort=False), strict=True)
     rows = []
-    for _, point in points:
+    for point in points:
         runs = [run for _, run in point.sort_values("round").groupby("seed")]
         values = [
             x[metric].iloc[-1] if take == "last" else x[metric].agg(take) for x in runs
@@ -82,7 +82,9 @@ def sweep_table(
             ]
             row |= _costs(runs, hits, as_text=format is not None)
         rows.append(row)
-    table = pd.DataFrame(rows, points.size().index)
+    table = pd.DataFrame(rows)
+    if names:
+        table.index = pd.DataFrame(labels, columns=names).set_index(names).index
     if format is None:
         table.columns = pd.MultiIndex.from_tuples(
             x if isinstance(x, tuple) else (x, "") for x in table
@@ -144,18 +146,18 @@ def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":
 
     names = _grid_names(frame, metric)
     frame = frame[frame["round"].isin(frame.dropna(subset=metric)["round"])]
-    panels = list(frame.groupby(names[1:])) if names[1:] else [((), frame)]
+    panels = _groups(frame, names[1:], sort=True)
     width = min(len(panels), 3)
     height = -(-len(panels) // width)
     figure = pyplot.figure(figsize=(4.5 * width, 3.2 * height), layout="tight")
     for place, (point, panel) in enumerate(panels, 1):
         first = figure.axes[0] if figure.axes else None
         axes = figure.add_subplot(height, width, place, xlabel="round", sharey=first)
-        for (value,), runs in panel.groupby(names[:1]) if names else [((None,), panel)]:
+        for label, runs in _groups(panel, names[:1], sort=True):
             # A seed that diverged leaves a gap, and does not drop out of the mean.
             table = runs.pivot(index="round", columns="seed", values=metric)
             mean, spread = table.mean(axis=1, skipna=False), table.std(axis=1, ddof=0)
-            [line] = axes.plot(mean, label=value)
+            [line] = axes.plot(mean, label=str(*label))
             axes.fill_between(
                 mean.index,
                 mean - spread,
@@ -175,9 +177,20 @@ def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":
     return figure
 
 
+def _groups(
+    frame: "pd.DataFrame", names: list[str], *, sort: bool
+) -> list[tuple[tuple[Any, ...], "pd.DataFrame"]]:
+    """Divides the rows by their labels, of which one may be `None`."""
+    if not names:
+        return [((), frame)]
+    return list(frame.groupby(names, sort=sort, dropna=False, observed=True))
+
+
 def _grid_names(frame: "pd.DataFrame", metric: str) -> list[str]:
     """Returns the columns before `seed`, once it is sure that `metric` is one too."""
     for name in metric, "seed", "round":
         if name not in frame:
             raise ValueError(f"There is no column {name!r}; the sweep has {[*frame]}.")
+    if frame.empty:
+        raise ValueError("The sweep's frame has no rows.")
     return [*frame][: [*frame].index("seed")]
