@@ -13,6 +13,7 @@ import pytest
 
 import tff_xla
 from tff_xla import learning
+from tff_xla.learning._data import persistent_maps
 from tff_xla.learning._data.checksums import checksum
 
 LABELS = np.random.default_rng(0).permutation(np.arange(4000) % 10)
@@ -155,7 +156,8 @@ def test_a_store_keeps_its_own_copies_and_its_types():
         store["ann"]
 
 
-def test_every_store_of_a_run_agrees_with_a_dict():
+def test_every_store_of_a_run_agrees_with_a_dict(monkeypatch):
+    monkeypatch.setattr(persistent_maps, "_MOST_AT_ROOT", 300)
     rng, history = np.random.default_rng(0), [(learning.ClientStore(-1), {})]
     every = [*range(0, 600 * 1024, 1024), *map(str, range(600))]
     for step in range(40):

@@ -128,8 +128,8 @@ class ClientStore:
         if (pending := self._pending) and pending.ids != clients:
             self._fetch()  # Otherwise the new store has none of those rows.
         entries, count = {}, self._count
-        for i, client in enumerate(clients):
-            known = persistent_maps.get(self._entries, client)
+        found = persistent_maps.values(self._entries, clients)
+        for i, (client, known) in enumerate(zip(clients, found, strict=True)):
             leaves = [] if columns else self._leaves(client, states[i])
             entries[client] = known[0] if known else count, leaves
             count += not known
@@ -162,7 +162,7 @@ class ClientStore:
             self._pending = None
 
     def _find(self, ids: Iterable[object]) -> list[list[np.ndarray]]:
-        found = [persistent_maps.get(self._entries, i) for i in client_ids.listed(ids)]
+        found = persistent_maps.values(self._entries, client_ids.listed(ids))
         self._fetch()
         return [entry[1] if entry else self._initial for entry in found]
 
