@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+TORCH_VENV = .venv-from-torch
 
-.PHONY: demo test test-slow test-bridge test-notebooks test-colab test-packaging notebooks docs search lint ops-table benchmark accelerator
+.PHONY: demo test test-slow test-bridge test-torch test-notebooks test-colab test-packaging notebooks docs search lint ops-table benchmark accelerator
 
 demo: $(VENV)/has-demo
 	$(BIN)/python examples/digits.py
@@ -17,6 +18,10 @@ test-slow: $(VENV)/has-test
 
 test-bridge: $(VENV)/has-demo
 	TFF_XLA_PYTHON=$(BIN)/python $(MAKE) -C bridge test
+
+# With pytest's capture of logs, PyTorch would write a record of each export.
+test-torch: $(TORCH_VENV)/has-test-torch
+	$(TORCH_VENV)/bin/python -m pytest -n 2 --dist worksteal -p no:logging tests/frontends/torch tests/torch $(ARGS)
 
 test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
 	$(BIN)/python -m pytest tests/notebooks/test_notebooks.py $(ARGS)
@@ -61,4 +66,11 @@ $(VENV)/bin/uv:
 
 $(VENV)/has-%: pyproject.toml setup.py $(wildcard tff_xla/_src/passes/kernels/csrc/*) | $(VENV)/bin/uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(VENV) --editable '.[$*]'
+	touch $@
+
+# PyTorch comes first and from pip, so that pip's own settings can choose a CPU build.
+$(TORCH_VENV)/has-test-torch: pyproject.toml setup.py $(wildcard tff_xla/_src/passes/kernels/csrc/*) | $(VENV)/bin/uv
+	$(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install --quiet torch==2.13.0
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(TORCH_VENV) --editable '.[test-torch]'
 	touch $@

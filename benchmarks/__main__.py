@@ -10,7 +10,7 @@ import sys
 
 from benchmarks import environments, results, tables
 from benchmarks.field_workloads import JOBS
-from benchmarks.parts import CHOICES, PARTS
+from benchmarks.parts import CHOICES, MODULES, PARTS
 from benchmarks.systems import FORMS, PER_CORE, SYSTEMS
 from benchmarks.trials import Arena, Record
 
@@ -85,7 +85,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--jobs, --time-limit and --timeout must be positive")
     args.parts = list(PARTS) if "all" in args.parts else args.parts
     for name in args.workloads or ():
-        if not any(name in (JOBS if p == "field" else CHOICES) for p in args.parts):
+        own = {"field": JOBS, "modules": MODULES}
+        if not any(name in own.get(p, CHOICES) for p in args.parts):
             part = "field" if name in JOBS else "rounds"
             parser.error(f"none of these parts runs {name}; `--parts {part}` does")
     return args

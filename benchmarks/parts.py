@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 
 from benchmarks.deep_workloads import DEEP
 from benchmarks.field_workloads import JOBS
-from benchmarks.systems import LEARNING, PER_CORE, SYSTEMS, System, applies
+from benchmarks.systems import FROM_TORCH, LEARNING, PER_CORE, SYSTEMS, System, applies
 from benchmarks.trials import Arena, Record
 from benchmarks.workloads import CIFAR10, OVER_SQL, WORKLOADS, Workload
 
 CHOICES = WORKLOADS | {w.name: w for w in (CIFAR10, OVER_SQL)}
+
+MODULES = JOBS | {"lstm": WORKLOADS["lstm"]}
 
 
 def _workloads(
@@ -58,6 +60,15 @@ def field(arena: Arena, args: Namespace) -> Iterator[Record]:
     every = {"population": LEARNING} | PER_CORE
     systems = {key: every[key] for key in every if key in args.systems}
     for job in _workloads(args, *JOBS, among=JOBS):
+        yield _paired(arena, systems, job, args.rounds)
+
+
+def modules(arena: Arena, args: Namespace) -> Iterator[Record]:
+    """PyTorch's own modules on the jobs and the LSTM, beside Flax's and PyTorch."""
+    for job in _workloads(args, *MODULES, among=MODULES):
+        flax = LEARNING if job.name in JOBS else SYSTEMS["population"]
+        systems = {"population": flax, "from-torch": FROM_TORCH}
+        systems |= {key: PER_CORE[key] for key in PER_CORE if key in args.systems}
         yield _paired(arena, systems, job, args.rounds)
 
 
@@ -174,5 +185,8 @@ def scan(arena: Arena, args: Namespace) -> Iterator[Record]:
 
 PARTS = {
     p.__name__: p
-    for p in (rounds, field, clients, devices, calls, cache, rewrites, passes, scan)
+    for p in (
+        *(rounds, field, modules, clients, devices),
+        *(calls, cache, rewrites, passes, scan),
+    )
 }

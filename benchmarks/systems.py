@@ -39,6 +39,7 @@ PER_CORE = {
 }
 # What `population` stands for in the part `field`.
 LEARNING = System("tff_xla", "field_models:fed_avg")
+FROM_TORCH = System("tff_xla, from_torch", "torch_modules:fed_avg")
 
 # Other ways to write convolutions. Which is best on an accelerator is measured.
 FORMS = {

@@ -247,6 +247,13 @@ def _versions(trials: list[Record]) -> list[Row]:
 _PARTS = {
     "rounds": ("Every system", "System", _rounds),
     "field": ("Every system on the jobs", "System", _field),
+    "modules": (
+        "PyTorch's own modules",
+        "System",
+        functools.partial(
+            _over, {"population": "the Flax model", "torch-cores": "PyTorch per core"}
+        ),
+    ),
     "clients": ("More clients, on `logreg`", "Clients", _clients),
     "devices": ("More devices", "Devices", _devices),
     "calls": ("A cached call", "Computation", _calls),

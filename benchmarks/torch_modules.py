@@ -1,4 +1,4 @@
-"""The jobs and the LSTM through `learning.from_torch`, with modules as a user writes."""
+"""The jobs and the LSTM through `learning.from_torch`, as a user writes them."""
 
 import functools
 import itertools

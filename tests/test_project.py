@@ -18,7 +18,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE, BRIDGE = ROOT / "tff_xla", ROOT / "bridge/tff_xla_bridge"
 # Other tests run these pages, and check more than their assertions.
 RUN_ELSEWHERE = {"hosts.md", "jax.md", "learning.md"}
-NEEDS_TFF = r"import tensorflow_federated|tff_xla\.load\("
+NEEDS_MORE = r"import (tensorflow_federated|torch)|tff_xla\.load\("
 
 
 def run(*arguments, cwd=ROOT):
@@ -29,9 +29,9 @@ def run(*arguments, cwd=ROOT):
 
 
 def code_of(page):
-    """The bridge's tests run the blocks that need TFF, or files that it wrote."""
+    """Other environments run the blocks that need PyTorch, TFF or TFF's files."""
     blocks = re.findall("```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
-    return "\n".join(x for x in blocks if not re.search(NEEDS_TFF, x))
+    return "\n".join(x for x in blocks if not re.search(NEEDS_MORE, x))
 
 
 def test_the_readmes_example_finds_the_weights():

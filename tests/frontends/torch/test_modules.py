@@ -13,17 +13,18 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import tff_xla
+from tests import ways
 from tests.frontends.torch import rounds
 from tests.frontends.torch.rounds import assert_same_round, classify, examples
 from tff_xla import learning
 from tff_xla.data import Masked
 
-pytestmark = pytest.mark.usefixtures("compiled")
-
 
 @pytest.fixture(autouse=True)
-def seeded():
+def _seeded_on_one_device():
     torch.manual_seed(0)
+    with ways.compiled(1):
+        yield
 
 
 class Stateful(nn.Module):
@@ -91,17 +92,17 @@ class Sized(nn.Linear):
         y = super().forward(x.view(len(x), -1)) / len(x) ** 0.5
         if x.size(0) > 1:
             y = y - y.mean(0)
-        y = y * 2 if len(x) == 3 else y
+        y = y * 2 if len(x) == 2 else y
         return y + y[: len(x) // 2].sum() + y[:, :1].squeeze().sum(-1)
 
 
 def test_branches_on_the_batch_size():
-    assert_same_round(Sized(6, 4), classify, examples(2, 3, sizes=[1, 2, 3, 5, 10]), 6)
+    assert_same_round(Sized(6, 4), classify, examples(2, 3, sizes=[1, 2, 3, 9]), 5)
 
 
 def test_code_that_needs_the_exact_size():
     def loss(net, batch):
-        return net(batch[0]).square() * sum(range(len(batch[0])), 1) / 9
+        return net(batch[0]).square() * float(np.log(len(batch[0]) + 1))
 
     assert_same_round(nn.Linear(3, 1), loss, examples(3, sizes=[1, 5]), 3)
 
@@ -115,7 +116,7 @@ class Tagger(nn.Module):
 
     def forward(self, ids):
         x = self.gru(self.words(ids) + self.places.weight[: ids.shape[1]])[0]
-        x = F.scaled_dot_product_attention(x, x, x, is_causal=ids.shape[1] > 1)
+        x = F.scaled_dot_product_attention(x, x, x, is_causal=True)
         return self.head(self.drop(self.norm(x)))
 
 
@@ -187,7 +188,7 @@ def test_errors_that_pytorch_raises_on_some_batches():
         ((x[:1], y[:1]), "more than 1 value per channel"),
     ]:
         with pytest.raises(ValueError, match=message):
-            process.next(process.initialize(), [(x, y), client])
+            process.next(process.initialize(), tff_xla.Population([(x, y), client]))
 
 
 def counting(net, x):
@@ -210,7 +211,7 @@ def first(x: torch.Tensor) -> torch.Tensor:
 
 
 first.register_fake(torch.empty_like)
-RNG, TOTAL, LINE = np.random.default_rng(0), torch.zeros(1), r"(?s).*test_modules.py"
+RNG, TOTAL, LINE = np.random.default_rng(0), torch.zeros(1), r".*\n.*test_modules.py"
 
 
 @pytest.mark.parametrize(

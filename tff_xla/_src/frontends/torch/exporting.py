@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import pickle
 import random
@@ -56,10 +57,12 @@ class Trace:
             example = torch.empty(shape, dtype=tensors.torch_dtype(x.dtype))
             examples.append(example.requires_grad_(x.requires_grad))
             varying.append(dict.fromkeys(x.varying, torch.export.Dim.AUTO))
+        export = functools.partial(torch.export.export, Whole(), (examples,))
         with settings():
-            self.program = torch.export.export(
-                Whole(), (examples,), dynamic_shapes=(varying,)
-            )
+            try:
+                self.program = export(dynamic_shapes=(varying,))
+            except TypeError:  # A symbol is no `int`, as `np.log(len(x))` would need.
+                self.program = export()
 
     def guards(self) -> list[sympy.Basic]:
         """Returns what the trace, and any work on it so far, assumed of the sizes."""

@@ -93,13 +93,8 @@ def read(
     for spec, value in zip(signature.output_specs, results, strict=True):
         if spec.kind == OutputKind.USER_OUTPUT:
             outputs.append(value)
-        elif spec.target in names:
-            written[names.index(spec.target)] = value
         else:
-            raise ValueError(
-                "The code changes a tensor in place that is no weight of the module. "
-                "Make it one with `register_buffer`."
-            )
+            written[names.index(spec.target)] = value
     inputs = dict(zip(names, types, strict=True))
     steps = [_step(node) for node in nodes if _is_step(node)]
     copies = {name: x.copy() for name, x in constants(program).items()}

@@ -4,6 +4,7 @@ A graph knows `detach`, but neither `no_grad` nor `.data`, so these become `deta
 What a graph cannot hold is refused here, where the user's line is still on the stack.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ _REFUSED: dict[Any, str] = {
     Tensor.register_hook: _NO_GRADIENT + "Use a `torch.autograd.Function` instead.",
 }
 _VIEWS = {getattr(Tensor, x).__get__ for x in ("T", "mT", "H", "mH", "real", "imag")}
+_IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(?!n|ter)[a-z]+__")
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.requires_grad_}
 
 # Attributes that fake tensors get here.
@@ -86,6 +88,8 @@ class Watcher(TorchFunctionMode):
         if name == "detach_":
             self._rebound[id(args[0])] = args[0], self._operand(args[0]).detach()
             return args[0]
+        if args and _IN_PLACE.fullmatch(name):
+            _require_fake(getattr(args[0], _SOURCE, args[0]))
         leaves, tree = jax.tree.flatten((args, kwargs or {}))
         operands = [self._operand(x) if isinstance(x, Tensor) else x for x in leaves]
         before = self._unknowns()
@@ -100,7 +104,7 @@ class Watcher(TorchFunctionMode):
                 setattr(y, _TRACE, self._mark)
         # An op that works in place returns the tensor that it was given.
         pairs = zip(leaves, operands, strict=True)
-        kept = (x for x, y in pairs if y is result and name.endswith("_"))
+        kept = (x for x, y in pairs if y is result and _IN_PLACE.fullmatch(name))
         return next(kept, result)
 
     def finish(self, result: Any) -> Any:
@@ -170,6 +174,15 @@ class Watcher(TorchFunctionMode):
 
 def refuse(message: str) -> None:
     raise RefusedError(message + tracebacks.current_line())
+
+
+def _require_fake(written: object) -> None:
+    """The export would carry out a write to a real tensor, once."""
+    if type(written) in (Tensor, torch.nn.Parameter):
+        refuse(
+            "The code changes a tensor in place that is no weight of the module. Make "
+            "it one with `register_buffer`, or put another module in evaluation mode."
+        )
 
 
 def _results(result: Any) -> list[Tensor]:
