@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+import gc
 import hashlib
 import pickle
 import random
@@ -110,7 +111,11 @@ def settings() -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         warnings.catch_warnings(),
+        contextlib.ExitStack() as stack,
     ):
+        if gc.isenabled():  # It would take a tenth of the time, and find little.
+            gc.disable()
+            stack.callback(gc.enable)
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Its own use.
         yield
 

@@ -85,7 +85,7 @@ class Loss:
                 )
             trained = x.requires_grad and isinstance(x, torch.nn.Parameter)
             kind = params if trained else state if name in self.written else frozen
-            kind[name] = jnp.array(array.transpose(self.orders[name]))
+            kind[name] = jax.device_put(array.transpose(self.orders[name]).copy())
         return params, state, frozen
 
     def __call__(
