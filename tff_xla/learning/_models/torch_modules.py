@@ -77,4 +77,5 @@ def from_torch(
 
     model = Model(forward, params, sample, state=state, frozen=frozen)
     model._writes_params = writes
+    model._module = lambda new: exported.module(new.params | new.state | new.frozen)
     return model

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.frontends.torch import integers, layouts, tensors
+from tff_xla._src.frontends.torch import copies, integers, layouts, tensors
 from tff_xla._src.frontends.torch.exporting import Argument
 from tff_xla._src.frontends.torch.functions import Function
 from tff_xla._src.frontends.torch.graphs import Graph, Ref
@@ -87,6 +87,10 @@ class Loss:
             kind = params if trained else state if name in self.written else frozen
             kind[name] = jax.device_put(array.transpose(self.orders[name]).copy())
         return params, state, frozen
+
+    def module(self, weights: Weights) -> torch.nn.Module:
+        """Returns a copy of the module that has these weights."""
+        return copies.with_weights(self._snapshot, weights, self.orders)
 
     def __call__(
         self, weights: Weights, batch: PyTree, key: jax.Array, training: bool

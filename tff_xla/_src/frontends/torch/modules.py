@@ -44,6 +44,17 @@ class Snapshot:
         self._left: dict[str, _Record] = {}  # By the last call.
 
     @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        """Gives the module its first attributes for a while."""
+        now = _record([x for each in self._first.values() for x, _ in each])
+        try:
+            for record in self._first.values():
+                _restore(record)
+            yield
+        finally:
+            _restore(now)
+
+    @contextlib.contextmanager
     def holding(
         self, weights: Mapping[str, Tensor], training: bool
     ) -> Iterator[dict[str, Tensor]]:
@@ -52,11 +63,8 @@ class Snapshot:
         Yields:
             A dict that is then filled with the weights that were assigned to.
         """
-        now = _record([x for each in self._first.values() for x, _ in each])
         assigned: dict[str, Tensor] = {}
-        try:
-            for record in self._first.values():
-                _restore(record)
+        with self.as_it_was():
             for table, key, name in self._places:
                 table[key] = weights[name]
             for name, x in self.weights.items():
@@ -74,8 +82,6 @@ class Snapshot:
                     assigned[name] = _require_like(name, weights[name], new)
                 table[key] = self.weights[name]
             self._left = self._records()
-        finally:
-            _restore(now)
 
     def require_stateless(self, is_unchanged: Callable[[], bool]) -> None:
         """Raises if a second call differs from the first, which has just been made.
