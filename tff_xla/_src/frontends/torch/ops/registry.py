@@ -36,7 +36,20 @@ def find(op: str) -> Rule | None:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Returns PyTorch's decompositions of the ops that have no rule."""
     table = torch.export.default_decompositions()
-    return {op: fn for op, fn in table.items() if not find(graphs.op_name(op))}
+    found = {op: fn for op, fn in table.items() if not find(graphs.op_name(op))}
+    aten = torch.ops.aten
+    for op in aten.cross_entropy_loss, aten.nll_loss, aten.nll_loss_nd:
+        found[op.default] = functools.partial(_if_unreduced, table[op.default])
+    return found
+
+
+def _if_unreduced(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Kept whole, a matrix's loss with `reduction="none"` gets a scalar's shape.
+
+    That is a fault of `run_decompositions` in PyTorch 2.13.
+    """
+    is_affected = args[0].ndim == 2 and args[3:4] == (0,)
+    return decompose(*args, **kwargs) if is_affected else NotImplemented
 
 
 def rule(*names: str) -> Callable[[F], F]:

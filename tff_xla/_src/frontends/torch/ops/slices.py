@@ -30,6 +30,10 @@ def _span(count: Size, step: Size) -> Size:
 def _slice(
     x: Tensor, dim: int, start: Size | None, _: object, step: Size, *, result: Result
 ) -> Tensor:
+    # `x[:]` stays `x`, so that metrics can still tell that `arange(n)[:]` picks rows.
+    # Comparing the sizes themselves could ask a question that splits the trace.
+    if step == 1 and str(result.shape[dim]) == str(x.shape[dim]):
+        return x
     first = _start(start, x.shape[dim])
     end = first + _span(result.shape[dim], step)
     return along(x, dim, lambda y, axis: lax.slice_in_dim(y, first, end, step, axis))
