@@ -35,6 +35,11 @@ def model():
     return learning.Model(loss, START, DATA["ann"])
 
 
+def trained_on(cohorts, process, rounds, **options):
+    options |= {"sampler": lambda round, _: cohorts[round - 1], "progress": False}
+    return learning.train(process, population(), rounds=rounds, **options)
+
+
 def gradient(w, x, y):
     return x.T @ (x @ w - y) / len(y)
 

@@ -1,5 +1,7 @@
 """Clients that train parts of the weights."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -23,15 +25,7 @@ def made(step=trains_part, model=None, **options):
     return learning.algorithm(model or regression.model(), step, **options)
 
 
-def trained(process, rounds=3, **options):
-    return learning.train(
-        process,
-        regression.population(),
-        rounds=rounds,
-        sampler=lambda round, _: COHORTS[round - 1],
-        progress=False,
-        **options,
-    )
+trained = functools.partial(regression.trained_on, COHORTS)
 
 
 def update(w, client):
@@ -48,7 +42,7 @@ def test_a_coordinate_moves_only_by_those_who_trained_it():
     server = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(1.0, momentum=0.5))
     aggregator = learning.zero_non_finite(learning.clip(0.2))
     process = made(server_optimizer=server, aggregator=aggregator)
-    state, history = trained(process)
+    state, history = trained(process, 3)
     w, momentum = START.astype(float), np.zeros(3)
     for cohort in COHORTS:
         rows = {c: update(w, c) for c in cohort if SIZES[c]}

@@ -1,5 +1,7 @@
 """Each client's report at the server, and the states that the server gives back."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -37,15 +39,7 @@ def test_the_step_gets_the_cohort_in_its_order_and_gives_states(tmp_path):
     process = made(server_step, client_state={"rank": -1}, values={"number": NUMBERS})
     cohorts = [["dan", "ann", 5], [5, "cat", "bob", "dan"], ["bob"], [5, "ann"]]
 
-    def run(rounds, **options):
-        return learning.train(
-            process,
-            regression.population(),
-            rounds=rounds,
-            sampler=lambda round, _: cohorts[round - 1],
-            progress=False,
-            **options,
-        )
+    run = functools.partial(regression.trained_on, cohorts, process)
 
     run(2, checkpoints=tmp_path)
     with ways.counting_compilations() as compilations:

@@ -177,6 +177,7 @@ def to_host(value: PyTree) -> Any:
         return listed.Listed(value.elements())
     if not padding.is_padded(value):
         return value
-    if value.data.nbytes <= _CROPPED_ON_HOST:
+    is_whole = getattr(value.data, "is_fully_replicated", False)
+    if is_whole and value.data.nbytes <= _CROPPED_ON_HOST:
         value = dataclasses.replace(value, data=np.asarray(value.data))
     return value.cropped()
