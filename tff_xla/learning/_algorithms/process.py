@@ -73,8 +73,11 @@ class Process:
         self._server = server.Server(model, algorithm, self._steps, optimizer)
         self._aggregator = aggregators.checked("aggregator", aggregator)
         self._start_aggregator = tff_xla.capture(self._aggregator.initialize)
-        ends = self._steps.client_step, self._server.decide, self._server.step
-        captured = list(map(tff_xla.capture, ends))
+        captured = (
+            tff_xla.capture(self._steps.client_step),
+            tff_xla.capture(self._server.decide),
+            tff_xla.capture(self._server.step),
+        )
         state = jax.eval_shape(self._first_state, model.params, model.state)
         self._first = state._replace(clients=self._first_store())
         if holds(state.aggregator, noise.Noise):  # Its settings are needed as numbers.
