@@ -1,6 +1,8 @@
 """A module's buffers, modes, hooks and ties act as in PyTorch, at every batch size."""
 
+import pathlib
 import random
+import re
 
 import cloudpickle
 import jax.numpy as jnp
@@ -18,6 +20,8 @@ from tests.frontends.torch import rounds
 from tests.frontends.torch.rounds import assert_same_round, classify, examples
 from tff_xla import learning
 from tff_xla.data import Masked
+
+ROOT = pathlib.Path(__file__).parents[3]
 
 
 @pytest.fixture(autouse=True)
@@ -257,3 +261,25 @@ def test_a_loss_that_changed_is_not_traced_again():
     scales[0] = 5.0
     with pytest.raises(ValueError, match="no longer gives"):
         rounds.trained(model, [x], 2)
+
+
+def test_a_sample_from_a_loader_and_a_module_in_evaluation_mode():
+    rows = torch.utils.data.TensorDataset(torch.ones(5, 2), torch.zeros(5, 2))
+    sample = next(iter(torch.utils.data.DataLoader(rows, 3)))
+    net = nn.Sequential(nn.Dropout(), nn.Linear(2, 2)).eval()
+    with pytest.raises(TypeError, match="takes the module and a batch"):
+        learning.from_torch(net, nn.MSELoss(), sample)
+    with pytest.warns(UserWarning, match="evaluation mode"):
+        model = learning.from_torch(net, lambda f, b: F.mse_loss(f(b[0]), b[1]), sample)
+    _, metrics = rounds.trained(model, [tuple(sample)])
+    np.testing.assert_allclose(
+        metrics["loss"], net(sample[0]).square().mean().item(), 1e-5
+    )
+
+
+def test_the_manuals_example():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    first, *others = re.findall("```python\n(.*?)```", page, re.S)
+    setup = first.partition("def loss")[0].replace("tff_xla.set_", "tff_xla.create_")
+    [example] = [block for block in others if "import torch" in block]
+    exec(setup + example, {})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,7 @@ def from_torch(
     """
     from tff_xla._src.frontends.torch import losses
 
+    _check(module, loss)
     sample = losses.as_arrays(sample)
     types = batch_type(sample)
     varies = any(None in column.shape[1:] for column in jax.tree.leaves(types))
@@ -79,3 +81,26 @@ def from_torch(
     model._writes_params = writes
     model._module = lambda new: exported.module(new.params | new.state | new.frozen)
     return model
+
+
+def _check(module: torch.nn.Module, loss: Callable[..., Any]) -> None:
+    from torch import nn
+
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"`module` must be a `torch.nn.Module`, got {module!r}.")
+    if type(loss).__module__ == nn.MSELoss.__module__:
+        raise TypeError(
+            "`loss` takes the module and a batch, as in "
+            "`lambda net, batch: criterion(net(batch[0]), batch[1])`."
+        )
+    layers = list(module.modules())
+    has_modes = any(
+        getattr(x, "track_running_stats", False) or (isinstance(x, nn.Dropout) and x.p)
+        for x in layers
+    )
+    if has_modes and not any(x.training for x in layers):
+        warnings.warn(
+            "The whole module is in evaluation mode, so its batch norm and dropout "
+            "stay so in training. Unless you mean that, first call `module.train()`.",
+            stacklevel=3,
+        )

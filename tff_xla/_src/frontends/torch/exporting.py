@@ -20,6 +20,7 @@ import torch
 
 # Its setting `backed_size_oblivious` has no public name.
 from torch.fx.experimental import _config
+from torch.nn.modules import transformer
 
 from tff_xla._src.base.types import PyTree
 from tff_xla._src.frontends.torch import custom_gradients, graphs, tensors, watching
@@ -90,6 +91,7 @@ class Trace:
         with (
             mock.patch.object(builtins, "len", _length),
             mock.patch.object(custom_gradients.BASE, "apply", apply),
+            mock.patch.object(transformer, "_detect_is_causal_mask", _is_said_causal),
             watcher,
         ):
             result = fn(*args)
@@ -127,6 +129,11 @@ def _length(x: Any, builtin: Callable[[Any], int] = len, /) -> Any:
     """
     is_tensor = torch.Tensor in type(x).__mro__  # `isinstance` would be much slower.
     return x.shape[0] if is_tensor and x.ndim else builtin(x)
+
+
+def _is_said_causal(mask: object, is_causal: bool | None, size: object) -> bool:
+    """`nn.TransformerEncoder` would read the mask's values, only to choose a kernel."""
+    return is_causal is True
 
 
 def _random_state() -> bytes:

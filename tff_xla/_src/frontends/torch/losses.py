@@ -1,6 +1,7 @@
 """A module and its loss, as a JAX function of weights and a batch."""
 
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,10 +21,22 @@ Weights = dict[str, jax.Array]
 
 
 def as_arrays(sample: PyTree) -> PyTree:
-    """Replaces the tensors in a batch."""
-    return jax.tree.map(
-        lambda x: tensors.to_numpy(x) if isinstance(x, torch.Tensor) else x, sample
-    )
+    """Replaces the tensors in a batch. A `DataLoader` gives a tuple as a list."""
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return tensors.to_numpy(x)
+        if isinstance(x, UserDict):  # As a tokenizer gives.
+            return as_arrays(dict(x))
+        is_batch = isinstance(x, list) and all(map(_is_collated, x))
+        return as_arrays(tuple(x)) if is_batch and x else x
+
+    return jax.tree.map(convert, sample, is_leaf=lambda x: isinstance(x, list))
+
+
+def _is_collated(x: Any) -> bool:
+    leaves = jax.tree.leaves(x)
+    return all(isinstance(leaf, torch.Tensor) and leaf.ndim for leaf in leaves)
 
 
 class Loss:
