@@ -95,7 +95,7 @@ def _passes_used():
 @contextlib.contextmanager
 def _everywhere():
     with (
-        cases.everywhere(),
+        cases.everywhere(all_fused=2**6),
         ways.as_if_heavy(),
         mock.patch.multiple(products, FEWEST_ELEMENTS=1, LEAST_SAVING=0),
         mock.patch.object(invocation, "_join_from", lambda _: 2),

@@ -42,7 +42,7 @@ QUICKLY = {
 
 
 @contextlib.contextmanager
-def everywhere():
+def everywhere(all_fused=1):
     """Uses the kernels however small an operation is, and shares each among threads.
 
     About half of the products are also packed and cut into blocks, as large ones are.
@@ -51,6 +51,7 @@ def everywhere():
         mock.patch.multiple(
             thresholds, FEWEST_MULTIPLICATIONS=1, FEWEST_ELEMENTS=1, FEWEST_FUSED=1
         ),
+        mock.patch.object(thresholds, "FEWEST_ALL_FUSED", all_fused),
         mock.patch.object(thresholds, "HUGE_PAGE_ELEMENTS", 2**10),
         mock.patch.object(products, "_WORK_PER_THREAD", 2**10),
         mock.patch.object(products, "_has_tiny_blocks", lambda n: n.bit_count() % 2),

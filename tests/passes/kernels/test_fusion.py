@@ -23,6 +23,7 @@ ODD = np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-30])
 @pytest.fixture(autouse=True)
 def small_steps_too(monkeypatch):
     monkeypatch.setattr(thresholds, "FEWEST_FUSED", 1)
+    monkeypatch.setattr(thresholds, "FEWEST_ALL_FUSED", 1)
 
 
 def fused(fn, *args):
@@ -81,6 +82,33 @@ def test_zeros_infinities_and_nans():
         want = x + y, x - y, x * y, greater, lesser, -x, abs(x), x / y
     for pair in zip(got, want, strict=True):
         assert_same_bits(*pair)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 50, 4, 8), (2, 9, 32, 2), (5, 3, 2, 383), (2, 1, 7, 5), (2, 70, 3, 11)],
+)
+def test_operands_that_are_repeated_within_groups(shape):
+    def fn(x, groups, columns, flags, wide):
+        y = (x - groups) * columns + flags + wide[..., 1:-1]
+        return y, y.sum((0, 1)), y.max((2, 3))
+
+    n, rows, count, width = shape
+    args = whole(*shape), whole(n, 1, count, 1), whole(rows, 1, width)
+    args += whole(rows, count, 1) > 0, whole(n, rows, count, width + 2)
+    for got, want in zip(fused(fn, *args)[0], fn(*args), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+def test_xla_keeps_the_activations_that_fit_in_a_cache(monkeypatch):
+    def fn(x):
+        return jnp.tanh(x), jnp.exp(x).sum(1)
+
+    monkeypatch.setattr(thresholds, "FEWEST_ALL_FUSED", 2**12)
+    for rows, left in (63, True), (64, False):
+        _, program = fused(fn, whole(rows, 64))
+        assert ("tanh" in primitives(program)) == left
+        assert "exp" not in primitives(program)
 
 
 def test_a_step_of_adam_is_one_loop_for_each_weight_and_copies_nothing():

@@ -14,6 +14,7 @@ from tff_xla._src.base.types import Aval
 FEWEST_MULTIPLICATIONS = 2**15
 FEWEST_ELEMENTS = 2**10
 FEWEST_FUSED = 2**14  # In the largest elementwise result of a step.
+FEWEST_ALL_FUSED = 2**18  # The same, for loops that neither reduce nor update a state.
 HUGE_PAGE_ELEMENTS = 2**24  # In all the results of a client's equations.
 HUGE_PAGE_STORED = 2**20  # In one array with a row for each client of a device.
 

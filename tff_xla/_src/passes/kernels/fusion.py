@@ -65,12 +65,19 @@ def _rule(node: Node) -> Callable[..., Term] | None:
 
 def _rules(graph: Graph) -> dict[Node, Callable[..., Term]]:
     rules = {n: rule for n in graph.nodes if not n.removed and (rule := _rule(n))}
-    if any(node.output.aval.size >= thresholds.FEWEST_FUSED for node in rules):
+    largest = max((node.output.aval.size for node in rules), default=0)
+    if largest >= thresholds.FEWEST_ALL_FUSED:
         return rules
+    # While arrays stay in a cache, XLA's compiled arithmetic beats our interpreted one.
+    # So we take only reductions and the new state, with what serves them alone.
+    taken = {n for n in rules if loops.reduces(n) and thresholds.is_large(n.eqn)}
     # In a small step, as of a recurrent layer, calls cost more than fusing saves.
-    large = [n for n in rules if loops.reduces(n) and thresholds.is_large(n.eqn)]
-    makers = [n.inputs[0].node for n in large if len(n.inputs[0].users) == 1]
-    return {n: rules[n] for n in (*large, *makers) if n in rules}
+    if largest >= thresholds.FEWEST_FUSED:
+        taken.add(graph.result)
+    for node in reversed(rules):
+        if taken.issuperset(node.output.users) and not loops.reduces(node):
+            taken.add(node)
+    return {node: rule for node, rule in rules.items() if node in taken}
 
 
 def _operand(value: Value, shape: Shape) -> Operand:

@@ -98,7 +98,10 @@ __attribute__((noinline)) void Map(Vector* strip) {
   goto* kLabels[(++step)->op]
 
 // Runs the instructions, up to `kEnd`, on the strips from element `start` to `end`.
-void RunStrips(const Instruction* first, const Slot* slots, long start, long end) {
+// It prefetches from the arrays in `streams`, up to a null pointer, since each is read
+// in bursts, which the processor does not foresee.
+void RunStrips(const Instruction* first, const Slot* slots, const float* const* streams,
+               long start, long end) {
   // clang-format off
   static void* const kLabels[] = {
     &&Load, &&Store, &&Product, &&AddProduct, &&Add, &&Subtract, &&SubtractFrom,
@@ -111,6 +114,11 @@ void RunStrips(const Instruction* first, const Slot* slots, long start, long end
   start -= kStrip;
 End:
   if ((start += kStrip) >= end) return;
+  for (const float* const* x = streams; *x; ++x) {
+    UNROLLED for (int i = 0; i < kStrip; i += 16) {
+      __builtin_prefetch(*x + start + 4 * kStrip + i);
+    }
+  }
   goto* kLabels[(step = first)->op];
 Load: EACH_VECTOR(a());
 Store: EACH_VECTOR((Store(at_a + i * kLanes, x), x));

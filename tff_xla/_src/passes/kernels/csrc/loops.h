@@ -40,7 +40,8 @@ struct Layout {
 
 struct Array {
   Layout layout;
-  const int* strides;
+  int strides[kMostAxes];
+  int group_stride;  // See `JoinShortRows`.
   ffi::DataType type;
   void* data;
   long size;
@@ -114,15 +115,15 @@ class Loop {
         code < 3 || code % 3) {
       return false;
     }
-    sizes_ = plan.begin() + kHeader;
+    std::copy_n(plan.begin() + kHeader, rank, sizes_);
     double size = 1;
     for (int axis = 0; axis < rank; ++axis) size *= std::max(sizes_[axis], 0);
     if (size < 1 || size > INT32_MAX) return false;
-    const int* next = sizes_ + rank;
+    const int* next = plan.begin() + kHeader + rank;
     for (int i = 0; i < count_; ++i, next += kLayout + rank) {
       Array& array = arrays_[i];
       std::memcpy(&array.layout, next, sizeof(Layout));
-      array.strides = next + kLayout, array.totals = nullptr;
+      std::copy_n(next + kLayout, rank, array.strides), array.totals = nullptr;
       if (i < inputs) {
         const auto buffer = args.get<ffi::AnyBuffer>(i);
         if (!buffer || !ReadInput(array, *buffer)) return false;
@@ -142,6 +143,7 @@ class Loop {
   }
 
   void Run() {
+    JoinShortRows();
     CutIntoBlocks();
     std::vector<std::vector<float>> copies;
     std::vector<std::vector<double>> totals;
@@ -212,6 +214,28 @@ class Loop {
            array.type == ffi::F32 && array.size == size;
   }
 
+  // In a group norm, the last two axes hold only one pixel, which is too small a block.
+  // They become one row of `groups_` parts, if each output takes it as one.
+  void JoinShortRows() {
+    const int down = header_.rank - 2, across = down + 1;
+    const auto is_even = [&](const Array& x) {
+      return x.strides[down] == long{x.strides[across]} * sizes_[across];
+    };
+    if (!down || long{sizes_[down]} * sizes_[across] > kBlock / 2) return;
+    if (!std::all_of(arrays_ + header_.inputs, arrays_ + count_, is_even)) return;
+    groups_ = sizes_[down], sizes_[down] *= sizes_[across], --header_.rank;
+    for (Array* x = arrays_; x < arrays_ + count_; ++x) {
+      x->group_stride = std::exchange(x->strides[down], x->strides[across]);
+    }
+  }
+
+  // Tells whether a row's groups follow each other as its columns do.
+  bool IsOneGroup(const Array& x) const {
+    const int across = header_.rank - 1;
+    const long width = sizes_[across] / groups_;
+    return groups_ == 1 || x.group_stride == x.strides[across] * width;
+  }
+
   // Prefers a number of rows that makes whole strips.
   void CutIntoBlocks() {
     const int down = header_.rank - 2, across = down + 1;
@@ -258,6 +282,7 @@ class Loop {
           slots[i] = {buffer(i), -1};
         } else if (array.layout.kind == kElements ||
                    (array.type == ffi::F32 && array.strides[across] == 1 &&
+                    IsOneGroup(array) &&
                     (rows == 1 || array.strides[down] == columns))) {
           slots[i] = {static_cast<float*>(array.data) + offset, -1}, laid_out[i] = 0;
         } else if (is_new || laid_out[i] != size) {
@@ -265,7 +290,13 @@ class Loop {
           laid_out[i] = size;
         }
       }
-      RunStrips(first_, slots, 0, whole);
+      const float* streams[kMostArrays + 1];
+      int stream = 0;
+      for (int i = 0; i < count_; ++i) {
+        if (slots[i].first != buffer(i)) streams[stream++] = slots[i].first;
+      }
+      streams[stream] = nullptr;
+      RunStrips(first_, slots, streams, 0, whole);
       if (whole < size) RunTail(slots, buffer(0), whole, size - whole);
       for (int i = header_.inputs; i < count_; ++i) {
         const Array& out = arrays_[i];
@@ -281,10 +312,14 @@ class Loop {
 
   Slot LaidOut(const Array& x, long offset, long rows, long columns, float* to) const {
     const long down = x.strides[header_.rank - 2], across = x.strides[header_.rank - 1];
-    const bool uniform = !across && (rows == 1 || !down);
+    const bool uniform = !across && (rows == 1 || !down) && IsOneGroup(x);
     const auto lay_out = [&](const auto* from) {
-      LayOut(from + offset, uniform ? 1 : rows, uniform ? kStrip : columns, down,
-             across, to);
+      if (uniform) return LayOut(from + offset, 1, kStrip, 0, 0, to);
+      if (IsOneGroup(x)) return LayOut(from + offset, rows, columns, down, across, to);
+      for (long row = 0; row < rows; ++row) {
+        LayOut(from + offset + row * down, groups_, columns / groups_, x.group_stride,
+               across, to + row * columns);
+      }
     };
     if (x.type == ffi::PRED) {
       lay_out(static_cast<uint8_t*>(x.data));
@@ -309,7 +344,8 @@ class Loop {
         std::copy_n(places[i] + start, size, own + start);
       }
     }
-    RunStrips(first_, slots, start, start + kStrip);
+    const float* const none = nullptr;
+    RunStrips(first_, slots, &none, start, start + kStrip);
     for (int i = header_.inputs; i < count_; ++i) {
       if (places[i] == slots[i].first) continue;
       std::copy_n(slots[i].first + start, size, places[i] + start);
@@ -331,8 +367,8 @@ class Loop {
   }
 
   Header header_;
-  int count_, slots_;
-  const int *sizes_, *constants_;
+  int count_, slots_, sizes_[kMostAxes], groups_ = 1;
+  const int* constants_;
   const Instruction* first_;
   Array arrays_[kMostArrays];
   long steps_[kMostAxes], blocks_[kMostAxes];  // A block's sizes, and their numbers.
