@@ -14,8 +14,8 @@ import numpy as np
 
 from tff_xla._src.base import compat
 from tff_xla._src.frontends.jax import computation
-from tff_xla._src.passes import kernels
 from tff_xla._src.runtime.contexts import dry_run, sync_context
+from tff_xla._src.runtime.devices import kernel_check
 from tff_xla._src.runtime.execution import xla_options
 
 _PACKAGES = """tff-xla jax jaxlib jax-cuda12-plugin jax-cuda13-plugin libtpu
@@ -39,7 +39,7 @@ def main() -> int:
         if not compat.is_tested():
             print(f"This JAX is newer than the tested releases, {compat.TESTED}.")
         if devices.options.on_cpu:
-            print(kernels.status().text)
+            print(kernel_check.status().text)
             print(xla_options.untuned(devices) or "XLA's options and flags are tuned.")
         error = _error_of_a_round()
     except Exception:

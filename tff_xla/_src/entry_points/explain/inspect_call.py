@@ -12,9 +12,9 @@ from tff_xla._src.compiler.planning import stages
 from tff_xla._src.compiler.planning.plan import Var
 from tff_xla._src.entry_points.explain import report
 from tff_xla._src.entry_points.explain.report import Block, Explanation, plural
-from tff_xla._src.passes import kernels
 from tff_xla._src.runtime.client_data import arguments, per_client
 from tff_xla._src.runtime.contexts import dry_run
+from tff_xla._src.runtime.devices import kernel_check
 from tff_xla._src.runtime.devices.meshes import Devices
 from tff_xla._src.runtime.execution import xla_options
 from tff_xla._src.runtime.execution.plan_runner import Runner
@@ -155,7 +155,7 @@ class _Examiner:
             lines.append("A part failed on guessed values, so it may not compile.")
         lines += filter(None, [xla_options.untuned(self._devices)])
         if self._devices.options.on_cpu and not self._devices.options.kernels:
-            lines.append(kernels.status().text)
+            lines.append(kernel_check.status().text)
         return Block("summary", ", ".join(parts), lines)
 
 

@@ -14,4 +14,4 @@ A change needs a case in `tests/passes/kernels/`, which compares with NumPy or X
 each instruction set and under AddressSanitizer. `make` builds the C++ again.
 """
 
-from tff_xla._src.passes.kernels.library import cores, status
+from tff_xla._src.passes.kernels.library import Status, cores, off, status

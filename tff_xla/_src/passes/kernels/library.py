@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from tff_xla._src.base import compat
 from tff_xla._src.base.types import ArrayLike, Shape
 
 SWITCH = "TFF_XLA_KERNELS"
@@ -39,6 +38,7 @@ class Status:
     instruction_set: str | None  # `None` if they are off.
     text: str
     has_bfloat16: bool = False  # Whether the processor has instructions for it.
+    is_missing: bool = False  # Whether they are off, and not by the user's choice.
 
 
 @functools.cache
@@ -46,13 +46,11 @@ def status() -> Status:
     """Loads the kernels, the first time."""
     wanted = os.environ.get(SWITCH, "").strip().lower() or "avx512"
     if wanted in ("off", "0", "false"):
-        return _off(f"{SWITCH} is {wanted}.")
+        return off(f"{SWITCH} is {wanted}.", is_missing=False)
     wanted = "avx512" if wanted in ("on", "1", "true") else wanted
     if wanted not in INSTRUCTION_SETS:
         choices = ", ".join(["off", *INSTRUCTION_SETS])
         raise ValueError(f"{SWITCH} is {wanted!r}, but must be one of {choices}.")
-    if not compat.is_tested():
-        return _off(f"they are not tested with JAX {jax.__version__}.")
     try:
         names = list(INSTRUCTION_SETS)
         count = min(
@@ -62,7 +60,7 @@ def status() -> Status:
         *_, name = filter(_path, names[:count])
         library = _load(name)
     except OSError as error:
-        return _off(f"{error}. With a C++ compiler, install tff_xla again to get them.")
+        return off(f"{error}. With a C++ compiler, install tff_xla again to get them.")
     library.tff_xla_set_cores(cores())
     for kernel in _KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"tff_xla_{kernel}"))
@@ -78,8 +76,8 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def _off(cause: str) -> Status:
-    return Status(None, f"The CPU kernels are off, since {cause}")
+def off(cause: str, *, is_missing: bool = True) -> Status:
+    return Status(None, f"The CPU kernels are off, since {cause}", False, is_missing)
 
 
 def _path(name: str) -> str | None:

@@ -17,6 +17,7 @@ from tff_xla._src.base import compat
 from tff_xla._src.compiler import lowering
 from tff_xla._src.compiler.lowering import chunks
 from tff_xla._src.passes import kernels
+from tff_xla._src.runtime.devices import kernel_check
 
 # XLA's CPU collectives abort the process when a device is a minute late.
 _COLLECTIVE_TIMEOUT = "--xla_cpu_collective_call_terminate_timeout_seconds"
@@ -85,7 +86,7 @@ def choose(mesh: Mesh | None, chunk_size: int | None) -> Devices:
     if device.platform == "cpu" and os.environ.get(_FORCE, "0") in ("", "0"):
         options = dataclasses.replace(
             chunks.options(mesh, chunk_size, memory=0),
-            kernels=kernels.status().instruction_set is not None,
+            kernels=kernel_check.status().instruction_set is not None,
         )
         # Asking for chunks asks for the accelerators' way, their packing included.
         shared = not mesh.is_multi_process and chunks.prefers_loop(options)

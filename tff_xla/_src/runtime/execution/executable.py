@@ -17,7 +17,12 @@ from tff_xla._src.compiler.lowering import Inputs, chunks, lower_plan
 from tff_xla._src.compiler.planning.plan import Plan
 from tff_xla._src.passes import effects
 from tff_xla._src.runtime.devices import meshes, multihost
-from tff_xla._src.runtime.execution import deferred_checks, operands, xla_options
+from tff_xla._src.runtime.execution import (
+    deferred_checks,
+    operands,
+    slowness,
+    xla_options,
+)
 from tff_xla._src.values.sequences import columns
 
 T = TypeVar("T")
@@ -33,6 +38,7 @@ class Executable:
         self.programs: list[Compiled] = []
         self._devices, self._mesh, self._has_run = devices, devices.mesh, False
         self._inputs = plan.inputs
+        self._slots = inputs.slot_table.clients.size if inputs.slot_table else 0
         self._name = ""  # What several hosts compare the code by.
         with self._fitting():
             whole = None
@@ -63,6 +69,7 @@ class Executable:
         module, options = self._lower(traced), {}
         if self.lowered.passes:
             options = xla_options.compiler_options(traced.jaxpr, self._devices)
+            slowness.warn(traced.jaxpr, self._devices, self._slots)
         self.programs.append(module.compile(options))
         if self._mesh.is_multi_process:
             self._name = multihost.fingerprint((self._name + module.as_text()).encode())

@@ -56,5 +56,5 @@ def untuned(devices: meshes.Devices) -> str | None:
         )
     return (
         f"XLA's options and flags are not tuned, since JAX {jax.__version__} is newer "
-        f"than the tested {compat.TESTED}."
+        f"than the tested {compat.TESTED}. Install a newer tff_xla, or such a JAX."
     )
