@@ -1,0 +1,57 @@
+name: Tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  schedule:
+    - cron: "17 4 * * 1"
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  # The targets of `.ci/run`, side by side. Python 3.11 selects the oldest JAX.
+  make:
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.11", targets: lint docs test }
+          - { python: "3.11", targets: test-torch }
+          - { python: "3.11", targets: test-bridge test-packaging }
+          - { python: "3.12", targets: test test-notebooks }
+          - { python: "3.12", targets: test-slow }
+          - { python: "3.12", targets: .venv/has-test accelerator, force_accelerator: "1" }
+          - { python: "3.13", targets: test-colab }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.targets }}
+        env:
+          TFF_XLA_FORCE_ACCELERATOR: ${{ matrix.force_accelerator }}
+
+  # The newest JAX, even if the tests' own requirements leave it out.
+  newest-jax:
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make .venv/has-test
+      - run: .venv/bin/uv pip install --python .venv --upgrade-package jax --upgrade-package jaxlib jax
+      - run: .venv/bin/python -m tff_xla
+      - run: make test search
