@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
-from comparing import agree, at_clients, identity, on_clients, run
+from comparing import agree, at_clients, identity, on_clients, run, sequence_of
+
+from tff_xla_bridge._src.data import graphs
 
 NUMBERS = tff.SequenceType(np.int64)
 Dataset = tf.data.Dataset
@@ -158,3 +160,33 @@ def test_a_generator_runs_for_each_pass(compiled, reader):
     assert run(compiled, on_clients(reader, NUMBERS), [counting()]) == [
         reader(counting())
     ]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_one_epoch_after_another(compiled, native, count):
+    """TensorFlow drops `repeat(1)`, which would make the shuffle skip an order."""
+
+    def client(size):
+        squares = Dataset.range(size).map(tf.square).shuffle(9, seed=1)
+        return squares if count == 1 else squares.batch(2)
+
+    @tf.function
+    def epochs(x):
+        return (
+            digest(x.repeat(count)),
+            digest(x.take(2)),
+            digest(x.repeat(1)),
+            digest(x),
+        )
+
+    clients = [client(7), client(9)]
+    agree(compiled, native, on_clients(epochs, sequence_of(clients[0])), clients)
+
+
+def test_passes_that_only_arrange_read_the_rows_once(compiled, native, monkeypatch):
+    loads, load = [], graphs.load
+    monkeypatch.setattr(graphs, "load", lambda x: (loads.append(x), load(x))[1])
+    clients = [Dataset.range(11).shuffle(4, seed=3).batch(2)]
+    thrice = tf.function(lambda x: [digest(x.repeat(n)) for n in (2, 1, 1)])
+    agree(compiled, native, on_clients(thrice, sequence_of(clients[0])), clients)
+    assert len(loads) == 1

@@ -52,6 +52,10 @@ FILES = {
 RESOURCES = _named("AnonymousHashTable VarHandleOp")
 # Allowed only outside functions, where they fill those resources once.
 INITIALIZERS = _named("AssignVariableOp LookupTableImportV2")
+# The starts of the names of the ops that fill a table.
+FILLS = ("LookupTableImport", "InitializeTable")
+# They may fail a check, so they must run even if nothing reads them.
+MAY_CHECK = _named("Assert If StatefulPartitionedCall")
 
 _REPEATABLE = UNARY | _named(
     "Tensor* TensorSlice* Range* Zip* Concatenate* DummyMemoryCache DummySeedGenerator "

@@ -77,14 +77,20 @@ class Reader:
             if isinstance(source, Pass):
                 raise errors.UnsplittableError(source.copy.passes.owner) from None
             return _read_live(sequence, token)
-        if recipes.is_endless(graph.output):
+        in_turn = (
+            isinstance(source, Pass)
+            and len(source.copy.pipelines) > 1
+            and recipes.has_seeds(graph)
+        )
+        read = source.copy.pipelines if in_turn else [graph]
+        if any(recipes.is_endless(pipeline.output) for pipeline in read):
             if isinstance(source, Pass):
                 raise errors.UnsplittableError(source.copy.passes.owner)
             raise errors.EndlessError
         if recipes.redraws(graph):
             check_passes()
         try:
-            if isinstance(source, Pass) and source.index and recipes.has_seeds(graph):
+            if in_turn:
                 reading, recipe = self._read_in_turn(sequence, source.copy, token)
             else:
                 reading, recipe = self._read(sequence, graph, token)
@@ -105,9 +111,18 @@ class Reader:
     def _read_in_turn(
         self, sequence: UnreadSequence, copy: Copy, token: CancelToken
     ) -> tuple[Reading, Recipe]:
-        """Reads a pass whose order depends on the passes before it."""
+        """Reads a pass whose order depends on the passes before it, if any."""
         index = sequence.source.index
-        every = fingerprints.Fingerprinter(copy.pipelines[0].library)(copy.zipped())
+        if copy.splits and not (split := copy.splits[index]).stops_early:
+            name = _name(sequence, split.recipe)
+            if found := self._find(split.recipe, name, token):
+                return found, split.recipe
+            library, specs = copy.pipelines[index].library, sequence.element.specs
+            table = self._rows(split, library, specs, token)
+            return _reading(
+                split.recipe, name, table, table.length, token
+            ), split.recipe
+        every = copy.fingerprint
         recipe = Recipe(dataclasses.replace(every, digest=b"%d" % index + every.digest))
         name = _name(sequence, recipe)
         found = self._find(recipe, name, token)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from tff_xla_bridge._src.data import fingerprints, graphs, ops, orders
 
@@ -30,6 +31,7 @@ class Split:
     # Set if the source is worth keeping here, to run the stages on it again.
     keep: fingerprints.Fingerprint | None = None
     stops_early: bool = False  # Whether the pipeline may not read all of the source.
+    arranging: Sequence[graphs.Node] = ()  # The stages of the recipe's order.
 
 
 def split(graph: graphs.Graph) -> Split:
@@ -52,12 +54,26 @@ def split(graph: graphs.Graph) -> Split:
     rest = [stage for stage in stages if stage not in maps]
     rows = orders.chained(source, maps)
     if all(map(_only_arranges, rest)) and _is_constant(fingerprint(rows)):
-        recipe = Recipe(fingerprint(rows), None, orders.Order.of(rest), anew)
-        return Split(recipe, rows, [], None, stops)
+        recipe = Recipe(fingerprint(rows), None, orders.Order.of([rest])[0], anew)
+        return Split(recipe, rows, [], None, stops, rest)
     # The stages must run again in each call. Only the source can be kept, and here.
     worth = _is_constant(fingerprint(source)) and source.op != "TensorSliceDataset"
     recipe = Recipe(fingerprint(graph.output), None, None, anew)
     return Split(recipe, source, stages, fingerprint(source) if worth else None, stops)
+
+
+def in_turn(passes: Sequence[graphs.Graph]) -> list[Split] | None:
+    """Splits the passes over one dataset, if they all only arrange the same rows."""
+    splits = list(map(split, passes))
+    if not all(
+        x.arranging and x.arranging[0] is splits[0].arranging[0] for x in splits
+    ):
+        return None
+    found = orders.Order.of([x.arranging for x in splits])
+    return [
+        dataclasses.replace(x, recipe=dataclasses.replace(x.recipe, order=order))
+        for x, order in zip(splits, found)
+    ]
 
 
 def is_endless(output: graphs.Node) -> bool:

@@ -31,11 +31,11 @@ def rereads(proto: Computation) -> bool:
 
 def rereads_its_own(proto: Computation, returns_datasets: bool) -> bool:
     """Tells whether the user or a local computation may reread its random datasets."""
-    parts = local_computations(proto)
-    makers = list(filter(_returns_random_dataset, parts))
+    found = local_computations(proto)
+    makers = list(filter(_returns_random_dataset, found))
     if makers and returns_datasets:
         return True
-    return any(any(m != part for m in makers) and _rereads(part) for part in parts)
+    return any(any(m != part for m in makers) and _rereads(part) for part in found)
 
 
 def repeats_a_dataset(proto: Computation) -> bool:
@@ -48,15 +48,16 @@ def repeats_a_dataset(proto: Computation) -> bool:
 
 def maps_sequences(proto: Computation) -> bool:
     """Tells whether the worker would turn a sequence into another by itself."""
-    return any(part.intrinsic.uri == "sequence_map" for part in _parts(proto))
+    return any(part.intrinsic.uri == "sequence_map" for part in parts(proto))
 
 
 def local_computations(proto: Computation) -> list[Computation]:
     """Lists the messages in `proto` that hold a TensorFlow graph."""
-    return [part for part in _parts(proto) if part.HasField("tensorflow")]
+    return [part for part in parts(proto) if part.HasField("tensorflow")]
 
 
-def _parts(proto: Computation) -> Iterator[Computation]:
+def parts(proto: Computation) -> Iterator[Computation]:
+    """Yields the messages of a computation, each before those that it holds."""
     if not proto.WhichOneof("computation"):
         return
     yield proto
@@ -65,7 +66,7 @@ def _parts(proto: Computation) -> Iterator[Computation]:
     children += [proto.call.function, proto.call.argument, proto.block.result]
     children += [named.value for named in (*proto.block.local, *proto.struct.element)]
     for child in children:
-        yield from _parts(child)
+        yield from parts(child)
 
 
 def _graph(local_comp: Computation) -> tf.compat.v1.GraphDef:

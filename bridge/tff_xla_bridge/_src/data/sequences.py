@@ -11,7 +11,10 @@ import tensorflow as tf
 
 from tff_xla_bridge._src import elements
 from tff_xla_bridge._src.cancellation import CancelToken
-from tff_xla_bridge._src.data import graphs, tables
+from tff_xla_bridge._src.data import fingerprints, graphs, ops, recipes, tables
+
+# No rewrite drops them, so a shuffle before them is not next to what follows.
+_NEVER_FUSED = ops.BATCHES | {"PaddedBatchDatasetV2", "TensorSliceDataset"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,8 +87,20 @@ class Copy:
         outputs = graphs.replace(self.passes.outputs, self.passes.source, graph.output)
         return [graphs.Graph(output, library) for output in outputs]
 
-    def zipped(self) -> graphs.Node:
-        """Returns a dataset that depends on all of the passes."""
+    @functools.cached_property
+    def fingerprint(self) -> fingerprints.Fingerprint:
+        """That of all the passes together."""
+        return fingerprints.Fingerprinter(self.pipelines[0].library)(self._zipped())
+
+    @functools.cached_property
+    def splits(self) -> list[recipes.Split] | None:
+        """Those of the passes, if they differ only in how they arrange some rows."""
+        whole, library = _as_rewritten(self._zipped()), self.pipelines[0].library
+        if whole is None:
+            return None
+        return recipes.in_turn([graphs.Graph(node, library) for node in whole.inputs])
+
+    def _zipped(self) -> graphs.Node:
         specs = [spec for element in self.passes.types for spec in element.specs]
         node = graphs.transformation(
             "ZipDataset", [g.output for g in self.pipelines], specs
@@ -94,25 +109,43 @@ class Copy:
         return node
 
     def in_turn(self, token: CancelToken) -> list[tables.Table]:
-        """Reads the passes so that seeded shuffles advance from one to the next.
-
-        TensorFlow's rewrites stay on, since they change how far a shuffle advances.
-        """
+        """Reads the passes so that seeded shuffles advance from one to the next."""
         if self._tables is None:
+            whole = self._zipped()
+            rewritten = _as_rewritten(whole)
             # The generators of seeds live as long as this dataset does.
-            owner = graphs.load(
-                graphs.serialize(self.zipped(), self.pipelines[0].library)
-            )
+            library = self.pipelines[0].library
+            owner = graphs.load(graphs.serialize(rewritten or whole, library))
             live = graphs.parse(graphs.of_variant(owner).numpy(), afresh=False)
-            loaded = (
-                graphs.load(graphs.serialize(node, live.library))
-                for node in live.output.inputs
-            )
-            self._tables = [
-                tables.iterate(variant, element.specs, token)
-                for variant, element in zip(loaded, self.passes.types)
-            ]
+
+            def read(node: graphs.Node, specs: graphs.Specs) -> tables.Table:
+                if rewritten:
+                    return tables.read(node, live.library, specs, token)
+                variant = graphs.load(graphs.serialize(node, live.library))
+                return tables.iterate(variant, specs, token)
+
+            specs = [element.specs for element in self.passes.types]
+            self._tables = list(map(read, live.output.inputs, specs))
         return self._tables
+
+
+def _as_rewritten(output: graphs.Node) -> graphs.Node | None:
+    """Returns a pipeline that needs none of TensorFlow's slow rewrites, if it is easy.
+
+    Two of them change how far a shuffle advances. One drops `repeat(1)`. The other
+    fuses a shuffle with a repeat, and is left to TensorFlow, as are the user's options.
+    """
+    made: dict[graphs.Node, graphs.Node] = {}
+    for node in graphs.ancestors(output):
+        inputs = tuple(made[source] for source in node.inputs)
+        made[node] = graphs.Node(node.proto, inputs, tuple(made[x] for x in node.after))
+        if node.op == "RepeatDataset" and node.value(1) == 1:
+            made[node] = inputs[0]
+        elif node.op == "OptionsDataset" or (
+            node.op == "RepeatDataset" and inputs[0].op not in _NEVER_FUSED
+        ):
+            return None
+    return made[output]
 
 
 @dataclasses.dataclass(frozen=True)
