@@ -212,3 +212,37 @@ def test_strict_allows_an_infinite_dataset_that_the_computation_makes(bridge, na
         lambda x: first(tff.federated_map(forever, x)), at_clients(NUMBERS)
     )
     warns_once(bridge, native, comp, [tf.data.Dataset.range(2, 5)], "infinite")
+
+
+def test_a_session_is_used_again_with_other_tables(lenient, monkeypatch):
+    def position(words):
+        pairs = tf.lookup.KeyValueTensorInitializer(words, tf.range(tf.size(words)))
+        return tf.lookup.StaticHashTable(pairs, -1)[tf.constant("b")]
+
+    sessions, start = [], tf.compat.v1.Session.__init__
+    monkeypatch.setattr(
+        tf.compat.v1.Session,
+        "__init__",
+        lambda *a, **k: sessions.append(start(*a, **k)),
+    )
+    comp = on_clients(position, tff.TensorType(np.str_, [None]))
+    with pytest.warns(FallbackWarning):
+        found = [run(lenient, comp, [x])[0] for x in (["b"], ["a", "b"], ["c"])]
+    assert (found, len(sessions)) == ([0, 1, -1], 1)
+
+
+def test_without_clients_the_second_call_compiles(lenient, monkeypatch):
+    runs, honest = [], tf.compat.v1.Session.run
+    monkeypatch.setattr(
+        tf.compat.v1.Session, "run", lambda *a: (runs.append(1), honest(*a))[1]
+    )
+
+    def draw(x):
+        return x + tf.random.uniform([], 0, 2**20, tf.int32, seed=7)
+
+    comp = tff.tensorflow.computation(draw, np.int32)
+    got = [run(lenient, comp, 1) for _ in range(3)]
+    assert len(runs) == 1
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tensor = draw(1)
+        assert got == [session.run(tensor) for _ in range(3)]

@@ -32,6 +32,7 @@ def call(comp, values, count=0, **fields):
     blank = {
         "kind": "call",
         "computation": "key",
+        "build": "key",
         "forget": [],
         "demand": None,
         "store": {},

@@ -6,6 +6,9 @@ reads its datasets, `worker` talks to the child that `process` has started, and
 because it cannot run it, and `fallbacks` words the warning. `command` is
 `python -m tff_xla_bridge`.
 
+`splitting` cuts out of a computation what XLA cannot express, and `reusing` finds the
+program of an earlier build of it.
+
 Three terms are used throughout:
 
 * *Native* is TFF's own runtime, `tff.backends.native`.

@@ -25,6 +25,11 @@ class LRUCache(Generic[T]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def values(self) -> list[T]:
+        """Lists the values, from the one that was used last."""
+        with self._lock:
+            return [value for value, _ in reversed(self._entries.values())]
+
     def put(self, key: Hashable, value: T, size: int = 1) -> list[Hashable]:
         """Returns the keys that it forgot, which may include `key`."""
         if size > self._capacity:

@@ -26,7 +26,7 @@ from tff_xla_bridge._src import (
 )
 from tff_xla_bridge._src.cancellation import CancelToken
 from tff_xla_bridge._src.fallbacks import Fallback
-from tff_xla_bridge._src.splitting.computations import Computation
+from tff_xla_bridge._src.reusing.templates import Template
 
 Outcome = tuple[object, list[Warning]]  # A call's result, and the warnings for `show`.
 
@@ -46,7 +46,7 @@ class Caller:
         self._turn = threading.Lock()
         # By identity, since hashing a computation serialises it. The weak reference
         # removes the entry when the computation is dropped.
-        self._computations: dict[int, tuple[Computation, weakref.ref]] = {}
+        self._computations: dict[int, tuple[Template, weakref.ref]] = {}
         self._verified = collections.Counter[str]()
         # What the tally calls each fallback that has had its warning, by the key of its
         # computation. `None` stands for the whole call.
@@ -87,7 +87,7 @@ class Caller:
         return _create_native(default_num_clients=count)
 
     def _on_worker(
-        self, comp: Computation, arg: object, token: CancelToken
+        self, comp: Template, arg: object, token: CancelToken
     ) -> tuple[Callable[[], object], wire.Message]:
         arguments.check_can_be_sent(comp.signature.parameter)
         arguments.check_can_be_sent(comp.signature.result)
@@ -103,19 +103,19 @@ class Caller:
         values, result = reply["atoms"], comp.signature.result
         return functools.partial(results.to_python, values, result, count), reply
 
-    def _computation(self, comp: tff.Computation) -> Computation:
+    def _computation(self, comp: tff.Computation) -> Template:
         key, known = id(comp), self._computations
         if key not in known:
             watcher = weakref.ref(comp, lambda _: known.pop(key, None))
-            known[key] = Computation(comp), watcher
+            known[key] = Template(comp), watcher
         return known[key][0]
 
     def _report(
-        self, comp: tff.Computation, computation: Computation, reply: wire.Message
+        self, comp: tff.Computation, computation: Template, reply: wire.Message
     ) -> list[Warning]:
         """Counts a call and returns its warnings, or raises if it broke a demand."""
         parts, options = [Fallback(**x) for x in reply["fallbacks"]], self._options
-        forbids = options.strict and not computation.makes_endless
+        forbids = options.strict and not computation.running.makes_endless
         if refused := [
             part.describe(comp)[1]
             for part in parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import uuid
 from typing import Any
@@ -31,6 +32,7 @@ _LOCAL_STATE = (
 )
 
 Known = LRUCache[list[Any]]  # The results for data that were seen before.
+_Sessions = list[tf.compat.v1.Session]
 
 
 class LocalComputation:
@@ -44,12 +46,15 @@ class LocalComputation:
         _without_grappler(graph_def)
         with self._graph.as_default():
             self._inputs, self._outputs = _import(graph_def, body)
+            keeps_tables = _keeps_tables(graph_def)
+            self._drop_tables = _dropping_tables(graph_def) if keeps_tables else []
         self._initialize = body.initialize_op and f"local/{body.initialize_op}"
         token = body.session_token_tensor_name
         self._session_token = [f"local/{token}"] if token else []
         # As on native, a session is used again, so that its seeded ops advance.
-        self._reusable = not _keeps_tables(graph_def)
-        self._idle: list[tf.compat.v1.Session] = []
+        # So each build of a computation that has such ops has sessions of its own.
+        self._idle = collections.defaultdict[object, _Sessions](list)
+        self._is_seeded = any(map(_has_seed, graphs.all_nodes(graph_def)))
         self._key, self._known = key, known
         self._depends_on_data_alone = (
             all(isinstance(t, tff.SequenceType) for t in self._parameters or [None])
@@ -63,21 +68,25 @@ class LocalComputation:
         count: int | None,
         token: CancelToken,
         threads: int,
+        build: str,
     ) -> list[FlatValue]:
         """Runs once for each of `count` clients, or just once if that is `None`."""
+        run = functools.partial(
+            self._recall_or_run, self._idle[self._is_seeded and build]
+        )
         calls = 1 if count is None else count
         columns = [
             results.members(value, type_spec, calls)
             for value, type_spec in zip(values, self._parameters)
         ]
         inputs = [[column[i] for column in columns] for i in range(calls)]
-        rows = token.map(self._recall_or_run, inputs, threads)
+        rows = token.map(run, inputs, threads)
         return [
             _to_flat_value([row[i] for row in rows], type_spec, count is not None)
             for i, type_spec in enumerate(self._results)
         ]
 
-    def _recall_or_run(self, members: list[Any]) -> list[Any]:
+    def _recall_or_run(self, idle: _Sessions, members: list[Any]) -> list[Any]:
         values = list(map(_opened, members, self._parameters))
         key = None
         if self._depends_on_data_alone and all(
@@ -89,7 +98,7 @@ class LocalComputation:
             key = (self._key, *names) if all(names) else None
         if key and (known := self._known.get(key)) is not None:
             return known
-        fetched = self._run([_serialized(x) for x in values])
+        fetched = self._run(idle, [_serialized(x) for x in values])
         if key:
             arrays = (
                 np.asarray(x, object if isinstance(x, bytes) else None) for x in fetched
@@ -97,20 +106,22 @@ class LocalComputation:
             self._known.put(key, fetched, sum(map(tables.size_of, arrays)))
         return fetched
 
-    def _run(self, values: list[np.ndarray]) -> list[Any]:
+    def _run(self, idle: _Sessions, values: list[np.ndarray]) -> list[Any]:
         feed_dict: dict[str, object] = dict(zip(self._inputs, values))
         feed_dict.update(dict.fromkeys(self._session_token, uuid.uuid4().hex))
         try:  # Calls that run at once cannot share variables.
-            session = self._idle.pop()
+            session = idle.pop()
         except IndexError:
             session = tf.compat.v1.Session(graph=self._graph, config=graphs.SESSION)
         if self._initialize:
             session.run(self._initialize, feed_dict)
         fetched = session.run(self._outputs, feed_dict)
-        if self._reusable:
-            self._idle.append(session)
-        else:
+        if self._drop_tables is None:
             session.close()
+            return fetched
+        if self._drop_tables:
+            session.run(self._drop_tables, feed_dict)
+        idle.append(session)
         return fetched
 
 
@@ -157,14 +168,38 @@ def _keeps_tables(graph_def: GraphDef) -> bool:
             and all(map(is_constant, node.input))
         )
 
-    fills = ("LookupTableImport", "InitializeTable")
     fixed = sum(
         all(map(is_constant, node.input[1:]))
         for node in graph_def.node
-        if node.op.startswith(fills) and "File" not in node.op  # A file may change.
+        if node.op.startswith(ops.FILLS) and "File" not in node.op  # A file may change.
     )
-    changes = ("Mutable", *fills)
+    changes = ("Mutable", *ops.FILLS)
     return sum(n.op.startswith(changes) for n in graphs.all_nodes(graph_def)) > fixed
+
+
+def _dropping_tables(graph_def: GraphDef) -> list[tf.Operation] | None:
+    """Adds ops that make a session forget its tables, unless some are out of reach."""
+    graph, handles = tf.compat.v1.get_default_graph(), []
+    for node in filter(_makes_table, graph_def.node):
+        handles.append(graph.get_tensor_by_name(f"local/{node.name}:0"))
+    for function in graph_def.library.function:
+        for node in filter(_makes_table, function.node_def):
+            if node.input or not node.attr["shared_name"].s:
+                return None
+            handles += tf.graph_util.import_graph_def(
+                GraphDef(node=[node]), None, [f"{node.name}:0"]
+            )
+    if any(handle.dtype != tf.resource for handle in handles):  # TensorFlow 1's.
+        return None
+    return [tf.raw_ops.DestroyResourceOp(resource=handle) for handle in handles]
+
+
+def _makes_table(node: graphs.NodeDef) -> bool:
+    return "HashTable" in node.op and not node.op.startswith("Anonymous")
+
+
+def _has_seed(node: graphs.NodeDef) -> bool:
+    return any(key in node.attr and node.attr[key].i for key in ("seed", "seed2"))
 
 
 def _is_repeatable(graph_def: GraphDef, session_token: str) -> bool:

@@ -21,7 +21,7 @@ from typing import IO, Any, Union
 import numpy as np
 
 # The worker's first line. Change the number with any change to a message.
-GREETING = b"tff_xla worker, protocol 4\n"
+GREETING = b"tff_xla worker, protocol 5\n"
 # A graph whose `type_url` starts so is for the bridge to run. The rest of it says why,
 # unless that is no fallback.
 KEPT = "tff_xla_bridge/kept/"

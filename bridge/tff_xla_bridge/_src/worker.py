@@ -17,13 +17,17 @@ from tff_xla_bridge._src.caches import LRUCache
 from tff_xla_bridge._src.cancellation import CancelToken
 from tff_xla_bridge._src.data.encoding import Encoder, FlatValue, Held
 from tff_xla_bridge._src.data.sequences import Passes
-from tff_xla_bridge._src.splitting import computations
+from tff_xla_bridge._src.reusing.templates import Template, WorseError
+from tff_xla_bridge._src.splitting import computations, names
 from tff_xla_bridge._src.splitting.computations import Computation
 
 _COMPUTATIONS = 64  # How many the worker keeps.
 
 # Runs a local computation on flat values, for a number of clients or for `None`.
-_Run = Callable[[list[FlatValue], Optional[int], CancelToken, int], list[FlatValue]]
+# The string names the build of the user's computation.
+_Run = Callable[
+    [list[FlatValue], Optional[int], CancelToken, int, str], list[FlatValue]
+]
 # The worker sends a local computation only once, so it is kept even if loading fails.
 _Loaders = dict[str, Callable[[], _Run]]
 
@@ -60,35 +64,48 @@ class Worker:
         self._options = options
         self.process = process.Process(options.python)
         self._encoder = Encoder(options.cache_bytes, options.threads)
-        self._computations = LRUCache[_Loaders](_COMPUTATIONS)  # Those that it has.
+        self._computations = LRUCache[tuple[Template, _Loaders]](_COMPUTATIONS)
         self._known = local_computations.Known(options.cache_bytes // 4)
         self._midway = False  # Whether what it holds, or expects next, is in doubt.
 
     def call(
-        self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
+        self, build: Template, values: list[FlatValue], count: int, token: CancelToken
     ) -> wire.Message:
         """Runs the computation for `count` clients, and returns the `result`."""
         while True:
+            build.choose([comp for comp, _ in self._computations.values()])
+            comp, arguments = build.running, values + build.constants
             try:
-                return self._converse(comp, values, count, token)
-            except Computation.LESSONS as lesson:
-                comp.learn(lesson)
+                try:
+                    return self._converse(comp, build.key, arguments, count, token)
+                except Computation.LESSONS as lesson:
+                    comp.learn(lesson)
+            except (WorseError, errors.NeedsNativeError):
+                if not comp.lifted:
+                    raise
+                build.give_up()
             finally:
                 if self._midway:
                     self.process.stop()
 
     def _converse(
-        self, comp: Computation, values: list[FlatValue], count: int, token: CancelToken
+        self,
+        comp: Template,
+        build: str,
+        values: list[FlatValue],
+        count: int,
+        token: CancelToken,
     ) -> wire.Message:
         """Sends the call, and answers the worker's requests until it has a result."""
         held = Held()
         call = {"kind": "call", "count": count, "demand": self._options.demand}
-        call |= {"proto": None, "forget": [], **held.encode(values)}
-        loaders = self._computations.get(comp.version)
-        if loaders is None:
+        call |= {"proto": None, "forget": [], "build": build, **held.encode(values)}
+        if entry := self._computations.get(comp.version):
+            _, loaders = entry
+        else:
             loaders = {}
             call["proto"] = np.frombuffer(comp.proto().SerializeToString(), np.uint8)
-            call["forget"] = self._computations.put(comp.version, loaders)
+            call["forget"] = self._computations.put(comp.version, (comp, loaders))
         if comp.returns_pipelines:
             call["unread"] = True
         self._midway = True
@@ -98,7 +115,7 @@ class Worker:
                 if reply["kind"] == "read":
                     answer = self._read(comp, held.decode(reply), token)
                 else:
-                    answer = self._run_here(comp, loaders, held, reply, token)
+                    answer = self._run_here(comp, build, loaders, held, reply, token)
             except BaseException:  # The worker is idle, so even Ctrl-C can spare it.
                 self.process.exchange({"kind": "abandon"}, CancelToken())
                 self._midway = False
@@ -121,7 +138,8 @@ class Worker:
 
     def _run_here(
         self,
-        comp: Computation,
+        comp: Template,
+        build: str,
         loaders: _Loaders,
         held: Held,
         request: wire.Message,
@@ -132,11 +150,13 @@ class Worker:
             proto = Proto.FromString(request["proto"].tobytes())
             load = functools.partial(_load, proto, key, comp.passes, self._known)
             loaders[key] = functools.cache(load)
+        if request["number"]:
+            comp.note_not_compiled(request["number"])
         # The worker can run an optional one by itself, and then explains the failure.
         with contextlib.suppress(*[tf.errors.OpError] * ("optional" in request)):
             inputs = list(map(held.decode, request["atoms"]))
             values = loaders[key]()(
-                inputs, request["count"], token, self._options.threads
+                inputs, request["count"], token, self._options.threads, build
             )
             return lambda: {"kind": "result", **held.encode(values)}
         return lambda: {"kind": "failed"}
@@ -150,4 +170,5 @@ def _load(
         raise errors.UnsplittableError(graph.type_url.removeprefix(computations.REST))
     if graph.value.startswith(computations.PASSES):
         return local_computations.PassesOf(proto, passes[graph.value]).answer
-    return local_computations.LocalComputation(proto, key, known).answer
+    run = local_computations.LocalComputation(proto, key, known).answer
+    return names.as_front(run) if proto.tensorflow.initialize_op == names.START else run

@@ -37,6 +37,7 @@ class Reader:
     failed: dict[str, str]  # For the key of each one that was tried here, the cause.
     compiles: bool = True  # If not, all of them run in the bridge,
     checks: bool = True  # and they need not even be parsed here.
+    is_trial: bool = False  # Whether TensorFlow's errors are left to a compiled plan.
 
     def __call__(self, proto: computation_pb2.Computation) -> LocalComputation:
         local_comp = self._read(proto)
@@ -49,9 +50,9 @@ class Reader:
         serialized = proto.SerializeToString(deterministic=True)
         key = hashlib.sha256(serialized).hexdigest()
         signature = fl.Type.from_proto(proto.type)
-        request: wire.Message = {"kind": "leaf", "leaf": key}
+        request: wire.Message = {"kind": "leaf", "leaf": key, "number": 0}
         ask = self._in_bridge(signature, request, serialized)
-        name, cause = "a local computation", ""
+        name, cause, number = "a local computation", "", proto.tensorflow.cache_key.id
         if (mark := proto.tensorflow.graph_def.type_url).startswith(wire.KEPT):
             cause = mark.removeprefix(wire.KEPT)
         elif self.checks:
@@ -64,10 +65,13 @@ class Reader:
                 if local_comp.unsupported:
                     cause = f"it uses {', '.join(sorted(local_comp.unsupported))}"
                 if self.compiles and not cause and not _opens_data_by_name(signature):
-                    request["optional"] = True
+                    request |= {"optional": True, "number": number}
                     return _with_fallback(_marking_errors(local_comp, key), ask)
-        number = proto.tensorflow.cache_key.id
         is_fallback = cause and not _opens_data(signature)  # TensorFlow's job anyway.
+        if is_fallback:
+            request["number"] = number
+        elif self.is_trial:
+            request["optional"] = True
 
         def run(inputs: Sequence[PlanValue], count: int | None) -> list[Any]:
             if is_fallback:
@@ -150,12 +154,12 @@ def _marking_errors(local_comp: LocalComputation, key: str) -> LocalComputation:
     return dataclasses.replace(local_comp, function=run, datasets=DatasetUse())
 
 
-def _has_sequence(type_spec: fl.Type | None) -> bool:
+def has_sequence(type_spec: fl.Type | None) -> bool:
     return any(isinstance(t, fl.SequenceType) for t in structures.flat_types(type_spec))
 
 
 def _opens_data(signature: fl.FunctionType) -> bool:
-    return _has_sequence(signature.result) and not _has_sequence(signature.parameter)
+    return has_sequence(signature.result) and not has_sequence(signature.parameter)
 
 
 def _opens_data_by_name(signature: fl.FunctionType) -> bool:

@@ -64,7 +64,9 @@ class _Server:
             computation = self._computations[call["computation"]]
             types = structures.flat_types(computation.signature.parameter)
             flat_values = self._decoder.decode(call["atoms"], types, call["count"])
-        return computation.run(flat_values, call["count"], "unread" in call)
+        return computation.run(
+            flat_values, call["count"], "unread" in call, call["build"]
+        )
 
     def _ask(
         self, request: wire.Message, types: Sequence[fl.Type], count: int | None

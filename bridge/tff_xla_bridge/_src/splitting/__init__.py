@@ -6,6 +6,8 @@ infinite one, where the worker would have the elements of one whole pass. So suc
 computation is cut in two: its *passes*, which are pipelines that TensorFlow reads
 through the cache, and the rest, which takes a sequence of numbers for each pass.
 
+A client's name is cut out likewise, before that: see `names`, and then `hoisting`.
+
 Read `computations` first, which chooses what to split. `passes` finds the pipelines,
 and `strings` adds to one a map that turns its strings into numbers. Both work on a
 `bodies.Body`, in which the calls that matter have been inlined.

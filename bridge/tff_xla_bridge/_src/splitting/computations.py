@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import hashlib
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow_federated as tff
@@ -15,7 +15,7 @@ from tensorflow_federated.python.core.impl.compiler import building_blocks as bl
 from tff_xla_bridge._src import elements, errors, wire
 from tff_xla_bridge._src.data import graphs, rereading
 from tff_xla_bridge._src.data.sequences import Passes
-from tff_xla_bridge._src.splitting import bodies, passes, strings
+from tff_xla_bridge._src.splitting import bodies, names, passes, strings
 
 # The start of the `type_url` of a graph from which passes were cut. Its key follows.
 REST = "tff_xla_bridge/rest/"
@@ -34,30 +34,37 @@ class Computation:
     `LESSONS`; then `learn` gives it another `proto`, and the call starts again.
     """
 
-    LESSONS = errors.EndlessError, errors.RedrawsError, errors.UnsplittableError
+    LESSONS = (
+        errors.EndlessError,
+        errors.RedrawsError,
+        errors.UnsplittableError,
+        names.FrontError,
+    )
 
     def __init__(self, comp: tff.Computation) -> None:
         self.signature = comp.type_signature
-        self._original = tff.framework.serialize_computation(comp)
-        self.key = _key(self._original)
+        self.original = tff.framework.serialize_computation(comp)
+        self.key = _key(self.original)
         self.passes: dict[bytes, Passes] = {}
         self._returns_datasets = bool(_sequences(self.signature.result))
         self._redraws = self._endless = False
         self._whole: set[str] = set()  # The local computations that stay as they are.
+        self._cuts_names = names.are_at_clients(self.signature.parameter)
 
     @property
     def version(self) -> str:
         """Names the present `proto`."""
-        return f"{self.key} {self._redraws} {self._endless} {sorted(self._whole)}"
+        switches = self._redraws, self._endless, self._cuts_names
+        return f"{self.key} {switches} {sorted(self._whole)}"
 
     @functools.cached_property
     def _rereads(self) -> bool:
-        return rereading.rereads(self._original)
+        return rereading.rereads(self._without_names())
 
     @property
     def makes_endless(self) -> bool:
         """Whether the infinite datasets are its own, which the worker could follow."""
-        return self._endless and rereading.repeats_a_dataset(self._original)
+        return self._endless and rereading.repeats_a_dataset(self.original)
 
     @property
     def returns_pipelines(self) -> bool:
@@ -73,6 +80,8 @@ class Computation:
         """Takes note of why a call failed, or raises if that cannot be helped."""
         if isinstance(lesson, errors.UnsplittableError):
             self._whole.add(lesson.args[0])
+        elif isinstance(lesson, names.FrontError):
+            self._cuts_names = False
         elif isinstance(lesson, errors.RedrawsError):
             self._redraws = True
         elif self._endless:
@@ -82,21 +91,31 @@ class Computation:
 
     def proto(self) -> Proto:
         """Returns the computation for the worker."""
+        proto = self._without_names()
         self._redraws = self._redraws or rereading.rereads_its_own(
-            self._original, self._returns_datasets
+            proto, self._returns_datasets
         )
-        if self._redraws and rereading.maps_sequences(self._original):
+        if self._redraws and rereading.maps_sequences(proto):
             raise errors.NeedsNativeError(
                 "it has a `sequence_map`, and returns a shuffled or random dataset or "
                 "goes over one more than once; use `Dataset.map` instead"
             )
-        proto = Proto()
-        proto.CopyFrom(self._original)
+        for local_comp in rereading.local_computations(proto):
+            self._change(local_comp)
+        return proto
+
+    def _without_names(self) -> Proto:
+        """Numbers the local computations, and cuts the clients' names out of them."""
+        proto = copy.deepcopy(self.original)
         numbers: dict[bytes, int] = {}  # Equal graphs must stay equal.
         for number, local_comp in enumerate(rereading.local_computations(proto), 1):
             body = local_comp.tensorflow  # The worker reports a fallback by its number.
             body.cache_key.id = numbers.setdefault(body.graph_def.value, number)
-            self._change(local_comp)
+            if self._cuts_names:
+                with contextlib.suppress(
+                    bodies.CannotSplitError, graphs.UnreadableError
+                ):
+                    local_comp.CopyFrom(names.cut(local_comp))
         return proto
 
     def _change(self, local_comp: Proto) -> None:
@@ -126,7 +145,7 @@ class Computation:
         """Returns a lambda that gives the passes to the rest."""
         argument = blocks.Reference(f"whole_{key}", signature.parameter)
         steps, flat = [], []
-        for position, part in enumerate(_flat_parts(argument)):
+        for position, part in enumerate(names.flat_parts(argument)):
             if position not in split.passes:
                 flat.append(part)
                 continue
@@ -141,7 +160,7 @@ class Computation:
             steps.append(
                 (result.name, blocks.Call(blocks.CompiledComputation(step), part))
             )
-            flat += _flat_parts(result)
+            flat += names.flat_parts(result)
         split.rest.tensorflow.graph_def.type_url = REST + key
         call = blocks.Call(blocks.CompiledComputation(split.rest), blocks.Struct(flat))
         return blocks.Lambda(
@@ -165,11 +184,3 @@ def _has_strings(local_comp: Proto, taken: list[tff.SequenceType]) -> bool:
     parts = [part for t in taken for part in elements.flat_types(t.element)]
     dtypes = [part.dtype.type for part in parts if isinstance(part, tff.TensorType)]
     return np.str_ in dtypes or any(op.encode() in graph for op in strings.OPS)
-
-
-def _flat_parts(value: blocks.ComputationBuildingBlock) -> Iterator[Any]:
-    if not isinstance(value.type_signature, tff.StructType):
-        yield value
-        return
-    for index in range(len(value.type_signature)):
-        yield from _flat_parts(blocks.Selection(value, index=index))

@@ -47,7 +47,7 @@ class Constants:
         fills = [
             other
             for other in self._body.nodes.values()
-            if other.op.startswith(("LookupTableImport", "InitializeTable"))
+            if other.op.startswith(ops.FILLS)
             and bodies.node_of(self._body.origin(other.input[0])) == node.name
         ]
         contents = [self(x) for fill in fills for x in bodies.data_inputs(fill)[1:]]

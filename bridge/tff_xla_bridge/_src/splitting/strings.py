@@ -124,7 +124,7 @@ def _site(
     if user.op not in {*_STATE, *ops.MAPS} or "f" not in user.attr:
         raise CannotSplitError
     first = len(user.attr[_STATE[user.op]].list.type) if user.op in _STATE else 0
-    function = _own_copy(user.attr["f"].func, main.functions)
+    function = own_copy(user.attr["f"].func, main.functions)
     captured = zip(function.signature.input_arg[first + width :], inputs[1 + first :])
     known = {arg.name: node for arg, x in captured if (node := constant(x))}
     return _Site(function, known, first)
@@ -147,10 +147,10 @@ def _getters(
             skipped = int(node.op.endswith("If"))  # Its first input is the condition.
             fixed = [constant(tensor) for tensor in inputs[skipped:]]
             if not skipped:
-                same = _unchanged(body.functions[node.attr["body"].func.name])
+                same = unchanged(body.functions[node.attr["body"].func.name])
                 fixed = [x if i in same else None for i, x in enumerate(fixed)]
             for reference in graphs.references(node):
-                function = _own_copy(reference, body.functions)
+                function = own_copy(reference, body.functions)
                 names = [arg.name for arg in function.signature.input_arg]
                 known = {name: x for name, x in zip(names, fixed) if x}
                 inner = Body(function.node_def, {}, body.functions)
@@ -164,16 +164,14 @@ def _getters(
             raise CannotSplitError
 
 
-def _unchanged(step: FunctionDef) -> set[int]:
+def unchanged(step: FunctionDef) -> set[int]:
     """Returns the positions at which the body of a loop gives back its argument."""
     body, signature = Body(step.node_def, {}, {}), step.signature
     pairs = enumerate(zip(signature.input_arg, signature.output_arg))
     return {i for i, (x, y) in pairs if body.origin(step.ret[y.name]) == x.name}
 
 
-def _own_copy(
-    reference: tf.compat.v1.NameAttrList, functions: Functions
-) -> FunctionDef:
+def own_copy(reference: tf.compat.v1.NameAttrList, functions: Functions) -> FunctionDef:
     """Makes a node call a copy of its function, which others may call too."""
     function = copy.deepcopy(functions[reference.name])
     reference.name = function.signature.name = f"{reference.name}_{len(functions)}"
@@ -250,7 +248,7 @@ class _Front:
             function.node_def.add(
                 name=node.name, op=node.op, attr=node.attr, input=inputs
             )
-            if node.op in ("Assert", "If", "StatefulPartitionedCall"):
+            if node.op in ops.MAY_CHECK:
                 function.signature.control_output.append(
                     f"check_{len(function.node_def)}"
                 )
