@@ -21,7 +21,7 @@ from tff_xla_bridge._src.splitting.bodies import CannotSplitError
 
 def lifted(proto: Computation, constants: dict[Place, np.ndarray]) -> Computation:
     """Returns a computation that takes the argument, and then each of `constants`."""
-    proto, references = copy.deepcopy(proto), {}
+    proto, references = copy.deepcopy(proto), dict[Place, blocks.Reference]()
     for place, value in constants.items():
         type_spec = tff.TensorType(value.dtype, value.shape)
         references[place] = blocks.Reference(f"lifted_{len(references)}", type_spec)
@@ -66,7 +66,7 @@ def _closure(
 def _open(graph: GraphDef, indices: Sequence[int]) -> list[str]:
     """Makes a placeholder for each of these constants, and returns their names."""
     found = list(outlines.numbers_in(graph))
-    names, inner, holders = [], {}, set()
+    names, inner, holders = list[str](), {}, set()
     for function, node, _ in map(found.__getitem__, indices):
         name, dtype = f"tff_xla_constant_{len(names)}", node.attr["dtype"].type
         placeholder = graph.node.add(name=name, op="Placeholder")
@@ -86,7 +86,7 @@ def _pass_down(graph: GraphDef, dtypes: dict[str, int], takers: set[str]) -> Non
     """Passes tensors, under their own names, to some functions and their callers."""
     functions = {f.signature.name: f for f in graph.library.function}
     used = bodies.reachable(graph.node, functions)
-    owned = [(None, node) for node in graph.node]
+    owned = [("", node) for node in graph.node]
     owned += [(name, node) for name, f in used.items() for node in f.node_def]
     calls = [(name, node, bodies.callees(node, used)) for name, node in owned]
     calls = [call for call in calls if call[2]]

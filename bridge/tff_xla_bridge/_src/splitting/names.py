@@ -70,7 +70,7 @@ def cut(proto: Computation) -> Computation:
         front, nodes, body, graph, taken, dict(zip(ends, made.values()))
     )
 
-    passed = {}
+    passed: Typed = {}
     for tensor, type_spec in crossing.items():
         placeholder = NodeDef(name=f"tff_xla_front/{len(passed)}", op="Placeholder")
         placeholder.attr["dtype"].type = part.dtype(tensor)
