@@ -3,6 +3,8 @@
 import pathlib
 import random
 import re
+import subprocess
+import sys
 
 import cloudpickle
 import jax.numpy as jnp
@@ -283,3 +285,8 @@ def test_the_manuals_example():
     setup = first.partition("def loss")[0].replace("tff_xla.set_", "tff_xla.create_")
     [example] = [block for block in others if "import torch" in block]
     exec(setup + example, {})
+
+
+def test_pytorch_is_imported_only_when_used():
+    code = "import sys, tff_xla.learning; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

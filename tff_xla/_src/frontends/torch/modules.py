@@ -43,6 +43,12 @@ class Snapshot:
         self._first = self._records()
         self._left: dict[str, _Record] = {}  # By the last call.
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """The layers of a copy keep their attributes in new dicts."""
+        vars(self).update(attributes)
+        for name, record in self._first.items():
+            record[0] = vars(self._layers[name]), record[0][1]
+
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
         """Gives the module its first attributes for a while."""

@@ -27,9 +27,8 @@ def _attention(
     q, k, v = (x.astype(dtypes.accumulation_dtype(x.dtype)) for x in (q, k, v))
     if enable_gqa:
         k, v = (jnp.repeat(x, q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    if scale is None:
-        scale = lax.rsqrt(jnp.asarray(q.shape[-1], q.dtype))
-    scores, sees_none = (q * scale) @ k.mT, None
+    q *= lax.rsqrt(jnp.asarray(q.shape[-1], q.dtype)) if scale is None else scale
+    scores, sees_none = q @ k.mT, None
     if is_causal:
         rows, columns = map(jnp.arange, scores.shape[-2:])
         scores = jnp.where(rows[:, None] >= columns, scores, -np.inf)

@@ -66,9 +66,15 @@ def _batch_norm(
 
 
 @layout_rule("_native_batch_norm_legit_no_training")
-def _with_running_statistics(*args: Any) -> list[Any]:
-    *tensors, momentum, eps = args
-    return _batch_norm(*[*tensors, False, momentum, eps])[:3]
+def _with_running_statistics(
+    x: Tensor,
+    weight: Optional,
+    bias: Optional,
+    mean: jax.Array,
+    variance: jax.Array,
+    *options: float,
+) -> list[Any]:
+    return _batch_norm(x, weight, bias, mean, variance, False, *options)[:3]
 
 
 @layout_rule("_native_batch_norm_legit.no_stats")

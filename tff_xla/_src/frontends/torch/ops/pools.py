@@ -30,7 +30,7 @@ class _Slide(NamedTuple):
     dilation: int
 
     @property
-    def padding(self) -> tuple[int, Size]:
+    def padding(self) -> tuple[int, Any]:
         """With `ceil_mode`, the last window may reach beyond the border."""
         end = (self.outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
         return self.border, jax.core.max_dim(end - self.pixels - self.border, 0)
@@ -139,12 +139,12 @@ def _avg_pool(
     for slide in slides:
         starts = jnp.arange(slide.outputs) * slide.stride - slide.border
         extra = slide.border * count_include_pad
-        ends = jnp.minimum(starts + slide.taps, slide.pixels + extra)
+        ends = jnp.minimum(starts + slide.taps, jnp.asarray(slide.pixels) + extra)
         count = count[..., None] * (ends - jnp.maximum(starts, -extra))
     return total / count[..., None]
 
 
-def _bins(pixels: Size, outputs: Size) -> jax.Array:
+def _bins(pixels: Any, outputs: Any) -> jax.Array:
     """Tells for each output of an adaptive pool which pixels it covers."""
     output, pixel = jnp.arange(outputs)[:, None], jnp.arange(pixels)
     return ((pixel + 1) * outputs > output * pixels) & (
