@@ -42,6 +42,11 @@ def distinct(x):
     return tf.size(tf.unique_with_counts(tf.stack([x, 1, 2]))[2])
 
 
+@tf.function
+def either(x):
+    return tf.size(tf.cond(x > 0, lambda: tf.fill([2], x), lambda: tf.fill([3], x)))
+
+
 def joined(x):
     return tf.strings.length(tf.strings.join([x, x]))
 
@@ -52,6 +57,7 @@ def joined(x):
         (size, 1, "`EncodePng` (node EncodePng, in `compressed`)", "`dataset.map`"),
         (noisy, 1, "`StringFormat`", "Remove the `tf.print`"),
         (distinct, 1, "`UniqueWithCounts`", "pad to a constant size"),
+        (either, 1, "If` (node cond, in `either`)", "Keep the shape fixed"),
         (joined, "a", "`StringJoin`", "strings into numbers"),
     ],
 )
@@ -79,6 +85,24 @@ def test_only_the_parts_at_fault_are_named(lenient):
     on_each, at_server = warning_of(lenient, comp, [1, 2]).splitlines()
     assert on_each.startswith(named(size)) and PLACE in on_each
     assert at_server.startswith(named(distinct)) and "each client" not in at_server
+
+
+def test_an_aggregation_whose_state_grows(lenient):
+    def append(state, x):
+        return tf.concat([state, [x]], 0)
+
+    row = tff.TensorType(np.int32, [None])
+    parts = (
+        tff.tensorflow.computation(append, row, np.int32),
+        tff.tensorflow.computation(lambda a, b: tf.concat([a, b], 0), row, row),
+        tff.tensorflow.computation(lambda state: state, row),
+    )
+    comp = tff.federated_computation(
+        lambda x: tff.federated_aggregate(x, np.int32([]), *parts), at_clients(np.int32)
+    )
+    text = warning_of(lenient, comp, [1, 2])
+    assert text.startswith(named(append)) and "in the worker" in text
+    assert "Give `zero` its final shape" in text
 
 
 def test_a_layer_inside_one_of_tffs_algorithms(lenient):

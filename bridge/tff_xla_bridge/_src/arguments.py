@@ -30,7 +30,9 @@ def check_can_be_sent(type_spec: tff.Type | None) -> None:
     """Raises unless values of the type are tensors, and sequences of them."""
     for part in elements.flat_types(type_spec):
         if not isinstance(part, (tff.TensorType, tff.SequenceType)):
-            raise errors.NeedsNativeError(f"a {part} cannot cross to the worker")
+            raise errors.NeedsNativeError(
+                f"a {part} cannot cross to the worker; use it inside the computation"
+            )
 
 
 class _Reader:
@@ -41,7 +43,9 @@ class _Reader:
 
     def read(self, value: Any, type_spec: tff.Type) -> list[FlatValue]:
         if isinstance(value, tff.framework.Ingestable):
-            raise errors.NeedsNativeError("its argument is a data descriptor")
+            raise errors.NeedsNativeError(
+                "its argument is a data descriptor; pass the data themselves"
+            )
         if isinstance(type_spec, tff.StructType):
             pairs = zip(fields(value, type_spec, check_names=True), type_spec)
             return [x for pair in pairs for x in self.read(*pair)]

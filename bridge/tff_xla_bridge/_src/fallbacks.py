@@ -22,14 +22,21 @@ _REMEDIES = {
     r"it prints|`StringFormat`": "Remove the `tf.print`, and return the value.",
     r"more than once": "Make the passes with a Python loop, or with `dataset.repeat`.",
     r"infinite": "End the input pipeline with a constant `take`.",
+    r"state grows": "Give `zero` its final shape, and keep strings out of it.",
     r"[sS]tring": f"Turn the strings into numbers before the call, or {_IN_PIPELINE}.",
     r"tensor list": "Give the `tf.TensorArray` a constant size and `element_shape`.",
-    r"(?<!take )depends on|size|shape|rank|control flow changes": (
+    r"depends on|size|shape|rank|control flow changes": (
         "Keep the shape fixed: pad to a constant size, and mask with `tf.where`."
     ),
     r"dataset|iterates over": "Transform the dataset before the call.",
 }
 _OTHERWISE = "Give that step a computation of its own, so that the rest is compiled."
+# For a cause that names no op, the ops that it may be about.
+_SUSPECTS = {
+    "control flow": r"(Stateless)?(While|If|Case)",
+    "tensor list": r"TensorList(Reserve|FromTensor)|EmptyTensorList",
+    "windows": r".*WindowDataset",
+}
 # They pass strings on, or make the message of a check.
 _NO_WORK = ("Assert", "Const", "Identity", "Placeholder", "StringFormat")
 
@@ -83,7 +90,11 @@ def _culprits(graph: GraphDef, cause: str) -> str:
         return (
             f" That op is in `{min(homes)}`." if len(homes) == 1 and any(homes) else ""
         )
-    if cause.startswith("it uses "):
+    if suspects := [pattern for key, pattern in _SUSPECTS.items() if key in cause]:
+        nodes = [x for x in nodes if re.fullmatch(suspects[0], x[0].op)]
+        if len(nodes) > 1:
+            return ""  # Any but the right one would mislead.
+    elif cause.startswith("it uses "):
         words = re.findall(r"\w+", cause)
         nodes = [(node, home) for node, home in nodes if node.op in words]
     else:

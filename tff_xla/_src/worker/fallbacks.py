@@ -33,6 +33,10 @@ class Fallbacks:
             if isinstance(step, plans.Call):
                 number = self.numbers.get(step.local_comp, 0)
                 kind = "untraced" if step.local_comp.elsewhere else kind
+            elif isinstance(step, plans.Aggregate):
+                name = step.accumulate.name  # A lambda has the name of what it calls.
+                found = {n for comp, n in self.numbers.items() if comp.name == name}
+                number = found.pop() if len(found) == 1 else 0
             self._note(step.name, number, cause, plans.involves_clients(step), kind)
 
     def _note(
