@@ -1,4 +1,4 @@
-"""Compares random programs with eager JAX or TensorFlow in a loop over the clients."""
+"""Compares random programs with eager JAX, TensorFlow or PyTorch, client by client."""
 
 import argparse
 import collections

@@ -25,6 +25,7 @@ KINDS = {
     "accelerator": "tests.search.jax_programs.for_accelerators",
     "kernels": "tests.search.jax_programs.for_kernels",
     "tensorflow": "tests.search.tensorflow_programs",
+    "torch": "tests.search.torch_programs",
 }
 
 

@@ -27,7 +27,7 @@ promoting("sign")(derivatives.sign)
 promoting("ceil")(jnp.ceil)
 promoting("floor")(jnp.floor)
 promoting("trunc")(jnp.trunc)
-promoting("nextafter")(jnp.nextafter)
+promoting("nextafter")(lambda *args: jnp.nextafter(*lax.stop_gradient(args)))
 pointwise("abs")(derivatives.absolute)
 
 

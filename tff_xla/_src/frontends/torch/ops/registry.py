@@ -10,12 +10,16 @@ from typing import Any, TypeVar
 import jax
 import torch
 
+# PyTorch has no public name for the decompositions that an export does not use.
+from torch._decomp import get_decompositions
+
 from tff_xla._src.base.rule_table import RuleTable
 from tff_xla._src.frontends.torch import graphs, layouts
 from tff_xla._src.frontends.torch.layouts import Permuted
 from tff_xla._src.passes.padding import symbols
 
 F = TypeVar("F", bound=Callable[..., Any])
+_ALSO = "grid_sampler_2d narrow_copy permute_copy unbind_copy view_copy"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,8 @@ def find(op: str) -> Rule | None:
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     """Returns PyTorch's decompositions of the ops that have no rule."""
-    table = torch.export.default_decompositions()
+    more = get_decompositions([getattr(torch.ops.aten, op) for op in _ALSO.split()])
+    table = dict(torch.export.default_decompositions().items()) | more
     found = {op: fn for op, fn in table.items() if not find(graphs.op_name(op))}
     aten = torch.ops.aten
     for op in aten.cross_entropy_loss, aten.nll_loss, aten.nll_loss_nd:
