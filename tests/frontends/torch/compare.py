@@ -75,11 +75,9 @@ class Case:
             self.compare(written[i], x, f"argument {i} after the call")
 
     def compare(self, found, wanted, what):
-        found, wanted = np.asarray(found), tensors.to_numpy(wanted)
-        assert found.shape == wanted.shape, what
-        canonical = jax.dtypes.canonicalize_dtype
-        assert canonical(found.dtype) == canonical(wanted.dtype), what
-        if not self.is_random:
+        if self.is_random:
+            _assert_same_type(np.asarray(found), tensors.to_numpy(wanted), what)
+        else:
             assert_close(found, wanted, self.tolerance, what)
 
 
@@ -139,7 +137,16 @@ def assert_same(fn, *args, varying=(), permuted=False, grad=True, tolerance=1e-5
     return ops
 
 
+def _assert_same_type(found, wanted, what):
+    canonical = jax.dtypes.canonicalize_dtype
+    assert found.shape == wanted.shape, what
+    assert canonical(found.dtype) == canonical(wanted.dtype), what
+
+
 def assert_close(found, wanted, tolerance, what):
+    """Compares an array with a tensor."""
+    found, wanted = np.asarray(found), tensors.to_numpy(wanted)
+    _assert_same_type(found, wanted, what)
     if not jnp.issubdtype(wanted.dtype, jnp.inexact):
         np.testing.assert_array_equal(found, wanted, what)
         return

@@ -37,6 +37,7 @@ LEFT_OUT = {
         linalg.tensor
     """),
     "models hardly use them": _names("""
+        angle polygamma special.polygamma
         cauchy chalf frexp gcd geometric hash_tensor histc i0 igamma index_reduce istft
         lcm log_normal masked. mode nanmedian put scatter_reduce.prod signal. special.airy
         special.bessel special.chebyshev special.erfcx special.hermite special.i0

@@ -79,8 +79,3 @@ _log_odds = define(
     special.logit,
     lambda t, _, x: t * jnp.where((x < 0) | (x > 1), jnp.nan, 1 / (x * (1 - x))),
 )
-
-
-@rule("polygamma")
-def _polygamma(order: int, x: jax.Array, *, result: jax.ShapeDtypeStruct) -> jax.Array:
-    return special.polygamma(order, x.astype(result.dtype))
