@@ -37,7 +37,7 @@ LEFT_OUT = {
         linalg.tensor
     """),
     "models hardly use them": _names("""
-        angle polygamma special.polygamma
+        angle polygamma special.polygamma addbmm
         cauchy chalf frexp gcd geometric hash_tensor histc i0 igamma index_reduce istft
         lcm log_normal masked. mode nanmedian put scatter_reduce.prod signal. special.airy
         special.bessel special.chebyshev special.erfcx special.hermite special.i0
@@ -92,6 +92,25 @@ def case(name, fn, args, kwargs, dtype):
     return made
 
 
+def _is_refused(name, sample):
+    """Tells whether a sample of a supported op reads values, or has a rare option."""
+    args = sample.input, *sample.args
+    tensors = [x for x in pytree.tree_leaves(args[1:]) if isinstance(x, torch.Tensor)]
+    options = sample.kwargs
+    match name.removeprefix("nn.functional."):
+        case "narrow" | "tensor_split" | "repeat_interleave":
+            return bool(tensors) or isinstance(options.get("repeats"), torch.Tensor)
+        case "__getitem__" | "index_put":
+            return any(x.dtype in (torch.bool, torch.uint8) for x in tensors)
+        case "one_hot":
+            return options["num_classes"] < 0
+        case "embedding" | "embedding_bag":
+            return bool(options.get("max_norm") or options.get("scale_grad_by_freq"))
+        case "scatter":
+            return "multiply" in options.values()
+    return False
+
+
 def of_op(name, dtype, choose):
     op = OPS[name]
     if dtype not in op.supported_dtypes("cpu"):
@@ -99,8 +118,8 @@ def of_op(name, dtype, choose):
     grad = op.supports_autograd and dtype.is_floating_point
     grad = grad and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
-    for number, x in choose(list(enumerate(samples))):
+    samples = enumerate(op.sample_inputs("cpu", dtype, requires_grad=grad))
+    for number, x in choose([x for x in samples if not _is_refused(name, x[1])]):
         label = f"{name} {dtype} {number}"
         yield case(label, op.op, (x.input, *x.args), x.kwargs, dtype)
 

@@ -72,9 +72,14 @@ def test_functions_of_one_number():
 
 
 def test_functions_of_two_numbers():
-    pairs = [x.clone().requires_grad_() for x in torch.cartesian_prod(POINTS, POINTS).T]
+    fixed = list(torch.cartesian_prod(POINTS, POINTS).T.contiguous())
+    pairs = [x.clone().requires_grad_() for x in fixed]
     cases = [
-        AtPoints(name, lambda x, y, fn=fn, s=s: fn(x, y, **s.kwargs), pairs)
+        AtPoints(
+            name,
+            lambda x, y, fn=fn, s=s: fn(x, y, **s.kwargs),
+            pairs if samples.OPS[name].supports_autograd else fixed,
+        )
         for name, fn, s in functions(samples.invocations.BinaryUfuncInfo)
     ]
     others = [
@@ -159,7 +164,7 @@ def test_writes_through_views_and_masks():
         x.transpose(0, 2)[-1].add_(1)
         x.diagonal(0, 1, 2).zero_()
         x[[0, -1], :, [-2, 1]] += y[:2, :, 0]
-        x.chunk(2, 2)[1].copy_(y[0, 0, 0])
+        x.narrow(2, 2, 2).copy_(y[0, 0, 0])
         return x, x.half().view(torch.int16)
 
     torch.manual_seed(0)

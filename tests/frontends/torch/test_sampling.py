@@ -32,5 +32,5 @@ def test_distributions():
     x = torch.full((4000,), 0.3)
     found, _ = compare.checked(compare.convert(draws, x), jax.random.key(0), x.numpy())
     for i, (ours, theirs) in enumerate(zip(found, draws(x), strict=True)):
-        ours, theirs = np.round(ours, 5), np.round(theirs.numpy(), 5)
+        ours, theirs = (np.array(y.tolist()).round(5) for y in (ours, theirs))
         assert scipy.stats.ks_2samp(ours, theirs).pvalue > 1e-3, i

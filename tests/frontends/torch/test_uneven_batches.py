@@ -56,7 +56,7 @@ def indices(x):
         y,
         *(x[rows // 2], x[-1 - rows, best], x.index_select(0, rows % 2)),
         *(x.gather(1, best[:, None]), x.gather(0, x.argsort(0)), F.one_hot(best, 3)),
-        x.scatter(1, best[:, None], x * 2),
+        x.scatter(1, best[:, None], x[:, :1] * 2),
         x.new_zeros(3, 3).index_add(0, best, x),
         x.new_zeros(3).scatter_reduce(0, best, x[:, 0], "amax", include_self=False),
         x.masked_scatter(x > 0, x * 3),

@@ -22,6 +22,7 @@ for _name in _IN_NUMPY.split():
 for _name in ("digamma", "erf", "erfc", "lgamma", "rsqrt"):
     promoting(_name)(getattr(lax, _name))
 promoting("erfinv")(lax.erf_inv)
+promoting("special_log_ndtr")(lambda x: special.log_ndtr(x, series_order=5))
 promoting("special_ndtri")(special.ndtri)
 promoting("ldexp")(lambda x, y: x * jnp.power(2, y))
 promoting("hypot")(

@@ -54,6 +54,11 @@ def _index_select(x: jax.Array, dim: int, index: jax.Array) -> jax.Array:
     return taken if x.ndim else taken[0]
 
 
+@rule("take")
+def _take(x: jax.Array, index: jax.Array) -> jax.Array:
+    return x.ravel()[checked(index, x.size, "take", wraps=True)]
+
+
 @rule("gather")
 def _gather(
     x: jax.Array,

@@ -19,6 +19,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> jax.Array:
     return y if bias is None else y + layouts.plain(bias)
 
 
+@rule("bilinear")
+def _bilinear(
+    x: jax.Array, y: jax.Array, weight: jax.Array, bias: jax.Array | None
+) -> jax.Array:
+    product = jnp.einsum("...i,oij,...j->...o", x, weight, y, optimize=[(0, 1), (0, 1)])
+    return product if bias is None else product + bias
+
+
 @rule("addmm.default", "baddbmm.default", "addmv")
 def _added(
     bias: jax.Array, x: jax.Array, y: jax.Array, *, beta: float = 1, alpha: float = 1

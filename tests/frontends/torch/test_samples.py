@@ -1,0 +1,88 @@
+"""The rules against PyTorch on its own samples, with gradients.
+
+Each op and module gets one sample. With `ALL_SAMPLES=1` it gets all of float32, and
+some of other dtypes; `ALL_SAMPLES=conv` does so for the names that contain `conv`.
+"""
+
+import itertools
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.frontends.torch import compare, samples
+from tff_xla._src.frontends.torch import ops
+
+ALL = os.environ.get("ALL_SAMPLES", "")
+TOGETHER = 40  # So many cases share an export.
+
+
+def some(count):
+    def choose(numbered):
+        return random.Random(0).sample(numbered, min(count, len(numbered)))
+
+    return choose
+
+
+def others(x, i):
+    """Reaches the rules that the chosen samples do not."""
+    return [F.relu(x)]
+
+
+def cases():
+    def wanted(names):
+        return [name for name in names if ALL in ("1", "") or ALL in name]
+
+    choose = list if ALL else some(1)
+    for name in wanted(samples.OPS):
+        first = next(
+            dtype
+            for dtype in (torch.float32, torch.int64, torch.complex64)
+            if dtype in samples.OPS[name].supported_dtypes("cpu")
+        )
+        yield from samples.of_op(name, first, choose)
+        for dtype in (torch.int64, torch.bool, torch.bfloat16) * bool(ALL):
+            yield from samples.of_op(name, dtype, some(dtype != first))
+    for name in wanted(samples.MODULES):
+        for training in (True, False):
+            yield from samples.of_module(name, training, choose)
+
+
+def failures(group, reached, permuted):
+    """Halves a group that raises, to find the cases that do."""
+    try:
+        outcomes, used = compare.run(group, permuted=permuted)
+    except Exception as error:
+        if len(group) == 1:
+            yield group[0], error
+            return
+        for half in group[: len(group) // 2], group[len(group) // 2 :]:
+            yield from failures(half, reached, permuted)
+        return
+    reached.update(used)
+    for case, outcome in zip(group, outcomes, strict=True):
+        try:
+            case.verify(*outcome)
+        except AssertionError as error:
+            yield case, error
+
+
+def test_the_rules_agree_with_pytorch_and_each_is_reached():
+    reached, wrong, count = set(), [], 0
+    with samples.unseeded():
+        remaining = cases()
+        for permuted in itertools.cycle([False, True]):
+            if not (group := list(itertools.islice(remaining, TOGETHER))):
+                break
+            count += len(group)
+            for case, error in failures(group, reached, permuted):
+                wrong.append(f"{case.name}: {' '.join(repr(error).split()):.400}")
+                print(wrong[-1], flush=True)
+    print(f"{count} samples, {len(wrong)} failed.")
+    used = set(map(ops.find, reached))
+    unreached = [name for name, rule in ops.RULES.items() if rule not in used]
+    print(unreached)
+    assert not wrong, "\n".join(wrong)
+    assert not unreached or ALL not in ("1", "")
