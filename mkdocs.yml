@@ -51,6 +51,7 @@ nav:
       - reference/data.md
       - tff.md
       - ops.md
+      - pytorch-ops.md
       - limits.md
   - The project:
       - results.md

@@ -43,7 +43,8 @@ LEFT_OUT = {
         special.bessel special.chebyshev special.erfcx special.hermite special.i0
         special.i1 special.laguerre special.legendre special.modified special.scaled
         special.shifted special.spherical special.zeta grid_sampler_3d
-        nn.functional.fractional nn.Fractional
+        nn.functional.fractional nn.Fractional nn.LinearCrossEntropyLoss
+        nn.functional.linear_cross_entropy
     """),
     "users do not call them": _names("""
         _batch _chunk _native _segment _softmax_backward _unsafe bmm.triton jiterator

@@ -17,6 +17,10 @@ from tff_xla._src.base.errors import CheckError
 POINTS = torch.tensor([0, 0.5, 1, 2, 3, 6, 20, 100])
 POINTS = torch.cat([POINTS, -POINTS[1:], torch.tensor([math.inf, -math.inf, math.nan])])
 
+# XLA flushes the numbers next to 0, C++ does not say which integer a NaN is, `rrelu`
+# draws, and `prelu` has weights.
+LEFT_OUT = {"nextafter", "byte", "char", "short", "int", "long", "rrelu", "prelu"}
+
 
 class AtPoints(compare.Case):
     """A gradient counts at finite points, if PyTorch's is a number there."""
@@ -32,14 +36,15 @@ class AtPoints(compare.Case):
                 np.testing.assert_allclose(found, wanted, 1e-3, 1e-5, err_msg=self.name)
 
 
-def failures(cases):
+def assert_all(cases):
     found = []
     for case, outcome in zip(cases, compare.run(cases)[0], strict=True):
         try:
             case.verify(*outcome)
         except AssertionError as error:
             found.append(f"{case.name}: {error}")
-    return "\n".join(found)
+    if found:
+        pytest.fail("\n".join(found))
 
 
 def functions(kind):
@@ -47,8 +52,7 @@ def functions(kind):
     for name, op in samples.OPS.items():
         if isinstance(op, kind) and torch.float32 in op.supported_dtypes("cpu"):
             sample = next(iter(op.sample_inputs("cpu", torch.float32)))
-            # XLA flushes the numbers next to 0, and `rrelu` draws.
-            if not any(x in name for x in ("nextafter", "rrelu", "prelu")):
+            if name.removeprefix("nn.functional.") not in LEFT_OUT:
                 yield name, op.op, sample
 
 
@@ -68,7 +72,7 @@ def test_functions_of_one_number():
         lambda x: x.logit(0.5),
         lambda x: F.threshold(x, 1, 5),
     ]
-    assert not failures(cases + list(itertools.starmap(at_points, enumerate(others))))
+    assert_all(cases + list(itertools.starmap(at_points, enumerate(others))))
 
 
 def test_functions_of_two_numbers():
@@ -90,7 +94,7 @@ def test_functions_of_two_numbers():
             for loss in (F.l1_loss, F.smooth_l1_loss, F.huber_loss)
         ),
     ]
-    assert not failures(cases + [AtPoints(*x, pairs) for x in enumerate(others)])
+    assert_all(cases + [AtPoints(*x, pairs) for x in enumerate(others)])
 
 
 def test_ties_and_zeros_along_an_axis():
@@ -138,6 +142,24 @@ def test_integers_of_either_sign():
 
     pairs = torch.cartesian_prod(torch.arange(-7, 8), torch.tensor([-3, -2, -1, 1, 2]))
     assert_same(fn, *pairs.T)
+
+
+def test_gradients_pass_indices_that_were_computed_in_64_bits():
+    def fn(x, i):
+        j = i * 2**33 // 2**33
+        rows = j[:, None].expand(-1, 3)
+        return [
+            *(x[j], x[j, j], x.index_select(0, j), x.gather(0, rows), x.take(j)),
+            *(x.index_put((j,), x), x.index_add(0, j, x), x.scatter(0, rows, x)),
+            *(x.scatter_reduce(0, rows, x, how) for how in ("mean", "amin")),
+            *(F.embedding(j, x, 0, scale_grad_by_freq=True), F.embedding_bag(rows, x)),
+            *(F.cross_entropy(x, j, x[0].detach()), x.kthvalue(2), x.cummin(0)),
+            *(j.argmax(), j.median(), j.sort(), j.topk(2), torch.bucketize(j, j.sort()[0])),
+            x.masked_scatter(x > 0, x),
+        ]
+
+    torch.manual_seed(0)
+    assert_same(fn, torch.randn(3, 3), torch.tensor([2, 0, 1]))
 
 
 def test_dtypes_are_promoted_as_in_pytorch():

@@ -6,6 +6,7 @@ some of other dtypes; `ALL_SAMPLES=conv` does so for the names that contain `con
 
 import itertools
 import os
+import pathlib
 import random
 
 import pytest
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.frontends.torch import compare, samples
-from tff_xla._src.frontends.torch import ops
+from tff_xla._src.frontends.torch import listing, ops
 
 ALL = os.environ.get("ALL_SAMPLES", "")
 TOGETHER = 40  # So many cases share an export.
@@ -37,11 +38,9 @@ def cases():
 
     choose = list if ALL else some(1)
     for name in wanted(samples.OPS):
-        first = next(
-            dtype
-            for dtype in (torch.float32, torch.int64, torch.complex64)
-            if dtype in samples.OPS[name].supported_dtypes("cpu")
-        )
+        supported = samples.OPS[name].supported_dtypes("cpu")
+        dtypes = torch.float32, torch.int64, torch.complex64
+        first = min(dtypes, key=lambda dtype: dtype not in supported)
         yield from samples.of_op(name, first, choose)
         for dtype in (torch.int64, torch.bool, torch.bfloat16) * bool(ALL):
             yield from samples.of_op(name, dtype, some(dtype != first))
@@ -86,3 +85,8 @@ def test_the_rules_agree_with_pytorch_and_each_is_reached():
     print(unreached)
     assert not wrong, "\n".join(wrong)
     assert not unreached or ALL not in ("1", "")
+
+
+def test_the_manual_lists_the_rules():
+    text = (pathlib.Path(__file__).parents[3] / "docs/pytorch-ops.md").read_text()
+    assert text == listing.updated(text), "Run `make ops-table`."

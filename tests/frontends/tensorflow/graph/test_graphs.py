@@ -106,4 +106,4 @@ def test_an_op_has_one_rule():
 
 def test_the_documented_ops_are_the_registered_ones():
     text = (pathlib.Path(__file__).parents[4] / "docs/ops.md").read_text()
-    assert text == listing.updated(text), f"Run `{listing.COMMAND}`."
+    assert text == listing.updated(text), "Run `make ops-table`."

@@ -7,8 +7,11 @@ neighbour in the file of its kind:
     def _cumsum(x, dim, *, result):
         return jnp.cumsum(x, dim, result.dtype)
 
-Then test it with `assert_same` in `tests/frontends/torch/`. An op that has a rule is
-kept whole. PyTorch decomposes the others, and replaces ops that work in place.
+Take the op out of `LEFT_OUT` in `tests/frontends/torch/samples.py`, run
+`ALL_SAMPLES=cumsum pytest tests/frontends/torch/test_samples.py`, and then
+`make ops-table`. An op that has a rule is kept whole. PyTorch decomposes the others,
+and replaces ops that work in place. A decomposition has the op's values, but may have
+another gradient at a tie or a pole; `derivatives.define` then gives PyTorch's.
 
 - A rule gets the schema's positional arguments, with their defaults filled in, and the
   keywords that the call gave, but for `dtype` and those about devices and memory.

@@ -68,7 +68,7 @@ def _of_labels(
         ((labels >= 0) & (labels < classes)) | ~counts,
         f"A target is out of range for {classes} classes.",
     )
-    labels = jnp.where(counts, labels, 0)
+    labels = jnp.where(counts, labels, 0).astype(jnp.int32)
     chosen = jnp.take_along_axis(scores, labels[..., None], -1, mode="clip")[..., 0]
     losses = offset - chosen
     if weight is not None:

@@ -20,6 +20,7 @@ def _embedding(
         (ids >= 0) & (ids < table.shape[0]),
         f"An index is out of range for an embedding of {table.shape[0]} rows.",
     )
+    ids = ids.astype(jnp.int32)  # JAX differentiates with 64 bits switched off.
     rows = jnp.take(table, ids, 0, mode="clip")
     fixed = lax.stop_gradient(rows)
     if scale_grad_by_freq:

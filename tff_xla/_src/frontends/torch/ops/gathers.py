@@ -19,10 +19,13 @@ Indices = Sequence[jax.Array | None]
 
 
 def checked(index: jax.Array, size: Size, op: str, *, wraps: bool = False) -> jax.Array:
-    """Returns `index`. If it `wraps`, a negative one counts from the end."""
+    """Returns `index` as int32, since JAX differentiates with 64 bits switched off.
+
+    If it `wraps`, a negative one counts from the end.
+    """
     ok = (index >= (-size if wraps else 0)) & (index < size)
     effects.check(ok, f"An index is out of range in PyTorch's `{op}`.")
-    return index
+    return index.astype(jnp.int32)
 
 
 def is_mask(index: jax.Array | None) -> bool:
@@ -106,7 +109,7 @@ def _embedding_bag(
         raise NotImplementedError("`scale_grad_by_freq` is not supported.")
     count, places = result[0].shape[0], jnp.arange(ids.shape[0])
     starts = jnp.zeros(ids.shape, jnp.int32).at[offsets].add(1, mode="drop")
-    bags = jnp.where(ids == padding_idx, count, jnp.cumsum(starts) - 1)
+    bags = jnp.where(ids == padding_idx, count, lax.cumsum(starts) - 1)
     rows = table[checked(ids, table.shape[0], "embedding_bag")]
     if weights is not None:
         rows *= weights[:, None]

@@ -1,4 +1,7 @@
-"""Random draws. They have PyTorch's distributions, and JAX's generator."""
+"""Random draws. They have PyTorch's distributions, and JAX's generator.
+
+No rule draws 64 bits unasked: JAX cannot lower that once they are switched off again.
+"""
 
 from typing import Any
 
@@ -7,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax, random
 
 from tff_xla._src.base.types import Size
+from tff_xla._src.frontends.torch import integers
 from tff_xla._src.frontends.torch.ops.operands import (
     Result,
     Scalar,
@@ -54,8 +58,10 @@ def _exponential(x: jax.Array, rate: Scalar, *, key: jax.Array) -> jax.Array:
 
 
 def _integers(key: jax.Array, result: Result, *limits: Size) -> jax.Array:
-    dtype = result.dtype if result.dtype.kind in "iu" else jnp.int32
-    return random.randint(key, result.shape, *(0, *limits)[-2:], dtype)
+    if not integers.fit([x for x in limits if isinstance(x, int)]):
+        raise NotImplementedError("The limits of `randint` must fit into 32 bits.")
+    with jax.enable_x64(False):
+        return random.randint(key, result.shape, *(0, *limits)[-2:])
 
 
 @rule("randint.default", "randint.low")
@@ -78,7 +84,7 @@ def _randperm(count: Size, *, key: jax.Array) -> jax.Array:
 def _bernoulli(x: jax.Array, p: Scalar = None, *, key: jax.Array) -> jax.Array:
     p = x if p is None else p
     effects.check((p >= 0) & (p <= 1), "PyTorch's `bernoulli` needs probabilities.")
-    return random.uniform(key, x.shape) < p
+    return random.uniform(key, x.shape, jnp.float32) < p
 
 
 @rule("multinomial")
@@ -91,9 +97,10 @@ def _multinomial(
     )
     logits = jnp.log(widened(lax.stop_gradient(weights)))
     if replacement:
-        shape = *logits.shape[:-1], count
-        return random.categorical(key, logits[..., None, :], shape=shape)
-    return lax.top_k(logits + random.gumbel(key, logits.shape), count)[1]
+        shape = *logits.shape[:-1], count, logits.shape[-1]
+        scores = logits[..., None, :] + random.gumbel(key, shape, logits.dtype)
+        return lax.argmax(scores, logits.ndim, jnp.int32)
+    return lax.top_k(logits + random.gumbel(key, logits.shape, logits.dtype), count)[1]
 
 
 @rule("rrelu_with_noise_functional")

@@ -88,7 +88,7 @@ def _scattered(
     if source.ndim:
         source = lax.slice(source, [0] * x.ndim, index.shape)
     source = jnp.broadcast_to(source, index.shape)
-    places = list(jnp.indices(index.shape, sparse=True))
+    places = list(jnp.indices(index.shape, jnp.int32, sparse=True))
     places[dim] = checked(index, x.shape[dim], "scatter")
     if reduce is None:
         return _overwritten(x, tuple(places), source).reshape(shape)

@@ -24,7 +24,7 @@ Choose = Callable[[jax.Array, int], jax.Array]
 
 
 def _chosen(choose: Choose, x: jax.Array, axis: int) -> Ranked:
-    indices = choose(lax.stop_gradient(x), axis)
+    indices = choose(lax.stop_gradient(x), axis).astype(jnp.int32)
     return jnp.take_along_axis(x, indices, axis, mode="promise_in_bounds"), indices
 
 
@@ -40,8 +40,13 @@ def _index(choose: Choose, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
     return choose(layouts.plain(x).ravel(), 0).reshape([1] * x.ndim * keepdim)
 
 
-for _name, _fn in {"max": jnp.argmax, "min": jnp.argmin}.items():
-    _choose = functools.partial(_fn, keepdims=True)
+def _first(fn: Callable[..., jax.Array], x: jax.Array, axis: int) -> jax.Array:
+    """An index of int64 cannot be lowered once 64 bits are switched off again."""
+    return jnp.expand_dims(fn(x, axis, jnp.int32), axis)
+
+
+for _name, _fn in {"max": lax.argmax, "min": lax.argmin}.items():
+    _choose = functools.partial(_first, _fn)
     layout_rule(f"{_name}.dim")(functools.partial(_one, _choose))
     layout_rule(f"arg{_name}")(functools.partial(_index, _choose))
 
@@ -79,7 +84,7 @@ def _kthvalue(x: Tensor, k: Size, dim: int, keepdim: bool) -> Ranked:
 def _middle(x: jax.Array, axis: int) -> jax.Array:
     """Returns the index of the lower median, or of the first NaN."""
     nans, middle = jnp.isnan(x), _at_rank(x, axis, (x.shape[axis] - 1) // 2)
-    first = nans.argmax(axis, keepdims=True)
+    first = _first(lax.argmax, nans, axis)
     return jnp.where(nans.any(axis, keepdims=True), first, middle)
 
 
