@@ -49,8 +49,9 @@ lint: $(VENV)/has-lint
 	cd bridge && $(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-ops-table: $(VENV)/has-test
+ops-table: $(VENV)/has-test $(TORCH_VENV)/has-test-torch
 	$(BIN)/python -m tff_xla._src.frontends.tensorflow.listing docs/ops.md
+	$(TORCH_VENV)/bin/python -m tff_xla._src.frontends.torch.listing docs/pytorch-ops.md
 
 benchmark: $(VENV)/has-benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -70,7 +70,9 @@ class Case:
             self.compare(found, wanted, f"result {i}")
         for i, x in enumerate(self.after):
             if x.requires_grad:
-                wanted = torch.zeros_like(x) if x.grad is None else x.grad.to_dense().clone()
+                wanted = (
+                    torch.zeros_like(x) if x.grad is None else x.grad.to_dense().clone()
+                )
                 self.compare(gradients[i], wanted, f"gradient for argument {i}")
             self.compare(written[i], x, f"argument {i} after the call")
 

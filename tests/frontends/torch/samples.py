@@ -39,10 +39,10 @@ LEFT_OUT = {
     "models hardly use them": _names("""
         angle polygamma special.polygamma addbmm
         cauchy chalf frexp gcd geometric hash_tensor histc i0 igamma index_reduce istft
-        lcm log_normal masked. mode nanmedian put scatter_reduce.prod signal. special.airy
-        special.bessel special.chebyshev special.erfcx special.hermite special.i0
-        special.i1 special.laguerre special.legendre special.modified special.scaled
-        special.shifted special.spherical special.zeta grid_sampler_3d
+        lcm log_normal masked. mode nanmedian put scatter_reduce.prod signal.
+        special.airy special.bessel special.chebyshev special.erfcx special.hermite
+        special.i0 special.i1 special.laguerre special.legendre special.modified
+        special.scaled special.shifted special.spherical special.zeta grid_sampler_3d
         nn.functional.fractional nn.Fractional nn.LinearCrossEntropyLoss
         nn.functional.linear_cross_entropy
     """),

@@ -18,8 +18,9 @@ POINTS = torch.tensor([0, 0.5, 1, 2, 3, 6, 20, 100])
 POINTS = torch.cat([POINTS, -POINTS[1:], torch.tensor([math.inf, -math.inf, math.nan])])
 
 # XLA flushes the numbers next to 0, C++ does not say which integer a NaN is, `rrelu`
-# draws, and `prelu` has weights.
+# draws, `prelu` has weights, `polar` needs a radius above 0, and the rest other floats.
 LEFT_OUT = {"nextafter", "byte", "char", "short", "int", "long", "rrelu", "prelu"}
+LEFT_OUT |= {"float_power", "polar", "bfloat16", "half"}
 
 
 class AtPoints(compare.Case):
@@ -154,12 +155,27 @@ def test_gradients_pass_indices_that_were_computed_in_64_bits():
             *(x.scatter_reduce(0, rows, x, how) for how in ("mean", "amin")),
             *(F.embedding(j, x, 0, scale_grad_by_freq=True), F.embedding_bag(rows, x)),
             *(F.cross_entropy(x, j, x[0].detach()), x.kthvalue(2), x.cummin(0)),
-            *(j.argmax(), j.median(), j.sort(), j.topk(2), torch.bucketize(j, j.sort()[0])),
             x.masked_scatter(x > 0, x),
         ]
 
     torch.manual_seed(0)
     assert_same(fn, torch.randn(3, 3), torch.tensor([2, 0, 1]))
+
+
+def test_each_kind_of_op_takes_integers_of_64_bits():
+    def fn(i):
+        x = i * 2**33
+        results = [
+            *(*x.max(0), *x.min(1), x.amax(), x.median(), *x.sort(), *x.topk(2)),
+            *(x.cumsum(0), *x.cummax(1), x.sum(), (x >> 33).prod(), x.abs(), x.sign()),
+            *(x.index_add(0, i[0], x), x.scatter(0, i, x), x.gather(0, i), x[i[0]]),
+            *(x.scatter_reduce(0, i, x, "amin"), F.pad(x, (1, 1)), x.tril(), x.flip(0)),
+            *(torch.bucketize(x, x[0].sort()[0]), x.clamp(5, 2**34 - 1), x.any() * x),
+            *(x.roll(1), x.slice_scatter(x[:1], 0, 2), (x >> 33).cumprod(0), x[0] @ i),
+        ]
+        return [y % 1009 for y in results]
+
+    assert_same(fn, torch.tensor([[2, 0, 1], [1, 2, 0], [0, 1, 2]]))
 
 
 def test_dtypes_are_promoted_as_in_pytorch():

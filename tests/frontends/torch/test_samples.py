@@ -9,7 +9,6 @@ import os
 import pathlib
 import random
 
-import pytest
 import torch
 import torch.nn.functional as F
 

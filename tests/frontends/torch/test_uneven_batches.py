@@ -61,7 +61,12 @@ def indices(x):
         x.new_zeros(3).scatter_reduce(0, best, x[:, 0], "amax", include_self=False),
         x.masked_scatter(x > 0, x * 3),
         F.embedding_bag(best.repeat(2), x[0].diag(), 2 * rows, mode="max"),
-        *(torch.eye(n), torch.full((n, 2), n), torch.arange(n, 0, -2) / n, rows < n - 1),
+        *(
+            torch.eye(n),
+            torch.full((n, 2), n),
+            torch.arange(n, 0, -2) / n,
+            rows < n - 1,
+        ),
         *(torch.arange(0.5, n), x.clamp(max=n), x**2 / n**0.5, torch.isin(best, rows)),
     ]
 
@@ -80,7 +85,9 @@ def test_each_client_gets_pytorchs_results_and_gradients(fn, compiled):
 
     @fl.federated_computation(fl.FederatedType(rows, fl.CLIENTS))
     def program(data):
-        return fl.federated_map(tff_xla.computation(jax.grad(total, has_aux=True)), data)
+        return fl.federated_map(
+            tff_xla.computation(jax.grad(total, has_aux=True)), data
+        )
 
     found = program([x.numpy() for x in clients])
     for x, (gradient, results) in zip(clients, found, strict=True):

@@ -1,6 +1,6 @@
 """The lines of a module. Each computes a new `h`, whose first axis is the batch.
 
-`<<...>>` is made once, in `__init__`. `{c}` is the size of the second axis of `h`, `{d}`
+`<<...>>` is made once, in `__init__`. `{c}` is the size of `h`'s second axis, `{d}`
 that of its last, and `{rank}` the number of axes after the second. The other fields are
 drawn from `FIELDS`. A line that PyTorch refuses for the shape at hand is left out.
 
@@ -12,6 +12,10 @@ def _lines(text):
     return [line.strip() for line in text.strip().splitlines()]
 
 
+_ACTIVATIONS = """
+    ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus
+    Softsign Hardswish Hardsigmoid Hardtanh LogSigmoid Softshrink
+"""
 FIELDS = {
     "n": [4, 2, 3, 6, 16],
     "k": [3, 2, 1],
@@ -26,8 +30,7 @@ FIELDS = {
     "smooth": ["bilinear", "bicubic"],
     "rough": ["nearest", "nearest-exact", "area"],
     "rnn": ["LSTM", "GRU", "RNN"],
-    "act": """ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus
-        Softsign Hardswish Hardsigmoid Hardtanh LogSigmoid Softshrink""".split(),
+    "act": _ACTIVATIONS.split(),
     "reduce": ["sum", "mean", "amax", "amin", "logsumexp"],
 }
 

@@ -11,7 +11,6 @@ from jax.scipy import special
 
 from tff_xla._src.frontends.torch.ops.derivatives import define
 from tff_xla._src.frontends.torch.ops.operands import promoting
-from tff_xla._src.frontends.torch.ops.registry import rule
 
 _IN_NUMPY = """
     acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 sin

@@ -41,7 +41,10 @@ def _index(choose: Choose, x: Tensor, dim: int | None, keepdim: bool) -> Tensor:
 
 
 def _first(fn: Callable[..., jax.Array], x: jax.Array, axis: int) -> jax.Array:
-    """An index of int64 cannot be lowered once 64 bits are switched off again."""
+    """JAX cannot lower `fn` with an int64 once 64 bits are switched off again."""
+    if x.dtype == jnp.int64:
+        extreme = jnp.max if fn is lax.argmax else jnp.min
+        fn, x = lax.argmax, x == extreme(x, axis, keepdims=True)
     return jnp.expand_dims(fn(x, axis, jnp.int32), axis)
 
 
