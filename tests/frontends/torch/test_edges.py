@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from tests.frontends.torch import compare, samples
 from tests.frontends.torch.compare import assert_same
 from tff_xla._src.base.errors import CheckError
+from tff_xla._src.frontends.torch import layouts
 
 POINTS = torch.tensor([0, 0.5, 1, 2, 3, 6, 20, 100])
 POINTS = torch.cat([POINTS, -POINTS[1:], torch.tensor([math.inf, -math.inf, math.nan])])
@@ -117,6 +118,27 @@ def test_ties_and_zeros_along_an_axis():
 
     x = torch.tensor([[0.0, 0, 0, 0], [2, -2, 2, 1], [1, 1, 1, 1], [0, -2, 0, 2]])
     assert_same(fn, x, torch.tensor([0.0, 1, 1, 0, 0.5]))
+
+
+def test_the_gradient_finds_an_extreme_that_xla_could_round_in_two_ways():
+    def fn(x):
+        x = x + 0.3 * x[-1]
+        x = x + 0.3 * x[::2].sum(0)
+        return x.amin(0), x.max(), x.norm(math.inf, 0), x.median(), x.cummax(0)
+
+    torch.manual_seed(0)
+    x = torch.randn(3, 5, 4)
+    weights = torch.randn(5, 4)
+    function = compare.convert(fn, x.requires_grad_())
+
+    def total(x):
+        results = jax.tree.leaves(layouts.plain(function(jax.random.key(0), x)[0]))
+        return sum((y * weights.numpy()).sum() for y in results[:-1])
+
+    *results, (running, _) = fn(x)
+    sum((y * weights).sum() for y in (*results, running)).backward()
+    found = jax.jit(jax.grad(total))(x.detach().numpy())  # With XLA's optimisations.
+    compare.assert_close(found, x.grad, 1e-5, "gradient")
 
 
 def test_a_nan_ranks_above_all_numbers():

@@ -64,7 +64,7 @@ def _distances(gaps: jax.Array, p: float) -> jax.Array:
     return derivatives.define(
         lambda z: jnp.abs(z).max(-1, initial=0),
         lambda t, y, z: (t * jnp.sign(z) * (jnp.abs(z) == y[..., None])).sum(-1),
-    )(gaps)
+    )(derivatives.compared(gaps))
 
 
 @rule("cdist")

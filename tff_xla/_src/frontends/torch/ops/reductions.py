@@ -45,11 +45,15 @@ for _names, _fn in {
     "nansum": jnp.nansum,
     "mean": jnp.mean,
     "prod": jnp.prod,
-    "amax max.default": jnp.max,
-    "amin min.default": jnp.min,
+    "amax max.default": lambda x, axes, **_: _extreme(jnp.max, x, axes),
+    "amin min.default": lambda x, axes, **_: _extreme(jnp.min, x, axes),
     "logsumexp": lambda x, axes, **_: _logsumexp(x, axes),
 }.items():
     layout_rule(*_names.split())(functools.partial(_accumulate, _fn))
+
+
+def _extreme(fn: Callable[..., jax.Array], x: jax.Array, axes: Axes) -> jax.Array:
+    return fn(derivatives.compared(x), axes, keepdims=True)
 
 
 def _logsumexp(x: jax.Array, axes: Axes) -> jax.Array:
@@ -108,7 +112,7 @@ def norm(x: jax.Array, axes: Axes, p: float) -> jax.Array:
         return derivatives.root(squares.sum(axes, keepdims=True))
     x = derivatives.absolute(x)
     if math.isinf(p):
-        return (jnp.max if p > 0 else jnp.min)(x, axes, keepdims=True)
+        return _extreme(jnp.max if p > 0 else jnp.min, x, axes)
     if p in (0, 1):
         return (x if p else x != 0).sum(axes, x.dtype, keepdims=True)
     return _power(_power(x, p).sum(axes, keepdims=True), 1 / p)

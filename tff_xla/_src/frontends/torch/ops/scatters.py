@@ -130,4 +130,5 @@ def _combined(
         kept = (x == y).at[args[-1]].min(include_self)
         return jnp.where(kept, t, 0) / ties(y, x, *args)
 
+    x, source = map(derivatives.compared, (x, source))
     return derivatives.define(extreme, of_x, of_source, None)(x, source, places)
