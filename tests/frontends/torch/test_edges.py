@@ -67,7 +67,8 @@ def test_functions_of_one_number():
         for name, fn, s in functions(samples.invocations.UnaryUfuncInfo)
     ]
     others = [
-        *(F.hardswish, F.leaky_relu, F.gelu, F.hardtanh, F.softshrink, F.hardshrink),
+        *(F.hardswish, F.leaky_relu, F.hardtanh, F.softshrink, F.hardshrink),
+        lambda x: F.gelu(x.clamp(max=1e3)),  # PyTorch's is NaN at infinity.
         *(lambda x, p=p: x**p for p in (0, 1, 2, 0.5, -0.5, -1, 1.5, 11)),
         lambda x: 0**x,
         lambda x: x.clamp(0, 1) + x.clamp(min=2) + x.clamp(max=-1),

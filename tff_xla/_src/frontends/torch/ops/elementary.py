@@ -18,8 +18,11 @@ _IN_NUMPY = """
 """
 for _name in _IN_NUMPY.split():
     promoting(_name)(getattr(jnp, _name))
-for _name in ("digamma", "erf", "erfc", "lgamma", "rsqrt"):
+for _name in ("erf", "erfc", "lgamma", "rsqrt"):
     promoting(_name)(getattr(lax, _name))
+promoting("digamma")(
+    lambda x: jnp.where(x == 0, lax.stop_gradient(-1 / x), lax.digamma(x))
+)
 promoting("erfinv")(lax.erf_inv)
 promoting("special_log_ndtr")(lambda x: special.log_ndtr(x, series_order=5))
 promoting("special_ndtri")(special.ndtri)
