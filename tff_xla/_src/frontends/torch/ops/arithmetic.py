@@ -103,7 +103,7 @@ def _pow(x: jax.Array, y: Any) -> jax.Array:
     if isinstance(y, np.generic) and np.isreal(y):
         if y in range(-2 * is_float(x), 9):
             return lax.integer_pow(x, int(y.real))
-        if abs(y) == 0.5:
+        if y in (0.5, -0.5):
             return lax.sqrt(x) if y.real > 0 else lax.rsqrt(x)
     return (_integer_power if x.dtype.kind in "iu" else _real_power)(x, y)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from tff_xla._src.frontends.torch.ops.operands import Scalar, along, cast
 from tff_xla._src.frontends.torch.ops.registry import layout_rule
 
 
-def _pairs(widths: Sequence[Size], ndim: int) -> dict[int, tuple[Size, Size]]:
+def _pairs(widths: Sequence[Size], ndim: int) -> dict[int, tuple[Any, Any]]:
     pairs = zip(widths[::2], widths[1::2], strict=True)
     return {ndim - 1 - i: pair for i, pair in enumerate(pairs)}
 
@@ -28,7 +29,7 @@ def _constant(x: Tensor, widths: Sequence[Size], value: Scalar) -> Tensor:
 
 
 def _extended(mode: str, x: Tensor, widths: Sequence[Size]) -> Tensor:
-    def extend(pair: tuple[Size, Size], y: jax.Array, axis: int) -> jax.Array:
+    def extend(pair: tuple[Any, Any], y: jax.Array, axis: int) -> jax.Array:
         grown, cut = [(0, 0)] * y.ndim, [(0, 0, 0)] * y.ndim
         grown[axis] = before, after = max(int(pair[0]), 0), max(int(pair[1]), 0)
         cut[axis] = pair[0] - before, pair[1] - after, 0

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch.layouts import Tensor
 from tff_xla._src.frontends.torch.ops.operands import (
     Result,
@@ -18,7 +17,7 @@ from tff_xla._src.passes import effects
 Indices = Sequence[jax.Array | None]
 
 
-def checked(index: jax.Array, size: Size, op: str, *, wraps: bool = False) -> jax.Array:
+def checked(index: jax.Array, size: Any, op: str, *, wraps: bool = False) -> jax.Array:
     """Returns `index` as int32, since JAX differentiates with 64 bits switched off.
 
     If it `wraps`, a negative one counts from the end.

@@ -40,7 +40,7 @@ def _accumulate(
     return reduced(x, dims, keepdim, total)
 
 
-for _names, _fn in {
+_REDUCTIONS: dict[str, Callable[..., jax.Array]] = {
     "sum": jnp.sum,
     "nansum": jnp.nansum,
     "mean": jnp.mean,
@@ -48,7 +48,8 @@ for _names, _fn in {
     "amax max.default": lambda x, axes, **_: _extreme(jnp.max, x, axes),
     "amin min.default": lambda x, axes, **_: _extreme(jnp.min, x, axes),
     "logsumexp": lambda x, axes, **_: _logsumexp(x, axes),
-}.items():
+}
+for _names, _fn in _REDUCTIONS.items():
     layout_rule(*_names.split())(functools.partial(_accumulate, _fn))
 
 
@@ -93,7 +94,9 @@ def _spread(
     correction: Scalar = None,
     keepdim: bool = False,
 ) -> Any:
-    return reduced(x, dims, keepdim, lambda *a: finish(*_moments(*a, correction)))
+    return reduced(
+        x, dims, keepdim, lambda y, axes: finish(*_moments(y, axes, correction))
+    )
 
 
 for _names, _finish in {

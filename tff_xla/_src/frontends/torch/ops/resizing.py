@@ -73,7 +73,7 @@ def _cubic(axis: _Axis) -> Taps:
 def _antialiased(kernel: Callable[..., np.ndarray], radius: int, axis: _Axis) -> Taps:
     if axis.old == axis.new:
         return _linear(axis)
-    width, centres = max(axis.step, 1), axis.places(0.5)
+    width, centres = max(float(axis.step), 1), axis.places(0.5)
     first = np.floor(centres - radius * width + 0.5)
     rows = first + np.arange(np.ceil(2 * radius * width) + 1)
     weights = kernel(np.abs(rows + 0.5 - centres) / width)
@@ -112,7 +112,7 @@ def _resize(
     return x
 
 
-for _names, _taps in {
+_TAPS: dict[str, Callable[[_Axis], Taps]] = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": functools.partial(
         _nearest, 0
     ),
@@ -125,5 +125,6 @@ for _names, _taps in {
     "_upsample_bicubic2d_aa": functools.partial(
         _antialiased, functools.partial(_keys, -0.5), 2
     ),
-}.items():
+}
+for _names, _taps in _TAPS.items():
     layout_rule(*_names.split())(functools.partial(_resize, _taps))

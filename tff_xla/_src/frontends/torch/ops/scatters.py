@@ -1,5 +1,6 @@
 """Writes at indices that are data. One that is out of range is an error."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,7 +97,7 @@ def _scattered(
 
 
 rule("scatter", "scatter_reduce")(_scattered)
-rule("scatter_add")(lambda *args: _scattered(*args, reduce="sum"))
+rule("scatter_add")(functools.partial(_scattered, reduce="sum"))
 
 
 def _combined(
