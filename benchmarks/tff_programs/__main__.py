@@ -24,8 +24,8 @@ from benchmarks.tff_programs.program import Program
 PROGRAMS = {p.__name__: p for p in (*baselines.PROGRAMS, *tutorials.PROGRAMS)}
 _HEADER = """\
 | Program | Native's round | Speed-up | First call, native and bridge \
-| `initialize`, native and bridge | Rounds that compiled | Difference |
-| --- | --- | --- | --- | --- | --- | --- |"""
+| First three rounds | `initialize` | Rounds that compiled | Difference |
+| --- | --- | --- | --- | --- | --- | --- | --- |"""
 
 
 @dataclasses.dataclass
@@ -89,6 +89,7 @@ def compare(program: Program, rounds: int, compared: int) -> tuple[str, float, b
         f"{statistics.median(theirs[3:]):.2f} s",
         f"{speed_up:.1f}",
         f"{theirs[2]:.1f} s, {ours[2]:.1f} s",
+        f"{sum(theirs[2:5]):.1f} s, {sum(ours[2:5]):.1f} s" if compared > 2 else "",
         f"{theirs[1]:.2f} s, {ours[1]:.2f} s" if program.initialize else "",
         f"{sum(bridge.compiles[2:])} of {rounds}",
         f"{worst:.0e}" if worst else "0",
