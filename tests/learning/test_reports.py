@@ -99,6 +99,19 @@ def test_new_states_leave_local_weights_alone_and_a_round_may_be_empty():
     assert kept["local"]["params"]["b"].tolist() == [1, 3]
 
 
+def test_a_step_without_extra_gets_all_that_it_names():
+    def server_step(state, update, number, each, rate):
+        return update, None, {"chosen": jnp.where(number == 1, rate * each, 0)}
+
+    process = made(
+        server_step,
+        lambda client: learning.Report(each=client.values["number"] + 1),
+        values={"number": NUMBERS, "rate": 3},
+    )
+    cohort = regression.population()[["dan", "bob"]]
+    assert process.next(process.initialize(), cohort)[1]["chosen"].tolist() == [0, 6]
+
+
 def returning(states):
     return lambda state, update, extra, each: (update, None, {}, states(each))
 

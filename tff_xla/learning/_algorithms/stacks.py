@@ -23,8 +23,9 @@ class Stacks:
     def __init__(self, algorithm: Algorithm) -> None:
         self._step = step = algorithm.server_step
         names = [*inspect.signature(step).parameters] if step else []
-        self._values = [k for k in names[3:] if k in algorithm.values.example()]
-        self._has_each, self._replaces_extra = "each" in names, names[2:3] == ["each"]
+        self._values = [k for k in names[2:] if k in algorithm.values.example()]
+        self._has_each = "each" in names
+        self._third = names[2] if names[2:] else None  # It gets any `extra`.
         self._local, self._first = local_weights.unstored(algorithm.client_state)
         self.state_bytes = sum(x.nbytes for x in jax.tree.leaves(self._first))
         self._names = {*algorithm.values.common, *self._values}
@@ -35,14 +36,15 @@ class Stacks:
 
     def gathered(self, sent: Value, clients: Value) -> Value | None:
         """Returns them at the server by name, or `None` if the step takes none."""
-        own = {name: clients["values"][name] for name in self._values}
+        for_extra = self._third if traffic.tensors_of(sent.extra) else None
+        own = {k: clients["values"][k] for k in self._values if k != for_extra}
         if traffic.tensors_of(sent.each):
             if not self._has_each or "each" in self._names:
                 raise ValueError(
                     "`Report.each` is for a `server_step(state, update, extra, each)`. "
                     "There is no such step, or one of `values` has that name too."
                 )
-            if self._replaces_extra and traffic.tensors_of(sent.extra):
+            if for_extra == "each":
                 raise ValueError(
                     "The reports have `extra` and `each`, so the `server_step` takes "
                     "`(state, update, extra, each)`."
@@ -55,7 +57,7 @@ class Stacks:
     ) -> Any:
         """Calls the step. `named` has the stacks, and the hyperparameters it takes."""
         step: Callable[..., Any] = self._step  # type: ignore[assignment]
-        if self._replaces_extra and "each" in named:
+        if self._third in named and not jax.tree.leaves(extra):
             return step(state, update, **named)
         return step(state, update, extra, **named)
 
