@@ -91,6 +91,51 @@ def test_a_mask_on_the_report_alone_limits_what_is_sent():
     assert (history.bytes_down, history.bytes_up) == ([36, 24], [24, 16])
 
 
+def two_parts():
+    def loss(w, x):
+        return (w["shared"].sum() + w["own"].sum() - x) ** 2 / 2
+
+    return learning.Model(loss, {"shared": np.ones(2), "own": np.ones(2)}, [0.0])
+
+
+HALF = np.array([True, False])
+
+
+@pytest.mark.parametrize(
+    ("sent", "local"),
+    [
+        (None, {"own"}),
+        ({"shared": HALF, "own": False}, {"own"}),
+        (..., {"own", "shared"}),
+    ],
+)
+def test_local_weights_change_in_the_part_that_was_trained(sent, local):
+    def step(client):
+        report = client.train(optax.sgd(0.5), mask={"shared": HALF, "own": HALF})
+        return report if sent is ... else report._replace(mask=sent)
+
+    process = learning.algorithm(
+        two_parts(), step, batch_size=1, local=lambda path: path[0] in local
+    )
+    state, _ = learning.train(process, {"a": [6.0]}, rounds=1, progress=False)
+    assert state.clients[["a"]][0]["local"]["params"]["own"].tolist() == [3, 1]
+
+
+def test_momentum_stays_in_an_optimizer_of_several_parts():
+    def step(client):
+        ones = {"shared": jnp.ones(2), "own": jnp.ones(2)}
+        mask = HALF | (client.round != 1)
+        return learning.Report(ones, mask={"shared": mask, "own": mask})
+
+    rules = {"shared": optax.sgd(1.0, momentum=0.5), "own": optax.sgd(1.0)}
+    server = optax.partition(rules, {name: name for name in rules})
+    process = learning.algorithm(
+        two_parts(), step, batch_size=1, server_optimizer=server
+    )
+    state, _ = learning.train(process, [[0.0]], rounds=3, progress=False)
+    assert state.params["shared"].tolist() == [1 - 1 - 1.5 - 1.75, 1 - 1 - 1.5]
+
+
 def masked_by(mask):
     return {"step": lambda client: client.train(optax.sgd(0.1), mask=mask)}
 

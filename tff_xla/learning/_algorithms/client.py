@@ -93,7 +93,7 @@ class Client:
     _key: jax.Array
     _passes: int
     _origins: Origins
-    _parts: list[PyTree]  # The mask of each call of `train`.
+    _parts: list[tuple[PyTree, PyTree]]  # Each `train`'s mask and last weights.
 
     @property
     def data(self) -> Dataset:
@@ -172,7 +172,6 @@ class Client:
         model, measures = self._model, self._trainer.measures(training=True)
         if mask is not None:
             mask = parts.checked("`mask`", mask, self.params)
-        self._parts.append(mask)
 
         def step(carry: PyTree, batch: PyTree, key: jax.Array) -> PyTree:
             params, state, opt_state, totals = carry
@@ -212,6 +211,7 @@ class Client:
             size = totals.examples // jnp.maximum(jnp.int32(batching.epochs), 1)
         else:
             size = jnp.where(taken > 0, batching.size(data), 0)
+        self._parts.append((mask, last))
         update = parts.only(mask, difference(self.params, last))
         return self._report(update, size, state, totals)._replace(
             params=last, steps=taken, optimizer_state=opt_state, mask=mask

@@ -105,7 +105,8 @@ class FederatedRound:
         """Adds the weights and the update to the other bytes to and from one client."""
         shown, given = self.steps.shown, self.algorithm.update_bytes
         weights = self.steps.aggregated(self.first.params)
-        whole, part = (None, weights) if shown.gets_part else (weights, None)
+        gets_part = shown.gets_part and is_masked  # All of its mask may be local.
+        whole, part = (None, weights) if gets_part else (weights, None)
         arrays = jax.tree.leaves((whole, self.steps.averaged(self.first.model_state)))
         down += self.algorithm.shared_bytes
         down += sum(x.size * x.dtype.itemsize for x in arrays)

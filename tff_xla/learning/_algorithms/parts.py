@@ -4,10 +4,12 @@ A mask keeps its axes of length 1, so that one for whole rows stays small.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from tff_xla.learning import _checks
 from tff_xla.learning._federated import PyTree
@@ -71,13 +73,17 @@ def held(moves: PyTree, new: PyTree, old: PyTree) -> PyTree:
     Those are the weights themselves, and an optimizer's momentum and the like.
     """
 
-    def layout(tree: PyTree) -> object:
-        return jax.tree.structure(tree), list(map(jnp.shape, jax.tree.leaves(tree)))
+    def is_gap(node: PyTree) -> bool:  # A weight that is left to another optimizer.
+        return isinstance(node, optax.MaskedNode)
 
     def is_like(tree: PyTree) -> bool:
-        return layout(tree) == layout(moves)
+        return jax.tree.structure(tree, is_gap) == jax.tree.structure(moves)
+
+    def array(moved: jax.Array, new: Any, old: Any) -> Any:
+        fits = not is_gap(new) and jnp.shape(new) == moved.shape
+        return jnp.where(moved, new, old) if fits else new
 
     def chosen(new: PyTree, old: PyTree) -> PyTree:
-        return jax.tree.map(jnp.where, moves, new, old) if is_like(new) else new
+        return jax.tree.map(array, moves, new, old) if is_like(new) else new
 
     return jax.tree.map(chosen, new, old, is_leaf=is_like)

@@ -132,14 +132,14 @@ class Steps:
             )
         shown, params = self.shown, report.params
         shown.sends_update = returned.update is not None
-        shown.trains_part = any(part is not None for part in client._parts)
-        shown.gets_part = shown.trains_part and all(
-            part is returned.mask for part in client._parts
-        )
-        if (
-            shown.trains_part and report.mask is not None and local["params"]
-        ):  # The rest is as before, and not 0.
-            params = jax.tree.map(jnp.where, report.mask, params, weights.params)
+        masks = [mask for mask, _ in client._parts]
+        shown.trains_part = any(mask is not None for mask in masks)
+        shown.gets_part = shown.trains_part and all(x is returned.mask for x in masks)
+        if shown.trains_part and local["params"]:
+            # Outside the part that was trained, they are as before, and not 0.
+            own = (mask for mask, last in client._parts if last is params)
+            if (part := next(own, report.mask)) is not None:
+                params = jax.tree.map(jnp.where, part, params, weights.params)
         new = Weights(params, report.model_state, None)
         local = _checks.conformed(
             "`Report.params`", local_weights.taken(new, local), local
