@@ -2,7 +2,9 @@
 
 Lai et al., "Oort: Efficient Federated Learning via Guided Participant Selection", 2021,
 algorithm 1. Here the pacer looks back once in each window, and a fixed share explores.
-The sampler keeps nothing of its own, so a run resumes to the same bits.
+The authors' code also clips the utilities and scales them to [0, 1], which gives more
+weight to the bonus for a long absence. The sampler keeps nothing of its own, so a run
+resumes to the same bits.
 """
 
 import functools
