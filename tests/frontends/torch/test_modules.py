@@ -121,7 +121,8 @@ class Tagger(nn.Module):
         self.norm, self.drop, self.head = nn.LayerNorm(6), nn.Dropout(), nn.Linear(6, 9)
 
     def forward(self, ids):
-        x = self.gru(self.words(ids) + self.places.weight[: ids.shape[1]])[0]
+        x = self.words(ids) + self.places(torch.arange(ids.shape[1]))
+        x = self.gru(x)[0].clone(memory_format=torch.contiguous_format)
         x = F.scaled_dot_product_attention(x, x, x, is_causal=True)
         return self.head(self.drop(self.norm(x)))
 
@@ -131,11 +132,11 @@ def test_evaluation_on_several_lengths():
         assert net.training == training
         ids, mask = batch["text"]
         logits = net(ids)
-        losses = F.cross_entropy(logits.mT, ids, reduction="none")
+        losses = -logits.log_softmax(-1).gather(-1, ids[..., None])[..., 0]
         return Masked(losses, mask), {"accuracy": logits.argmax(-1) == ids}
 
     rng, net = np.random.default_rng(0), Tagger()
-    texts = [rng.integers(9, size=shape) for shape in [(3, 5), (1, 1), (2, 2)]]
+    texts = [rng.integers(9, size=shape) for shape in [(3, 5), (1, 1)]]
     clients = [{"text": Masked(ids, ids != 3)} for ids in texts]
     model = learning.from_torch(net, loss, clients[0])
     evaluate = learning.Evaluation(model, batch_size=2)

@@ -3,7 +3,6 @@
 import builtins
 import contextlib
 import dataclasses
-import functools
 import gc
 import hashlib
 import pickle
@@ -54,17 +53,18 @@ class Trace:
             def forward(_, args: list[torch.Tensor]) -> list[Any]:
                 return self._run(fn, args)
 
-        examples, varying = [], []
-        for x, shape in zip(arguments, shapes, strict=True):
-            example = torch.empty(shape, dtype=tensors.torch_dtype(x.dtype))
-            examples.append(example.requires_grad_(x.requires_grad))
-            varying.append(dict.fromkeys(x.varying, torch.export.Dim.AUTO))
-        export = functools.partial(torch.export.export, Whole(), (examples,))
-        with settings():
-            try:
-                self.program = export(dynamic_shapes=(varying,))
-            except TypeError:  # A symbol is no `int`, as `np.log(len(x))` would need.
-                self.program = export()
+        def export(varying: list[dict[int, Any]]) -> torch.export.ExportedProgram:
+            examples = list(map(_example, arguments, shapes))
+            with settings():
+                return torch.export.export(
+                    Whole(), (examples,), dynamic_shapes=(varying,)
+                )
+
+        auto = torch.export.Dim.AUTO
+        try:
+            self.program = export([dict.fromkeys(x.varying, auto) for x in arguments])
+        except TypeError:  # A symbol is no `int`, as `np.log(len(x))` would need.
+            self.program = export([{} for _ in arguments])
 
     def guards(self) -> list[sympy.Basic]:
         """Returns what the trace, and any work on it so far, assumed of the sizes."""
@@ -120,6 +120,11 @@ def settings() -> Iterator[None]:
             stack.callback(gc.enable)
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Its own use.
         yield
+
+
+def _example(argument: Argument, shape: Sequence[int]) -> torch.Tensor:
+    example = torch.empty(shape, dtype=tensors.torch_dtype(argument.dtype))
+    return example.requires_grad_(argument.requires_grad)
 
 
 def _length(x: Any, builtin: Callable[[Any], int] = len, /) -> Any:

@@ -47,6 +47,8 @@ def _recurrent(
 ) -> tuple[Tensor, ...]:
     """PyTorch would trace each time step, which is slow and fixes their number."""
     x, ways = input.transpose(0, 1) if batch_first else input, 1 + bidirectional
+    # A product with a transposed tensor would ask whether its sizes are 1.
+    x = x.clone(memory_format=torch.contiguous_format)
     states, lasts = [hx] if isinstance(hx, Tensor) else hx, []
     each = len(params) // (num_layers * ways)
     for layer in range(num_layers):
