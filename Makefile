@@ -21,7 +21,8 @@ test-bridge: $(VENV)/has-demo
 
 # With pytest's capture of logs, PyTorch would write a record of each export.
 test-torch: $(TORCH_VENV)/has-test-torch
-	$(TORCH_VENV)/bin/python -m pytest -n 2 --dist worksteal -p no:logging tests/frontends/torch tests/torch $(ARGS)
+	$(TORCH_VENV)/bin/python -m pytest -n 2 --dist worksteal -p no:logging tests/frontends/torch tests/torch \
+	  'tests/test_docstrings.py::test_the_example_runs[tff_xla.learning.from_torch]' $(ARGS)
 
 test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
 	$(BIN)/python -m pytest tests/notebooks/test_notebooks.py $(ARGS)
