@@ -24,11 +24,12 @@ programs: $(TFF)/ready $(NEEDS_WORKER)
 	cd .. && bridge/$(TFF)/bin/python -m benchmarks.tff_programs $(ARGS)
 
 # uv finds a Python for TFF, whichever this one is.
+# A later pytest would replace the release of `packaging` that TFF pins.
 $(TFF)/ready: overrides.txt pyproject.toml
 	$(PYTHON) -m venv .venv-uv && .venv-uv/bin/python -m pip install --quiet uv
 	$(UV) venv --quiet --allow-existing --python $(TFF_PYTHON) $(TFF)
 	$(INSTALL) --with-tff --no-worker
-	$(UV) pip install --quiet --python $(TFF) 'psutil>=6' pytest
+	$(UV) pip install --quiet --python $(TFF) 'psutil>=6' 'pytest<9.2'
 	touch $@
 
 $(TFF)/has-worker: ../pyproject.toml | $(TFF)/ready
