@@ -345,3 +345,19 @@ def test_each_part_of_a_complex_weight_gets_all_the_noise():
     process = learning.fed_sgd(model, optax.sgd(1.0), batch_size=1, aggregator=private)
     noise = np.asarray(process.next(process.initialize(), [[1]])[0].params)
     np.testing.assert_allclose([noise.real.std(), noise.imag.std()], 1, atol=0.05)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Others have own memories.")
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_cpu_devices_share_one_copy_of_the_frozen_weights(dtype):
+    base = jnp.ones(2**16, dtype)
+    model = learning.Model(lambda w, x, frozen: w * x, 0.0, [0.0], frozen=base)
+    shards = (
+        learning.Evaluation(model)
+        .arguments(model, [[1.0]])[0]
+        .frozen.addressable_shards
+    )
+    assert len(shards) > 1
+    assert {x.data.unsafe_buffer_pointer() for x in shards} == {
+        base.unsafe_buffer_pointer()
+    }

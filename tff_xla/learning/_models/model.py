@@ -378,4 +378,7 @@ def _placed(array: jax.Array, everywhere: jax.sharding.Sharding) -> jax.Array:
     same = array.sharding.device_set == everywhere.device_set
     if same and type(array.sharding) is type(everywhere):  # It may be sharded.
         return array
+    if [device.platform for device in array.devices()] == ["cpu"] and not is_key(array):
+        # CPU devices share a NumPy view, but each would get a copy of a JAX array.
+        return jax.device_put(np.asarray(array), everywhere)
     return jax.device_put(array, everywhere)
