@@ -31,8 +31,8 @@ test-notebooks: $(VENV)/has-test $(VENV)/has-notebooks
 test-colab: $(VENV)/has-test $(VENV)/has-notebooks
 	$(BIN)/python -m pytest tests/notebooks/test_colab.py -m 'not slow' $(ARGS)
 
-notebooks: $(VENV)/has-notebooks
-	$(BIN)/python notebooks/renew.py $(ARGS)
+notebooks: $(TORCH_VENV)/has-test-torch
+	$(TORCH_VENV)/bin/python notebooks/renew.py $(ARGS)
 
 docs: $(VENV)/has-docs
 	$(BIN)/zensical build --strict --clean

@@ -30,6 +30,7 @@ nav:
   - Tasks:
       - bridge.md
       - from-tff.md
+      - pytorch.md
       - data.md
       - learning.md
       - models.md

@@ -1,16 +1,18 @@
-"""Fine-tunes GPT-2 with federated LoRA. A file is a client, and a line an example.
+"""Fine-tunes a causal language model with federated LoRA, and saves the adapter.
 
-It needs the extras `learning` and `language`, and downloads 350 MB at its first run.
+A file is a client, and a line an example. It needs the extra `torch`, and the
+packages `transformers` and `peft`. The default model is a download of 350 MB.
 """
 
 import argparse
 import math
 import pathlib
 
-import jax
 import optax
+import peft
+import torch
+import transformers
 
-import gpt2
 import tff_xla
 from tff_xla import data, learning
 
@@ -25,6 +27,14 @@ def read(paths: list[pathlib.Path]) -> tuple[list[str], list[str]]:
         if line.strip()
     ]
     return [line for line, _ in pairs], [file for _, file in pairs]
+
+
+def loss(net: torch.nn.Module, batch: tuple[torch.Tensor, ...]) -> data.Masked:
+    """The padding comes last, where a causal model's real tokens do not see it."""
+    ids, mask = batch
+    logits = net(input_ids=ids[:, :-1], use_cache=False).logits.float()
+    log_p = logits.log_softmax(-1).gather(-1, ids[:, 1:, None])
+    return data.Masked(-log_p[..., 0], mask[:, 1:])
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -46,18 +56,17 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("there is too little text: a file needs at least three lines")
 
     tff_xla.set_sync_local_xla_execution_context()
-    network, weights, encode = gpt2.load(args.model)
-    tokens = data.pad([encode(f"<|endoftext|>{x}") for x in lines], args.length + 1)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    ids = tokenizer([line + (tokenizer.eos_token or "") for line in lines]).input_ids
+    # A plain tuple has one length, so the model is exported for no other.
+    tokens = tuple(data.pad(ids, args.length + 1))
     train, test = data.train_test_split(learning.population(tokens, owners))
 
-    def loss(adapter: dict, batch: data.Masked, frozen: dict) -> data.Masked:
-        logits = network.logits(frozen, adapter, batch.values[:, :-1])
-        losses = optax.softmax_cross_entropy_with_integer_labels(
-            logits, batch.values[:, 1:]
-        )
-        return data.Masked(losses, batch.mask[:, 1:])
-
-    model = learning.Model(loss, network.adapter(weights), tokens, frozen=weights)
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype="auto")
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    # A pretrained model comes in evaluation mode, in which its dropout is off.
+    model = learning.from_torch(peft.get_peft_model(base, lora).train(), loss, train)
     process = learning.fed_avg(model, optax.adam(2e-3), batch_size=4, steps=2)
     evaluation = learning.Evaluation(model, batch_size=8)
     print(f"Perplexity before: {math.exp(evaluation(model, test)['loss']):.1f}")
@@ -65,7 +74,7 @@ def main(argv: list[str] | None = None) -> None:
         process, train, rounds=args.rounds, cohort_size=min(4, len(train))
     )
     print(f"Perplexity after: {math.exp(evaluation(state, test)['loss']):.1f}")
-    network.save(jax.device_get(state.params), args.out)
+    model.to_module(state).save_pretrained(args.out)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import tff_xla
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE, BRIDGE = ROOT / "tff_xla", ROOT / "bridge/tff_xla_bridge"
 # Other tests run these pages, and check more than their assertions.
-RUN_ELSEWHERE = {"hosts.md", "jax.md", "learning.md"}
+RUN_ELSEWHERE = {"hosts.md", "jax.md", "learning.md", "pytorch.md"}
 NEEDS_MORE = r"import (tensorflow_federated|torch)|tff_xla\.load\("
 
 

@@ -120,17 +120,3 @@ def test_fed_prox_beats_fed_avg_among_stragglers(example):
     fed_avg, partial, proximal = example("stragglers").main(["--rounds", "60"]).values()
     assert proximal.mean() < partial.mean() < fed_avg.mean()
     assert proximal.std() < fed_avg.std()
-
-
-@pytest.mark.slow
-def test_an_adapter_gives_the_logits_of_transformers(example):
-    """`record_peft.py` recorded them, from the folder that `save` wrote."""
-    network, weights, _ = example("gpt2").load()
-    recorded = np.load(RECORDED / "peft.npz")
-    rng = np.random.default_rng(1)
-    adapter = {
-        k: np.float32(rng.normal(0, 0.05, x.shape))
-        for k, x in network.adapter(weights).items()
-    }
-    logits = network.logits(weights, adapter, recorded["tokens"])
-    np.testing.assert_allclose(logits[..., ::500], recorded["logits"], atol=2e-3)

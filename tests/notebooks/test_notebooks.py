@@ -13,7 +13,8 @@ import nbformat
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-NAMES = sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb"))
+WITH_TORCH = ["6_language_model", "7_from_pytorch_and_flower"]  # See `tests/torch/`.
+NAMES = sorted({path.stem for path in ROOT.glob("notebooks/*.ipynb")} - {*WITH_TORCH})
 
 
 def read(name):
@@ -58,8 +59,16 @@ def language_model(text, kinds):
     assert "adapter_model.safetensors" in text
 
 
+def from_pytorch_and_flower(text, kinds):
+    assert figure(text, "Test accuracy") > 90
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_it_runs_and_shows_a_plot(name, tmp_path, monkeypatch):
+    run(name, tmp_path, monkeypatch)
+
+
+def run(name, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     notebook = read(name)
     check(name, notebook)  # As it was saved.
@@ -93,13 +102,8 @@ def test_the_embedded_program_is_the_one_recorded_from_tff(name):
     assert f'"{name}": "{text}"' in code(read("3_run_a_tff_program"))[1].source
 
 
-def test_the_embedded_gpt2_is_the_examples():
-    _, cell = code(read("6_language_model"))[1].source.split("\n", 1)
-    assert (ROOT / "examples/gpt2.py").read_text("utf-8").endswith(f"{cell}\n")
-
-
 def test_the_first_cell_installs_what_is_missing_and_keeps_numpy(tmp_path, monkeypatch):
-    [cell] = {read(name).cells[0].source for name in NAMES}
+    [cell] = {read(name).cells[0].source for name in NAMES + WITH_TORCH}
 
     def requirements(source, *installed):
         seen, done = [], types.SimpleNamespace(returncode=0)
