@@ -10,6 +10,7 @@ from jax.extend import core
 
 from tff_xla._src.base import errors, jaxprs, tracebacks
 from tff_xla._src.base.types import Array, ArrayLike, Arrays, Jaxpr, PyTree
+from tff_xla._src.passes import extremes
 from tff_xla._src.passes.effects import callbacks, primitives
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ def discharge(
     `rule` evaluates the equations that have no effects.
     """
     traced, consts = jaxprs.trace(fn)
+    rule = extremes.storing(rule, traced.jaxpr)
     discharger = _Discharger(state._replace(runs=np.uint32(0)), failures, rule)
     result = traced(consts, rule=discharger.step)
     return discharger.state, result

@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-Function = Callable[..., Any]
+from tff_xla._src.passes import extremes
 
-_NOWHERE = np.array([2**31 - 2, 2**31 - 1], np.int32)
+Function = Callable[..., Any]
 
 
 def define(fn: Function, *terms: Function | None) -> Function:
@@ -48,21 +47,9 @@ def passing(condition: Function) -> Function:
     return lambda t, _, *args: jnp.where(condition(*args), t, 0)
 
 
-def stored(x: jax.Array) -> jax.Array:
-    """Returns `x`, such that XLA computes it only once.
-
-    XLA may compute a value anew for each use, with and without a fused multiply-add,
-    so that no element equals the maximum. It does so across an `optimization_barrier`,
-    but not across a scatter. This one writes nothing.
-    """
-    if not x.ndim or 0 in x.shape:
-        return x
-    return x.at[(_NOWHERE,) * x.ndim].set(x.dtype.type(0), mode="drop")
-
-
 # For an operand whose derivative looks for the elements that equal the result.
 compared = jax.custom_jvp(lambda x: x)
-compared.defjvp(lambda xs, tangents: (stored(*xs), *tangents))
+compared.defjvp(lambda xs, tangents: (extremes.stored(*xs), *tangents))
 
 
 def sign(x: jax.Array) -> jax.Array:

@@ -10,7 +10,6 @@ from jax import lax
 from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch import layouts
 from tff_xla._src.frontends.torch.layouts import Tensor
-from tff_xla._src.frontends.torch.ops import derivatives
 from tff_xla._src.frontends.torch.ops.operands import (
     Scalar,
     along,
@@ -19,6 +18,7 @@ from tff_xla._src.frontends.torch.ops.operands import (
     reduced,
 )
 from tff_xla._src.frontends.torch.ops.registry import layout_rule, rule
+from tff_xla._src.passes import extremes
 
 Ranked = tuple[Tensor, Tensor]  # The values, and their indices.
 Choose = Callable[[jax.Array, int], jax.Array]
@@ -98,7 +98,7 @@ layout_rule("median.dim")(functools.partial(_one, _middle))
 @rule("median.default")
 def _median(x: jax.Array) -> jax.Array:
     """Elements that equal the median share the gradient."""
-    x = derivatives.stored(x)
+    x = extremes.stored(x)
     value = x.ravel()[_middle(x.ravel(), 0)[0]]
     lowest = -jnp.inf if is_float(x) else jnp.iinfo(x.dtype).min
     return jnp.where((x == value) | jnp.isnan(x), x, lowest).max()
@@ -107,7 +107,7 @@ def _median(x: jax.Array) -> jax.Array:
 def _running(fn: Callable[..., jax.Array], x: Tensor, dim: int) -> Ranked:
     def last_record(y: jax.Array, axis: int) -> jax.Array:
         places = lax.broadcasted_iota(jnp.int32, y.shape, axis)
-        y = derivatives.stored(y.astype(jnp.uint8) if y.dtype == bool else y)
+        y = extremes.stored(y.astype(jnp.uint8) if y.dtype == bool else y)
         is_record = (y == fn(y, axis)) | jnp.isnan(y)
         return lax.cummax(jnp.where(is_record, places, 0), axis)
 
