@@ -174,3 +174,13 @@ def test_a_table_leaves_out_no_run():
     ]:
         with pytest.raises(ValueError, match=match):
             learning.sweep_table(frame, "score", **options)
+
+
+def test_a_label_may_be_a_list():
+    widths = [[8], [8], [8, 4], [8, 4]]
+    runs = {"widths": widths, "seed": [0, 1] * 2, "round": 1, "loss": [1, 3, 5, 9]}
+    table = learning.sweep_table(frame := pd.DataFrame(runs), format=None)
+    assert table["loss", "mean"].to_dict() == {(8,): 2, (8, 4): 7}
+    figure = learning.plot_sweep(frame)
+    assert [x.get_ydata().tolist() for x in figure.axes[0].lines] == [[2], [7]]
+    pyplot.close(figure)

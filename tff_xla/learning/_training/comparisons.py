@@ -61,7 +61,7 @@ def sweep_table(
         raise ValueError(f"The table has its own {metric!r}. Rename that column.")
     if not pd.api.types.is_numeric_dtype(frame[metric]):
         raise ValueError(f"{metric!r} is not one number for each round.")
-    frame = frame.reset_index(drop=True)
+    frame = _hashable(frame, names).reset_index(drop=True)
     if frame.duplicated([*names, "seed", "round"]).any():
         raise ValueError(
             f"Several runs have the same {[*names, 'seed']}. To join sweeps, put the "
@@ -146,7 +146,7 @@ def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":
 
     names = _grid_names(frame, metric)
     frame = frame[frame["round"].isin(frame.dropna(subset=metric)["round"])]
-    panels = _groups(frame, names[1:], sort=True)
+    panels = _groups(_hashable(frame, names), names[1:], sort=True)
     width = min(len(panels), 3)
     height = -(-len(panels) // width)
     figure = pyplot.figure(figsize=(4.5 * width, 3.2 * height), layout="tight")
@@ -175,6 +175,16 @@ def plot_sweep(frame: "pd.DataFrame", metric: str = "loss") -> "Figure":
     if names:
         figure.axes[0].legend(title=names[0]).get_title().set_parse_math(False)
     return figure
+
+
+def _hashable(frame: "pd.DataFrame", names: list[str]) -> "pd.DataFrame":
+    """Makes tuples of labels that are lists, such as the widths of some layers."""
+
+    def label(x: Any) -> Any:
+        return tuple(map(label, x)) if isinstance(x, list | tuple) else x
+
+    mixed = [name for name in names if frame[name].dtype == object]
+    return frame.assign(**{name: frame[name].map(label) for name in mixed})
 
 
 def _groups(
