@@ -77,7 +77,8 @@ def held(moves: PyTree, new: PyTree, old: PyTree) -> PyTree:
         return isinstance(node, optax.MaskedNode)
 
     def is_like(tree: PyTree) -> bool:
-        return jax.tree.structure(tree, is_gap) == jax.tree.structure(moves)
+        own: object = jax.tree.structure(tree, is_gap)
+        return own == jax.tree.structure(moves)
 
     def array(moved: jax.Array, new: Any, old: Any) -> Any:
         fits = not is_gap(new) and jnp.shape(new) == moved.shape
