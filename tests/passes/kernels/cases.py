@@ -18,6 +18,7 @@ from jax import lax
 
 from tff_xla._src.base import jaxprs
 from tff_xla._src.frontends.tensorflow.arrays import rounding
+from tff_xla._src.frontends.tensorflow.random import distributions, philox
 from tff_xla._src.passes import kernels, repairs, targets, thresholds
 from tff_xla._src.passes.kernels import (
     buffers,
@@ -550,6 +551,23 @@ def check_the_rest():
         program = jax.jit(fn).trace(x, np.int32(7))
     results = program.lower().compile()(x, np.int32(7))
     for pair in zip(results, (*np.split(x, cuts), 0 * x, np.zeros(3), 7), strict=True):
+        np.testing.assert_array_equal(*pair)
+    return called(program) + check_draws()
+
+
+def check_draws():
+    """Checks TensorFlow's draws, with each length of the last group of four."""
+    words = np.uint32([1, 2, 2**32 - 2, 2**32 - 1, 5, 6])
+    stream, dtype = philox.Stream(list(words[:2]), list(words[2:])), np.dtype("f4")
+
+    def draws():
+        return [distributions.uniform(stream, (n,), dtype) for n in (1, 6, 7, 2**16)]
+
+    program = with_kernels(draws)
+    got, expected = (
+        x.lower().compile(QUICKLY)() for x in (program, jax.jit(draws).trace())
+    )
+    for pair in zip(got, expected, strict=True):
         np.testing.assert_array_equal(*pair)
     return called(program)
 

@@ -198,6 +198,7 @@ _RANDOM = {
     "v": _lines("""
         random.stateless_uniform(tf.shape({v}), {s}, -9, 9, tf.int32)
         ints(random.stateless_uniform([2, tf.size({v})], {s})[1] * 10)
+        ints(random.stateless_uniform([5], {s}) * 10)
         random.experimental.stateless_shuffle({v}, {s})
         ints(tf.nn.experimental.stateless_dropout(floats({v} % 9), 0.4, {s}))
         ints(random.stateless_categorical({h}[None], 3, {s})[0])
@@ -271,6 +272,8 @@ INEXACT = [
         tf.linalg.matvec({u}[:, None] * {u}, {u})
         tf.image.resize({h}[:, None, None], [3, 1])
         random.stateless_normal(tf.shape({v}), {s})
+        random.stateless_normal([7], {s})
+        random.stateless_truncated_normal([7], {s})
         random.stateless_truncated_normal(tf.shape({v}), {s})
     """),
 ]

@@ -15,7 +15,7 @@ from tff_xla._src.passes import rows, scans
 from tff_xla._src.passes.batching import convolutions as batched_convolutions
 from tff_xla._src.passes.batching import while_loops
 from tff_xla._src.passes.clipping.rewriting import CLIPPING
-from tff_xla._src.passes.kernels import buffers, pages, placing, sorts, splits
+from tff_xla._src.passes.kernels import buffers, pages, philox, placing, sorts, splits
 from tff_xla._src.passes.padding import buckets
 from tff_xla._src.passes.pipeline import GraphPass, Pass
 from tff_xla._src.passes.rewrites import (
@@ -62,7 +62,8 @@ CPU_WITH_KERNELS: tuple[Pass, ...] = (
     dot_general.TRANSPOSED_PRODUCTS,
     max_pool.FOR_CPU,
     scatters.FOR_CPU,
-    sorts.SORTS,  # At the server too.
+    sorts.SORTS,  # These two at the server too.
+    philox.PHILOX,
     # Before the loop over the clients:
     pages.HUGE_PAGES,
     # At the server, and not in a client's code:

@@ -23,6 +23,7 @@ _KERNELS = (
     "max_pool",
     "max_pool_gradient",
     "random_bits",
+    "philox",
     "loop",
     "sort",
     "split",

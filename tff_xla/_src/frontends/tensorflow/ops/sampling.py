@@ -88,7 +88,9 @@ def _poisson(node: Node, shape: jax.Array, *inputs: jax.Array) -> jax.Array:
 def _binomial(
     node: Node, shape: jax.Array, seed: jax.Array, *rest: jax.Array
 ) -> jax.Array:
-    samples = rejection.binomial(philox.scrambled(seed), tensors.shape(shape), *rest)
+    samples = rejection.binomial(
+        distributions.scrambled(seed), tensors.shape(shape), *rest
+    )
     return samples.astype(node["dtype"])
 
 
@@ -123,7 +125,7 @@ def _shuffle(node: Node, x: Array, *seeds: jax.Array) -> Array:
 
 @rule("StatelessRandomGetKeyCounter", outputs=("key", "counter"))
 def _key_and_counter(node: Node, seed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    key, counter = philox.scrambled(seed)
+    key, counter = distributions.scrambled(seed)
     halves = philox.join(*counter[:2]), philox.join(*counter[2:])
     return philox.join(*key)[None], jnp.stack(halves)
 

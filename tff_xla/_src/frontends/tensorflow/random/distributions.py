@@ -13,7 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
 
+from tff_xla._src.base import compat
 from tff_xla._src.base.types import PyTree, Shape
 from tff_xla._src.frontends.tensorflow.random import philox
 from tff_xla._src.frontends.tensorflow.values import tensors
@@ -22,7 +24,47 @@ _MIN_UNIFORM = 1e-7  # Keeps the logarithm in the Box-Muller transform finite.
 _TRUNCATION = 2.0
 _COARSE_TURN = 3217 / 512  # The first 12 bits of 2 * pi.
 
-_compiled = functools.partial(jax.jit, static_argnames=("shape", "dtype"))
+_SCRAMBLING_KEY = (np.uint32(0x3EC8F720), np.uint32(0x02461E29))
+
+Draw = Callable[[philox.Stream, Shape, np.dtype], jax.Array]
+_DRAWS: dict[str, Draw] = {}  # By their kind.
+
+
+def _expanded(
+    words: jax.Array, *, kind: str, shape: Shape, dtype: np.dtype
+) -> jax.Array:
+    return _DRAWS[kind](philox.Stream(list(words[:2]), list(words[2:])), shape, dtype)
+
+
+def _batched(xs: Sequence[jax.Array], axes: Sequence[int], **params: Any) -> Any:
+    return jax.vmap(functools.partial(_expanded, **params), axes[0])(*xs), 0
+
+
+# A whole draw from the six words of a stream, for which `passes.kernels` has a kernel.
+_draw_p: core.Primitive = compat.define_primitive(
+    "tff_xla_philox",
+    lambda words, *, kind, shape, dtype: words.update(shape=shape, dtype=dtype),
+    impl=_expanded,
+    lowering=compat.lower_fun(_expanded, multiple_results=False),
+    batch=_batched,
+)
+
+
+def _compiled(draw: Draw) -> Draw:
+    """Makes a draw one equation, if it has a fixed shape and samples of 32 bits."""
+    kind, jit = draw.__name__, functools.partial(jax.jit, static_argnums=(1, 2))
+    _DRAWS[kind] = jit(draw)
+
+    @functools.wraps(draw)
+    def whole(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> jax.Array:
+        if dtype.itemsize != 4 or tensors.is_symbolic(*shape) or 0 in shape:
+            return _DRAWS[kind](stream, shape, dtype)
+        # Unlike `stack`, this is one of XLA's kernels with all that computes the words.
+        words = [jnp.full(6, word) for word in (*stream.key, *stream.counter)]
+        packed = lax.select_n(lax.iota(np.int32, 6), *words)
+        return _draw_p.bind(packed, kind=kind, shape=tuple(shape), dtype=dtype)
+
+    return jit(whole)
 
 
 def _group_size(dtype: np.dtype) -> int:
@@ -94,6 +136,15 @@ def bits(stream: philox.Stream, shape: Shape, dtype: np.dtype) -> jax.Array:
         return words
 
     return _fill(group, shape, dtype).astype(dtype)
+
+
+@jax.jit
+def scrambled(seed: jax.Array) -> philox.Stream:
+    """Returns the stream of a stateless op's two integers."""
+    if seed.shape != (2,):
+        raise ValueError(f"A seed must have shape [2], not {list(seed.shape)}.")
+    start = philox.Stream(_SCRAMBLING_KEY, philox.split(*seed))
+    return philox.seeded_by(list(bits(start, (4,), np.dtype(np.uint32))))
 
 
 @_compiled

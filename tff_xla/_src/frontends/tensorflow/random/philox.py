@@ -29,7 +29,6 @@ _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 _HALF = np.uint32(0xFFFF)
 _ROUNDS = 10
-_SCRAMBLING_KEY = (np.uint32(0x3EC8F720), np.uint32(0x02461E29))
 
 
 class Stream(NamedTuple):
@@ -92,22 +91,14 @@ def split(*numbers: Any) -> list[Any]:
     return words
 
 
-def _seeded_by(words: Words) -> Stream:
+def seeded_by(words: Words) -> Stream:
     a, b, c, d = words
     return Stream([a, b], [ZERO, ZERO, c, d])
 
 
-@jax.jit
-def scrambled(seed: jax.Array) -> Stream:
-    """Returns the stream of a stateless op's two integers."""
-    if seed.shape != (2,):
-        raise ValueError(f"A seed must have shape [2], not {list(seed.shape)}.")
-    return _seeded_by(block(Stream(_SCRAMBLING_KEY, split(*seed))))
-
-
 def fresh() -> Stream:
     """Returns a stream that differs between clients, steps and calls."""
-    return _seeded_by(list(effects.fresh_bits()))
+    return seeded_by(list(effects.fresh_bits()))
 
 
 @jax.jit

@@ -25,7 +25,7 @@ from tff_xla._src.frontends.tensorflow.graph import (
     op_registry,
     raw_rule,
 )
-from tff_xla._src.frontends.tensorflow.random import philox
+from tff_xla._src.frontends.tensorflow.random import distributions, philox
 from tff_xla._src.frontends.tensorflow.values import (
     Handle,
     Tensor,
@@ -163,7 +163,7 @@ def stream(
     if not seeds:
         return _advance(node, count, times) if has_generator(node) else philox.fresh()
     if len(seeds) == 1:
-        return philox.scrambled(seeds[0])
+        return distributions.scrambled(seeds[0])
     key, counter, algorithm = seeds
     require_philox(algorithm)
     return philox.Stream(philox.split(key[0]), philox.split(counter[0], counter[1]))

@@ -9,6 +9,7 @@
 
 #include "buffers.h"
 #include "loops.h"
+#include "philox.h"
 #include "plans.h"
 #include "pool_handlers.h"
 #include "product_handlers.h"
@@ -37,6 +38,19 @@ ffi::Error Drawn(ffi::Buffer<ffi::U32> keys, ffi::Result<ffi::Buffer<ffi::U32>> 
       RandomBits(keys.typed_data() + 2 * i, part * each / parts,
                  (part + 1) * each / parts, out->typed_data() + i * each);
     }
+  });
+  return ffi::Error::Success();
+}
+
+// The plan has the kind of sample, and the most parts.
+ffi::Error Sampled(ffi::Buffer<ffi::U32> stream, ffi::Result<ffi::AnyBuffer> out,
+                   Plan plan) {
+  const long size = out->element_count(), groups = (size + 3) / 4;
+  if (plan.size() != 2 || plan[0] < 0 || plan[0] >= philox::kKinds) return Misfit();
+  if (stream.element_count() != 6 || out->size_bytes() != 4 * size) return Misfit();
+  InParts(plan[1], [&](long part, int parts) {
+    philox::Fill(philox::Kind(plan[0]), stream.typed_data(), part * groups / parts,
+                 (part + 1) * groups / parts, size, out->untyped_data());
   });
   return ffi::Error::Success();
 }
@@ -120,6 +134,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_random_bits, Drawn,
                               ffi::Ffi::Bind()
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .Ret<ffi::Buffer<ffi::U32>>()
+                                  .Attr<Plan>("plan"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_philox, Sampled,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .Ret<ffi::AnyBuffer>()
                                   .Attr<Plan>("plan"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(tff_xla_sort, Sorted,
