@@ -87,7 +87,8 @@ def personalisation(folder: pathlib.Path) -> Program:
             np.sort(losses) for losses in samples
         ]  # Their order is random.
 
-    return Program(client, initialize, step)
+    # Native differs from itself by 3e-3 in one client if its weights move by one bit.
+    return Program(client, initialize, step, tolerance=5e-3)
 
 
 def compression(folder: pathlib.Path) -> Program:

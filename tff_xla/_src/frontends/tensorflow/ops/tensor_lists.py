@@ -155,6 +155,15 @@ def _scatter_new(
     return _scatter(node, _new(x.dtype, shape).resized(length), x, indices)
 
 
+def _concat_first(stacked: jax.Array, length: jax.Array) -> tuple[Any, Any]:
+    """Joins the first `length` elements, and also returns their numbers of rows."""
+    count, rows, *rest = stacked.shape
+    if tensors.is_symbolic(rows):
+        raise errors.NotCompilableError("the shapes in a tensor list vary")
+    joined = dynamic_length.first(stacked.reshape(count * rows, *rest), length * rows)
+    return joined, dynamic_length.first(jnp.full(count, rows, np.int64), length)
+
+
 @raw_rule(
     "TensorListConcat",
     "TensorListConcatV2",
@@ -164,14 +173,7 @@ def _scatter_new(
 def _concat(node: Node, items: AnyList, *hints: Tensor) -> tuple[Any, Any]:
     hint = _partial_shape(hints[0]) if hints else node["element_shape"]
     if _varies(items):
-        stacked, length = items.all_rows(hint), to_jax(items.length)
-        count, rows, *rest = stacked.shape
-        if tensors.is_symbolic(rows):
-            raise errors.NotCompilableError("the shapes in a tensor list vary")
-        joined = dynamic_length.first(
-            stacked.reshape(count * rows, *rest), length * rows
-        )
-        return joined, dynamic_length.first(jnp.full(count, rows, np.int64), length)
+        return _concat_first(items.all_rows(hint), to_jax(items.length))
     if isinstance(items, tensor_list.Buffer):
         stacked = items.stack(hint)
         count, rows, *rest = stacked.shape
