@@ -14,7 +14,7 @@ _ELEMENTS_PER_THREAD = 2**15
 
 
 def _draw(stream: jax.Array, *, kind: str, shape: Shape, dtype: np.dtype) -> jax.Array:
-    plan = [_KINDS.index(kind), math.prod(shape) // _ELEMENTS_PER_THREAD]
+    plan = [_KINDS.index(kind), int(math.prod(shape)) // _ELEMENTS_PER_THREAD]
     return library.call("philox", [stream], shape, plan, dtype=dtype.type)
 
 

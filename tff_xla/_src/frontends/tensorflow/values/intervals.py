@@ -118,23 +118,20 @@ def _drawn(*inputs: Tensor) -> Interval:
     return (low, high) if low < high else _ANY
 
 
-_RULES: dict[str, Callable[..., Interval]] = {
-    op: rule
-    for ops, rule in {
-        "Add AddV2": _at_corners(operator.add),
-        "Sub": _at_corners(operator.sub),
-        "Mul": _at_corners(operator.mul),
-        "Minimum": _at_corners(min),
-        "Maximum": _at_corners(max),
-        "FloorDiv": _quotient,
-        "FloorMod": _remainder,
-        "Cast ExpandDims Reshape Squeeze StridedSlice": lambda x, *_: of(x),
-        "Select SelectV2": lambda _, x, y: _hull(of(x), of(y)),
-        "Sum": _sum,
-        "Max Min": _extreme,
-        "ArgMax ArgMin": _position,
-        "RandomUniformInt StatelessRandomUniformInt": _drawn,
-        "StatelessRandomUniformIntV2": _drawn,
-    }.items()
-    for op in ops.split()
+_GROUPS: dict[str, Callable[..., Interval]] = {
+    "Add AddV2": _at_corners(operator.add),
+    "Sub": _at_corners(operator.sub),
+    "Mul": _at_corners(operator.mul),
+    "Minimum": _at_corners(min),
+    "Maximum": _at_corners(max),
+    "FloorDiv": _quotient,
+    "FloorMod": _remainder,
+    "Cast ExpandDims Reshape Squeeze StridedSlice": lambda x, *_: of(x),
+    "Select SelectV2": lambda _, x, y: _hull(of(x), of(y)),
+    "Sum": _sum,
+    "Max Min": _extreme,
+    "ArgMax ArgMin": _position,
+    "RandomUniformInt StatelessRandomUniformInt": _drawn,
+    "StatelessRandomUniformIntV2": _drawn,
 }
+_RULES = {op: rule for ops, rule in _GROUPS.items() for op in ops.split()}
