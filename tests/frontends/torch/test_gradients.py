@@ -20,6 +20,7 @@ def test_gradients_stop_where_pytorchs_do():
         with torch.no_grad():
             written[0] = 7
             written += 1
+            same = sliced.float().contiguous()  # These return the tensor itself.
         old = rebound.data
         rebound.data = rebound.round()
         sliced.detach()[1].clamp_(-1, 1)
@@ -27,7 +28,7 @@ def test_gradients_stop_where_pytorchs_do():
         fixed, tracked = teacher(x)
         again = checkpoint(torch.sin, x, use_reentrant=False)
         parts = written, rebound, cut, sliced, old, fixed.T, tracked, x.data, again
-        return [part * x for part in parts]
+        return [part * x for part in (*parts, same)]
 
     assert_same(fn, X)
 

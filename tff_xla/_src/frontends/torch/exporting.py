@@ -92,6 +92,8 @@ class Trace:
             mock.patch.object(builtins, "len", _length),
             mock.patch.object(custom_gradients.BASE, "apply", apply),
             mock.patch.object(transformer, "_detect_is_causal_mask", _is_said_causal),
+            mock.patch.object(torch, "manual_seed", watching.refuse_seed),
+            mock.patch.object(torch.random, "manual_seed", watching.refuse_seed),
             watcher,
         ):
             result = fn(*args)

@@ -73,8 +73,12 @@ class Function:
         """Tells whether `fn` still computes what it did in its first trace."""
         if self._first is None:
             return True
-        shapes, digest = self._first
-        return Trace(self._fn, self._arguments, shapes).digest() == digest
+        return self.trace(self._fn).digest() == self._first[1]
+
+    def trace(self, fn: Callable[..., PyTree]) -> Trace:
+        """Exports a function on the arguments of the first trace."""
+        assert self._first is not None
+        return Trace(fn, self._arguments, self._first[0])
 
 
 def _with_rules(trace: Trace) -> Graph:

@@ -77,7 +77,10 @@ class Loss:
             for training in (True, False)
         }
         graph = self._first_graph(batches)
-        self._snapshot.require_stateless(self._functions[True].is_unchanged)
+        if reset := self._snapshot.require_stateless(
+            self._functions[True].is_unchanged
+        ):
+            self._functions[True].trace(functools.partial(self._run_twice, reset))
         self.written = set(self._by_name(graph.result[1], graph.written))
         inputs = dict(zip(weights, map(Ref, graph.inputs), strict=False))
         kernels = {s.args[1] for s in graph.steps if s.op == "convolution.default"}
@@ -147,6 +150,10 @@ class Loss:
         batch = jax.tree.unflatten(self._batch, args[len(weights) :])
         with self._snapshot.holding(weights, training) as assigned:
             return self._fn(self._snapshot.module, batch, training), assigned
+
+    def _run_twice(self, layers: list[str], *args: torch.Tensor) -> PyTree:
+        self._snapshot.require_caches(layers, lambda: self._run(True, *args))
+        return args[-1]
 
 
 def _column(column: Any, double: bool) -> Argument:

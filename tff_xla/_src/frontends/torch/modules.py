@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tff_xla._src.frontends.torch import substitutes, watching
+from tff_xla._src.frontends.torch import aliases, substitutes, watching
 
 # A layer's attributes and each dict, list and set in them, with a copy of each.
 _Record = list[tuple[Any, Any]]
@@ -32,6 +32,9 @@ class Snapshot:
         names = {id(x): name for name, x in reversed(named)}
         self.weights = {name: x for name, x in named if names[id(x)] == name}
         _require_usable(self._layers, self.weights)
+        trained = aliases.Trained(self.weights)
+        for name, x in self.weights.items():
+            trained.require_apart(x, name)
         # PyTorch's public setters would run hooks, and refuse a fake parameter.
         self._places = [
             (table, key, names[id(x)])
@@ -74,6 +77,8 @@ class Snapshot:
             for table, key, name in self._places:
                 table[key] = weights[name]
             for name, x in self.weights.items():
+                for key, value in vars(x).items():  # Such as a flag against decay.
+                    vars(weights[name]).setdefault(key, value)
                 # PyTorch's own mark, with which `isinstance` takes it for a parameter.
                 weights[name]._is_param = isinstance(x, torch.nn.Parameter)
             if not training:
@@ -81,7 +86,15 @@ class Snapshot:
             for layer in self._layers.values():
                 if isinstance(layer, _BATCH_NORMS) and layer.momentum is None:
                     layer.momentum = substitutes.CumulativeAverage(layer)
-            with _StandIns({id(x): weights[k] for k, x in self.weights.items()}):
+            by_id = {id(x): weights[k] for k, x in self.weights.items()}
+            trained = aliases.Trained(self.weights)
+
+            def stand_in(x: Tensor) -> Tensor:
+                """The code may reach a weight by another way than its module."""
+                trained.require_apart(x := by_id.get(id(x), x))
+                return x
+
+            with _Operands(stand_in):
                 yield assigned
             for table, key, name in self._places:
                 if (new := table[key]) is not weights[name]:
@@ -89,36 +102,61 @@ class Snapshot:
                 table[key] = self.weights[name]
             self._left = self._records()
 
-    def require_stateless(self, is_unchanged: Callable[[], bool]) -> None:
+    def require_stateless(self, is_unchanged: Callable[[], bool]) -> list[str]:
         """Raises if a second call differs from the first, which has just been made.
 
-        A layer that keeps a tensor made from sizes alone has a cache, and is reset.
+        Returns:
+            The layers that it had to reset, since they keep a tensor that is made
+            without the weights and the batch. Pass them to `require_caches`.
         """
-        first, left = self._first, self._left
-        self._first = first | {
-            name: record
-            for name, record in left.items()
-            if all(
-                map(watching.depends_on_arguments, _new_tensors(record, first[name]))
-            )
-        }
-        try:
+        reset = [
+            name
+            for name, record in self._left.items()
+            if not all(map(watching.varies, _new_tensors(record, self._first[name])))
+        ]
+        with self._continuing([name for name in self._left if name not in reset]):
             same = is_unchanged()
-            counters = [
-                f"{name}.{key}".lstrip(".")
-                for name, record in self._left.items()
-                for key, x in record[0][1].items()
-                if type(x) in (int, float) and x != left[name][0][1].get(key) and x == x
-            ]
+        self.forget_calls()
+        if not same:
+            _refuse_change("The operations change")
+        return reset
+
+    def require_caches(self, names: Sequence[str], call: Callable[[], object]) -> None:
+        """Calls twice in one trace, and raises if these layers keep more than a cache.
+
+        A cache is the same for all data, and the second call leaves it as it is.
+        """
+        call()
+        kept = [
+            (name, x, x._version)  # PyTorch's count of writes has no public name.
+            for name in names
+            for x in _new_tensors(self._left[name], self._first[name])
+            if not hasattr(x, "_is_param")
+        ]
+        read: dict[int, Tensor] = {}
+        with self._continuing(names), _Operands(lambda x: read.setdefault(id(x), x)):
+            call()
+        for name, x, version in kept:
+            stays = id(x) in _tensors(self._left[name]) and x._version == version
+            if id(x) in read and (watching.varies(x) or not stays):
+                layer = f"`{name}`" if name else "the module"
+                _refuse_change(f"An attribute of {layer} carries a tensor")
+        self.forget_calls()
+
+    @contextlib.contextmanager
+    def _continuing(self, names: Sequence[str]) -> Iterator[None]:
+        """Lets these layers start as the last call left them. Refuses counters."""
+        first, left = self._first, self._left
+        self._first = first | {name: left[name] for name in names}
+        try:
+            yield
         finally:
-            self._first, self._left = first, {}
-        if counters or not same:
-            what = f"`{counters[0]}` changes" if counters else "The operations change"
-            raise watching.RefusedError(
-                f"{what} from one call of the loss to the next. The loss is traced, so "
-                "that would not happen at each step. Keep what changes in a buffer "
-                "(see `register_buffer`), and draw random numbers with PyTorch."
-            )
+            self._first = first
+        for name in names:
+            before = _numbers(left[name])
+            for (place, key), x in _numbers(self._left[name]).items():
+                if x != before.get((place, key), x) and x == x:
+                    _refuse_change(f"`{f'{name}.{key}'.lstrip('.')}` changes")
 
     def forget_calls(self) -> None:
         """Drops the fake tensors that the last call left in attributes."""
@@ -128,12 +166,12 @@ class Snapshot:
         return {name: _record([vars(layer)]) for name, layer in self._layers.items()}
 
 
-class _StandIns(TorchFunctionMode):
-    """Replaces a weight that the code reaches by another way than its module."""
+class _Operands(TorchFunctionMode):
+    """Replaces each tensor `x` that PyTorch gets by `fn(x)`."""
 
-    def __init__(self, by_id: Mapping[int, Tensor]) -> None:
+    def __init__(self, fn: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._by_id = by_id
+        self._fn = fn
 
     def __torch_function__(
         self,
@@ -142,8 +180,9 @@ class _StandIns(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        given = args, kwargs or {}
-        args, kwargs = jax.tree.map(lambda x: self._by_id.get(id(x), x), given)
+        args, kwargs = jax.tree.map(
+            lambda x: self._fn(x) if isinstance(x, Tensor) else x, (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
 
@@ -171,14 +210,33 @@ def _restore(record: _Record) -> None:
         (container.extend if isinstance(container, list) else container.update)(items)
 
 
-def _new_tensors(record: _Record, earlier: _Record) -> list[Tensor]:
-    def held(record: _Record) -> dict[int, Tensor]:
-        values = [x for _, items in record for x in _values(items)]
-        values += [y for x in values if isinstance(x, tuple) for y in x]
-        return {id(x): x for x in values if isinstance(x, Tensor)}
+def _tensors(record: _Record) -> dict[int, Tensor]:
+    values = [x for _, items in record for x in _values(items)]
+    values += [y for x in values if isinstance(x, tuple) for y in x]
+    return {id(x): x for x in values if isinstance(x, Tensor)}
 
-    known = held(earlier)
-    return [x for key, x in held(record).items() if key not in known]
+
+def _new_tensors(record: _Record, earlier: _Record) -> list[Tensor]:
+    known = _tensors(earlier)
+    return [x for key, x in _tensors(record).items() if key not in known]
+
+
+def _numbers(record: _Record) -> dict[tuple[int, Any], float]:
+    """Returns them by their container's id, and their key or index."""
+    return {
+        (id(container), key): x
+        for container, items in record
+        for key, x in (items.items() if isinstance(items, dict) else enumerate(items))
+        if type(x) in (int, float)
+    }
+
+
+def _refuse_change(what: str) -> None:
+    raise watching.RefusedError(
+        f"{what} from one call of the loss to the next. The loss is traced, so "
+        "that would not happen at each step. Keep what changes in a buffer "
+        "(see `register_buffer`), and draw random numbers with PyTorch."
+    )
 
 
 def _require_like(name: str, old: Tensor, new: Tensor | None) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_DRAWN = "tff_xla_drawn"  # An attribute of what `torch.rand` returned.
+
 
 @torch.library.custom_op("tff_xla::recurrence", mutates_args=())
 def _recurrence(
@@ -112,7 +114,50 @@ def _squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Any:
     return NotImplemented
 
 
+def _embedding(ids: Tensor, weight: Tensor, **options: Any) -> Any:
+    """With `max_norm`, it first shortens the rows that it reads, in place."""
+    if (limit := options["max_norm"]) is None:
+        return NotImplemented
+    rows = weight.detach()
+    norms = rows.norm(options["norm_type"], dim=1)
+    is_read = torch.zeros_like(norms, dtype=torch.bool).index_fill(0, ids.ravel(), True)
+    scales = torch.where(is_read & (norms > limit), limit / (norms + 1e-7), 1)
+    rows.copy_(rows * scales[:, None] + (weight - rows))  # The gradient is unchanged.
+    return F.embedding(ids, weight, **options | {"max_norm": None})
+
+
+def _is_all_true(valid: Tensor) -> bool:
+    """`torch.distributions` raises unless it is, and so does the round."""
+    message = "A parameter or a value of a PyTorch distribution is out of its range."
+    torch._assert_async(valid.all(), message)  # It has no public name.
+    return True
+
+
+def _rand(*args: Any, **kwargs: Any) -> Tensor:
+    x = torch.rand(*args, **kwargs)
+    setattr(x, _DRAWN, x._version)  # A write changes it.
+    return x
+
+
+def _less(x: Tensor, other: Any) -> Any:
+    """Many models of `transformers` skip a layer if `rand([]) < layerdrop`, often 0."""
+    is_uniform = not x.ndim and getattr(x, _DRAWN, None) == x._version
+    if is_uniform and type(other) in (int, float) and not 0 < other < 1:
+        return torch.tensor(other >= 1)
+    return NotImplemented
+
+
+def _deepcopy(x: Tensor, memo: object) -> Tensor:
+    """PyTorch would read its memory."""
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {
+    torch._is_all_true: _is_all_true,
+    torch.rand: _rand,
+    **dict.fromkeys([Tensor.lt, Tensor.__lt__], _less),
+    Tensor.__deepcopy__: _deepcopy,
+    F.embedding: _embedding,
     **dict.fromkeys([torch.squeeze, Tensor.squeeze, Tensor.squeeze_], _squeeze),
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,

@@ -4,6 +4,7 @@ A graph knows `detach`, but neither `no_grad` nor `.data`, so these become `deta
 What a graph cannot hold is refused here, where the user's line is still on the stack.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ _IN_PLACE = re.compile(r"[a-z]\w*_|__setitem__|__i(?!n|ter)[a-z]+__")
 _QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.requires_grad_}
 
 # Attributes that fake tensors get here.
-_TRACE = "tff_xla_trace"  # The export whose arguments it depends on.
+_TRACE = "tff_xla_trace"  # The export whose arguments or random draws it depends on.
 _SOURCE = "tff_xla_source"  # What it was detached from. They share their memory.
 
 
@@ -45,8 +46,13 @@ class RefusedError(ValueError):
     """The code does something that a graph cannot hold."""
 
 
-def depends_on_arguments(x: Tensor) -> bool:
+def varies(x: Tensor) -> bool:
+    """Tells whether a fake tensor depends on the arguments or on a random draw."""
     return hasattr(x, _TRACE)
+
+
+def is_real(x: object) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -91,6 +97,8 @@ class Watcher(TorchFunctionMode):
         if args and _IN_PLACE.fullmatch(name):
             _require_fake(getattr(args[0], _SOURCE, args[0]))
         leaves, tree = jax.tree.flatten((args, kwargs or {}))
+        if any(isinstance(x, torch.Generator) for x in leaves):
+            refuse_seed()
         operands = [self._operand(x) if isinstance(x, Tensor) else x for x in leaves]
         before = self._unknowns()
         try:
@@ -99,13 +107,10 @@ class Watcher(TorchFunctionMode):
             before = -1
         if self._unknowns() != before:
             refuse(_READS_VALUES.format(name.strip("_")))
-        if any(map(depends_on_arguments, tensors_in(operands))):
-            for y in _results(result):
-                setattr(y, _TRACE, self._mark)
-        # An op that works in place returns the tensor that it was given.
+        self._pass_mark(name, operands, result)
+        # An op that works in place or changes nothing returns the tensor that it got.
         pairs = zip(leaves, operands, strict=True)
-        kept = (x for x, y in pairs if y is result and _IN_PLACE.fullmatch(name))
-        return next(kept, result)
+        return next((x for x, y in pairs if y is result), result)
 
     def finish(self, result: Any) -> Any:
         """Returns the code's result, and writes the arguments that got new `.data`."""
@@ -114,6 +119,15 @@ class Watcher(TorchFunctionMode):
             if id(x) in self._rebound:
                 x.detach().copy_(self._rebound[id(x)][1])
         return result
+
+    def _pass_mark(self, name: str, operands: list[Any], result: Any) -> None:
+        read = operands[:1] if name in ("to", "type_as") else operands
+        if _draws(name) or any(map(varies, tensors_in(read))):
+            written = tensors_in(operands[:1]) if _IN_PLACE.fullmatch(name) else []
+            written += tensors_in([x._base for x in written])  # What it is a view of.
+            for y in _results(result) + written:
+                if not is_real(y):
+                    setattr(y, _TRACE, self._mark)
 
     def _unknowns(self) -> int:
         """Counts the symbols that stand for tensors' values."""
@@ -135,7 +149,7 @@ class Watcher(TorchFunctionMode):
 
     def _rebind(self, x: Tensor, value: Tensor) -> None:
         old, new = self._rebound.get(id(x), (x, x))[1], self._operand(value)
-        if not depends_on_arguments(x) or (old.shape, old.dtype) != (
+        if not varies(x) or (old.shape, old.dtype) != (
             new.shape,
             new.dtype,
         ):
@@ -176,9 +190,25 @@ def refuse(message: str) -> None:
     raise RefusedError(message + tracebacks.current_line())
 
 
+def refuse_seed(*_: object) -> None:
+    refuse(
+        "The code seeds PyTorch or uses a `Generator`, but all draws come from the "
+        "round's seed. Leave that out, and keep numbers that must not change in a "
+        "buffer."
+    )
+
+
+@functools.cache
+def _draws(name: str) -> bool:
+    op = getattr(torch.ops.aten, name, None)
+    overloads = op.overloads() if hasattr(op, "overloads") else ()
+    seeded = torch.Tag.nondeterministic_seeded
+    return any(seeded in getattr(op, overload).tags for overload in overloads)
+
+
 def _require_fake(written: object) -> None:
     """The export would carry out a write to a real tensor, once."""
-    if type(written) in (Tensor, torch.nn.Parameter):
+    if is_real(written):
         refuse(
             "The code changes a tensor in place that is no weight of the module. Make "
             "it one with `register_buffer`, or put another module in evaluation mode."
@@ -193,7 +223,7 @@ def _results(result: Any) -> list[Tensor]:
 def _detached(x: Tensor) -> Tensor:
     y = x.detach()
     setattr(y, _SOURCE, getattr(x, _SOURCE, x))
-    if depends_on_arguments(x):
+    if varies(x):
         setattr(y, _TRACE, getattr(x, _TRACE))
     return y
 
