@@ -169,3 +169,10 @@ def test_lists_and_arrays(bridge, native):
 def test_a_dataset_of_another_type_is_refused(bridge):
     with pytest.raises(TypeError, match="Expected a dataset of int64"):
         run(bridge, echo_of(Dataset.range(1)), [Dataset.range(1), words(1)])
+
+
+def test_a_random_map_that_calls_a_function(bridge):
+    shift = tf.function(lambda x: x + 9 * tf.random.uniform([], 0, 9, tf.int64))
+    dataset = tf.data.Dataset.range(4).map(lambda x: shift(x) % 9)
+    [got] = run(bridge, echo_of(dataset), [dataset])
+    assert list(got.as_numpy_iterator()) == [0, 1, 2, 3]

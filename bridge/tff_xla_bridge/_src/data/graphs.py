@@ -136,6 +136,11 @@ def replace(outputs: Sequence[Node], old: Node, new: Node) -> list[Node]:
 
 def serialize(output: Node, library: Library | None = None) -> bytes:
     """Returns the graph of a dataset, as `load` takes it."""
+    return to_graph_def(output, library).SerializeToString()
+
+
+def to_graph_def(output: Node, library: Library | None) -> tf.compat.v1.GraphDef:
+    """Returns the graph that gives a dataset."""
     result = Node(NodeDef(op="_Retval"), (output,))
     result.proto.attr["index"].i = 0
     result.proto.attr["T"].type = tf.variant.as_datatype_enum
@@ -146,7 +151,30 @@ def serialize(output: Node, library: Library | None = None) -> bytes:
         proto.name = names[node] = f"n{number}"
         proto.input[:] = [names[n] for n in node.inputs]
         proto.input.extend(f"^{names[n]}" for n in node.after)
-    return graph.SerializeToString()
+    return graph
+
+
+def start_quickly(graph: tf.compat.v1.GraphDef) -> None:
+    """Keeps `tf.data` from optimising and placing its functions for each iterator.
+
+    That takes longer than reading a small client. `tf.data` skips it for a function
+    with this attribute, which other callers refuse. A function with a call or a loop
+    still needs it: inlining prunes the call, and gives its seeded ops their own state.
+    """
+    functions = {f.signature.name: f for f in graph.library.function}
+
+    def is_plain(name: str) -> bool:
+        return not any(
+            node.op in functions
+            or node.op.endswith(("Call", "While"))
+            or not all(map(is_plain, functions_of(node)))
+            for node in functions[name].node_def
+        )
+
+    others = (node for node in all_nodes(graph) if "Dataset" not in node.op)
+    called = {name for node in others for name in (node.op, *functions_of(node))}
+    for name in filter(is_plain, functions.keys() - called):
+        functions[name].attr["experimental_ints_on_device"].b = True
 
 
 def constant(value: np.typing.ArrayLike) -> Node:

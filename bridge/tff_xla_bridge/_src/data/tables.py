@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
 import math
@@ -94,23 +93,9 @@ PLAIN = _plain_options()
 def _open(node: Node, library: Library | None, specs: Specs) -> tf.Tensor:
     plain = graphs.transformation("OptionsDataset", [node], specs)
     plain.proto.attr["serialized_options"].s = PLAIN
-    return graphs.load(graphs.serialize(plain, library and _quick_to_start(library)))
-
-
-def _quick_to_start(library: Library) -> Library:
-    """Returns functions that `tf.data` does not optimise and place for each iterator.
-
-    That takes longer than reading a small client. `tf.data` skips it for a function
-    with this attribute, which means nothing else on a CPU. One with a call or a loop
-    still needs it: inlining prunes the call, and gives its seeded ops their own state.
-    """
-    library = copy.deepcopy(library)
-    names = {function.signature.name for function in library.function}
-    for function in library.function:
-        used = (node.op for node in function.node_def)
-        if not any(op in names or op.endswith(("Call", "While")) for op in used):
-            function.attr["experimental_ints_on_device"].b = True
-    return library
+    graph = graphs.to_graph_def(plain, library)
+    graphs.start_quickly(graph)
+    return graphs.load(graph.SerializeToString())
 
 
 def _elements(
