@@ -200,7 +200,7 @@ def refuse_seed(*_: object) -> None:
 
 @functools.cache
 def _draws(name: str) -> bool:
-    op = getattr(torch.ops.aten, name, None)
+    op: Any = getattr(torch.ops.aten, name, None)
     overloads = op.overloads() if hasattr(op, "overloads") else ()
     seeded = torch.Tag.nondeterministic_seeded
     return any(seeded in getattr(op, overload).tags for overload in overloads)
