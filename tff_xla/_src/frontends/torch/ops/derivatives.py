@@ -49,7 +49,7 @@ def passing(condition: Function) -> Function:
 
 # For an operand whose derivative looks for the elements that equal the result.
 compared = jax.custom_jvp(lambda x: x)
-compared.defjvp(lambda xs, tangents: (extremes.stored(*xs), *tangents))
+compared.defjvp(lambda xs, tangents: (extremes.stored(xs[0]), tangents[0]))
 
 
 def sign(x: jax.Array) -> jax.Array:

@@ -49,5 +49,5 @@ def _complex_to_real(
     x: jax.Array, dims: Sequence[int], normalization: int, size: Size
 ) -> jax.Array:
     x = _complex_to_complex(x, dims[:-1], 0, False)
-    y = jnp.fft.irfft(x, size, dims[-1], "forward")
+    y = jnp.fft.irfft(x, int(size), dims[-1], "forward")
     return _scaled(y, [y.shape[dim] for dim in dims], normalization)

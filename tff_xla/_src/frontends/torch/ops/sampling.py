@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax, random
 
-from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch import integers
 from tff_xla._src.frontends.torch.ops.operands import (
     Result,
@@ -57,11 +56,11 @@ def _exponential(x: jax.Array, rate: Scalar, *, key: jax.Array) -> jax.Array:
     return jnp.maximum(random.exponential(key, x.shape, dtype), least) / rate
 
 
-def _integers(key: jax.Array, result: Result, *limits: Size) -> jax.Array:
+def _integers(key: jax.Array, result: Result, *limits: Scalar) -> jax.Array:
     if not integers.fit([x for x in limits if isinstance(x, int)]):
         raise NotImplementedError("The limits of `randint` must fit into 32 bits.")
     with jax.enable_x64(False):
-        return random.randint(key, result.shape, *(0, *limits)[-2:])
+        return random.randint(key, result.shape, (0, *limits)[-2], limits[-1])
 
 
 @rule("randint.default", "randint.low")
@@ -70,12 +69,12 @@ def _randint(*args: Any, key: jax.Array, result: Result) -> jax.Array:
 
 
 @rule("randint_like.default", "randint_like.low_dtype")
-def _randint_like(_: object, *limits: Size, key: jax.Array, result: Result) -> Any:
+def _randint_like(_: object, *limits: Scalar, key: jax.Array, result: Result) -> Any:
     return _integers(key, result, *limits)
 
 
 @rule("randperm.default")
-def _randperm(count: Size, *, key: jax.Array) -> jax.Array:
+def _randperm(count: Scalar, *, key: jax.Array) -> jax.Array:
     bits = random.bits(key, (2, count), jnp.uint32)  # With 64 bits, ties are rare.
     return lax.sort((*bits, jnp.arange(count)), num_keys=2)[-1]
 
@@ -89,7 +88,7 @@ def _bernoulli(x: jax.Array, p: Scalar = None, *, key: jax.Array) -> jax.Array:
 
 @rule("multinomial")
 def _multinomial(
-    weights: jax.Array, count: Size, replacement: bool, *, key: jax.Array
+    weights: jax.Array, count: Scalar, replacement: bool, *, key: jax.Array
 ) -> jax.Array:
     effects.check(
         ((weights >= 0) & (weights < jnp.inf)).all(-1) & (weights > 0).any(-1),

@@ -1,15 +1,15 @@
 """Ops that reshape, repeat, reorder or join whole axes."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch import layouts
 from tff_xla._src.frontends.torch.layouts import Tensor
-from tff_xla._src.frontends.torch.ops.operands import Result, along, axes_of
+from tff_xla._src.frontends.torch.ops.operands import Result, Scalar, along, axes_of
 from tff_xla._src.frontends.torch.ops.registry import layout_rule, rule
 
 
@@ -34,7 +34,7 @@ def _expand(x: Tensor, _: object, *, implicit: bool = False, result: Result) -> 
 
 
 @rule("repeat")
-def _repeat(x: jax.Array, counts: Sequence[Size], *, result: Result) -> jax.Array:
+def _repeat(x: jax.Array, counts: Sequence[Scalar], *, result: Result) -> jax.Array:
     shape = (1,) * (result.ndim - x.ndim) + x.shape
     pairs = [size for pair in zip(counts, shape, strict=True) for size in pair]
     tiles = lax.broadcast_in_dim(x.reshape(shape), pairs, range(1, len(pairs), 2))
@@ -48,12 +48,16 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
+def _rolled(shift: Scalar, x: jax.Array, axis: int) -> jax.Array:
+    return jnp.roll(x, shift, axis)
+
+
 @layout_rule("roll")
-def _roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int]) -> Tensor:
+def _roll(x: Tensor, shifts: Sequence[Scalar], dims: Sequence[int]) -> Tensor:
     if not dims:
         return jnp.roll(layouts.plain(x), shifts[0])
     for shift, dim in zip(shifts, dims, strict=True):
-        x = along(x, dim, lambda y, axis, shift=shift: jnp.roll(y, shift, axis))
+        x = along(x, dim, functools.partial(_rolled, shift))
     return x
 
 
@@ -71,12 +75,12 @@ def _cat(parts: Sequence[Tensor], dim: int, *, result: Result) -> Tensor:
 
 
 @rule("tril")
-def _tril(x: jax.Array, diagonal: Size) -> jax.Array:
+def _tril(x: jax.Array, diagonal: Scalar) -> jax.Array:
     return jnp.where(_offsets(x) <= diagonal, x, jnp.zeros_like(x))
 
 
 @rule("triu")
-def _triu(x: jax.Array, diagonal: Size) -> jax.Array:
+def _triu(x: jax.Array, diagonal: Scalar) -> jax.Array:
     return jnp.where(_offsets(x) >= diagonal, x, jnp.zeros_like(x))
 
 

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch.layouts import Tensor
-from tff_xla._src.frontends.torch.ops.operands import Result, along, reduced
+from tff_xla._src.frontends.torch.ops.operands import Result, Scalar, along, reduced
 from tff_xla._src.frontends.torch.ops.registry import layout_rule, rule
 
 
-def _start(start: Size | None, size: Size) -> Size:
+def _start(start: Scalar, size: Scalar) -> Scalar:
     if start is None:
         return 0
     if start < 0:
@@ -21,14 +20,14 @@ def _start(start: Size | None, size: Size) -> Size:
     return jax.core.min_dim(start, size)
 
 
-def _span(count: Size, step: Size) -> Size:
+def _span(count: Scalar, step: Scalar) -> Scalar:
     """Returns the length from the first to the last of elements `step` apart."""
     return count if step == 1 else jax.core.max_dim((count - 1) * step + 1, 0)
 
 
 @layout_rule("slice.Tensor")
 def _slice(
-    x: Tensor, dim: int, start: Size | None, _: object, step: Size, *, result: Result
+    x: Tensor, dim: int, start: Scalar, _: object, step: Scalar, *, result: Result
 ) -> Tensor:
     # `x[:]` stays `x`, so that metrics can still tell that `arange(n)[:]` picks rows.
     # Comparing the sizes themselves could ask a question that splits the trace.
@@ -41,7 +40,7 @@ def _slice(
 
 @rule("slice_scatter")
 def _slice_scatter(
-    x: jax.Array, part: jax.Array, dim: int, start: Size | None, _: object, step: Size
+    x: jax.Array, part: jax.Array, dim: int, start: Scalar, _: object, step: Scalar
 ) -> jax.Array:
     first, pads = _start(start, x.shape[dim]), [(0, 0, 0)] * x.ndim
     pads[dim] = first, x.shape[dim] - first - _span(part.shape[dim], step), step - 1
@@ -50,7 +49,7 @@ def _slice_scatter(
 
 
 @layout_rule("select.int")
-def _select(x: Tensor, dim: int, index: Size) -> Tensor:
+def _select(x: Tensor, dim: int, index: Scalar) -> Tensor:
     index = index + x.shape[dim] if index < 0 else index
     return reduced(
         x, dim, False, lambda y, axes: lax.slice_in_dim(y, index, index + 1, 1, *axes)
@@ -58,11 +57,11 @@ def _select(x: Tensor, dim: int, index: Size) -> Tensor:
 
 
 @layout_rule("split_with_sizes")
-def _split(x: Tensor, sizes: Sequence[Size], dim: int) -> list[Tensor]:
+def _split(x: Tensor, sizes: Sequence[Scalar], dim: int) -> list[Tensor]:
     return along(x, dim, lambda y, axis: lax.split(y, sizes, axis))
 
 
-def _diagonal_places(offset: int, count: Size) -> tuple[Any, ...]:
+def _diagonal_places(offset: int, count: Scalar) -> tuple[Any, ...]:
     steps = jnp.arange(count)
     return ..., steps + max(-offset, 0), steps + max(offset, 0)
 

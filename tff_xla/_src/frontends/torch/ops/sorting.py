@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from tff_xla._src.base.types import Size
 from tff_xla._src.frontends.torch import layouts
 from tff_xla._src.frontends.torch.layouts import Tensor
 from tff_xla._src.frontends.torch.ops.operands import (
@@ -65,7 +64,7 @@ def _sort(
 
 
 @layout_rule("topk")
-def _topk(x: Tensor, k: Size, dim: int, largest: bool, _sorted: bool) -> Ranked:
+def _topk(x: Tensor, k: Scalar, dim: int, largest: bool, _sorted: bool) -> Ranked:
     def choose(y: jax.Array, axis: int) -> jax.Array:
         if is_float(y):  # XLA ranks a NaN by its sign, and PyTorch above all numbers.
             y = jnp.where(jnp.isnan(y), jnp.nan, y)
@@ -76,12 +75,12 @@ def _topk(x: Tensor, k: Size, dim: int, largest: bool, _sorted: bool) -> Ranked:
     return along(x, dim, functools.partial(_chosen, choose))
 
 
-def _at_rank(x: jax.Array, axis: int, rank: Size) -> jax.Array:
+def _at_rank(x: jax.Array, axis: int, rank: Scalar) -> jax.Array:
     return lax.dynamic_slice_in_dim(jnp.argsort(x, axis), rank, 1, axis)
 
 
 @layout_rule("kthvalue")
-def _kthvalue(x: Tensor, k: Size, dim: int, keepdim: bool) -> Ranked:
+def _kthvalue(x: Tensor, k: Scalar, dim: int, keepdim: bool) -> Ranked:
     return _one(functools.partial(_at_rank, rank=k - 1), x, dim, keepdim)
 
 
@@ -140,5 +139,5 @@ def _searchsorted(
 
 
 @rule("bucketize")
-def _bucketize(x: Scalar, edges: jax.Array, **options: bool) -> jax.Array:
+def _bucketize(x: Scalar, edges: jax.Array, **options: Scalar) -> jax.Array:
     return _searchsorted(edges, x, **options)
