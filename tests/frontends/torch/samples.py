@@ -107,6 +107,10 @@ def _is_refused(name, sample):
             return options["num_classes"] < 0
         case "embedding" | "embedding_bag":
             return bool(options.get("max_norm") or options.get("scale_grad_by_freq"))
+        case "grid_sample":
+            return sample.input.ndim == 5
+        case "multilabel_margin_loss":
+            return sample.input.ndim < 2  # As in `of_module`.
         case "scatter":
             return "multiply" in options.values()
     return False
@@ -133,6 +137,8 @@ def of_module(name, training, choose):
     samples = info.module_inputs_func(info, "cpu", dtype, True, training)
     for number, x in choose(list(enumerate(samples))):
         made, given = x.constructor_input, x.forward_input
+        if name == "nn.MultiLabelMarginLoss" and given.args[0].ndim < 2:
+            continue  # Without a batch axis, PyTorch's export gives another shape.
         module = info.module_cls(*made.args, **made.kwargs).train(training)
         weights = dict(module.named_parameters()) | dict(module.named_buffers())
         args = module, weights, given.args, given.kwargs

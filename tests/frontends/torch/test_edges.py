@@ -25,12 +25,12 @@ LEFT_OUT |= {"float_power", "polar", "bfloat16", "half"}
 
 
 class AtPoints(compare.Case):
-    """A gradient counts at finite points, if PyTorch's is a number there."""
+    """A gradient counts at finite points, if it and the value are numbers there."""
 
     def verify(self, results, gradients, _):
         found, wanted = np.asarray(results[0]), self.results[0].detach()
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5, err_msg=self.name)
-        finite = torch.stack(self.args).isfinite().all(0)
+        finite = torch.stack(self.args).isfinite().all(0) & ~wanted.isnan()
         for found, x in zip(gradients, self.after, strict=True):
             if x.grad is not None:
                 counts = (finite & x.grad.isfinite()).numpy()

@@ -55,11 +55,6 @@ def _softplus(x: jax.Array, beta: float, threshold: float) -> jax.Array:
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
-@promoting("softshrink")
-def _softshrink(x: jax.Array, width: float) -> jax.Array:
-    return jnp.where(abs(x) <= width, 0, x - jnp.sign(x) * width)
-
-
 def _normalized(fn: Callable[..., jax.Array], x: Tensor, dim: int, _: bool) -> Tensor:
     """The last argument asks for float32, which the result's dtype also says."""
     return along(x, dim, lambda array, axis: fn(widened(array), axis))

@@ -27,7 +27,7 @@ promoting("sign")(derivatives.sign)
 promoting("ceil")(jnp.ceil)
 promoting("floor")(jnp.floor)
 promoting("trunc")(jnp.trunc)
-promoting("nextafter")(lambda *args: jnp.nextafter(*lax.stop_gradient(args)))
+promoting("nextafter")(define(jnp.nextafter, passing(operator.ne), None))
 pointwise("abs")(derivatives.absolute)
 
 
