@@ -63,6 +63,32 @@ def test_what_would_differ_between_steps_is_refused(factor, message):
         learning.from_torch(net, lambda net, x: net(x) * factor(net), np.ones((3, 2)))
 
 
+def test_a_loss_that_counts_its_calls_is_refused():
+    class WarmUp:
+        steps = 0
+
+        def __call__(self, net, x):
+            self.steps += 1
+            return net(x) * (self.steps > 50)
+
+    def closure(net, x):
+        nonlocal steps
+        return net(x) * ((steps := steps + 1) > 50)
+
+    steps = 0
+    for loss in WarmUp(), closure:
+        with pytest.raises(ValueError, match="steps` changes"):
+            learning.from_torch(nn.Linear(2, 1), loss, np.ones((3, 2)))
+
+
+def test_the_order_of_a_dict_and_a_narrowed_double_are_refused():
+    batch = {"x": np.ones((3, 2)), "label": np.ones((3, 2))}
+    with pytest.raises(ValueError, match="by name"):
+        learning.from_torch(nn.Linear(2, 1), lambda net, b: net(*b.values()), batch)
+    with pytest.raises(ValueError, match="`weight` is float64"):
+        learning.from_torch(nn.Linear(2, 1).double(), lambda net, b: net(b["x"]), batch)
+
+
 def test_parameters_that_share_memory_are_refused():
     net = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2))
     net[1].weight = nn.Parameter(net[0].weight.t())

@@ -64,7 +64,7 @@ def _custom_objects(layers: list[Any]) -> dict[str, Any]:
     return {x.__name__: x for x in named if not modules[x].startswith("keras.")}
 
 
-def _fingerprint(model: Any, calls: list[PyTree]) -> str:
+def _fingerprint(model: Any, calls: list[PyTree]) -> object:
     import keras
 
     def zeros(x: Any) -> Any:

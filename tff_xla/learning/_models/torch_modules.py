@@ -50,7 +50,7 @@ def from_torch(
         >>> sorted(model.params)
         ['bias', 'weight']
     """
-    from tff_xla._src.frontends.torch import losses
+    from tff_xla._src.frontends.torch import habits, losses
 
     _check(module, loss)
     sample = losses.as_arrays(sample)
@@ -61,7 +61,7 @@ def from_torch(
         return with_metrics(call(loss, module, batch, training=training))
 
     batches = (sample_batch(types, *sizes) for sizes in trials.candidates(varies))
-    exported = losses.Loss(module, named, types, batches)
+    exported = losses.Loss(module, habits.without_counters(loss, named), types, batches)
     params, state, frozen = exported.weights()
     writes = not exported.written.isdisjoint(params)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tff_xla._src.base.types import PyTree
-from tff_xla._src.frontends.torch import copies, integers, layouts, tensors
+from tff_xla._src.frontends.torch import copies, habits, integers, layouts, tensors
 from tff_xla._src.frontends.torch.exporting import Argument
 from tff_xla._src.frontends.torch.functions import Function
 from tff_xla._src.frontends.torch.graphs import Graph, Ref
@@ -100,6 +100,11 @@ class Loss:
                     f"`{name}` does not fit into 32 bits. Turn `jax_enable_x64` on."
                 )
             trained = x.requires_grad and isinstance(x, torch.nn.Parameter)
+            if trained and x.dtype == torch.float64 and not jax.enable_x64.value:
+                raise ValueError(
+                    f"`{name}` is float64, but would be trained in float32. Turn "
+                    "`jax_enable_x64` on, or pass `module.float()`."
+                )
             kind = params if trained else state if name in self.written else frozen
             kind[name] = jax.device_put(array.transpose(self.orders[name]).copy())
         return params, state, frozen
@@ -147,7 +152,7 @@ class Loss:
 
     def _run(self, training: bool, *args: torch.Tensor) -> PyTree:
         weights = dict(zip(self._snapshot.weights, args, strict=False))
-        batch = jax.tree.unflatten(self._batch, args[len(weights) :])
+        batch = habits.unordered(jax.tree.unflatten(self._batch, args[len(weights) :]))
         with self._snapshot.holding(weights, training) as assigned:
             return self._fn(self._snapshot.module, batch, training), assigned
 

@@ -118,7 +118,7 @@ class Snapshot:
             same = is_unchanged()
         self.forget_calls()
         if not same:
-            _refuse_change("The operations change")
+            refuse_change("The operations change")
         return reset
 
     def require_caches(self, names: Sequence[str], call: Callable[[], object]) -> None:
@@ -140,7 +140,7 @@ class Snapshot:
             stays = id(x) in _tensors(self._left[name]) and x._version == version
             if id(x) in read and (watching.varies(x) or not stays):
                 layer = f"`{name}`" if name else "the module"
-                _refuse_change(f"An attribute of {layer} carries a tensor")
+                refuse_change(f"An attribute of {layer} carries a tensor")
         self.forget_calls()
 
     @contextlib.contextmanager
@@ -156,7 +156,7 @@ class Snapshot:
             before = _numbers(left[name])
             for (place, key), x in _numbers(self._left[name]).items():
                 if x != before.get((place, key), x) and x == x:
-                    _refuse_change(f"`{f'{name}.{key}'.lstrip('.')}` changes")
+                    refuse_change(f"`{f'{name}.{key}'.lstrip('.')}` changes")
 
     def forget_calls(self) -> None:
         """Drops the fake tensors that the last call left in attributes."""
@@ -231,7 +231,7 @@ def _numbers(record: _Record) -> dict[tuple[int, Any], float]:
     }
 
 
-def _refuse_change(what: str) -> None:
+def refuse_change(what: str) -> None:
     raise watching.RefusedError(
         f"{what} from one call of the loss to the next. The loss is traced, so "
         "that would not happen at each step. Keep what changes in a buffer "
