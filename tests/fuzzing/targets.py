@@ -172,6 +172,7 @@ def _call():
         "drop": ["rows"],
         "count": 2,
         "demand": None,
+        "build": "echo",
         "atoms": [
             np.ones((), np.float32),
             {"clients": [np.arange(2)]},

@@ -19,7 +19,7 @@ from tests.passes.kernels.test_kernels import (  # noqa: F401
     whole,
 )
 from tff_xla._src.passes import kernels
-from tff_xla._src.passes.kernels import library
+from tff_xla._src.passes.kernels import library, sparse
 
 
 def convolve(x, w, padding="VALID"):
@@ -58,7 +58,9 @@ def gradients(after):
     ],
     ids=["relu", "relu last", "maximum", "leaky", "reshaped", "normalized", "no pool"],
 )
-def test_which_gradients_skip_zeros(after, calls):
+def test_which_gradients_skip_zeros(after, calls, monkeypatch):
+    # What pays depends on the width of a vector. These are the choices for AVX2.
+    monkeypatch.setattr(sparse, "_LANES", dict.fromkeys(library.INSTRUCTION_SETS, 8))
     program = cases.compare(gradients(after), whole(4, 14, 14, 32), whole(3, 3, 32, 64))
     assert cases.called(program).count("sparse_product") == calls
 

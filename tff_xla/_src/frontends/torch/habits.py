@@ -44,7 +44,7 @@ def without_counters(loss: Callable[..., Any], run: Callable[..., Any]) -> Any:
 
 def _numbers(loss: Callable[..., Any]) -> dict[str, float]:
     """Returns those in its variables and attributes, and in their dicts and objects."""
-    found = {"self": getattr(loss, "__self__", loss)}
+    found: dict[str, Any] = {"self": getattr(loss, "__self__", loss)}
     with contextlib.suppress(TypeError, ValueError):  # It is no function, or not ready.
         variables = inspect.getclosurevars(loss)
         found |= {**variables.globals, **variables.nonlocals}
