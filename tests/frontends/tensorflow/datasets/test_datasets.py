@@ -69,7 +69,7 @@ STEPWISE = {
     "window": lambda d: d.window(3, 2, 2).flat_map(lambda w: w.batch(3)),
     "group": lambda d: d.group_by_window(lambda x: x % 3, lambda _, w: w.batch(2), 2),
     "unique": lambda d: d.map(lambda x: x % 4).unique(),
-    "ragged": lambda d: d.map(lambda x: tf.range(x % 4)).padded_batch(3),
+    "ragged": lambda d: d.map(lambda x: tf.range(abs(x))).padded_batch(3),
     "sample": lambda d: Dataset.sample_from_datasets([d, d.take(2)], [0.3, 0.7], 1),
     "choose": lambda d: Dataset.choose_from_datasets(
         [d, d.take(2)], Dataset.range(2).repeat()
@@ -95,6 +95,11 @@ STEPWISE = {
 @harness.parametrize("name", STEPWISE, quick=["interleave", "ragged_elements"])
 def test_stepwise(name):
     check(STEPWISE[name], compiles=False)
+
+
+@pytest.mark.slow
+def test_rows_of_a_bounded_length_compile():
+    check(lambda d: d.map(lambda x: tf.range(x % 4)).padded_batch(3))
 
 
 @harness.parametrize("limit", [None, 10**4])
